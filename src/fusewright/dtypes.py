@@ -1,0 +1,79 @@
+"""Element types. They are NumPy's, with bfloat16 from ml_dtypes."""
+
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+
+from fusewright.errors import ModelError, UnsupportedError
+
+DType: TypeAlias = np.dtype[Any]
+Array: TypeAlias = np.ndarray[Any, Any]
+
+BOOL: DType = np.dtype(np.bool_)
+I8, I16, I32, I64 = (np.dtype(f"i{size}") for size in (1, 2, 4, 8))
+U8, U16, U32, U64 = (np.dtype(f"u{size}") for size in (1, 2, 4, 8))
+F16, F32, F64 = (np.dtype(f"f{size}") for size in (2, 4, 8))
+BF16: DType = np.dtype(ml_dtypes.bfloat16)
+
+HALVES = frozenset({F16, BF16})
+FLOATS = HALVES | {F32, F64}
+SUPPORTED = FLOATS | {BOOL, I8, I16, I32, I64, U8, U16, U32, U64}
+
+
+def as_dtype(spec: Any) -> DType:
+    """The element type that a name or a NumPy type stands for."""
+    try:
+        dtype: DType = np.dtype(spec).newbyteorder("=")
+    except TypeError:
+        raise ModelError(f"{spec!r} is not an element type; use a name such as 'float32'") from None
+    if dtype not in SUPPORTED:
+        raise UnsupportedError(f"element type {dtype} is not implemented; use one of {sorted(map(str, SUPPORTED))}")
+    return dtype
+
+
+def is_float(dtype: DType) -> bool:
+    return dtype in FLOATS
+
+
+def is_integer(dtype: DType) -> bool:
+    return dtype.kind in "iu"
+
+
+def arithmetic(dtype: DType) -> DType:
+    """The type in which values are computed: 16-bit floats exist only in memory and in matrix units."""
+    return F32 if dtype in HALVES else dtype
+
+
+def limits(dtype: DType) -> tuple[Any, Any]:
+    """The least and the greatest finite value."""
+    if dtype == BOOL:
+        return False, True
+    if is_float(dtype):
+        greatest = float(ml_dtypes.finfo(dtype).max)
+        return -greatest, greatest
+    return int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
+
+
+def promote(a: DType, b: DType) -> DType:
+    """The array API's promotion, extended so that a float absorbs any integer."""
+    if a == b:
+        return a
+    if is_float(a) != is_float(b):
+        return a if is_float(a) else b
+    if is_float(a):
+        return F64 if F64 in (a, b) else F32
+    result = np.promote_types(a, b)
+    if is_float(result):
+        raise ModelError(f"no integer type holds both {a} and {b}; convert one of them first")
+    return result
+
+
+def narrow(array: Array, dtype: DType) -> Array:
+    """Convert to a smaller float type; finite values saturate instead of becoming infinite."""
+    if array.dtype == dtype or dtype not in HALVES:
+        return array.astype(dtype, copy=False)
+    least, greatest = limits(dtype)
+    if array.size and not (least <= array.min() and array.max() <= greatest):
+        array = np.where(np.isfinite(array), np.clip(array, least, greatest), array)
+    return array.astype(dtype)

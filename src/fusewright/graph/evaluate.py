@@ -1,0 +1,165 @@
+"""The meaning of each primitive, in NumPy. It folds constants and is the reference for tests; models never run on it."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from fusewright.dtypes import BOOL, F64, Array, DType, arithmetic, is_float, is_integer, limits
+from fusewright.errors import InputError
+from fusewright.functions import Fn, identity
+from fusewright.graph import primitives as p
+from fusewright.graph.value import Value
+from fusewright.graph.walk import topological, users_of
+from fusewright.index import Expr, Index, Var, fixed, fold
+from fusewright.index.expr import terms_of
+
+
+def _divide(a: Array, b: Array) -> Any:
+    return a / b if is_float(a.dtype) else np.where(b == 0, 0, (a - np.fmod(a, b)) // b)
+
+
+FUNCTIONS: dict[Fn, Callable[..., Any]] = {fn: getattr(np, fn) for fn in Fn if hasattr(np, fn)} | {
+    Fn.SUB: np.subtract,
+    Fn.MUL: np.multiply,
+    Fn.DIV: _divide,
+    Fn.REM: np.fmod,
+    Fn.FMA: lambda a, b, c: a * b + c,
+    Fn.MAX: np.maximum,
+    Fn.MIN: np.minimum,
+    Fn.NEG: np.negative,
+    Fn.AND: np.bitwise_and,
+    Fn.OR: np.bitwise_or,
+    Fn.XOR: np.bitwise_xor,
+    Fn.NOT: np.invert,
+    Fn.SHL: np.left_shift,
+    Fn.SHR: np.right_shift,
+    Fn.LT: np.less,
+    Fn.LE: np.less_equal,
+    Fn.EQ: np.equal,
+    Fn.NE: np.not_equal,
+    Fn.ERF: np.vectorize(math.erf, otypes=[np.float64]),
+}
+_INDEX_OPERATIONS: dict[str, Any] = {"//": np.floor_divide, "%": np.mod, "min": np.minimum, "max": np.maximum}
+
+
+def convert(array: Array, dtype: DType) -> Array:
+    """`Fn.CAST`."""
+    if is_float(array.dtype) and is_integer(dtype):
+        least, greatest = limits(dtype)
+        wide = np.nan_to_num(array.astype(F64), nan=0)
+        fits = np.clip(wide, least, np.nextafter(float(greatest + 1), 0)).astype(dtype)
+        return np.where(wide >= float(greatest), dtype.type(greatest), fits)
+    return array.astype(dtype)
+
+
+def evaluate(roots: Sequence[Value], inputs: Mapping[str, Array] | None = None, *, exact: bool = False) -> list[Array]:
+    """The elements of `roots`. With `exact`, floats are computed and returned in float64."""
+    order = topological(roots)
+    remaining = {value: len(users) for value, users in users_of(order).items()}
+    results: dict[Value, Array] = {}
+    for value in order:
+        if isinstance(value.op, p.Input):
+            array = np.asarray((inputs or {})[value.op.name])
+        else:
+            array = compute(value, [results[operand] for operand in value.operands])
+        if is_float(value.dtype):
+            array = array.astype(F64 if exact else arithmetic(value.dtype), copy=False)
+        results[value] = array
+        for operand in set(value.operands):
+            remaining[operand] -= 1
+            if not remaining[operand] and operand not in roots:
+                del results[operand]
+    with np.errstate(over="ignore"):
+        return [results[root] if exact else results[root].astype(root.dtype, copy=False) for root in roots]
+
+
+def compute(value: Value, operands: Sequence[Array]) -> Array:
+    """One primitive. A float result may be wider than the value's type."""
+    with np.errstate(all="ignore"):
+        result = np.asarray(_compute(value, tuple(map(fixed, value.shape)), operands))
+    return result if is_float(value.dtype) or result.dtype == object else result.astype(value.dtype, copy=False)
+
+
+def _compute(value: Value, shape: tuple[int, ...], operands: Sequence[Array]) -> Any:
+    match value.op:
+        case p.Constant(array):
+            return array
+        case p.Iota(expression):
+            return np.broadcast_to(_over(shape, expression), shape)
+        case p.Elementwise(Fn.CAST):
+            return convert(operands[0], value.dtype)
+        case p.Elementwise(Fn.BITCAST):
+            return operands[0].astype(value.operands[0].dtype).view(value.dtype)
+        case p.Elementwise(fn):
+            return FUNCTIONS[fn](*operands)
+        case p.Copy():
+            return operands[0]
+        case p.Reshape():
+            return operands[0].reshape(shape)
+        case p.View():
+            return _view(value.op, shape, operands[0])
+        case p.Concat(axis):
+            return np.concatenate(operands, axis)
+        case p.Gather(source):
+            given = iter(operands[1:])
+            try:
+                picked = operands[0][tuple(next(given) if i is None else _over(shape, i) for i in source)]
+            except IndexError as error:
+                raise InputError(f"{value.origin.op} {value.origin.name!r}: {error}") from None
+            return np.broadcast_to(picked, shape)
+        case p.Reduce(fn, axes):
+            kind = operands[0].dtype
+            start = identity(fn, BOOL if kind == BOOL else value.dtype)
+            return FUNCTIONS[fn].reduce(operands[0], axes, kind, keepdims=True, initial=start)  # type: ignore[attr-defined]
+        case p.Contract(batch, rows, _):
+            a, b = (x if is_float(value.dtype) else x.astype(value.dtype) for x in operands)
+            groups, height = math.prod(a.shape[:batch]), math.prod(a.shape[batch : batch + rows])
+            depth, width = math.prod(a.shape[batch + rows :]), math.prod(shape[batch + rows :])
+            return (a.reshape(groups, height, depth) @ b.reshape(groups, depth, width)).reshape(shape)
+        case p.Transform(matrix, axes):
+            result = operands[0]
+            for axis in axes:
+                result = np.moveaxis(np.tensordot(np.array(matrix, result.dtype), result, (1, axis)), 0, axis)
+            return result
+    raise AssertionError(f"no meaning is defined for {value.op}")
+
+
+def _over(shape: tuple[int, ...], expression: Index) -> Any:
+    """An index expression at every position, as an array that broadcasts to `shape`."""
+
+    def leaf(var: Var) -> Any:
+        if not var.name.startswith("#"):
+            return fixed(Expr({(var,): 1}))
+        axis = int(var.name[1:])
+        return np.arange(shape[axis]).reshape((-1,) + (1,) * (len(shape) - axis - 1))
+
+    return fold(expression, leaf, _INDEX_OPERATIONS)
+
+
+def _view(view: p.View, shape: tuple[int, ...], array: Array) -> Any:
+    if 0 in shape or not array.size:
+        return np.full(shape, view.fill, array.dtype)
+    if not view.valid and (strided := _strided(view, shape, array)) is not None:
+        return strided
+    result = array[tuple(np.clip(_over(shape, i), 0, n - 1) for i, n in zip(view.source, array.shape))]
+    for condition in view.valid:
+        result = np.where(_over(shape, condition) >= 0, result, np.array(view.fill).astype(array.dtype))
+    return np.broadcast_to(result, shape)
+
+
+def _strided(view: p.View, shape: tuple[int, ...], array: Array) -> Array | None:
+    """An affine view needs no copy, which matters for weights."""
+    strides, first = [0] * len(shape), []
+    for index, stride in zip(view.source, array.strides):
+        first.append(slice(terms_of(index).get((), 0), None))
+        for monomial, coefficient in terms_of(index).items():
+            match monomial:
+                case (Var(name=name),) if name.startswith("#"):
+                    strides[int(name[1:])] += coefficient * stride
+                case (_, *_):
+                    return None
+    if array.dtype == object:
+        return None
+    return np.lib.stride_tricks.as_strided(array[(*first, ...)], shape, strides, writeable=False)

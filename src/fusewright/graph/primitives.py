@@ -1,0 +1,146 @@
+"""The few operations that every operator is made of. Index maps are written over `axes_of(result shape)`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import xxhash
+
+from fusewright.dtypes import Array
+from fusewright.functions import Fn
+from fusewright.index import Index, Mask, Point
+
+
+@dataclass(frozen=True)
+class Primitive:
+    @property
+    def indices(self) -> tuple[Index, ...]:
+        """The index expressions it holds, which may mention symbolic sizes."""
+        return ()
+
+
+@dataclass(frozen=True)
+class Input(Primitive):
+    name: str
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Constant(Primitive):
+    array: Array
+
+    @cached_property
+    def digest(self) -> str:
+        data = np.ascontiguousarray(self.array).reshape(-1).view(np.uint8)
+        return f"{self.array.dtype.str}{self.array.dtype.name}{self.array.shape}{xxhash.xxh3_128_hexdigest(data.data)}"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Constant) and self.digest == other.digest
+
+    def __hash__(self) -> int:
+        return hash(self.digest)
+
+    def __repr__(self) -> str:
+        return f"Constant({self.digest})"
+
+
+@dataclass(frozen=True)
+class Iota(Primitive):
+    """Each element is an expression of its own position, or of symbolic sizes."""
+
+    expression: Index
+
+    @property
+    def indices(self) -> tuple[Index, ...]:
+        return (self.expression,)
+
+
+@dataclass(frozen=True)
+class Elementwise(Primitive):
+    """A function of operands that have the result's shape."""
+
+    fn: Fn
+
+
+@dataclass(frozen=True)
+class Copy(Primitive):
+    """The operand, held in memory in row-major order."""
+
+
+@dataclass(frozen=True)
+class View(Primitive):
+    """result[p] is operand[source at p] where `valid` holds, and `fill` elsewhere.
+
+    A view that shows no element twice may state `inverse`, over the operand's axes: where each element goes. That
+    lets the kernel that computes the operand go on with the view's consumers.
+    """
+
+    source: Point
+    valid: Mask = ()
+    fill: float = 0
+    inverse: Point | None = None
+
+    @property
+    def indices(self) -> tuple[Index, ...]:
+        return self.source + self.valid
+
+
+@dataclass(frozen=True)
+class Reshape(View):
+    """A view that keeps the row-major order."""
+
+
+@dataclass(frozen=True)
+class Windows(View):
+    """Sliding windows: [N, *spatial, C] seen as [N, *positions, *taps, C]."""
+
+    stride: tuple[int, ...] = ()
+    dilation: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Concat(Primitive):
+    axis: int
+
+
+@dataclass(frozen=True)
+class Gather(Primitive):
+    """A view of the first operand in which each `None` in `source` is read from the next further operand.
+
+    Those have the result's shape. Negative indices count from the end; one out of range is the caller's error.
+    """
+
+    source: tuple[Index | None, ...]
+
+    @property
+    def indices(self) -> tuple[Index, ...]:
+        return tuple(index for index in self.source if index is not None)
+
+
+@dataclass(frozen=True)
+class Reduce(Primitive):
+    """ADD, MUL, MAX or MIN over `axes`, which stay in the result with extent 1."""
+
+    fn: Fn
+    axes: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Contract(Primitive):
+    """[*batch, *rows, *depth] x [*batch, *depth, *columns] -> [*batch, *rows, *columns]; the fields count axes.
+
+    Products are summed in the result's arithmetic type.
+    """
+
+    batch: int
+    rows: int
+    depth: int
+
+
+@dataclass(frozen=True)
+class Transform(Primitive):
+    """A small fixed matrix applied along each of `axes`; a kernel computes all of one block's results together."""
+
+    matrix: tuple[tuple[float, ...], ...]
+    axes: tuple[int, ...]

@@ -1,0 +1,229 @@
+"""Values: the nodes of a graph. Each is immutable and points to its operands, so a graph is just its outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from fusewright.dtypes import BOOL, F32, I64, DType, arithmetic, as_dtype, is_float, is_integer, limits, promote
+from fusewright.errors import ModelError
+from fusewright.functions import COMPARISONS, ROUNDINGS, TRANSCENDENTALS, Fn
+from fusewright.graph.primitives import Constant, Elementwise, Input, Iota, Primitive, View
+from fusewright.index import Expr, Index, Shape, axes_of, equal, variables
+
+
+class Stage(IntEnum):
+    """When a value's elements become known."""
+
+    CONSTANT = 0
+    SIZES = 1  # once the symbolic sizes are
+    RUN = 2
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The operator in the user's model that a value came from."""
+
+    op: str
+    name: str
+
+
+_origin: ContextVar[Origin] = ContextVar("origin", default=Origin("", ""))  # noqa: B039 (it is immutable)
+
+
+@contextmanager
+def originating(origin: Origin) -> Iterator[None]:
+    """Credit the values made inside the block to one source operator."""
+    token = _origin.set(origin)
+    try:
+        yield
+    finally:
+        _origin.reset(token)
+
+
+class Value:
+    """A typed, shaped result of one primitive. It hashes by identity; arithmetic on it builds more values."""
+
+    __slots__ = ("__weakref__", "dtype", "op", "operands", "origin", "shape", "stage")
+    __array_ufunc__ = None
+
+    def __init__(self, op: Primitive, operands: Sequence[Value], shape: Sequence[Index], dtype: DType) -> None:
+        self.op, self.operands, self.shape, self.dtype = op, tuple(operands), tuple(shape), dtype
+        self.origin = _origin.get()
+        self.stage: Stage = max((operand.stage for operand in operands), default=Stage.CONSTANT)
+        if isinstance(op, Input):
+            self.stage = Stage.RUN
+        elif self.stage is Stage.CONSTANT and any(v.name[0] != "#" for v in variables(*self.shape, *op.indices)):
+            self.stage = Stage.SIZES
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    def __repr__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+    def __add__(self, other: Operand) -> Value:
+        return apply(Fn.ADD, self, other)
+
+    def __radd__(self, other: Operand) -> Value:
+        return apply(Fn.ADD, other, self)
+
+    def __sub__(self, other: Operand) -> Value:
+        return apply(Fn.SUB, self, other)
+
+    def __rsub__(self, other: Operand) -> Value:
+        return apply(Fn.SUB, other, self)
+
+    def __mul__(self, other: Operand) -> Value:
+        return apply(Fn.MUL, self, other)
+
+    def __rmul__(self, other: Operand) -> Value:
+        return apply(Fn.MUL, other, self)
+
+    def __truediv__(self, other: Operand) -> Value:
+        return apply(Fn.DIV, to_float(self, other), other)
+
+    def __rtruediv__(self, other: Operand) -> Value:
+        return apply(Fn.DIV, other, to_float(self, other))
+
+    def __neg__(self) -> Value:
+        return apply(Fn.NEG, self)
+
+    def __and__(self, other: Operand) -> Value:
+        return apply(Fn.AND, self, other)
+
+    def __or__(self, other: Operand) -> Value:
+        return apply(Fn.OR, self, other)
+
+    def __invert__(self) -> Value:
+        return apply(Fn.NOT, self)
+
+    def __lt__(self, other: Operand) -> Value:
+        return apply(Fn.LT, self, other)
+
+    def __le__(self, other: Operand) -> Value:
+        return apply(Fn.LE, self, other)
+
+    def __gt__(self, other: Operand) -> Value:
+        return apply(Fn.LT, other, self)
+
+    def __ge__(self, other: Operand) -> Value:
+        return apply(Fn.LE, other, self)
+
+
+Operand: TypeAlias = Value | float | Expr
+
+
+def placeholder(name: str, shape: Shape, dtype: DType) -> Value:
+    return Value(Input(name), (), shape, dtype)
+
+
+def constant(data: Any, dtype: DType | None = None) -> Value:
+    """Known data as a value. The array is not copied, and must not change afterwards."""
+    with np.errstate(over="ignore"):
+        array = np.asarray(data, dtype)
+    return Value(Constant(array), (), array.shape, as_dtype(array.dtype))
+
+
+def iota(shape: Shape, expression: Index, dtype: DType = I64) -> Value:
+    """An integer value whose elements are `expression`, written over `axes_of(shape)`."""
+    return Value(Iota(expression), (), shape, dtype)
+
+
+def cast(x: Value, dtype: DType) -> Value:
+    return x if x.dtype == dtype else Value(Elementwise(Fn.CAST), (x,), x.shape, dtype)
+
+
+def to_float(x: Value, partner: Operand = 0) -> Value:
+    """An integer becomes the float type of its partner, or float32."""
+    if is_float(x.dtype):
+        return x
+    return cast(x, partner.dtype if isinstance(partner, Value) and is_float(partner.dtype) else F32)
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    result: list[Index] = [1] * max(map(len, shapes))
+    for shape in shapes:
+        for axis, extent in enumerate(shape, len(result) - len(shape)):
+            if extent == 1 or extent == result[axis]:
+                continue
+            if result[axis] != 1 and equal(extent, result[axis]):
+                result[axis] = extent if isinstance(extent, int) else result[axis]
+            elif equal(result[axis], 1):
+                result[axis] = extent
+            elif not equal(extent, 1):
+                raise ModelError(f"shapes {' and '.join(str(list(s)) for s in shapes)} do not broadcast together")
+    return tuple(result)
+
+
+def broadcast_to(x: Value, shape: Sequence[Index]) -> Value:
+    shape = tuple(shape)
+    if x.shape == shape:
+        return x
+    if x.rank > len(shape):
+        raise ModelError(f"cannot broadcast {x} to the lower rank of {list(shape)}")
+    source: list[Index] = []
+    for have, want, coordinate in zip(x.shape[::-1], shape[::-1], axes_of(shape)[::-1]):
+        kept = have != 1 and equal(have, want)
+        if not kept and not equal(have, 1):
+            raise ModelError(f"cannot broadcast {x} to {list(shape)}")
+        source.insert(0, coordinate if kept else 0)
+    added = len(shape) - x.rank
+    only_adds_units = shape == (1,) * added + x.shape
+    inverse = (0,) * added + axes_of(x.shape) if only_adds_units else None
+    return Value(View(tuple(source), inverse=inverse), (x,), shape, x.dtype)
+
+
+def result_type(*operands: Operand) -> DType:
+    """The common type of operands. Python numbers and sizes adopt the type of the values they meet."""
+    dtypes = [x.dtype for x in operands if isinstance(x, Value)]
+    dtype = dtypes[0] if dtypes else BOOL
+    for other in dtypes[1:]:
+        dtype = promote(dtype, other)
+    numbers = [x for x in operands if not isinstance(x, Value | bool)]
+    if not is_float(dtype) and any(isinstance(x, float) for x in numbers):
+        return F32
+    return I64 if dtype == BOOL and numbers else dtype
+
+
+def as_value(x: Operand, dtype: DType) -> Value:
+    """An operand as a value for arithmetic of type `dtype`. A number keeps the precision that the arithmetic has."""
+    if isinstance(x, Value):
+        return cast(x, dtype)
+    if isinstance(x, Expr):
+        return cast(iota((), x), arithmetic(dtype))
+    if is_integer(dtype) and not limits(dtype)[0] <= x <= limits(dtype)[1]:
+        raise ModelError(f"the number {x} does not fit {dtype}; convert the value to a wider type first")
+    return constant(x, arithmetic(dtype))
+
+
+_ON_BOOLEANS = {Fn.ADD: Fn.OR, Fn.MAX: Fn.OR, Fn.MUL: Fn.AND, Fn.MIN: Fn.AND}
+_BITWISE = frozenset({Fn.AND, Fn.OR, Fn.XOR, Fn.NOT, Fn.SHL, Fn.SHR})
+
+
+def apply(fn: Fn, *operands: Operand) -> Value:
+    """An elementwise function, with promotion and broadcasting."""
+    conditions = [as_value(operands[0], BOOL)] if fn is Fn.WHERE else []
+    operands = operands[len(conditions) :]
+    dtype = result_type(*operands)
+    if not is_float(dtype):
+        if fn in ROUNDINGS:
+            return as_value(operands[0], dtype)
+        if fn in TRANSCENDENTALS or fn is Fn.SQRT:
+            dtype = F32
+    elif fn in _BITWISE:
+        raise ModelError(f"bitwise {fn} needs integers or booleans, not {dtype}")
+    if dtype == BOOL:
+        fn = _ON_BOOLEANS.get(fn, fn)
+        if fn not in COMPARISONS | {Fn.AND, Fn.OR, Fn.XOR, Fn.NOT, Fn.WHERE}:
+            raise ModelError(f"{fn} is not defined on booleans; convert them to a number type first")
+    values = conditions + [as_value(x, dtype) for x in operands]
+    shape = broadcast_shapes(*(value.shape for value in values))
+    return Value(Elementwise(fn), [broadcast_to(v, shape) for v in values], shape, BOOL if fn in COMPARISONS else dtype)

@@ -1,0 +1,164 @@
+"""Rearranging elements. None of these costs a kernel of its own: consumers read through the index map."""
+
+from collections.abc import Callable, Sequence
+
+from fusewright.errors import ModelError
+from fusewright.graph import primitives as p
+from fusewright.graph.value import Value, broadcast_to, cast, result_type
+from fusewright.index import (
+    Index,
+    Point,
+    Shape,
+    at_most,
+    axes_of,
+    equal,
+    flatten,
+    inside,
+    unflatten,
+    volume,
+)
+
+
+def normalize_axis(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise ModelError(f"axis {axis} is out of range for rank {rank}")
+    return axis % rank
+
+
+def normalize_axes(axes: int | Sequence[int] | None, rank: int) -> tuple[int, ...]:
+    """Axes counted from the front, in the order given; None means all."""
+    listed = range(rank) if axes is None else axes if isinstance(axes, Sequence) else [axes]
+    result = tuple(normalize_axis(axis, rank) for axis in listed)
+    if len(set(result)) < len(result):
+        raise ModelError(f"axes {list(listed)} name one axis twice")
+    return result
+
+
+def view(x: Value, shape: Sequence[Index], source: Callable[[Point], Sequence[Index]]) -> Value:
+    """result[p] = x[source(p)], which must lie inside x."""
+    return Value(p.View(tuple(source(axes_of(tuple(shape))))), (x,), shape, x.dtype)
+
+
+def copy(x: Value) -> Value:
+    return Value(p.Copy(), (x,), x.shape, x.dtype)
+
+
+def permute(x: Value, axes: Sequence[int]) -> Value:
+    order = normalize_axes(axes, x.rank)
+    if len(order) != x.rank:
+        raise ModelError(f"{list(axes)} is not a permutation of the {x.rank} axes of {x}")
+    if order == tuple(range(x.rank)):
+        return x
+    shape = tuple(x.shape[axis] for axis in order)
+    new, old = axes_of(shape), axes_of(x.shape)
+    source = tuple(new[order.index(axis)] for axis in range(x.rank))
+    return Value(p.View(source, inverse=tuple(old[axis] for axis in order)), (x,), shape, x.dtype)
+
+
+def move_axis(x: Value, source: int, destination: int) -> Value:
+    order = list(range(x.rank))
+    order.insert(normalize_axis(destination, x.rank), order.pop(normalize_axis(source, x.rank)))
+    return permute(x, order)
+
+
+def reshape(x: Value, shape: Sequence[Index]) -> Value:
+    """The same elements in another shape, of which one extent may be -1."""
+    target = list(shape)
+    if target.count(-1) == 1 and (rest := volume(n for n in target if n != -1)) != 0:
+        target[target.index(-1)] = volume(x.shape) // rest
+    if not all(at_most(0, n) for n in target) or not equal(volume(target), volume(x.shape)):
+        raise ModelError(f"cannot reshape {x} to {list(shape)}")
+    new = tuple(target)
+    if new == x.shape:
+        return x
+    if isinstance(x.op, p.Reshape):
+        return reshape(x.operands[0], new)
+    return Value(p.Reshape(_regroup(new, x.shape), inverse=_regroup(x.shape, new)), (x,), new, x.dtype)
+
+
+def _regroup(shape: Shape, other: Shape) -> Point:
+    """Where a point of `shape` lies in `other`. Runs of axes with equal volumes are mapped separately, which keeps the
+    expressions as simple as the reshape is."""
+    point, result = axes_of(shape), list[Index]()
+    start = end = 0
+    for stop in range(1, len(other) + 1):
+        run = other[len(result) : stop]
+        end = next((e for e in range(start, len(shape) + 1) if volume(shape[start:e]) == volume(run)), -1)
+        if end >= 0 and stop < len(other):
+            result += unflatten(flatten(point[start:end], shape[start:end]), run)
+            start = end
+    return (*result, *unflatten(flatten(point[start:], shape[start:]), other[len(result) :]))
+
+
+def expand_dims(x: Value, axes: int | Sequence[int]) -> Value:
+    rank = x.rank + (len(axes) if isinstance(axes, Sequence) else 1)
+    added, extents = normalize_axes(axes, rank), iter(x.shape)
+    return reshape(x, [1 if axis in added else next(extents) for axis in range(rank)])
+
+
+def squeeze(x: Value, axes: int | Sequence[int]) -> Value:
+    dropped = normalize_axes(axes, x.rank)
+    if not all(equal(x.shape[axis], 1) for axis in dropped):
+        raise ModelError(f"cannot squeeze axes {list(dropped)} of {x}: their extents are not all 1")
+    return reshape(x, [extent for axis, extent in enumerate(x.shape) if axis not in dropped])
+
+
+def section(x: Value, axis: int, start: Index, count: Index, step: int = 1) -> Value:
+    """`count` elements along one axis, from `start`. They must all exist."""
+    if (start, count, step) == (0, x.shape[axis], 1):
+        return x
+    shape = replaced(x.shape, axis, count)
+    new, old = axes_of(shape), axes_of(x.shape)
+    inverse = replaced(old, axis, (old[axis] - start) * step) if abs(step) == 1 else None
+    return Value(p.View(replaced(new, axis, start + new[axis] * step), inverse=inverse), (x,), shape, x.dtype)
+
+
+def pad(x: Value, widths: Sequence[tuple[Index, Index]], fill: float = 0) -> Value:
+    """Add `(before, after)` elements along each axis; a negative width removes some."""
+    if all(pair == (0, 0) for pair in map(tuple, widths)):
+        return x
+    shape = tuple(before + extent + after for extent, (before, after) in zip(x.shape, widths, strict=True))
+    if not all(at_most(0, extent) for extent in shape):
+        raise ModelError(f"padding {list(widths)} removes more than all of {x}")
+    source = tuple(coordinate - before for coordinate, (before, _) in zip(axes_of(shape), widths))
+    return Value(p.View(source, inside(source, x.shape), fill), (x,), shape, x.dtype)
+
+
+def windows(x: Value, size: Sequence[Index], stride: Sequence[int], dilation: Sequence[int]) -> Value:
+    """[N, *spatial, C] as [N, *positions, *taps, C]: every window that fits whole."""
+    spans = [(k - 1) * d + 1 for k, d in zip(size, dilation)]
+    if not all(at_most(span, extent) for span, extent in zip(spans, x.shape[1:-1], strict=True)):
+        raise ModelError(f"a window of {spans} is larger than the padded input of {list(x.shape[1:-1])}")
+    positions = [(extent - span) // s + 1 for extent, span, s in zip(x.shape[1:], spans, stride)]
+    shape = (x.shape[0], *positions, *size, x.shape[-1])
+    image, *spatial, channel = axes_of(shape)
+    pixels = [i * s + tap * d for i, tap, s, d in zip(spatial, spatial[len(size) :], stride, dilation)]
+    op = p.Windows((image, *pixels, channel), stride=tuple(stride), dilation=tuple(dilation))
+    return Value(op, (x,), shape, x.dtype)
+
+
+def concat(parts: Sequence[Value], axis: int = 0) -> Value:
+    if not parts:
+        raise ModelError("there is nothing to concatenate")
+    first, dtype = parts[0], result_type(*parts)
+    axis = normalize_axis(axis, first.rank)
+    for part in parts:
+        if part.rank != first.rank or not all(map(equal, replaced(part.shape, axis, first.shape[axis]), first.shape)):
+            raise ModelError(f"cannot concatenate {first} and {part} along axis {axis}: their other extents differ")
+    kept = [cast(part, dtype) for part in parts if part.shape[axis] != 0] or [cast(first, dtype)]
+    shape = replaced(first.shape, axis, sum(part.shape[axis] for part in kept))
+    return kept[0] if len(kept) == 1 else Value(p.Concat(axis), kept, shape, dtype)
+
+
+def gather(x: Value, shape: Sequence[Index], source: Callable[[Point], Sequence[Index | Value]]) -> Value:
+    """result[p] = x[source(p)], where a coordinate may be an integer value that broadcasts to `shape`."""
+    coordinates = source(axes_of(tuple(shape)))
+    given = [broadcast_to(c, shape) for c in coordinates if isinstance(c, Value)]
+    if any(indices.dtype.kind not in "iu" for indices in given):
+        raise ModelError(f"indices must be integers, not {[str(indices.dtype) for indices in given]}")
+    op = p.Gather(tuple(None if isinstance(c, Value) else c for c in coordinates))
+    return Value(op, (x, *given), shape, x.dtype)
+
+
+def replaced(items: Sequence[Index], axis: int, item: Index) -> tuple[Index, ...]:
+    return (*items[:axis], item, *items[axis + 1 :])

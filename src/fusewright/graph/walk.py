@@ -1,0 +1,59 @@
+"""Visiting and rebuilding graphs, without recursion: real ones are deeper than Python's stack."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+
+import xxhash
+
+from fusewright.graph.value import Value, originating
+
+
+def topological(roots: Iterable[Value], enter: Callable[[Value], bool] = lambda _: True) -> list[Value]:
+    """Values with operands before users. Those for which `enter` is false are listed, but not their operands."""
+    order: dict[Value, None] = {}
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        value, ready = stack.pop()
+        if value in order:
+            continue
+        if ready or not enter(value):
+            order[value] = None
+        else:
+            stack.append((value, True))
+            stack.extend((operand, False) for operand in reversed(value.operands))
+    return list(order)
+
+
+def users_of(values: Iterable[Value]) -> dict[Value, list[Value]]:
+    users: dict[Value, list[Value]] = defaultdict(list)
+    for value in values:
+        for operand in dict.fromkeys(value.operands):
+            users[operand].append(value)
+    return users
+
+
+def with_operands(value: Value, operands: Sequence[Value]) -> Value:
+    if all(new is old for new, old in zip(operands, value.operands)):
+        return value
+    with originating(value.origin):
+        return Value(value.op, operands, value.shape, value.dtype)
+
+
+def rewrite(roots: Sequence[Value], rule: Callable[[Value], Value | None]) -> list[Value]:
+    """Rebuild a graph from its inputs up. `rule` sees each value with rewritten operands and may replace it."""
+    new: dict[Value, Value] = {}
+    for old in topological(roots):
+        value = with_operands(old, [new[operand] for operand in old.operands])
+        with originating(value.origin):
+            new[old] = rule(value) or value
+    return [new[root] for root in roots]
+
+
+def digest(root: Value) -> str:
+    """A name for what a value computes: equal for equal graphs over equal constants, in any process."""
+    numbers: dict[Value, int] = {}
+    state = xxhash.xxh3_128()
+    for value in topological([root]):
+        numbers[value] = len(numbers)
+        state.update(repr((value.op, [numbers[operand] for operand in value.operands], value)).encode())
+    return state.hexdigest()

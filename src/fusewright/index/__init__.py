@@ -1,0 +1,39 @@
+"""Integer expressions for sizes, layouts and addresses."""
+
+from fusewright.index.expr import (
+    Expr,
+    Index,
+    Operation,
+    Var,
+    bounds,
+    ceil_div,
+    common_factor,
+    counter,
+    fold,
+    maximum,
+    minimum,
+    never_negative,
+    substitute,
+    variable,
+    variables,
+)
+from fusewright.index.guards import at_most, equal, example, fixed
+from fusewright.index.shapes import (
+    Mask,
+    Point,
+    Shape,
+    at,
+    axes_of,
+    flatten,
+    impossible,
+    inside,
+    unflatten,
+    unproven,
+    volume,
+)
+
+__all__ = [
+    "Expr", "Index", "Mask", "Operation", "Point", "Shape", "Var", "at", "at_most", "axes_of", "bounds", "ceil_div",
+    "common_factor", "counter", "equal", "example", "fixed", "flatten", "fold", "impossible", "inside", "maximum",
+    "minimum", "never_negative", "substitute", "unflatten", "unproven", "variable", "variables", "volume",
+]  # fmt: skip

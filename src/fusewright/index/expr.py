@@ -1,0 +1,377 @@
+"""Integer expressions with value ranges: the one algebra behind sizes, layouts and addresses.
+
+An expression is a polynomial over atoms. An atom is a variable, or a quotient, remainder, minimum or maximum that no
+rule could remove. Whatever is constant is a plain `int`, so fixed shapes are ordinary tuples.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property, lru_cache
+from typing import Any, TypeAlias
+from weakref import WeakValueDictionary
+
+
+class Atom:
+    """Atoms with equal keys are one object, so they compare and hash by identity."""
+
+    key: str
+    lo: int
+    hi: int
+    top: Expr | None = None  # an inclusive upper bound in terms of sizes, tighter than `hi`
+    variables: frozenset[Var]
+
+
+class Var(Atom):
+    name: str
+    example: int | None = None  # for a size: its value when the graph was traced
+
+
+class Operation(Atom):
+    kind: str
+    left: Index
+    right: Index
+
+
+_atoms: WeakValueDictionary[str, Any] = WeakValueDictionary()
+_atoms_lock = threading.Lock()
+
+
+def _interned(atom: Atom) -> Expr:
+    with _atoms_lock:
+        return Expr({(_atoms.setdefault(atom.key, atom),): 1})
+
+
+class Expr:
+    """A sum of monomials with integer coefficients. `==` compares structure; see `guards` for questions of value."""
+
+    def __init__(self, terms: dict[Monomial, int]) -> None:
+        self.terms = terms
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash(frozenset(self.terms.items()))
+
+    @cached_property
+    def ordered(self) -> list[tuple[Monomial, int]]:
+        """The terms in an order that is the same in every process, highest degree first."""
+        return sorted(self.terms.items(), key=lambda term: (-len(term[0]), [atom.key for atom in term[0]]))
+
+    @cached_property
+    def variables(self) -> frozenset[Var]:
+        return frozenset().union(*(atom.variables for monomial in self.terms for atom in monomial))
+
+    @cached_property
+    def bounds(self) -> tuple[int, int]:
+        lo = hi = 0
+        for monomial, coefficient in self.terms.items():
+            least = greatest = coefficient
+            for atom in monomial:
+                corners = least * atom.lo, least * atom.hi, greatest * atom.lo, greatest * atom.hi
+                least, greatest = min(corners), max(corners)
+            lo, hi = lo + least, hi + greatest
+        return lo, hi
+
+    @property
+    def atom(self) -> Atom | None:
+        """The atom that this expression consists of, if it is nothing more."""
+        (monomial, coefficient), *others = self.terms.items()
+        return monomial[0] if not others and coefficient == 1 and len(monomial) == 1 else None
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Expr) and self.terms == other.terms
+
+    def __repr__(self) -> str:
+        def show(monomial: Monomial, coefficient: int) -> str:
+            factors = [a.name if isinstance(a, Var) else _show_operation(a) for a in monomial]
+            return "*".join(factors if coefficient == 1 and factors else [str(coefficient), *factors])
+
+        return " + ".join(show(*term) for term in self.ordered).replace("+ -", "- ")
+
+    def __add__(self, other: Index) -> Index:
+        if not isinstance(other, Expr) and not hasattr(other, "__index__"):
+            return NotImplemented
+        terms = dict(self.terms)
+        for monomial, coefficient in terms_of(other).items():
+            terms[monomial] = terms.get(monomial, 0) + coefficient
+        return from_terms(terms)
+
+    def __mul__(self, other: Index) -> Index:
+        if not isinstance(other, Expr):
+            if not hasattr(other, "__index__"):
+                return NotImplemented
+            factor = int(other)
+            return Expr({monomial: c * factor for monomial, c in self.terms.items()}) if factor else 0
+        terms: dict[Monomial, int] = {}
+        for left, a in self.terms.items():
+            for right, b in other.terms.items():
+                monomial = tuple(sorted(left + right, key=operator.attrgetter("key")))
+                terms[monomial] = terms.get(monomial, 0) + a * b
+        return from_terms(terms)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Index:
+        return self * -1
+
+    def __sub__(self, other: Index) -> Index:
+        return self + -other
+
+    def __rsub__(self, other: Index) -> Index:
+        return -self + other
+
+    def __floordiv__(self, divisor: Index) -> Index:
+        return _divide(self, divisor if isinstance(divisor, Expr) else int(divisor))[0]
+
+    def __mod__(self, divisor: Index) -> Index:
+        return _divide(self, divisor if isinstance(divisor, Expr) else int(divisor))[1]
+
+    def __rfloordiv__(self, dividend: int) -> Index:
+        return _divide(int(dividend), self)[0]
+
+    def __rmod__(self, dividend: int) -> Index:
+        return _divide(int(dividend), self)[1]
+
+
+Index: TypeAlias = int | Expr
+Monomial: TypeAlias = tuple[Atom, ...]
+
+
+def _show_operation(atom: Any) -> str:
+    if atom.kind in ("min", "max"):
+        return f"{atom.kind}({atom.left}, {atom.right})"
+    left, right = (f"({x})" if isinstance(x, Expr) and not x.atom else f"{x}" for x in (atom.left, atom.right))
+    return f"({left} {atom.kind} {right})"
+
+
+def terms_of(x: Index) -> dict[Monomial, int]:
+    return x.terms if isinstance(x, Expr) else {(): int(x)}
+
+
+def from_terms(terms: Mapping[Monomial, int]) -> Index:
+    kept = {monomial: coefficient for monomial, coefficient in terms.items() if coefficient}
+    return Expr(kept) if len(kept) > (() in kept) else kept.get((), 0)
+
+
+def bounds(x: Index) -> tuple[int, int]:
+    """The least and the greatest value, inclusive."""
+    return x.bounds if isinstance(x, Expr) else (x, x)
+
+
+def variables(*indices: Index) -> frozenset[Var]:
+    return frozenset().union(*(x.variables for x in indices if isinstance(x, Expr)))
+
+
+def _key(x: Index | None) -> str:
+    if not isinstance(x, Expr):
+        return str(x)
+    return "+".join("*".join([str(c), *(atom.key for atom in monomial)]) for monomial, c in x.ordered)
+
+
+def variable(name: str, lo: int, hi: int, *, example: int | None = None, top: Expr | None = None) -> Expr:
+    """A variable in [lo, hi]. Two with the same name and range are the same variable."""
+    var = Var()
+    var.key = f"{name!r}[{lo},{hi},{example},{_key(top)}]"
+    var.name, var.lo, var.hi, var.example, var.top, var.variables = name, lo, hi, example, top, frozenset({var})
+    return _interned(var)
+
+
+@lru_cache(maxsize=4096)
+def counter(name: str, extent: Index) -> Index:
+    """A variable that counts from 0 to extent - 1."""
+    last = extent - 1
+    if bounds(last)[1] <= 0:
+        return 0
+    return variable(name, 0, bounds(last)[1], top=last if isinstance(last, Expr) else None)
+
+
+def _operation(kind: str, left: Index, right: Index, lo: int, hi: int, top: Index = 0) -> Index:
+    if lo == hi:
+        return lo
+    atom = Operation()
+    atom.key = f"{kind}({_key(left)},{_key(right)})"
+    atom.kind, atom.left, atom.right, atom.lo, atom.hi = kind, left, right, lo, hi
+    atom.top, atom.variables = top if isinstance(top, Expr) else None, variables(left, right)
+    return _interned(atom)
+
+
+def never_negative(x: Index) -> bool:
+    """Whether x >= 0 can be proved. A counter is known to stay below its symbolic extent."""
+    if not isinstance(x, Expr) or x.bounds[0] >= 0 or x.bounds[1] < 0:
+        return bounds(x)[0] >= 0
+    atoms = [atom for monomial in x.terms for atom in monomial]
+    if not any(atom.top for atom in atoms):
+        return False
+    least: Index = 0
+    for monomial, coefficient in x.terms.items():
+        term: Index = coefficient
+        monotonic = all(atom.lo >= 0 for atom in monomial)
+        for atom in monomial:
+            term *= (atom.top if coefficient < 0 else atom.lo) if monotonic and atom.top else Expr({(atom,): 1})
+        least += term
+    return bounds(least)[0] >= 0
+
+
+def minimum(a: Index, b: Index) -> Index:
+    if never_negative(b - a):
+        return a
+    if never_negative(a - b):
+        return b
+    return _operation("min", a, b, *map(min, bounds(a), bounds(b)), top=b)
+
+
+def maximum(a: Index, b: Index) -> Index:
+    if never_negative(a - b):
+        return a
+    if never_negative(b - a):
+        return b
+    return _operation("max", a, b, *map(max, bounds(a), bounds(b)))
+
+
+def ceil_div(a: Index, b: Index) -> Index:
+    return (a + b - 1) // b
+
+
+def common_factor(x: Index) -> int:
+    """The greatest integer known to divide x; 0 for x = 0, which every integer divides."""
+    return math.gcd(*terms_of(x).values())
+
+
+@lru_cache(maxsize=1 << 15)
+def _divide(x: Index, divisor: Index) -> tuple[Index, Index]:
+    """Floor quotient and remainder. A symbolic divisor is taken to be positive."""
+    if isinstance(divisor, int) and (isinstance(x, int) or divisor == 0):
+        return divmod(x if isinstance(x, int) else 0, divisor)
+    if isinstance(divisor, int) and divisor < 0:
+        quotient, remainder = _divide(-x, -divisor)
+        return quotient, -remainder
+    whole = _whole_multiples(x, divisor)
+    rest = x - whole * divisor
+    for rule in (_within_one_period, _drop_low_digits, _merge_nested):
+        if (result := rule(rest, divisor)) is not None:
+            return whole + result[0], result[1]
+    (lo, hi), (least, greatest) = bounds(rest), bounds(divisor)
+    corners = [end // max(d, 1) for end in (lo, hi) for d in (least, greatest)]
+    quotient = _operation("//", rest, divisor, min(corners), max(corners))
+    return whole + quotient, _operation("%", rest, divisor, 0, greatest - 1, top=divisor - 1)
+
+
+def _whole_multiples(x: Index, divisor: Index) -> Index:
+    """The q in x = q*divisor + rest that can be read off term by term."""
+    if isinstance(divisor, int):
+        return from_terms({m: c // divisor for m, c in terms_of(x).items() if not m or c % divisor == 0})
+    leading, scale = divisor.ordered[0]
+    terms = {}
+    for monomial, coefficient in terms_of(x).items():
+        others = list(monomial)
+        for atom in leading:
+            if atom in others:
+                others.remove(atom)
+        if len(others) == len(monomial) - len(leading) and coefficient % scale == 0:
+            terms[tuple(others)] = coefficient // scale
+    return from_terms(terms)
+
+
+def _within_one_period(x: Index, divisor: Index) -> tuple[Index, Index] | None:
+    """x // d is a constant q when q*d <= x < (q + 1)*d."""
+    q = bounds(x)[0] // divisor if isinstance(divisor, int) else 0
+    rest = x - q * divisor
+    return (q, rest) if never_negative(rest) and never_negative(divisor - 1 - rest) else None
+
+
+def _drop_low_digits(x: Index, divisor: Index) -> tuple[Index, Index] | None:
+    """(a*g + b) // (d*g) is a // d when 0 <= b < g. This is what keeps a vector's lanes together."""
+    factor = common_factor(divisor)
+    for coefficient in sorted((abs(c) for m, c in terms_of(x).items() if m), reverse=True):
+        factor = math.gcd(factor, coefficient)
+        if factor == 1:
+            break
+        high = _whole_multiples(x, factor)
+        if (low := _within_one_period(x - high * factor, factor)) is not None:
+            quotient, remainder = _divide(high + low[0], _whole_multiples(divisor, factor))
+            return quotient, remainder * factor + low[1]
+    return None
+
+
+def _merge_nested(x: Index, divisor: Index) -> tuple[Index, Index] | None:
+    """Write every digit of a number as (y // a) % b, so that equal digits look alike."""
+    inner = x.atom if isinstance(x, Expr) else None
+    if not isinstance(inner, Operation):
+        return None
+    if inner.kind == "//":
+        remainder = _operation("%", x, divisor, 0, bounds(divisor)[1] - 1, top=divisor - 1)
+        return inner.left // (inner.right * divisor), remainder
+    if inner.kind == "%" and inner.right % divisor == 0:
+        return inner.left // divisor % (inner.right // divisor), inner.left % divisor
+    return None
+
+
+@lru_cache(maxsize=1 << 14)
+def recombine(x: Index) -> Index:
+    """(y // d)*d + y % d is y: undo the splitting of an index into digits."""
+    for monomial, coefficient in x.ordered if isinstance(x, Expr) else ():
+        for position, atom in enumerate(monomial):
+            if isinstance(atom, Operation) and atom.kind == "%":
+                scale = from_terms({monomial[:position] + monomial[position + 1 :]: coefficient})
+                high = atom.left // atom.right * atom.right * scale
+                if all(terms_of(x).get(m) == c for m, c in terms_of(high).items() if m):
+                    return recombine(x - high + (atom.left - Expr({(atom,): 1})) * scale)
+    return x
+
+
+OPERATIONS: dict[str, Callable[[Any, Any], Any]] = {
+    "//": operator.floordiv,
+    "%": operator.mod,
+    "min": minimum,
+    "max": maximum,
+}
+
+
+def fold(x: Index, leaf: Callable[[Var], Any], operations: Mapping[str, Callable[[Any, Any], Any]] = OPERATIONS) -> Any:
+    """Evaluate x with `leaf(variable)` for each variable: integers, expressions or arrays."""
+    if not isinstance(x, Expr):
+        return x
+    total: Any = 0
+    for monomial, coefficient in x.terms.items():
+        term: Any = coefficient
+        for atom in monomial:
+            if isinstance(atom, Operation):
+                factor = operations[atom.kind](fold(atom.left, leaf, operations), fold(atom.right, leaf, operations))
+            else:
+                factor = leaf(atom)  # type: ignore[arg-type]
+            term = factor if type(term) is int and term == 1 else term * factor
+        total = term if type(total) is int and total == 0 else total + term
+    return total
+
+
+def substitute(indices: Iterable[Index], values: Mapping[str, Index]) -> tuple[Index, ...]:
+    """Replace variables by name, all at once."""
+
+    def leaf(var: Var) -> Index:
+        return values[var.name] if var.name in values else Expr({(var,): 1})
+
+    return tuple(recombine(fold(x, leaf)) for x in indices)
+
+
+def to_json(x: Index) -> Any:
+    def atom(a: Any) -> list[Any]:
+        return ["var", a.name, a.lo, a.hi] if isinstance(a, Var) else [a.kind, to_json(a.left), to_json(a.right)]
+
+    return [[c, *map(atom, monomial)] for monomial, c in x.ordered] if isinstance(x, Expr) else x
+
+
+def from_json(data: Any) -> Index:
+    def atom(kind: str, *parts: Any) -> Any:
+        return variable(*parts) if kind == "var" else OPERATIONS[kind](*map(from_json, parts))
+
+    if isinstance(data, int):
+        return data
+    total: Index = sum(math.prod((atom(*a) for a in atoms), start=c) for c, *atoms in data)
+    return total

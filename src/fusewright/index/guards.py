@@ -1,0 +1,66 @@
+"""Questions about symbolic sizes. An answer that ranges cannot prove comes from the sizes seen while tracing, and is
+recorded as a guard: the compiled variant serves only sizes that give the same answers."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from fusewright.index.expr import Expr, Index, fold, maximum, never_negative, variables
+
+TYPICAL_SIZE = 64  # stands in for a size that no run has given a value yet
+
+_guards: ContextVar[list[Index] | None] = ContextVar("guards", default=None)
+
+
+@contextmanager
+def recording() -> Iterator[list[Index]]:
+    """Collect the guards made inside the block: expressions that must be >= 0."""
+    guards: list[Index] = []
+    token = _guards.set(guards)
+    try:
+        yield guards
+    finally:
+        _guards.reset(token)
+
+
+def example(x: Index) -> int:
+    """A representative value, for estimating costs. It promises nothing about other runs."""
+    return int(fold(x, lambda var: TYPICAL_SIZE if var.example is None else var.example))
+
+
+def _is_open(x: Index) -> bool:
+    """A sketch checks its operators before any size has a value; they are checked again when it has."""
+    return any(var.example is None for var in variables(x))
+
+
+def _assume(condition: Index) -> None:
+    guards = _guards.get()
+    if guards is not None and not never_negative(condition) and condition not in guards:
+        guards.append(condition)
+
+
+def at_most(a: Index, b: Index) -> bool:
+    """Whether a <= b. For sizes without a value yet, yes unless that is impossible."""
+    if _is_open(b - a):
+        return not never_negative(a - b - 1)
+    answer = example(b - a) >= 0
+    _assume(b - a if answer else a - b - 1)
+    return answer
+
+
+def equal(a: Index, b: Index) -> bool:
+    """Whether a == b. For sizes without a value yet, yes unless that is impossible."""
+    difference = a - b
+    if not isinstance(difference, Expr):
+        return difference == 0
+    if _is_open(difference) or example(difference) == 0:
+        return at_most(a, b) and at_most(b, a)
+    _assume(maximum(difference, -difference) - 1)
+    return False
+
+
+def fixed(x: Index) -> int:
+    """The value of a size, at the price of compiling again whenever it changes."""
+    value = example(x)
+    equal(x, value)
+    return value

@@ -1,0 +1,59 @@
+"""Shapes, and positions within them."""
+
+from collections.abc import Iterable, Sequence
+from typing import TypeAlias
+
+from fusewright.index.expr import Index, counter, never_negative, recombine, substitute
+
+Shape: TypeAlias = tuple[Index, ...]
+Point: TypeAlias = tuple[Index, ...]
+Mask: TypeAlias = tuple[Index, ...]  # holds where every entry is >= 0
+
+
+def volume(shape: Iterable[Index]) -> Index:
+    total: Index = 1
+    for extent in shape:
+        total = total * extent
+    return total
+
+
+def axes_of(shape: Shape) -> Point:
+    """A point that stands for any position in `shape`. Index maps are written in terms of it."""
+    return tuple(counter(f"#{axis}", extent) for axis, extent in enumerate(shape))
+
+
+def at(indices: Iterable[Index], point: Point) -> Point:
+    """Expressions over `axes_of(shape)`, at one point of that shape."""
+    return substitute(indices, {f"#{axis}": coordinate for axis, coordinate in enumerate(point)})
+
+
+def flatten(point: Sequence[Index], shape: Sequence[Index]) -> Index:
+    """The row-major position of a point."""
+    position: Index = 0
+    for coordinate, extent in zip(point, shape, strict=True):
+        position = recombine(position * extent + coordinate)
+    return position
+
+
+def unflatten(position: Index, shape: Sequence[Index]) -> Point:
+    """The point at a row-major position, which must lie within the shape."""
+    point: list[Index] = [0] * len(shape)
+    wide = [axis for axis, extent in enumerate(shape) if extent not in (0, 1)]
+    for axis in reversed(wide[1:]):
+        position, point[axis] = position // shape[axis], position % shape[axis]
+    if wide:
+        point[wide[0]] = position
+    return tuple(point)
+
+
+def unproven(conditions: Iterable[Index]) -> Mask:
+    """The conditions that still have to be checked at run time."""
+    return tuple(dict.fromkeys(c for c in conditions if not never_negative(c)))
+
+
+def impossible(mask: Mask) -> bool:
+    return any(never_negative(-1 - condition) for condition in mask)
+
+
+def inside(point: Point, shape: Shape) -> Mask:
+    return unproven(c for coordinate, extent in zip(point, shape) for c in (coordinate, extent - 1 - coordinate))

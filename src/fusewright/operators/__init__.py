@@ -1,0 +1,1 @@
+"""Operators as compositions of primitives, written once for all front ends."""

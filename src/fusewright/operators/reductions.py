@@ -1,0 +1,54 @@
+"""Reductions, and the operators that are several reductions over the same axes."""
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+from fusewright.dtypes import BOOL, arithmetic
+from fusewright.functions import Fn
+from fusewright.graph import Value, apply, cast, to_float
+from fusewright.graph.primitives import Reduce
+from fusewright.graph.views import normalize_axes, squeeze
+from fusewright.index import volume
+
+Axes: TypeAlias = int | Sequence[int] | None
+
+
+def reduce(fn: Fn, x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
+    """ADD, MUL, MAX or MIN over axes, in the type of x."""
+    axes = tuple(sorted(normalize_axes(axis, x.rank)))
+    if x.dtype == BOOL:
+        fn = {Fn.ADD: Fn.MAX, Fn.MUL: Fn.MIN}.get(fn, fn)
+    if any(x.shape[a] != 1 for a in axes):
+        x = Value(Reduce(fn, axes), (x,), [1 if a in axes else n for a, n in enumerate(x.shape)], x.dtype)
+    return x if keepdims else squeeze(x, axes)
+
+
+def widened(x: Value) -> Value:
+    """x as a float of at least 32 bits, so that sums and squares of it do not overflow where they are stored."""
+    x = to_float(x)
+    return cast(x, arithmetic(x.dtype))
+
+
+def mean(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
+    count = volume(x.shape[a] for a in normalize_axes(axis, x.rank))
+    return cast(reduce(Fn.ADD, widened(x), axis, keepdims) / count, to_float(x).dtype)
+
+
+def softmax(x: Value, axis: Axes = -1, *, beta: float = 1.0, log: bool = False) -> Value:
+    scaled = widened(x) if beta == 1 else widened(x) * beta
+    shifted = scaled - reduce(Fn.MAX, scaled, axis, keepdims=True)
+    weights = apply(Fn.EXP, shifted)
+    total = reduce(Fn.ADD, weights, axis, keepdims=True)
+    return cast(shifted - apply(Fn.LOG, total) if log else weights * (1 / total), to_float(x).dtype)
+
+
+def standardize(x: Value, axis: Axes, epsilon: float) -> tuple[Value, Value, Value]:
+    """x with zero mean and unit variance, its mean, and its reciprocal deviation, all widened.
+
+    The variance is taken around the mean: as a difference of two large means it would cancel away.
+    """
+    wide = widened(x)
+    centre = mean(wide, axis, keepdims=True)
+    centred = wide - centre
+    scale = 1 / apply(Fn.SQRT, mean(centred * centred, axis, keepdims=True) + epsilon)
+    return centred * scale, centre, scale

@@ -1,0 +1,43 @@
+"""What a front end gives the runtime."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from fusewright.dtypes import DType
+from fusewright.graph import Value
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """real = scale * (stored - zero_point)."""
+
+    scale: float
+    zero_point: int
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    """An input or output. A string in `shape` is a symbolic size; `shape` is None where even the rank is open."""
+
+    shape: tuple[int | str, ...] | None
+    dtype: DType
+    quantization: Quantization | None = None
+
+
+class Source(ABC):
+    """A model that can be traced into a graph, again for each new variant of its input sizes."""
+
+    inputs: Mapping[str, TensorInfo]
+    outputs: Mapping[str, TensorInfo]
+    digest: str  # of everything that `trace` depends on: the model's part of every cache key
+
+    @abstractmethod
+    def trace(self, inputs: Mapping[str, Value]) -> dict[str, Value]:
+        """The outputs, in order. It may ask about sizes through `index.guards`, and read values with `graph.known`."""
+
+    def steps(self, compile: Any) -> Any:
+        """For a model that is not one graph (loops, sizes that depend on data): a function that runs it, from a dict
+        of arrays to a dict of arrays. `compile(source)` gives such a function for each of its pieces."""
+        return None
