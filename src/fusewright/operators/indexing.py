@@ -1,0 +1,204 @@
+"""Selecting and repeating elements."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from fusewright.dtypes import I32, I64, is_float, limits
+from fusewright.errors import ModelError, UnsupportedError
+from fusewright.functions import Fn
+from fusewright.graph import Stage, Value, apply, broadcast_shapes, broadcast_to, cast, iota, known_sizes, scalar
+from fusewright.graph import views as v
+from fusewright.index import Expr, Index, Point, at_most, axes_of, bounds, ceil_div, equal, maximum, minimum, volume
+from fusewright.operators.elementwise import is_nan, where
+from fusewright.operators.reductions import reduce
+
+
+def positions(x: Value, axis: int) -> Value:
+    """Each element's coordinate along one axis, shaped to broadcast against x."""
+    shape = v.replaced((1,) * x.rank, axis, x.shape[axis])
+    return iota(shape, axes_of(shape)[axis], I32 if bounds(x.shape[axis])[1] <= limits(I32)[1] else I64)
+
+
+def slice_axis(x: Value, axis: int, start: Index | None, stop: Index | None, step: int = 1) -> Value:
+    """x[start:stop:step] along one axis, by Python's rules."""
+    if step == 0:
+        raise ModelError("the step of a slice cannot be 0")
+    axis = v.normalize_axis(axis, x.rank)
+    extent = x.shape[axis]
+    lo, hi = (0, extent) if step > 0 else (-1, extent - 1)
+
+    def resolved(end: Index | None, default: Index) -> Index:
+        if end is None:
+            return default
+        if at_most(0, end):
+            return end if at_most(end, hi) else hi
+        return end + extent if at_most(lo, end + extent) else lo
+
+    first, last = resolved(start, lo if step > 0 else hi), resolved(stop, hi if step > 0 else lo)
+    distance = last - first if step > 0 else first - last
+    count = ceil_div(distance, abs(step)) if at_most(0, distance) else 0
+    return v.section(x, axis, first if count != 0 else 0, count, step if count not in (0, 1) else 1)
+
+
+def select(x: Value, axis: int, index: Index) -> Value:
+    """The elements at one position of an axis, which is dropped."""
+    extent = x.shape[axis]
+    if not (at_most(-extent, index) and at_most(index, extent - 1)):
+        raise ModelError(f"index {index} is out of range for axis {axis} of {x}")
+    return v.squeeze(v.section(x, axis, index if at_most(0, index) else index + extent, 1), axis)
+
+
+def take(x: Value, indices: Value, axis: int = 0) -> Value:
+    """NumPy's take: the axes of `indices` replace one axis of x."""
+    axis = v.normalize_axis(axis, x.rank)
+    shape = x.shape[:axis] + indices.shape + x.shape[axis + 1 :]
+    if indices.stage is not Stage.RUN and indices.dtype.kind in "iu" and volume(indices.shape) == 1:
+        return v.reshape(select(x, axis, known_sizes(indices)[0]), shape)
+    spread = v.reshape(indices, indices.shape + (1,) * (x.rank - axis - 1))
+    return v.gather(x, shape, lambda p: (*p[:axis], spread, *p[axis + indices.rank :]))
+
+
+def take_along_axis(x: Value, indices: Value, axis: int = -1) -> Value:
+    """The result has the shape of `indices`, whose other extents may be smaller than those of x."""
+    axis = v.normalize_axis(axis, x.rank)
+    if indices.rank != x.rank or not all(map(at_most, v.replaced(indices.shape, axis, 0), x.shape)):
+        raise ModelError(f"indices {indices} do not fit {x} in the axes other than {axis}")
+    return v.gather(x, indices.shape, lambda p: (*p[:axis], indices, *p[axis + 1 :]))
+
+
+def gather_nd(x: Value, indices: Value, batch: int = 0) -> Value:
+    """The last axis of `indices` holds coordinates for the axes of x that follow the `batch` shared ones."""
+    depth = indices.shape[-1] if indices.rank > batch else None
+    if not isinstance(depth, int) or batch + depth > x.rank or not all(map(equal, x.shape[:batch], indices.shape)):
+        raise ModelError(f"indices {indices} with {batch} batch axes do not fit {x}")
+    outer, inner = indices.shape[:-1], x.shape[batch + depth :]
+    given = [v.reshape(select(indices, indices.rank - 1, k), outer + (1,) * len(inner)) for k in range(depth)]
+    return v.gather(x, outer + inner, lambda p: (*p[:batch], *given, *p[len(outer) :]))
+
+
+def subscript(x: Value, key: Any) -> Value:
+    """x[key] by NumPy's rules, for integers, slices, None, ... and integer values."""
+    items = list(key) if isinstance(key, tuple) else [key]
+    spare = x.rank - sum(item is not None and item is not ... for item in items)
+    if spare < 0 or sum(item is ... for item in items) > 1:
+        raise ModelError(f"{key!r} names too many axes for {x}")
+    listed = any(isinstance(item, Value) for item in items)
+    picked = [n for n, item in enumerate(items) if isinstance(item, Value | int | Expr)]
+    axis, chosen = 0, dict[int, Value]()
+    for item in items:
+        if item is ...:
+            axis += spare
+            continue
+        if item is None:
+            x = v.expand_dims(x, axis)
+        elif isinstance(item, slice):
+            x = slice_axis(x, axis, item.start, item.stop, 1 if item.step is None else item.step)
+        elif isinstance(item, Value):
+            chosen[axis] = item
+        elif isinstance(item, int | Expr) and not isinstance(item, bool):
+            x, axis = select(x, axis, item), axis - 1
+        else:
+            raise ModelError(f"cannot index with {item!r}; use integers, slices, None, ... or integer values")
+        axis += 1
+    return _pick(x, chosen, adjacent=picked[-1] - picked[0] < len(picked)) if listed else x
+
+
+def _pick(x: Value, chosen: dict[int, Value], adjacent: bool) -> Value:
+    """Index several axes by values that broadcast together. Their axes come first unless they were adjacent."""
+    common = broadcast_shapes(*(indices.shape for indices in chosen.values()))
+    kept = [extent for axis, extent in enumerate(x.shape) if axis not in chosen]
+    place = min(chosen) if adjacent else 0
+
+    def source(point: Point) -> list[Index | Value]:
+        others, units = iter(point[:place] + point[place + len(common) :]), (1,) * (len(kept) - place)
+        return [v.reshape(chosen[a], chosen[a].shape + units) if a in chosen else next(others) for a in range(x.rank)]
+
+    return v.gather(x, (*kept[:place], *common, *kept[place:]), source)
+
+
+def flip(x: Value, axes: int | Sequence[int] | None = None) -> Value:
+    for axis in v.normalize_axes(axes, x.rank):
+        x = slice_axis(x, axis, None, None, -1)
+    return x
+
+
+def roll(x: Value, axis: int, distance: Index) -> Value:
+    extent = x.shape[axis]
+    return (
+        x if extent == 0 else v.view(x, x.shape, lambda p: v.replaced(p, axis, (p[axis] + -distance % extent) % extent))
+    )
+
+
+def tile(x: Value, repeats: Sequence[Index]) -> Value:
+    """The whole of x, `repeats[axis]` times along each axis."""
+    if len(repeats) != x.rank or not all(at_most(0, n) for n in repeats):
+        raise ModelError(f"tiling {x} needs {x.rank} counts that are not negative, not {list(repeats)}")
+    spaced = v.reshape(x, [n for extent in x.shape for n in (1, extent)])
+    repeated = broadcast_to(spaced, [n for pair in zip(repeats, x.shape) for n in pair])
+    return v.reshape(repeated, [count * extent for count, extent in zip(repeats, x.shape)])
+
+
+def repeat(x: Value, axis: int, count: Index) -> Value:
+    """Each element, `count` times in a row."""
+    repeated = tile(v.expand_dims(x, axis + 1), v.replaced((1,) * (x.rank + 1), axis + 1, count))
+    return v.reshape(repeated, v.replaced(x.shape, axis, x.shape[axis] * count))
+
+
+def triangle(x: Value, diagonal: Index | Value = 0, *, upper: bool) -> Value:
+    """Zeros below a diagonal of the last two axes if `upper`, else above it."""
+    if x.rank < 2:
+        raise ModelError(f"a triangle needs a matrix, not {x}")
+    offset = cast(positions(x, x.rank - 1), I64) - positions(x, x.rank - 2)
+    return where(offset >= diagonal if upper else offset <= diagonal, x, False)
+
+
+def pad(x: Value, widths: Sequence[tuple[Index, Index]], mode: str = "constant", fill: Value | float = 0) -> Value:
+    """`numpy.pad`; a negative width removes elements before any are added."""
+    if len(widths) != x.rank:
+        raise ModelError(f"padding {x} needs {x.rank} pairs of widths, not {list(widths)}")
+    if mode == "constant":
+        number = scalar(fill) if isinstance(fill, Value) else fill
+        if number is not None:
+            return v.pad(x, widths, number)
+        return where(v.pad(broadcast_to(iota((), 1, I32), x.shape), widths) > 0, v.pad(x, widths), fill)
+    x = v.pad(x, [(minimum(before, 0), minimum(after, 0)) for before, after in widths])
+    for axis, (before, after) in enumerate(widths):
+        x = _extend(x, axis, maximum(before, 0), maximum(after, 0), mode)
+    return x
+
+
+def _extend(x: Value, axis: int, before: Index, after: Index, mode: str) -> Value:
+    extent = x.shape[axis]
+    if (before, after) == (0, 0):
+        return x
+    if equal(extent, 0):
+        raise ModelError(f"cannot pad the empty axis {axis} of {x} in mode {mode!r}")
+
+    def source(i: Index) -> Index:
+        if mode == "edge" or (mode == "reflect" and equal(extent, 1)):
+            return minimum(maximum(i, 0), extent - 1)
+        if mode == "wrap":
+            return i % extent
+        if mode not in ("reflect", "symmetric"):
+            raise UnsupportedError(f"padding mode {mode!r} is not implemented; use constant, edge, reflect or wrap")
+        twice = int(mode == "symmetric")  # whether the edge itself is mirrored
+        period = 2 * (extent - 1 + twice)
+        once = at_most(before, extent - 1) and at_most(after, extent - 1)
+        i = maximum(i, -i - twice) if once else i % period
+        return minimum(maximum(minimum(i, period - twice - i), 0), extent - 1)
+
+    shape = v.replaced(x.shape, axis, before + extent + after)
+    return v.view(x, shape, lambda p: v.replaced(p, axis, source(p[axis] - before)))
+
+
+def arg_reduce(fn: Fn, x: Value, axis: int, keepdims: bool = False, *, last: bool = False) -> Value:
+    """Where MAX or MIN finds its result, as int64: the first such place, or the last. NaN wins."""
+    axis = v.normalize_axis(axis, x.rank)
+    if equal(x.shape[axis], 0):
+        raise ModelError(f"axis {axis} of {x} is empty, so it has no {fn}imum")
+    found = apply(Fn.EQ, x, reduce(fn, x, axis, keepdims=True))
+    if is_float(x.dtype):
+        found |= is_nan(x)
+    places = positions(x, axis)
+    candidates = where(found, places, 0 if last else limits(places.dtype)[1])
+    return cast(reduce(Fn.MAX if last else Fn.MIN, candidates, axis, keepdims), I64)

@@ -1,0 +1,106 @@
+"""Pooling over the spatial axes of [N, *spatial, C], and the padding rules that it shares with convolution."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from fusewright.dtypes import DType
+from fusewright.errors import ModelError
+from fusewright.functions import Fn, identity
+from fusewright.graph import Value, apply, cast, to_float
+from fusewright.graph.views import pad, windows
+from fusewright.index import Index, Shape, at_most, ceil_div, maximum, minimum, volume
+from fusewright.operators.elementwise import full, power
+from fusewright.operators.reductions import reduce, widened
+
+Padding: TypeAlias = Sequence[tuple[Index, Index]]
+
+
+def same_padding(
+    extents: Shape, size: Sequence[Index], stride: Sequence[int], dilation: Sequence[int], *, odd_first: bool = False
+) -> list[tuple[Index, Index]]:
+    """The padding that gives ceil(extent / stride) positions. An odd pixel goes last, unless `odd_first`."""
+    pairs = []
+    for extent, k, s, d in zip(extents, size, stride, dilation):
+        total = maximum((ceil_div(extent, s) - 1) * s + (k - 1) * d + 1 - extent, 0)
+        half = total // 2
+        pairs.append((total - half, half) if odd_first else (half, total - half))
+    return pairs
+
+
+@dataclass(frozen=True)
+class Window:
+    """How a window slides, with one entry for each spatial axis."""
+
+    size: Sequence[Index]
+    stride: Sequence[int]
+    padding: Padding
+    dilation: Sequence[int]
+    ceil: bool = False
+
+    def __post_init__(self) -> None:
+        if not len(self.size) == len(self.stride) == len(self.padding) == len(self.dilation):
+            raise ModelError(f"{self} must state the same number of axes throughout")
+        if not all(at_most(1, n) for n in (*self.size, *self.stride, *self.dilation)):
+            raise ModelError(f"size, stride and dilation must be positive in {self}")
+
+    def overhang(self, extents: Shape) -> list[Index]:
+        """How far the last window reaches past the padding. Ceil mode adds no window that starts behind the input."""
+        result: list[Index] = []
+        for extent, k, s, (before, after), d in zip(extents, self.size, self.stride, self.padding, self.dilation):
+            room = before + extent + after - ((k - 1) * d + 1)
+            last = minimum(ceil_div(room, s), (before + extent - 1) // s)
+            result.append(maximum(last * s - room, 0) if self.ceil and at_most(0, room) else 0)
+        return result
+
+    def reach(self, extents: Shape) -> list[tuple[Index, Index]]:
+        """The padding, overhang included."""
+        return [(before, after + extra) for (before, after), extra in zip(self.padding, self.overhang(extents))]
+
+    def over(self, x: Value, fill: float = 0) -> Value:
+        """[N, *positions, *taps, C]"""
+        if x.rank != len(self.size) + 2:
+            raise ModelError(f"a window of {list(self.size)} needs an input of rank {len(self.size) + 2}, not {x}")
+        return windows(
+            pad(x, [(0, 0), *self.reach(x.shape[1:-1]), (0, 0)], fill), self.size, self.stride, self.dilation
+        )
+
+
+def pool(fn: Fn, x: Value, window: Window | None) -> Value:
+    """Reduce the real pixels of each window. No window means the whole image, whose axes stay with extent 1."""
+    if window is None:
+        return reduce(fn, x, range(1, x.rank - 1), keepdims=True)
+    return reduce(fn, window.over(x, identity(fn, x.dtype)), range(-1 - len(window.size), -1))
+
+
+def max_pool(x: Value, window: Window | None) -> Value:
+    return pool(Fn.MAX, x, window)
+
+
+def average_pool(x: Value, window: Window | None, *, count_padding: bool = False) -> Value:
+    total = pool(Fn.ADD, widened(x), window)
+    return cast(total / _counts(x.shape[1:-1], window, count_padding, total.dtype), to_float(x).dtype)
+
+
+def lp_pool(x: Value, window: Window | None, p: float) -> Value:
+    """The p-norm of each window."""
+    return cast(power(pool(Fn.ADD, power(apply(Fn.ABS, widened(x)), p), window), 1 / p), to_float(x).dtype)
+
+
+def rms_pool(x: Value, window: Window | None, *, count_padding: bool = False) -> Value:
+    """The root of each window's mean square."""
+    wide = widened(x)
+    return cast(apply(Fn.SQRT, average_pool(wide * wide, window, count_padding=count_padding)), to_float(x).dtype)
+
+
+def _counts(extents: Shape, window: Window | None, count_padding: bool, dtype: DType) -> Value | Index:
+    """How many pixels each window averages. The overhang never counts."""
+    if window is None:
+        return volume(extents)
+    if count_padding:
+        overhang = [(0, extra) for extra in window.overhang(extents)]
+        extents = tuple(before + extent + after for extent, (before, after) in zip(extents, window.padding))
+        window = Window(window.size, window.stride, overhang, window.dilation)
+    if all(pair == (0, 0) for pair in window.reach(extents)):
+        return volume(window.size)
+    return pool(Fn.ADD, full((1, *extents, 1), 1, dtype), window)

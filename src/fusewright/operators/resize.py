@@ -1,0 +1,159 @@
+"""Resampling, one axis at a time. Positions are exact fractions, so pixels are reached through index maps alone."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import partial
+
+from fusewright.dtypes import I32
+from fusewright.errors import UnsupportedError
+from fusewright.functions import Fn
+from fusewright.graph import Value, apply, cast, iota, to_float
+from fusewright.graph.views import replaced, reshape, section, squeeze, view
+from fusewright.index import Index, at_most, axes_of, ceil_div, equal, fixed, maximum, minimum
+from fusewright.operators.elementwise import where
+from fusewright.operators.reductions import reduce, widened
+
+MOST_UNROLLED_TAPS = 4  # more taps than a cubic's are summed in a loop
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """`count` samples of an axis, of which the ith lies at input position (step*i + start) / unit."""
+
+    count: Index
+    step: Index
+    start: Index
+    unit: Index
+
+    def position(self, i: Index) -> Index:
+        """In 1/unit of a pixel."""
+        return self.step * i + self.start
+
+
+def as_fraction(number: float) -> Fraction:
+    """The simple fraction that a float32 such as 0.6 stands for."""
+    return Fraction(number).limit_denominator(1 << 12) or Fraction(number)
+
+
+def sampling(mode: str, extent: Index, count: Index, scale: float | None = None) -> Sampling:
+    """ONNX's coordinate modes. `scale` is the factor that was asked for, where count / extent only approximates it."""
+    new, old = (count, extent) if scale is None else as_fraction(scale).as_integer_ratio()
+    if isinstance(new, int) and isinstance(old, int) and new and old:
+        new, old = Fraction(new, old).as_integer_ratio()
+    elif old != 0 and isinstance(whole := new // old, int) and whole * old == new:
+        new, old = whole, 1
+    match mode:
+        case "asymmetric":
+            return Sampling(count, old, 0, new)
+        case "pytorch_half_pixel" | "align_corners" if equal(count, 1):
+            return Sampling(count, 0, 0, 1)
+        case "half_pixel" | "pytorch_half_pixel":
+            return Sampling(count, 2 * old, old - new, 2 * new)
+        case "half_pixel_symmetric":
+            return Sampling(count, 2 * old, old - new + extent * new - count * old, 2 * new)
+        case "tf_half_pixel_for_nn":
+            return Sampling(count, 2 * old, old, 2 * new)
+        case "align_corners" if scale is None:
+            return Sampling(count, extent - 1, 0, count - 1)
+        case "align_corners":
+            return Sampling(count, (extent - 1) * old, 0, extent * new - old)
+    raise UnsupportedError(f"coordinate mode {mode!r} is not implemented; use half_pixel, asymmetric or align_corners")
+
+
+def cropping(extent: Index, count: Index, start: float, end: float) -> Sampling:
+    """Samples from `start` to `end`, where 0 is the first pixel and 1 the last."""
+    first, last = as_fraction(start), as_fraction(end)
+    unit = first.denominator * last.denominator
+    a, b = int(first * unit) * (extent - 1), int(last * unit) * (extent - 1)
+    return (
+        Sampling(count, 0, a + b, 2 * unit)
+        if equal(count, 1)
+        else Sampling(count, b - a, a * (count - 1), unit * (count - 1))
+    )
+
+
+def is_outside(x: Value, axis: int, samples: Sampling) -> Value:
+    """Which samples lie before the first pixel of x or behind the last, shaped to broadcast against the result."""
+    shape = replaced((1,) * x.rank, axis, samples.count)
+    position = iota(shape, samples.position(axes_of(shape)[axis]))
+    return (position < 0) | (position > (x.shape[axis] - 1) * samples.unit)
+
+
+def _clamped(pixel: Index, extent: Index) -> Index:
+    return minimum(maximum(pixel, 0), extent - 1)
+
+
+def nearest(x: Value, axis: int, samples: Sampling, rounding: str = "round_prefer_floor") -> Value:
+    unit = samples.unit
+    nudges = {"floor": 0, "ceil": 2 * unit - 1, "round_prefer_floor": unit - 1, "round_prefer_ceil": unit}
+    if rounding not in nudges:
+        raise UnsupportedError(f"rounding {rounding!r} is not implemented; use one of {sorted(nudges)}")
+
+    def pixel(i: Index) -> Index:
+        return _clamped((2 * samples.position(i) + nudges[rounding]) // (2 * unit), x.shape[axis])
+
+    shape = replaced(x.shape, axis, samples.count)
+    if shape == x.shape and pixel(axes_of(shape)[axis]) == axes_of(shape)[axis]:
+        return x
+    return view(x, shape, lambda point: replaced(point, axis, pixel(point[axis])))
+
+
+@dataclass(frozen=True)
+class Filter:
+    radius: int
+    weight: Callable[[Value], Value]  # of a pixel at some distance
+
+
+def _keys(a: float, d: Value) -> Value:
+    return where(d < 1, ((a + 2) * d - (a + 3)) * d * d + 1, where(d < 2, (((d - 5) * d + 8) * d - 4) * a, 0))
+
+
+LINEAR = Filter(1, lambda distance: apply(Fn.MAX, 1 - distance, 0))
+
+
+def cubic(a: float = -0.75) -> Filter:
+    return Filter(2, partial(_keys, a))
+
+
+def interpolate(
+    x: Value, axis: int, samples: Sampling, kernel: Filter, *, antialias: bool = False, exclude_outside: bool = False
+) -> Value:
+    """A weighted sum of the pixels around each sample; integers give float32. The edge pixels repeat outside the image,
+    unless `exclude_outside`. With `antialias`, shrinking widens the filter."""
+    extent, unit = x.shape[axis], samples.unit
+    if samples == Sampling(extent, unit, 0, unit):
+        return to_float(x)
+    widens = antialias and not at_most(samples.step, unit)
+    width = samples.step if widens else unit
+    radius = fixed(ceil_div(kernel.radius * width, unit)) if widens else kernel.radius
+
+    def pixel(i: Index, tap: Index) -> Index:
+        return samples.position(i) // unit + tap + 1 - radius
+
+    wide, table = widened(x), (samples.count, 2 * radius)
+    i, tap = axes_of(table)
+    offsets = iota(table, (tap + 1 - radius) * unit - samples.position(i) % unit)
+    weights = kernel.weight(apply(Fn.ABS, cast(offsets, wide.dtype)) / width)
+    if exclude_outside:
+        pixels = iota(table, pixel(i, tap), I32)
+        weights = where((pixels >= 0) & (pixels < extent), weights, 0)
+    if exclude_outside or widens:
+        weights = weights / reduce(Fn.ADD, weights, 1, keepdims=True)
+    weights = reshape(weights, table + (1,) * (x.rank - axis - 1))
+    taps = view(
+        wide,
+        x.shape[:axis] + table + x.shape[axis + 1 :],
+        lambda p: (*p[:axis], _clamped(pixel(p[axis], p[axis + 1]), extent), *p[axis + 2 :]),
+    )
+    return cast(_weighted_sum(taps, weights, axis + 1), to_float(x).dtype)
+
+
+def _weighted_sum(taps: Value, weights: Value, axis: int) -> Value:
+    count = fixed(taps.shape[axis])
+    if count > MOST_UNROLLED_TAPS:
+        return reduce(Fn.ADD, taps * weights, axis)
+    first, *rest = (
+        squeeze(section(taps, axis, k, 1), axis) * squeeze(section(weights, 1, k, 1), 1) for k in range(count)
+    )
+    return sum(rest, first)
