@@ -1,0 +1,115 @@
+"""Making a parsed graph ready to trace: local functions inlined, nodes in order, and unused ones dropped."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import count, zip_longest
+from typing import Any
+
+from fusewright.errors import ModelError
+from fusewright.frontends.onnx import limits
+from fusewright.frontends.onnx.structure import Function, Graph, Node, Reference
+
+
+def link(graph: Graph, functions: Mapping[str, Function]) -> Graph:
+    if functions:
+        limits.check_limit("the number of nodes", _inlined_size(graph, functions, {}, 0), limits.NODES)
+        graph = _inlined(graph, functions, count(), 0)
+    graph = _ordered(graph)
+    for name in graph.captures:
+        user = next((str(node) for node in graph.nodes if name in node.uses), "the list of outputs")
+        raise ModelError(f"{user} uses {name!r}, which is undefined: it is no input, initializer or output of a node")
+    return graph
+
+
+def instantiate(function: Function, call: Node, rename: Callable[[str], str] = str) -> Graph:
+    """A function's body with the attributes of one call, and with "" for the inputs that the call leaves out."""
+    if len(call.inputs) > len(function.body.inputs) or len(call.outputs) > len(function.body.outputs):
+        raise ModelError(f"{call} has more inputs or outputs than its function")
+    given = {**function.defaults, **call.attributes}
+    absent = {formal for formal, actual in zip_longest(function.body.inputs, call.inputs) if not actual} | {""}
+
+    def names(old: Sequence[str]) -> tuple[str, ...]:
+        return tuple("" if name in absent else rename(name) for name in old)
+
+    def attributes(node: Node) -> Iterator[tuple[str, Any]]:
+        for key, attribute in node.attributes.items():
+            if not isinstance(attribute, Reference):
+                yield key, rewritten(attribute) if isinstance(attribute, Graph) else attribute
+            elif attribute.name in given:
+                yield key, given[attribute.name]
+
+    def rewritten(graph: Graph) -> Graph:
+        nodes = [
+            Node(n.op, n.version, f"{call.name}/{n.name}", names(n.inputs), names(n.outputs), dict(attributes(n)))
+            for n in graph.nodes
+        ]
+        declared = {rename(name): declaration for name, declaration in graph.declared.items()}
+        return Graph(nodes, names(graph.inputs), names(graph.outputs), declared)
+
+    return rewritten(function.body)
+
+
+def _inlined_size(graph: Graph, functions: Mapping[str, Function], sizes: dict[str, int], depth: int) -> int:
+    """Counted before anything is inlined, since a few functions that call each other twice make billions of nodes."""
+    limits.check_limit("the nesting of function calls, which must not be recursive,", depth, limits.NESTING)
+    for node in graph.walk():
+        if node.op in functions and node.op not in sizes:
+            sizes[node.op] = _inlined_size(functions[node.op].body, functions, sizes, depth + 1)
+    return sum(1 + sizes.get(node.op, 0) for node in graph.walk())
+
+
+def _inlined(graph: Graph, functions: Mapping[str, Function], calls: Iterator[int], depth: int) -> Graph:
+    limits.check_limit("the nesting of subgraphs and function calls", depth, limits.NESTING)
+    nodes: list[Node] = []
+    for node in graph.nodes:
+        if node.op not in functions:
+            nodes.append(with_subgraphs(node, lambda subgraph: _inlined(subgraph, functions, calls, depth + 1)))
+            continue
+        body = instantiate(functions[node.op], node, f"{node.op}#{next(calls)}/".__add__)
+        nodes += _aliases(node, node.inputs, body.inputs)
+        nodes += _inlined(body, functions, calls, depth + 1).nodes
+        nodes += _aliases(node, body.outputs, node.outputs)
+    return replace(graph, nodes=nodes)
+
+
+def _aliases(call: Node, old: Sequence[str], new: Sequence[str]) -> list[Node]:
+    return [Node("Identity", 13, call.name, (a,), (b,), {}) for a, b in zip(old, new) if a and b]
+
+
+def with_subgraphs(node: Node, change: Callable[[Graph], Graph]) -> Node:
+    if not node.subgraphs:
+        return node
+    return replace(node, attributes={k: change(a) if isinstance(a, Graph) else a for k, a in node.attributes.items()})
+
+
+def _ordered(graph: Graph) -> Graph:
+    """The nodes that the outputs need, each after those it uses. Files are meant to be sorted, but not all are."""
+    nodes = [with_subgraphs(node, _ordered) for node in graph.nodes]
+    producers: dict[str, Node | None] = {}
+    for owner, names in [(None, graph.inputs), *((node, node.outputs) for node in nodes)]:
+        for name in filter(None, names):
+            if name in producers:
+                raise ModelError(f"the value {name!r} is defined twice, the second time by {owner or 'an input'}")
+            producers[name] = owner
+    needed = _depth_first([producers.get(name) for name in graph.outputs], producers)
+    # The file's own order wherever it is valid: it is the one in which people look for the first wrong value.
+    return replace(graph, nodes=list(_depth_first([node for node in nodes if node in needed], producers)))
+
+
+def _depth_first(roots: Sequence[Node | None], producers: Mapping[str, Node | None]) -> dict[Node, None]:
+    order: dict[Node, None] = {}
+    entered: set[Node] = set()
+    stack = [(root, False) for root in reversed(roots)]
+    while stack:
+        node, ready = stack.pop()
+        if node is None or node in order:
+            continue
+        if ready:
+            order[node] = None
+        elif node in entered:
+            raise ModelError(f"the graph has a cycle: {node} depends on its own output")
+        else:
+            entered.add(node)
+            stack.append((node, True))
+            stack.extend((producers.get(name), False) for name in reversed(node.uses))
+    return order

@@ -1,0 +1,123 @@
+"""Softmax and the norms."""
+
+from fusewright.errors import ModelError, UnsupportedError
+from fusewright.frontends.onnx.registry import operator
+from fusewright.frontends.onnx.structure import Node
+from fusewright.frontends.onnx.tensors import element_type
+from fusewright.functions import Fn
+from fusewright.graph import Value, apply, cast
+from fusewright.graph.views import normalize_axis, pad, reshape, windows
+from fusewright.index import equal, volume
+from fusewright.operators.elementwise import power, where
+from fusewright.operators.indexing import arg_reduce, positions
+from fusewright.operators.reductions import mean, reduce, softmax, standardize, widened
+
+
+def _from(axis: int, x: Value) -> range:
+    return range(normalize_axis(axis, x.rank), x.rank)
+
+
+@operator("Softmax", "LogSoftmax")
+def softmax_from_axis(x: Value, *, axis: int = 1, node: Node) -> Value:
+    return softmax(x, _from(axis, x), log=node.op == "LogSoftmax")
+
+
+@operator("Softmax", "LogSoftmax", since=13)
+def softmax_along_axis(x: Value, *, axis: int = -1, node: Node) -> Value:
+    return softmax(x, axis, log=node.op == "LogSoftmax")
+
+
+@operator("Hardmax")
+def hardmax_from_axis(x: Value, *, axis: int = 1) -> Value:
+    axis = normalize_axis(axis, x.rank)
+    return reshape(hardmax(reshape(x, (*x.shape[:axis], volume(x.shape[axis:])))), x.shape)
+
+
+@operator("Hardmax", since=13)
+def hardmax(x: Value, *, axis: int = -1) -> Value:
+    axis = normalize_axis(axis, x.rank)
+    return cast(apply(Fn.EQ, positions(x, axis), arg_reduce(Fn.MAX, x, axis, keepdims=True)), x.dtype)
+
+
+def per_channel(parameter: Value, x: Value) -> Value:
+    """A vector, shaped to broadcast along axis 1 of x."""
+    if x.rank > 1 and not equal(parameter.shape[0], x.shape[1]):
+        raise ModelError(f"{parameter} must hold one number for each channel of {x}")
+    return reshape(parameter, parameter.shape + (1,) * (x.rank - 1 - parameter.rank))
+
+
+@operator("BatchNormalization")
+def batch_normalization(
+    x: Value,
+    scale: Value,
+    bias: Value,
+    centre: Value,
+    variance: Value,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    training_mode: bool = False,
+    spatial: bool = True,
+    is_test: bool = True,
+    node: Node,
+) -> tuple[Value, ...]:
+    running: list[Value] = []
+    if training_mode:
+        axes = [0, *range(2, x.rank)]
+        centred = widened(x) - mean(widened(x), axes, keepdims=True)
+        measured = mean(widened(x), axes), mean(centred * centred, axes)
+        running = [
+            cast(old * momentum + new * (1 - momentum), old.dtype) for old, new in zip((centre, variance), measured)
+        ]
+        centre, variance = measured
+    elif any(node.outputs[1:]):
+        raise UnsupportedError("statistics for training are implemented from opset 14; export the model for inference")
+    gain = widened(scale) / apply(Fn.SQRT, widened(variance) + epsilon)
+    return cast(x * per_channel(gain, x) + per_channel(bias - centre * gain, x), x.dtype), *running
+
+
+@operator("InstanceNormalization")
+def instance_normalization(x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
+    return cast(standardize(x, range(2, x.rank), epsilon)[0] * per_channel(scale, x) + per_channel(bias, x), x.dtype)
+
+
+@operator("GroupNormalization")
+def group_normalization(
+    x: Value, scale: Value, bias: Value, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1, node: Node
+) -> Value:
+    grouped = reshape(x, (x.shape[0], num_groups, x.shape[1] // num_groups, *x.shape[2:]))
+    normal = standardize(grouped, range(2, grouped.rank), epsilon)[0]
+    if node.version >= 21:  # before that, a scale and a bias serve a whole group
+        normal = reshape(normal, x.shape)
+    return cast(reshape(normal * per_channel(scale, normal) + per_channel(bias, normal), x.shape), x.dtype)
+
+
+@operator("LayerNormalization")
+def layer_normalization(
+    x: Value, scale: Value, bias: Value | None = None, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> tuple[Value, Value, Value]:
+    normal, centre, inverse_deviation = standardize(x, _from(axis, x), epsilon)
+    result, stash = normal * scale + bias if bias else normal * scale, element_type(stash_type)
+    return cast(result, x.dtype), cast(centre, stash), cast(inverse_deviation, stash)
+
+
+@operator("RMSNormalization", "SimplifiedLayerNormalization")
+def rms_normalization(x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> Value:
+    wide = widened(x)
+    inverse = 1 / apply(Fn.SQRT, mean(wide * wide, _from(axis, x), keepdims=True) + epsilon)
+    return cast(wide * inverse * scale, scale.dtype)
+
+
+@operator("LpNormalization")
+def lp_normalization(x: Value, *, axis: int = -1, p: int = 2) -> Value:
+    norm = power(reduce(Fn.ADD, power(apply(Fn.ABS, widened(x)), p), axis, keepdims=True), 1 / p)
+    return cast(where(apply(Fn.EQ, norm, 0), 0, x / norm), x.dtype)
+
+
+@operator("LRN")
+def local_response_normalization(
+    x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Value:
+    rows = widened(reshape(x, (*x.shape[:2], volume(x.shape[2:]))))
+    near = windows(pad(rows * rows, [(0, 0), ((size - 1) // 2, size // 2), (0, 0)]), [size], [1], [1])
+    return cast(x * power(reshape(reduce(Fn.ADD, near, 2), x.shape) * (alpha / size) + bias, -beta), x.dtype)

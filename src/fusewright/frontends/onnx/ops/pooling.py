@@ -1,0 +1,97 @@
+"""Pooling, and the attributes that describe a sliding window."""
+
+from fusewright.dtypes import I64, limits
+from fusewright.errors import ModelError
+from fusewright.frontends.onnx.registry import Ints, Sizes, choose, operator
+from fusewright.frontends.onnx.structure import Node
+from fusewright.functions import Fn
+from fusewright.graph import Value, apply, iota
+from fusewright.graph.views import reshape
+from fusewright.index import Shape, axes_of, flatten, volume
+from fusewright.operators import pooling
+from fusewright.operators.elementwise import is_nan, where
+from fusewright.operators.linear import channels_first, channels_last
+from fusewright.operators.pooling import Window
+from fusewright.operators.reductions import reduce
+
+
+def window_of(
+    extents: Shape,
+    size: Sizes,
+    strides: Ints | None,
+    dilations: Ints | None,
+    pads: Ints | None,
+    auto_pad: str = "NOTSET",
+    ceil_mode: bool = False,
+) -> Window:
+    count = len(extents)
+    strides, dilations, pads = strides or [1] * count, dilations or [1] * count, pads or [0] * 2 * count
+    if not count or not len(size) == len(strides) == len(dilations) == len(pads) / 2 == count:
+        raise ModelError(f"its kernel {list(size)}, strides, dilations and pads must describe {count} spatial axes")
+    if min(*strides, *dilations) < 1:
+        raise ModelError(f"its strides {list(strides)} and dilations {list(dilations)} must be positive")
+    modes = {"NOTSET": None, "": None, "VALID": None, "SAME_UPPER": False, "SAME_LOWER": True}
+    if (odd_first := choose("auto_pad", auto_pad, modes)) is not None:
+        padding = pooling.same_padding(extents, size, strides, dilations, odd_first=odd_first)
+        return Window(size, strides, padding, dilations)
+    padding = [(0, 0)] * count if auto_pad == "VALID" else list(zip(pads, pads[count:]))
+    return Window(size, strides, padding, dilations, ceil_mode)
+
+
+@operator("MaxPool", "AveragePool", "LpPool")
+def pool(
+    x: Value,
+    *,
+    kernel_shape: Ints,
+    strides: Ints | None = None,
+    dilations: Ints | None = None,
+    pads: Ints | None = None,
+    auto_pad: str = "NOTSET",
+    ceil_mode: bool = False,
+    count_include_pad: bool = False,
+    storage_order: bool = False,
+    p: int = 2,
+    node: Node,
+) -> tuple[Value, ...]:
+    image = channels_last(x)
+    window = window_of(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    if node.op == "AveragePool":
+        results = [pooling.average_pool(image, window, count_padding=count_include_pad)]
+    elif node.op == "LpPool":
+        results = [pooling.lp_pool(image, window, p)]
+    else:
+        results = [pooling.max_pool(image, window)]
+        if any(node.outputs[1:]):
+            results.append(_places_of(results[0], x, window, storage_order))
+    return tuple(map(channels_first, results))
+
+
+def _places_of(maxima: Value, x: Value, window: Window, column_major: bool) -> Value:
+    """Where in the whole of x each window first has its maximum."""
+    count, nowhere = len(window.size), limits(I64)[1]
+    values = window.over(channels_last(x))
+    places = window.over(channels_last(iota(x.shape, flatten(axes_of(x.shape), x.shape))), nowhere)
+    found = apply(Fn.EQ, values, reshape(maxima, maxima.shape[:-1] + (1,) * count + maxima.shape[-1:])) | is_nan(values)
+    first = reduce(Fn.MIN, where(found, places, nowhere), range(-1 - count, -1))
+    if not column_major:
+        return first
+    result = first - apply(Fn.REM, first, volume(x.shape[2:]))
+    for axis in range(2, x.rank):
+        coordinate = apply(Fn.REM, apply(Fn.DIV, first, volume(x.shape[axis + 1 :])), x.shape[axis])
+        result += coordinate * volume(x.shape[2:axis])
+    return result
+
+
+@operator("GlobalAveragePool")
+def global_average_pool(x: Value) -> Value:
+    return channels_first(pooling.average_pool(channels_last(x), None))
+
+
+@operator("GlobalMaxPool")
+def global_max_pool(x: Value) -> Value:
+    return channels_first(pooling.max_pool(channels_last(x), None))
+
+
+@operator("GlobalLpPool")
+def global_lp_pool(x: Value, *, p: int = 2) -> Value:
+    return channels_first(pooling.lp_pool(channels_last(x), None, p))

@@ -1,0 +1,172 @@
+"""The table of operators. A Python function's signature says how a node's inputs and attributes reach it.
+
+Inputs fill the positional parameters and attributes are passed by name, so a parameter that may be either serves both
+the opsets in which it was an attribute and those in which it is an input. Its annotation says what it arrives as:
+
+    Value                           a tensor
+    Like                            a tensor of which only the shape and type matter
+    Known                           a tensor whose elements the function reads with `graph.known`
+    Sizes, Size                     integers that may be symbolic
+    Ints, Floats, int, float, bool  plain numbers: the model compiles again when an input changes them
+
+The keywords `node` and `scope` receive the node itself, and the values that its subgraphs can see. A function returns
+one result, or a tuple of them.
+"""
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Annotated, Any, TypeAlias, TypeVar
+
+from fusewright.dtypes import F32, I64
+from fusewright.errors import ModelError, UnsupportedError
+from fusewright.frontends.onnx.structure import Graph, Node
+from fusewright.frontends.onnx.tensors import Tensor
+from fusewright.graph import Value, constant, known_numbers, known_sizes
+from fusewright.index import Index
+
+Like: TypeAlias = Annotated[Value, "only its shape and type"]
+Known: TypeAlias = Annotated[Value, "read while tracing"]
+Size: TypeAlias = Index
+Sizes: TypeAlias = Sequence[Index]
+Ints: TypeAlias = Sequence[int]
+Floats: TypeAlias = Sequence[float]
+Texts: TypeAlias = Sequence[str]
+Item: TypeAlias = Value | list[Value] | None  # what a name stands for: a tensor, a sequence, or an empty optional
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+
+def _one(items: Sequence[Any]) -> Any:
+    if len(items) != 1:
+        raise ModelError(f"expected one number, but found {len(items)}")
+    return items[0]
+
+
+def _numbers(value: Value) -> list[Any]:
+    return list(known_numbers(value).reshape(-1).tolist())
+
+
+def _with_optionals(table: dict[Any, Any]) -> dict[Any, Any]:
+    return table | {kind | None: entry for kind, entry in table.items()}
+
+
+_READERS: dict[Any, Callable[[Value], Any]] = _with_optionals(
+    {
+        Known: lambda value: value,
+        Sizes: known_sizes,
+        Size: lambda value: _one(known_sizes(value)),
+        Ints: lambda value: [int(x) for x in _numbers(value)],
+        Floats: lambda value: [float(x) for x in _numbers(value)],
+        int: lambda value: int(_one(_numbers(value))),
+        float: lambda value: float(_one(_numbers(value))),
+        bool: lambda value: bool(_one(_numbers(value))),
+    }
+)
+_TENSORS = _with_optionals({Value: None, Like: None}).keys() | _READERS.keys()
+_ATTRIBUTE_TYPES: dict[Any, Any] = _with_optionals(
+    {Size: int, int: int, bool: int, float: int | float, str: str, Graph: Graph, Tensor: Tensor, Value: object}
+)
+_LIST_TYPES: dict[Any, Any] = _with_optionals({Sizes: int, Ints: int, Floats: int | float, Texts: str})
+
+
+@dataclass(frozen=True)
+class Operator:
+    function: Callable[..., Any]
+    since: int  # the first version of its domain that `function` implements
+
+    @cached_property
+    def parameters(self) -> dict[str, inspect.Parameter]:
+        return dict(inspect.signature(self.function).parameters)
+
+    @cached_property
+    def _positional(self) -> list[inspect.Parameter]:
+        return [p for p in self.parameters.values() if p.kind is not p.KEYWORD_ONLY]
+
+    def _parameter(self, position: int) -> inspect.Parameter | None:
+        if position < len(self._positional):
+            return self._positional[position]
+        return next((p for p in self._positional if p.kind is p.VAR_POSITIONAL), None)
+
+    def reads(self, position: int) -> bool:
+        """Whether tracing needs the elements of this input."""
+        return (parameter := self._parameter(position)) is not None and parameter.annotation in _READERS
+
+    def measures(self, position: int) -> bool:
+        """Whether the results are independent of the elements of this input."""
+        return (parameter := self._parameter(position)) is not None and parameter.annotation == Like
+
+    def __call__(self, node: Node, inputs: Sequence[Item], **context: Any) -> Sequence[Item]:
+        named = {name: self._attribute(name, attribute) for name, attribute in node.attributes.items()}
+        named |= {name: item for name, item in {"node": node, **context}.items() if name in self.parameters}
+        variadic = []
+        for position, item in enumerate(inputs):
+            if (parameter := self._parameter(position)) is None:
+                if item is not None:
+                    raise ModelError(f"it has {len(inputs)} inputs, but takes at most {len(self._positional)}")
+            elif parameter.kind is parameter.VAR_POSITIONAL:
+                variadic.append(self._input(parameter, item))
+            elif node.inputs[position]:
+                named[parameter.name] = self._input(parameter, item)
+        for name, parameter in self.parameters.items():
+            if (
+                name not in named
+                and parameter.default is parameter.empty
+                and parameter.kind != parameter.VAR_POSITIONAL
+            ):
+                raise ModelError(f"its input or attribute {name!r} is missing")
+        leading = [named.pop(p.name, p.default) for p in self._positional if p.kind is not p.VAR_POSITIONAL]
+        results = self.function(*leading, *variadic, **named)
+        return results if isinstance(results, tuple) else (results,)
+
+    def _input(self, parameter: inspect.Parameter, item: Any) -> Any:
+        if parameter.annotation in _TENSORS and not isinstance(item, Value):
+            raise ModelError(f"its input {parameter.name!r} must be a tensor")
+        return _READERS[parameter.annotation](item) if parameter.annotation in _READERS else item
+
+    def _attribute(self, name: str, attribute: Any) -> Any:
+        if name not in self.parameters:
+            raise UnsupportedError(f"the attribute {name!r} is not implemented")
+        kind = self.parameters[name].annotation
+        if kind in _LIST_TYPES:
+            fits = isinstance(attribute, tuple) and all(isinstance(x, _LIST_TYPES[kind]) for x in attribute)
+        else:
+            fits = kind is Any or isinstance(attribute, _ATTRIBUTE_TYPES.get(kind, ()))
+        if not fits:
+            raise ModelError(f"its attribute {name!r} has the wrong type")
+        if kind in (Value, Value | None):
+            return attribute.value if isinstance(attribute, Tensor) else numbers_as_value(attribute)
+        return bool(attribute) if kind is bool else attribute
+
+
+def numbers_as_value(numbers: float | Sequence[float]) -> Value:
+    """A numeric attribute as a tensor of the type that ONNX stores it in."""
+    listed = numbers if isinstance(numbers, Sequence) else [numbers]
+    return constant(numbers, I64 if all(isinstance(x, int) for x in listed) else F32)
+
+
+OPERATORS: dict[str, list[Operator]] = {}
+
+
+def operator(*names: str, since: int = 1) -> Callable[[_F], _F]:
+    """Register a function as the meaning of these operators, from version `since` until a later one takes over."""
+
+    def register(function: _F) -> _F:
+        for name in names:
+            OPERATORS.setdefault(name, []).append(Operator(function, since))
+            OPERATORS[name].sort(key=lambda entry: -entry.since)
+        return function
+
+    return register
+
+
+def operator_for(node: Node) -> Operator | None:
+    return next((entry for entry in OPERATORS.get(node.op, ()) if entry.since <= node.version), None)
+
+
+def choose(what: str, found: str, choices: dict[str, Any]) -> Any:
+    """The entry for the value of a string attribute."""
+    if found not in choices:
+        raise UnsupportedError(f"{what} {found!r} is not implemented; use one of {sorted(choices)}")
+    return choices[found]

@@ -1,0 +1,129 @@
+"""An ONNX model as a source for the runtime."""
+
+import json
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+import xxhash
+
+import fusewright.frontends.onnx.ops  # noqa: F401 (fills the table of operators)
+from fusewright.dtypes import F32, U8, Array
+from fusewright.errors import ModelError, UnsupportedError
+from fusewright.frontends.onnx.linking import link
+from fusewright.frontends.onnx.parsing import parse_model
+from fusewright.frontends.onnx.standard import NEWEST_OPSET, OLDEST_OPSET, inferred_types, is_implemented
+from fusewright.frontends.onnx.structure import Declared, Graph, Node
+from fusewright.frontends.onnx.tensors import Fetch, element_type
+from fusewright.frontends.onnx.tracing import Scope
+from fusewright.graph import Value
+from fusewright.runtime.source import Source, TensorInfo
+
+
+class OnnxSource(Source):
+    def __init__(
+        self,
+        data: Array,
+        fetch: Fetch,
+        extra_outputs: Sequence[str],
+        check_unchanged: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._data, self._extra_outputs, self._check_unchanged = data, list(extra_outputs), check_unchanged
+        self._files: dict[str, Array] = {}
+        graph, functions = parse_model(data.data, cache(lambda name: self._files.setdefault(name, fetch(name))))
+        self._graph = graph = link(_with_outputs(graph, extra_outputs), functions)
+        _check_implemented(graph)
+        self.inputs = {name: _input_info(name, graph.declared[name]) for name in graph.inputs}
+        self.outputs = _output_infos(graph, data.data)
+        digests = [xxhash.xxh3_128_hexdigest(part.data) for part in (data, *self._files.values())]
+        self.digest = xxhash.xxh3_128_hexdigest(repr(("onnx", digests, graph.outputs)).encode())
+
+    def trace(self, inputs: Mapping[str, Value]) -> dict[str, Value]:
+        self._check_unchanged()
+        outputs = Scope({}).call(self._graph, [inputs[name] for name in self._graph.inputs])
+        return {name: _tensor(name, output) for name, output in zip(self._graph.outputs, outputs)}
+
+    def lasting(self) -> dict[str, Array]:
+        """The whole model as arrays of bytes, from which `restore` makes it again. No key is a name from the model."""
+        index = json.dumps({"files": list(self._files), "extra_outputs": self._extra_outputs}).encode()
+        files = {f"data{number}": data for number, data in enumerate(self._files.values())}
+        return {"model": self._data, "index": np.frombuffer(index, U8), **files}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return restore, (self.lasting(),)
+
+
+def restore(parts: Mapping[str, Array]) -> OnnxSource:
+    """The source that gave these parts as its `lasting` form."""
+    try:
+        index = json.loads(bytes(parts["index"]))
+        files = {location: parts[f"data{number}"] for number, location in enumerate(index["files"])}
+        return OnnxSource(parts["model"], files.__getitem__, list(map(str, index["extra_outputs"])))
+    except (KeyError, TypeError, ValueError) as error:
+        raise ModelError(f"the saved ONNX model is damaged: {error!r}") from None
+
+
+def _tensor(name: str, output: object) -> Value:
+    if not isinstance(output, Value):
+        raise UnsupportedError(f"output {name!r} is a sequence or an optional; only tensors can be outputs")
+    return output
+
+
+def _with_outputs(graph: Graph, names: Sequence[str]) -> Graph:
+    defined = {*graph.inputs, *(name for node in graph.nodes for name in node.outputs if name)}
+    if missing := [name for name in names if name not in defined]:
+        raise ModelError(f"the model has no value named {missing[0]!r} to give as an output")
+    if not graph.outputs or "" in (*graph.inputs, *graph.outputs):
+        raise ModelError("the graph has no outputs, or an input or output without a name")
+    return replace(graph, outputs=tuple(dict.fromkeys([*graph.outputs, *names])))
+
+
+def _check_implemented(graph: Graph) -> None:
+    """Report everything that is missing in one error."""
+    uses: dict[tuple[str, int], list[Node]] = defaultdict(list)
+    for node in graph.walk():
+        uses[node.op, node.version].append(node)
+    for op, version in uses:
+        if "." not in op and not OLDEST_OPSET <= version <= NEWEST_OPSET:
+            raise UnsupportedError(
+                f"the model uses ONNX opset {version}; convert it to one from {OLDEST_OPSET} to {NEWEST_OPSET}"
+            )
+    missing = [
+        f"\n  {op} (opset {version}): {len(nodes)} node{'s' * (len(nodes) > 1)}, for example {nodes[0].name!r}"
+        for (op, version), nodes in sorted(uses.items())
+        if not is_implemented(nodes[0])
+    ]
+    if missing:
+        raise UnsupportedError(f"the model uses operators that are not implemented:{''.join(missing)}")
+
+
+def _info(name: str, declared: Declared) -> TensorInfo:
+    if declared.kind != "tensor":
+        raise UnsupportedError(f"{name!r} is a {declared.kind}; only tensors can be inputs and outputs of a model")
+    # Exporters write an open size as a name, as nothing, or as -1; some call every one of them "?".
+    shape = declared.shape and tuple(
+        f"{name}[{axis}]" if n in (None, "?") or (isinstance(n, int) and n < 0) else n or 0
+        for axis, n in enumerate(declared.shape)
+    )
+    return TensorInfo(shape, element_type(declared.element_type))
+
+
+def _input_info(name: str, declared: Declared) -> TensorInfo:
+    if not declared.kind:
+        raise ModelError(f"input {name!r} has no type")
+    return _info(name, declared)
+
+
+def _output_infos(graph: Graph, data: memoryview) -> dict[str, TensorInfo]:
+    """They describe the model to its user. Results get their shapes and types from tracing."""
+    typed = {name: d for name, d in graph.declared.items() if d.element_type or d.kind not in ("", "tensor")}
+    inferred = {} if typed.keys() >= set(graph.outputs) else inferred_types(data)
+    return {
+        name: _info(name, typed[name])
+        if name in typed
+        else TensorInfo(None, element_type(inferred[name]) if inferred.get(name) else F32)
+        for name in graph.outputs
+    }

@@ -1,0 +1,82 @@
+"""The structure of an ONNX model: graphs of nodes that refer to values by name."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from fusewright.frontends.onnx.tensors import Tensor
+
+
+@dataclass(frozen=True)
+class Reference:
+    """Inside a function: an attribute that the call supplies."""
+
+    name: str
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    op: str  # with its domain in front, unless that is the standard one
+    version: int  # of that domain's operator set
+    name: str
+    inputs: tuple[str, ...]  # "" for one that is left out, here and in `outputs`
+    outputs: tuple[str, ...]
+    attributes: Mapping[str, Any]
+
+    def __str__(self) -> str:
+        return f"{self.op} {self.name!r}"
+
+    @cached_property
+    def subgraphs(self) -> list[Graph]:
+        return [attribute for attribute in self.attributes.values() if isinstance(attribute, Graph)]
+
+    @cached_property
+    def uses(self) -> list[str]:
+        """Its inputs, and what its subgraphs take from the scope around them."""
+        return [name for name in self.inputs if name] + [name for graph in self.subgraphs for name in graph.captures]
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """Stored tensors are Constant nodes like any other, so every value is an input, a capture or a node's output."""
+
+    nodes: Sequence[Node]
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    declared: Mapping[str, Declared]
+
+    @cached_property
+    def captures(self) -> list[str]:
+        """The names that it uses but does not define."""
+        defined = {*self.inputs, *(name for node in self.nodes for name in node.outputs)}
+        used = dict.fromkeys([*(name for node in self.nodes for name in node.uses), *self.outputs])
+        return [name for name in used if name not in defined]
+
+    def walk(self) -> Iterator[Node]:
+        """Its nodes and those of its subgraphs."""
+        for node in self.nodes:
+            yield node
+            for graph in node.subgraphs:
+                yield from graph.walk()
+
+
+@dataclass(frozen=True)
+class Declared:
+    """What a file says about a value's type."""
+
+    kind: str  # "tensor", "sequence", ..., or "" if it says nothing
+    element_type: int
+    shape: tuple[int | str | None, ...] | None
+
+
+@dataclass(frozen=True)
+class Function:
+    body: Graph
+    defaults: Mapping[str, Any]
+
+
+def constant_node(tensor: Tensor) -> Node:
+    return Node("Constant", 13, tensor.name, (), (tensor.name,), {"value": tensor})

@@ -1,0 +1,142 @@
+"""The tensors stored in a model, and the files that hold the large ones."""
+
+import math
+import mmap
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path, PureWindowsPath
+from typing import TypeAlias
+
+import numpy as np
+
+from fusewright import dtypes as t
+from fusewright.dtypes import Array, DType
+from fusewright.errors import ModelError, UnsupportedError
+from fusewright.frontends.onnx import limits
+from fusewright.frontends.onnx.wire import Message
+from fusewright.graph import Value, constant
+
+ELEMENT_TYPES: dict[int, DType] = {
+    1: t.F32, 2: t.U8, 3: t.I8, 4: t.U16, 5: t.I16, 6: t.I32, 7: t.I64, 9: t.BOOL, 10: t.F16, 11: t.F64, 12: t.U32,
+    13: t.U64, 16: t.BF16,
+}  # fmt: skip
+_OTHER_TYPES = {
+    8: "string", 14: "complex64", 15: "complex128", 17: "float8e4m3fn", 18: "float8e4m3fnuz", 19: "float8e5m2",
+    20: "float8e5m2fnuz", 21: "uint4", 22: "int4", 23: "float4e2m1", 24: "float8e8m0", 25: "uint2", 26: "int2",
+    27: "float6e2m3", 28: "float6e3m2",
+}  # fmt: skip
+
+Fetch: TypeAlias = Callable[[str], Array]  # the bytes of an external file, by its stated location
+
+
+def element_type(code: int) -> DType:
+    if code in _OTHER_TYPES:
+        names = sorted(map(str, ELEMENT_TYPES.values()))
+        raise UnsupportedError(f"element type {_OTHER_TYPES[code]} is not implemented; use one of {names}")
+    if code not in ELEMENT_TYPES:
+        raise ModelError(f"{code} is not the number of an ONNX element type")
+    return ELEMENT_TYPES[code]
+
+
+def _checked_shape(dims: Array, name: str) -> tuple[int, ...]:
+    limits.check_limit(f"the rank of tensor {name!r}", dims.size, limits.RANK)
+    shape = tuple(dims.tolist())
+    if min(shape, default=0) < 0:
+        raise ModelError(f"tensor {name!r} has a negative size in its shape {list(shape)}")
+    limits.check_limit(f"the size of tensor {name!r}", math.prod(max(n, 1) for n in shape), limits.ELEMENTS)
+    return shape
+
+
+class Tensor:
+    """A TensorProto. Its elements stay where the file has them, and become a graph value when first traced."""
+
+    def __init__(self, message: Message, fetch: Fetch) -> None:
+        self.name, self._code = message.text(8), message.integer(2)
+        self.shape = _checked_shape(message.integers(1), self.name)
+        if self._code in _OTHER_TYPES:
+            return  # an error only if something uses it
+        dtype = element_type(self._code)
+        self._data = self._bytes(message, dtype, fetch)
+        if self._data.size != (needed := math.prod(self.shape) * dtype.itemsize):
+            raise ModelError(
+                f"tensor {self.name!r} holds {self._data.size} bytes, but {dtype}{list(self.shape)} takes {needed}"
+            )
+
+    def _bytes(self, message: Message, dtype: DType, fetch: Fetch) -> Array:
+        if message.integer(14):
+            return self._external({entry.text(1): entry.text(2) for entry in message.messages(13)}, dtype, fetch)
+        if 9 in message:
+            return np.frombuffer(message.blob(9), t.U8)
+        if dtype in (t.F32, t.F64):
+            return message.floats(4 if dtype == t.F32 else 10, dtype).view(t.U8)
+        numbers = message.integers({t.I64: 7, t.U32: 11, t.U64: 11}.get(dtype, 5))
+        return numbers.astype(f"u{dtype.itemsize}").view(t.U8)
+
+    def _external(self, entries: dict[str, str], dtype: DType, fetch: Fetch) -> Array:
+        location, offset = entries.get("location", ""), entries.get("offset", "0")
+        if not (offset.isdecimal() and len(offset) < 20):
+            raise ModelError(f"tensor {self.name!r} has the offset {offset!r} in its external data; expected a number")
+        data, end = fetch(location), int(offset) + math.prod(self.shape) * dtype.itemsize
+        if end > data.size:
+            raise ModelError(
+                f"external data {location!r} is too short: it has {data.size} bytes, and tensor {self.name!r} ends at {end}"
+            )
+        return data[int(offset) : end]
+
+    def array(self) -> Array:
+        dtype = element_type(self._code)
+        return (self._data != 0 if dtype == t.BOOL else self._data.view(dtype)).reshape(self.shape)
+
+    @cached_property
+    def value(self) -> Value:
+        return constant(self.array())
+
+
+class SparseTensor(Tensor):
+    """A SparseTensorProto: values, with their row-major positions or their coordinates."""
+
+    def __init__(self, message: Message, fetch: Fetch) -> None:
+        self._values, self._indices = Tensor(message.message(1), fetch), Tensor(message.message(2), fetch)
+        self.name = self._values.name
+        self.shape = _checked_shape(message.integers(3), self.name)
+
+    def array(self) -> Array:
+        values, indices = self._values.array(), self._indices.array()
+        dense = np.zeros(self.shape, values.dtype)
+        (dense.reshape(-1) if indices.ndim == 1 else dense)[tuple(np.atleast_2d(indices.T))] = values
+        return dense
+
+
+class Folder:
+    """The external data beside a model, mapped into memory."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._stamps: dict[Path, tuple[int, int, int]] = {}
+
+    def fetch(self, location: str) -> Array:
+        # Only the text is judged: in Hugging Face's cache, every file is a link that leads out of its folder.
+        stated = PureWindowsPath(location)
+        if not stated.parts or stated.anchor or ".." in stated.parts or "\0" in location:
+            raise ModelError(f"the location {location!r} of external data leaves the model's folder")
+        path = self._path.joinpath(*stated.parts)
+        try:
+            if not path.is_file():
+                raise ModelError(f"external data {location!r} is missing: expected the file {path}")
+            self._stamps[path] = _stamp(path)
+            with path.open("rb") as file:
+                mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if path.stat().st_size else b""
+        except OSError as error:
+            raise ModelError(f"cannot read external data {location!r}: {error.strerror}") from None
+        return np.frombuffer(mapped, t.U8)
+
+    def check_unchanged(self) -> None:
+        """A mapping shows what is written to its file later. One that was deleted or replaced keeps its content."""
+        for path, stamp in self._stamps.items():
+            if path.exists() and (now := _stamp(path)) != stamp and now[0] == stamp[0]:
+                raise ModelError(f"{path} was overwritten after the model was loaded; load the model again")
+
+
+def _stamp(path: Path) -> tuple[int, int, int]:
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns
