@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Any, TypeAlias
 
@@ -15,6 +15,7 @@ from fusewright.dtypes import BOOL, F32, I64, DType, arithmetic, as_dtype, is_fl
 from fusewright.errors import ModelError
 from fusewright.functions import COMPARISONS, ROUNDINGS, TRANSCENDENTALS, Fn
 from fusewright.graph.primitives import Constant, Elementwise, Input, Iota, Primitive, View
+from fusewright.graph.requests import TileSettings
 from fusewright.index import Expr, Index, Shape, axes_of, equal, variables
 
 
@@ -32,6 +33,8 @@ class Origin:
 
     op: str
     name: str
+    kernel: str = ""  # operators that name the same kernel here must become exactly one
+    tile: TileSettings | None = None
 
 
 _origin: ContextVar[Origin] = ContextVar("origin", default=Origin("", ""))  # noqa: B039 (it is immutable)
@@ -40,7 +43,8 @@ _origin: ContextVar[Origin] = ContextVar("origin", default=Origin("", ""))  # no
 @contextmanager
 def originating(origin: Origin) -> Iterator[None]:
     """Credit the values made inside the block to one source operator."""
-    token = _origin.set(origin)
+    outer = _origin.get()  # a demand on an operator holds for the operators that it is made of
+    token = _origin.set(replace(origin, kernel=outer.kernel, tile=outer.tile) if outer.kernel else origin)
     try:
         yield
     finally:

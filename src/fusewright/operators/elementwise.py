@@ -2,11 +2,11 @@
 
 import math
 
-from fusewright.dtypes import BOOL, F32, I32, I64, DType, is_float, is_integer, limits
+from fusewright.dtypes import BOOL, I32, I64, DType, is_float, is_integer, limits
 from fusewright.errors import ModelError
 from fusewright.functions import Fn
 from fusewright.graph import Operand, Value, apply, as_value, broadcast_to, cast, result_type, scalar
-from fusewright.index import Shape
+from fusewright.index import Expr, Shape
 
 LONGEST_PRODUCT = 8  # a power up to this one is a few multiplications, which beats exp(y * log(x))
 
@@ -48,9 +48,23 @@ def sign_bit(x: Value) -> Value:
     return (x < 0) | (1 / x < 0) if is_float(x.dtype) else x < 0
 
 
-def copy_sign(x: Value, other: Value) -> Value:
+def _as_floats(a: Operand, b: Operand) -> tuple[Value, Value, DType]:
+    dtype = result_type(a, b, 1.0)
+    return as_value(a, dtype), as_value(b, dtype), dtype
+
+
+def copy_sign(a: Operand, b: Operand) -> Value:
+    x, y, dtype = _as_floats(a, b)
     magnitude = apply(Fn.ABS, x)
-    return where(sign_bit(other), -magnitude, magnitude)
+    return cast(where(sign_bit(y), -magnitude, magnitude), dtype)
+
+
+def divide(a: Operand, b: Operand) -> Value:
+    """True division: integers give float32."""
+    dtype = result_type(a, b, 1.0)
+    return apply(
+        Fn.DIV, *(cast(x, dtype) if isinstance(x, Value) else x if isinstance(x, Expr) else float(x) for x in (a, b))
+    )
 
 
 def round_away(x: Value) -> Value:
@@ -161,11 +175,11 @@ def log_add_exp(a: Operand, b: Operand) -> Value:
 
 def hypotenuse(a: Operand, b: Operand) -> Value:
     """sqrt(a*a + b*b), without overflow."""
-    dtype = result_type(a, b)
-    x, y = (apply(Fn.ABS, as_value(operand, dtype if is_float(dtype) else F32)) for operand in (a, b))
+    x, y, dtype = _as_floats(a, b)
+    x, y = apply(Fn.ABS, x), apply(Fn.ABS, y)
     long, short = apply(Fn.MAX, x, y), apply(Fn.MIN, x, y)
     ratio = where(apply(Fn.EQ, short, long), 1, short / long)
-    return cast(long * apply(Fn.SQRT, 1 + ratio * ratio), dtype if is_float(dtype) else F32)
+    return cast(long * apply(Fn.SQRT, 1 + ratio * ratio), dtype)
 
 
 def require_float(x: Value, role: str) -> Value:

@@ -48,14 +48,17 @@ def select(x: Value, axis: int, index: Index) -> Value:
     return v.squeeze(v.section(x, axis, index if at_most(0, index) else index + extent, 1), axis)
 
 
-def take(x: Value, indices: Value, axis: int = 0) -> Value:
-    """NumPy's take: the axes of `indices` replace one axis of x."""
+def take(x: Value, indices: Value, axis: int = 0, batch: int = 0) -> Value:
+    """NumPy's take: the axes of `indices` replace one axis of x. The two share their first `batch` axes."""
     axis = v.normalize_axis(axis, x.rank)
-    shape = x.shape[:axis] + indices.shape + x.shape[axis + 1 :]
+    if not 0 <= batch <= min(axis, indices.rank) or not all(map(equal, x.shape[:batch], indices.shape)):
+        raise ModelError(f"indices {indices} with {batch} batch axes do not fit axis {axis} of {x}")
+    own = indices.shape[batch:]
+    shape = x.shape[:axis] + own + x.shape[axis + 1 :]
     if indices.stage is not Stage.RUN and indices.dtype.kind in "iu" and volume(indices.shape) == 1:
         return v.reshape(select(x, axis, known_sizes(indices)[0]), shape)
-    spread = v.reshape(indices, indices.shape + (1,) * (x.rank - axis - 1))
-    return v.gather(x, shape, lambda p: (*p[:axis], spread, *p[axis + indices.rank :]))
+    spread = v.reshape(indices, indices.shape[:batch] + (1,) * (axis - batch) + own + (1,) * (x.rank - axis - 1))
+    return v.gather(x, shape, lambda p: (*p[:axis], spread, *p[axis + len(own) :]))
 
 
 def take_along_axis(x: Value, indices: Value, axis: int = -1) -> Value:

@@ -1,15 +1,15 @@
 """Pooling over the spatial axes of [N, *spatial, C], and the padding rules that it shares with convolution."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TypeAlias
+from dataclasses import dataclass, replace
+from typing import Self, TypeAlias
 
 from fusewright.dtypes import DType
 from fusewright.errors import ModelError
 from fusewright.functions import Fn, identity
 from fusewright.graph import Value, apply, cast, to_float
 from fusewright.graph.views import pad, windows
-from fusewright.index import Index, Shape, at_most, ceil_div, maximum, minimum, volume
+from fusewright.index import Index, Shape, at_most, ceil_div, equal, maximum, volume
 from fusewright.operators.elementwise import full, power
 from fusewright.operators.reductions import reduce, widened
 
@@ -44,13 +44,20 @@ class Window:
         if not all(at_most(1, n) for n in (*self.size, *self.stride, *self.dilation)):
             raise ModelError(f"size, stride and dilation must be positive in {self}")
 
+    def with_same_padding(self, extents: Shape) -> Self:
+        return replace(self, padding=same_padding(extents, self.size, self.stride, self.dilation))
+
     def overhang(self, extents: Shape) -> list[Index]:
-        """How far the last window reaches past the padding. Ceil mode adds no window that starts behind the input."""
+        """How far the last window reaches past the padding. Ceil mode drops one that starts behind the input."""
         result: list[Index] = []
         for extent, k, s, (before, after), d in zip(extents, self.size, self.stride, self.padding, self.dilation):
             room = before + extent + after - ((k - 1) * d + 1)
-            last = minimum(ceil_div(room, s), (before + extent - 1) // s)
-            result.append(maximum(last * s - room, 0) if self.ceil and at_most(0, room) else 0)
+            if not self.ceil or not at_most(0, room):
+                result.append(0)
+            elif at_most((last := ceil_div(room, s) * s), before + extent - 1):
+                result.append(last - room)
+            else:
+                result.append(-s if room and equal(last, room) else 0)
         return result
 
     def reach(self, extents: Shape) -> list[tuple[Index, Index]]:

@@ -5,13 +5,16 @@ from dataclasses import dataclass
 from fractions import Fraction
 from functools import partial
 
-from fusewright.dtypes import I32
-from fusewright.errors import UnsupportedError
+import numpy as np
+
+from fusewright.dtypes import F32, F64, I32
+from fusewright.errors import ModelError, UnsupportedError
 from fusewright.functions import Fn
-from fusewright.graph import Value, apply, cast, iota, to_float
+from fusewright.graph import Value, apply, cast, constant, iota, to_float
 from fusewright.graph.views import replaced, reshape, section, squeeze, view
-from fusewright.index import Index, at_most, axes_of, ceil_div, equal, fixed, maximum, minimum
+from fusewright.index import Index, Shape, at_most, axes_of, ceil_div, equal, fixed, maximum, minimum
 from fusewright.operators.elementwise import where
+from fusewright.operators.indexing import take
 from fusewright.operators.reductions import reduce, widened
 
 MOST_UNROLLED_TAPS = 4  # more taps than a cubic's are summed in a loop
@@ -157,3 +160,27 @@ def _weighted_sum(taps: Value, weights: Value, axis: int) -> Value:
         squeeze(section(taps, axis, k, 1), axis) * squeeze(section(weights, 1, k, 1), 1) for k in range(count)
     )
     return sum(rest, first)
+
+
+def resize_image(x: Value, size: Shape, mode: str, *, bilinear: bool) -> Value:
+    """[N, H, W, C] at another height and width, as ACL and TFLite define it."""
+    if x.rank != 4 or not all(at_most(1, extent) for extent in (*size, *x.shape[1:3])):
+        raise ModelError(f"cannot resize {x} to {list(size)}: it takes a 4-D image, and sizes of at least 1")
+    for axis, count in enumerate(size, 1):
+        samples = sampling(mode, x.shape[axis], count)
+        x = interpolate(x, axis, samples, LINEAR) if bilinear else _nearest_in_float32(x, axis, samples, mode)
+    return x
+
+
+def _nearest_in_float32(x: Value, axis: int, samples: Sampling, mode: str) -> Value:
+    """Those libraries round the ratio to float32, which now and then moves a sample over a pixel's edge."""
+    extent, count = fixed(x.shape[axis]), fixed(samples.count)
+    corners = int(mode == "align_corners" and count > 1)
+    doubled = 2 * np.arange(count) + (mode == "half_pixel")
+    exact = (doubled * (extent - corners) + corners * (count - 1)) // (2 * (count - corners))
+    ratio = np.float32(extent - corners) / np.float32(count - corners)
+    rounded = np.minimum(np.floor((doubled.astype(F32) / 2 * ratio).astype(F64) + corners / 2), extent - 1)
+    if np.array_equal(exact, rounded):
+        return nearest(x, axis, samples, "floor" if mode == "asymmetric" else "round_prefer_ceil")
+    picked = take(x, constant(rounded, I32), axis)
+    return reshape(picked, replaced(x.shape, axis, samples.count))

@@ -1,0 +1,5 @@
+"""The sketch front end: models written in Python.
+
+Calling a public operator on `Tensor`s checks it and remembers the call. A `Recording` freezes the calls behind some
+outputs, and replays them for the runtime.
+"""

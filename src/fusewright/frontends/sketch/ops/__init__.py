@@ -1,0 +1,7 @@
+"""The public operators. Where the Python array API standard names a function, it has that name and signature here."""
+
+from fusewright.frontends.sketch.ops.activations import *  # noqa: F403
+from fusewright.frontends.sketch.ops.elementwise import *  # noqa: F403
+from fusewright.frontends.sketch.ops.layers import *  # noqa: F403
+from fusewright.frontends.sketch.ops.shapes import *  # noqa: F403
+from fusewright.frontends.sketch.ops.statistics import *  # noqa: F403

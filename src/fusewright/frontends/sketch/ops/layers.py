@@ -1,0 +1,281 @@
+"""Products, convolutions, pooling, resizing, quantization, and whole models as operators."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from fusewright.dtypes import BF16, F32, F64, DType, arithmetic, is_float, is_integer, limits
+from fusewright.errors import ModelError, UnsupportedError
+from fusewright.frontends.sketch.arguments import Verbatim
+from fusewright.frontends.sketch.tensor import public
+from fusewright.functions import Fn
+from fusewright.graph import NotKnownError, Stage, Value, apply, broadcast_to, cast, known, result_type
+from fusewright.graph.requests import TileSettings
+from fusewright.graph.views import expand_dims, move_axis, normalize_axes, permute, reshape
+from fusewright.index import Index, Shape, equal, fixed, volume
+from fusewright.operators import linear, pooling, quantization
+from fusewright.operators.linear import channels_first, channels_last
+from fusewright.operators.reductions import reduce
+from fusewright.operators.resize import resize_image
+from fusewright.operators.weight_formats import WeightFormat
+from fusewright.runtime.source import Source
+
+__all__ = [
+    "conv2d", "depthwise_conv2d", "dequantize", "gemm", "matmul", "pool2d", "quantize", "resize", "tensordot", "vecdot",
+]  # fmt: skip
+
+Pair: TypeAlias = int | tuple[int, int]
+Padding: TypeAlias = int | Literal["same", "valid"] | tuple[Pair, Pair]
+Layout: TypeAlias = Literal["NHWC", "NCHW"]
+Rounding: TypeAlias = Literal["floor", "ceil"]
+
+
+def _product(a: Value, b: Value, adj_lhs: bool, adj_rhs: bool, dtype: DType | None) -> Value:
+    return linear.matmul(move_axis(a, -1, -2) if adj_lhs else a, move_axis(b, -1, -2) if adj_rhs else b, dtype)
+
+
+@public
+def matmul(
+    a: Value,
+    b: Value,
+    *,
+    adj_lhs: bool = False,
+    adj_rhs: bool = False,
+    out_dtype: DType | None = None,
+    settings: TileSettings | None = None,
+) -> Value:
+    """a @ b, with broadcast batch axes. `adj_lhs` and `adj_rhs` say that an operand is stored transposed.
+
+    `settings` chooses the tile; like any argument of that name, it reaches the schedule through the operator's origin.
+    """
+    return _product(a, b, adj_lhs, adj_rhs, out_dtype)
+
+
+@public
+def gemm(
+    a: Value,
+    b: Value,
+    c: Value | None = None,
+    *,
+    alpha: float = 1,
+    beta: float = 1,
+    adj_lhs: bool = False,
+    adj_rhs: bool = False,
+    settings: TileSettings | None = None,
+) -> Value:
+    """alpha * (a @ b) + beta * c, where c broadcasts to the product."""
+    result = _product(a, b, adj_lhs, adj_rhs, None)
+    result = result if alpha == 1 else result * alpha
+    return result if c is None or beta == 0 else result + broadcast_to(c if beta == 1 else c * beta, result.shape)
+
+
+@public
+def tensordot(x1: Value, x2: Value, axes: int | tuple[Sequence[int], Sequence[int]] = 2) -> Value:
+    """Products summed over pairs of axes: the last of x1 with the first of x2, or two lists of them."""
+    lists = (range(-axes, 0), range(axes)) if isinstance(axes, int) else axes
+    left, right = normalize_axes(lists[0], x1.rank), normalize_axes(lists[1], x2.rank)
+    if len(left) != len(right) or not all(equal(x1.shape[i], x2.shape[j]) for i, j in zip(left, right)):
+        raise ModelError(f"axes {list(left)} of {x1} do not match axes {list(right)} of {x2}")
+    a = permute(x1, [*(axis for axis in range(x1.rank) if axis not in left), *left])
+    b = permute(x2, [*right, *(axis for axis in range(x2.rank) if axis not in right)])
+    total = volume(b.shape[: len(right)])
+    rows, columns = a.shape[: a.rank - len(left)], b.shape[len(right) :]
+    product = linear.matmul(reshape(a, (volume(rows), total)), reshape(b, (total, volume(columns))))
+    return reshape(product, rows + columns)
+
+
+@public
+def vecdot(x1: Value, x2: Value, axis: int = -1) -> Value:
+    """Dot products along one axis, with the others broadcast."""
+    a, b = move_axis(x1, axis, -1), move_axis(x2, axis, -1)
+    if not equal(a.shape[-1], b.shape[-1]):
+        raise ModelError(f"axis {axis} has different sizes in {x1} and {x2}")
+    dtype = result_type(a, b)
+    return cast(reduce(Fn.ADD, cast(a, arithmetic(dtype)) * cast(b, arithmetic(dtype)), -1), dtype)
+
+
+def _pair(given: Any) -> tuple[Any, Any]:
+    return given if isinstance(given, tuple) else (given, given)
+
+
+def _as_nhwc(x: Value, layout: Layout, role: str = "the input") -> Value:
+    if x.rank != 4:
+        raise ModelError(f"{role} must be 4-D in layout {layout}, not {x}")
+    return x if layout == "NHWC" else channels_last(x)
+
+
+def _in_layout(x: Value, layout: Layout) -> Value:
+    return x if layout == "NHWC" else channels_first(x)
+
+
+def _window(
+    image: Value, size: Shape, stride: Pair, padding: Padding, dilation: Pair, rounding: Rounding
+) -> pooling.Window:
+    window = pooling.Window(size, _pair(stride), [(0, 0)] * 2, _pair(dilation), rounding == "ceil")
+    if padding == "same":
+        return window.with_same_padding(image.shape[1:3])
+    widths = [_pair(side) for side in _pair(0 if padding == "valid" else padding)]
+    if min(*widths[0], *widths[1]) < 0:
+        raise ModelError(f"padding cannot be negative, as in {padding}")
+    return replace(window, padding=widths)
+
+
+def _convolve(
+    image: Value, w: Value, bias: Value | None, window: pooling.Window, groups: int, dtype: DType | None
+) -> Value:
+    if any(equal(size, 0) for size in w.shape):
+        raise ModelError(f"the weights {w} are empty")
+    padding = window.reach(image.shape[1:3])
+    result = linear.convolve(
+        image, w, stride=window.stride, padding=padding, dilation=window.dilation, groups=groups, dtype=dtype
+    )
+    if bias is None:
+        return result
+    if bias.rank != 1 or not equal(bias.shape[0], w.shape[0]):
+        raise ModelError(f"{w.shape[0]} output channels need a bias of shape [{w.shape[0]}], not {bias}")
+    if is_float(bias.dtype) and not is_float(result.dtype):
+        raise ModelError(f"an integer convolution needs an integer bias, not {bias}; or dequantize its operands")
+    wide = arithmetic(result.dtype)
+    return cast(cast(result, wide) + cast(bias, wide), result.dtype) if bias.dtype != result.dtype else result + bias
+
+
+@public
+def conv2d(
+    x: Value,
+    w: Value,
+    bias: Verbatim | None = None,
+    *,
+    stride: Pair = 1,
+    padding: Padding = 0,
+    dilation: Pair = 1,
+    groups: int = 1,
+    layout: Layout = "NHWC",
+    rounding: Rounding = "floor",
+    out_dtype: DType | None = None,
+    weight_format: str | None = None,
+    out_channels: int | None = None,
+) -> Value:
+    """A convolution with OHWI weights for NHWC, or OIHW weights for NCHW.
+
+    With `weight_format`, `w` comes from `pack_weights` and holds `out_channels` filters.
+    """
+    image = _as_nhwc(x, layout)
+    if weight_format is None:
+        w = _as_nhwc(w, layout, "the weights")
+    else:
+        packing = WeightFormat.named(weight_format)
+        if layout != "NHWC" or groups != 1:
+            raise UnsupportedError("weights in a fixed format need layout 'NHWC' and one group")
+        w = packing.unpacked(w, out_channels, image.shape[3])
+        if packing.bfloat16:
+            image, out_dtype = cast(image, BF16), out_dtype or x.dtype
+    if out_channels is not None and not equal(w.shape[0], out_channels):
+        raise ModelError(f"out_channels is {out_channels}, but the weights hold {w.shape[0]} filters")
+    window = _window(image, w.shape[1:3], stride, padding, dilation, rounding)
+    return _in_layout(_convolve(image, w, bias, window, groups, out_dtype), layout)
+
+
+@public
+def depthwise_conv2d(
+    x: Value,
+    w: Value,
+    bias: Verbatim | None = None,
+    *,
+    stride: Pair = 1,
+    padding: Padding = 0,
+    dilation: Pair = 1,
+    layout: Layout = "NHWC",
+    rounding: Rounding = "floor",
+    out_dtype: DType | None = None,
+) -> Value:
+    """A convolution with weights [KH, KW, C*m], in which output channel c*m + j reads input channel c alone."""
+    image = _as_nhwc(x, layout)
+    channels = image.shape[3]
+    if w.rank != 3 or equal(channels, 0) or not equal(w.shape[2] % channels, 0):
+        raise ModelError(f"{channels} channels need weights of shape [KH, KW, a multiple of {channels}], not {w}")
+    window = _window(image, w.shape[:2], stride, padding, dilation, rounding)
+    filters = expand_dims(move_axis(w, 2, 0), 3)
+    return _in_layout(_convolve(image, filters, bias, window, fixed(channels), out_dtype), layout)
+
+
+@public
+def pool2d(
+    x: Value,
+    kind: Literal["max", "avg", "l2"],
+    window: Pair | None = None,
+    *,
+    stride: Pair | None = None,
+    padding: Padding = 0,
+    exclude_padding: bool = True,
+    layout: Layout = "NHWC",
+    rounding: Rounding = "floor",
+) -> Value:
+    """The maximum, mean or root mean square of each window; with no window, of the whole image."""
+    image, sliding = _as_nhwc(x, layout), None
+    if window is not None:
+        sliding = _window(image, _pair(window), window if stride is None else stride, padding, 1, rounding)
+    elif padding not in (0, "valid", ((0, 0), (0, 0))):
+        raise ModelError(f"global pooling takes no padding, not {padding!r}; give a window")
+    if kind == "max":
+        return _in_layout(pooling.max_pool(image, sliding), layout)
+    average = pooling.average_pool if kind == "avg" else pooling.rms_pool
+    return _in_layout(average(image, sliding, count_padding=not exclude_padding), layout)
+
+
+@public
+def resize(
+    x: Value,
+    size: Index | tuple[Index, Index],
+    *,
+    method: Literal["bilinear", "nearest"] = "bilinear",
+    sampling: Literal["center", "top_left", "corners"] = "center",
+    layout: Layout = "NHWC",
+) -> Value:
+    """An image at another (height, width). Integers keep their type, rounded to the nearest."""
+    mode = {"center": "half_pixel", "top_left": "asymmetric", "corners": "align_corners"}[sampling]
+    result = resize_image(_as_nhwc(x, layout), _pair(size), mode, bilinear=method == "bilinear")
+    return _in_layout(result if result.dtype == x.dtype else cast(apply(Fn.RINT, result), x.dtype), layout)
+
+
+def _checked_scale(scale: Value, zero_point: Value, dtype: DType) -> Value:
+    """The scale as a float of at most 32 bits."""
+    if not is_integer(dtype) or not is_integer(zero_point.dtype):
+        raise ModelError(f"quantized values and zero points are integers, not {dtype} and {zero_point.dtype}")
+    scale = scale if is_float(scale.dtype) and scale.dtype != F64 else cast(scale, F32)
+    if scale.stage is Stage.CONSTANT and not np.all((known(scale) > 0) & np.isfinite(known(scale))):
+        raise ModelError(f"scales must be positive and finite, not {known(scale)}")
+    least, greatest = limits(dtype)
+    if zero_point.stage is Stage.CONSTANT and not all(least <= int(z) <= greatest for z in known(zero_point).flat):
+        raise ModelError(f"the zero point {known(zero_point)} is outside the range of {dtype}")
+    return scale
+
+
+@public
+def quantize(x: Value, scale: Verbatim, zero_point: Value, dtype: DType, *, axis: int | None = None) -> Value:
+    """round(x / scale) + zero_point, saturated; ties go to even. With `axis`, each position there has its own pair."""
+    return quantization.quantize(x, _checked_scale(scale, zero_point, dtype), zero_point, dtype, axis=axis)
+
+
+@public
+def dequantize(q: Value, scale: Verbatim, zero_point: Value, *, axis: int | None = None) -> Value:
+    """scale * (q - zero_point). A product or convolution of two such values is computed in integers."""
+    return quantization.dequantize(q, _checked_scale(scale, zero_point, q.dtype), zero_point, axis=axis)
+
+
+@public
+def call(model: Source, inputs: Mapping[str, Value]) -> dict[str, Value]:
+    if inputs.keys() != model.inputs.keys():
+        raise ModelError(f"the model takes the inputs {list(model.inputs)}, not {list(inputs)}")
+    sizes: dict[str, Index] = {}
+    for name, info in model.inputs.items():
+        x = inputs[name]
+        declared = x.shape if info.shape is None else info.shape
+        wanted = [sizes.setdefault(n, size) if isinstance(n, str) else n for n, size in zip(declared, x.shape)]
+        if x.dtype != info.dtype or x.rank != len(declared) or not all(map(equal, x.shape, wanted)):
+            raise ModelError(f"input {name!r} of the model is {info.dtype}{list(declared)}, not {x}")
+    try:
+        return model.trace(inputs)
+    except NotKnownError as error:
+        raise UnsupportedError(f"the model's sizes depend on the elements of {error.inputs}; pass constants") from None

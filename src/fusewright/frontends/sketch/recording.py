@@ -1,0 +1,142 @@
+"""A sketch, frozen: its calls to the public operators as JSON, beside its arrays and the models that it calls.
+
+Values are numbered in the order they appear: inputs, constants, then each call's results.
+"""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import astuple
+from typing import Any, Self
+
+import numpy as np
+import xxhash
+
+import fusewright.frontends.sketch.ops  # noqa: F401 (fills the table of operators)
+from fusewright.dtypes import Array, as_dtype
+from fusewright.errors import ModelError
+from fusewright.frontends.sketch.arguments import leaves
+from fusewright.frontends.sketch.tensor import OPERATORS, Call, KernelRequest, Tensor, blaming
+from fusewright.graph import Origin, Value, constant, originating
+from fusewright.graph.primitives import Constant
+from fusewright.graph.requests import TileSettings
+from fusewright.index import Expr, Index, substitute, variables
+from fusewright.index.expr import from_json, to_json
+from fusewright.runtime.source import Source, TensorInfo
+
+
+class Recording(Source):
+    def __init__(self, script: dict[str, Any], arrays: Sequence[Array], models: Sequence[Source]) -> None:
+        self.script, self.arrays, self.models = script, arrays, models
+        self.inputs, self.outputs = (
+            {name: TensorInfo(shape and tuple(shape), as_dtype(dtype)) for name, shape, dtype, *_ in script[side]}
+            for side in ("inputs", "outputs")
+        )
+        self.digest = xxhash.xxh3_128_hexdigest(json.dumps(script).encode())
+
+    @classmethod
+    def of(cls, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> Self:
+        """Everything that the outputs depend on."""
+        calls, constants = _ancestry(list(outputs.values()))
+        sizes = {size for x in inputs.values() for size in x.shape}
+        numbers: dict[Any, int] = {x.value.op: n for n, x in enumerate(inputs.values())}
+        count = len(numbers) + len(constants)
+        numbers |= {op: n for n, op in enumerate(constants, len(numbers))}
+        models: list[Source] = []
+        requests: dict[KernelRequest, int] = {}
+
+        def encode(x: Any) -> Any:
+            match x:
+                case Tensor():
+                    return {"value": numbers[x.call] + x.position if x.call else numbers[x.value.op]}
+                case Expr():
+                    if unknown := sorted(var.name for var in variables(x) if var.name not in sizes):
+                        raise ModelError(f"no input has a size named {unknown[0]!r}")
+                    return {"size": to_json(x)}
+                case Source():
+                    models.append(x)
+                    return {"model": len(models) - 1}
+                case dict():
+                    return {"dict": {key: encode(item) for key, item in x.items()}}
+                case tuple():
+                    return [encode(item) for item in x]
+                case slice():
+                    return {"slice": encode((x.start, x.stop, x.step))}
+                case TileSettings():
+                    return {"tile": astuple(x)}
+                case np.dtype():
+                    return x.name
+            return {"ellipsis": None} if x is ... else x
+
+        steps = []
+        for call in calls:
+            with blaming(call.operator.name):
+                step = {"op": call.operator.name, "arguments": encode(call.arguments)}
+            if call.request:
+                step["kernel"] = requests.setdefault(call.request, len(requests))
+            steps.append(step)
+            numbers[call], count = count, count + call.results
+        script = {
+            "inputs": [[name, list(x.shape), x.dtype.name] for name, x in inputs.items()],
+            "constants": [[op.array.shape, op.array.dtype.name, op.digest] for op in constants],
+            "models": [model.digest for model in models],
+            "kernels": [encode(request.settings) for request in requests],
+            "steps": steps,
+            "outputs": [[name, list(x.shape), x.dtype.name, encode(x)] for name, x in outputs.items()],
+        }
+        return cls(script, [op.array for op in constants], models)
+
+    def trace(self, inputs: Mapping[str, Value]) -> dict[str, Value]:
+        values = [inputs[name] for name in self.inputs] + [constant(array) for array in self.arrays]
+        sizes: dict[str, Index] = {}
+        for info, x in zip(self.inputs.values(), values):
+            sizes |= {name: size for name, size in zip(info.shape or (), x.shape) if isinstance(name, str)}
+
+        def decode(x: Any) -> Any:
+            match x:
+                case {"value": number}:
+                    return values[number]
+                case {"size": expression}:
+                    return substitute([from_json(expression)], sizes)[0]
+                case {"model": number}:
+                    return self.models[number]
+                case {"dict": items}:
+                    return {key: decode(item) for key, item in items.items()}
+                case {"slice": ends}:
+                    return slice(*decode(ends))
+                case {"tile": fields}:
+                    return TileSettings(*fields)
+                case {"ellipsis": _}:
+                    return ...
+            return [decode(item) for item in x] if isinstance(x, list) else x
+
+        for number, step in enumerate(self.script["steps"]):
+            operator = OPERATORS[step["op"]]
+            arguments = operator.convert(decode(step["arguments"]), _already_a_value)
+            kernel, tile = "", arguments.get("settings")
+            if "kernel" in step:
+                kernel, tile = f"one_kernel {step['kernel']}", tile or decode(self.script["kernels"][step["kernel"]])
+            origin = Origin(operator.name, f"{operator.name}_{number}", kernel, tile)
+            with originating(origin), blaming(f"{origin.op} {origin.name!r}"):
+                values += leaves(operator.function(**arguments))
+        return {name: decode(value) for name, _, _, value in self.script["outputs"]}
+
+
+def _already_a_value(x: Any, _: bool) -> Value:
+    if not isinstance(x, Value):
+        raise TypeError
+    return x
+
+
+def _ancestry(outputs: list[Tensor]) -> tuple[list[Call], list[Constant]]:
+    """The calls behind some values in the order they were made, and their constants, equal ones counted once."""
+    calls: set[Call] = set()
+    pending = list(outputs)
+    while pending:
+        if (call := pending.pop().call) and call not in calls:
+            calls.add(call)
+            pending += [x for x in leaves(call.arguments) if isinstance(x, Tensor)]
+    ordered = sorted(calls, key=lambda call: call.serial)
+    given = [
+        x.value.op for x in leaves([*(c.arguments for c in ordered), outputs]) if isinstance(x, Tensor) and not x.call
+    ]
+    return ordered, list(dict.fromkeys(op for op in given if isinstance(op, Constant)))
