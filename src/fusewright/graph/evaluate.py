@@ -113,6 +113,10 @@ def _compute(value: Value, shape: tuple[int, ...], operands: Sequence[Array]) ->
             kind = operands[0].dtype
             start = identity(fn, BOOL if kind == BOOL else value.dtype)
             return FUNCTIONS[fn].reduce(operands[0], axes, kind, keepdims=True, initial=start)  # type: ignore[attr-defined]
+        case p.Scan(fn):
+            return FUNCTIONS[fn].accumulate(operands[0], 1, operands[0].dtype)  # type: ignore[attr-defined]
+        case p.Scatter(combine):
+            return _scatter(value, combine, *operands)
         case p.Contract(batch, rows, _):
             a, b = (x if is_float(value.dtype) else x.astype(value.dtype) for x in operands)
             groups, height = math.prod(a.shape[:batch]), math.prod(a.shape[batch : batch + rows])
@@ -124,6 +128,17 @@ def _compute(value: Value, shape: tuple[int, ...], operands: Sequence[Array]) ->
                 result = np.moveaxis(np.tensordot(np.array(matrix, result.dtype), result, (1, axis)), 0, axis)
             return result
     raise AssertionError(f"no meaning is defined for {value.op}")
+
+
+def _scatter(value: Value, combine: Fn | None, data: Array, indices: Array, updates: Array) -> Array:
+    if ((indices < -data.shape[1]) | (indices >= data.shape[1])).any():
+        raise InputError(f"{value.origin.op} {value.origin.name!r}: an index is out of range")
+    result, (outer, _, inner) = data.copy(), np.indices(indices.shape, sparse=True)
+    if combine is None:
+        result[outer, indices, inner] = updates
+    else:
+        FUNCTIONS[combine].at(result, (outer, indices, inner), updates)  # type: ignore[attr-defined]
+    return result
 
 
 def _over(shape: tuple[int, ...], expression: Index) -> Any:

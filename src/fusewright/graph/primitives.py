@@ -127,6 +127,24 @@ class Reduce(Primitive):
 
 
 @dataclass(frozen=True)
+class Scan(Primitive):
+    """The running ADD or MUL along the middle axis of [outer, n, inner], each element included."""
+
+    fn: Fn
+
+
+@dataclass(frozen=True)
+class Scatter(Primitive):
+    """Updates [outer, m, inner] combined by `fn` into a copy of data [outer, n, inner]; no `fn` means replacing.
+
+    The operands are data, indices and updates. Indices have the updates' shape and name places along the middle axis,
+    as in `Gather`. Updates to one place are applied in order.
+    """
+
+    fn: Fn | None
+
+
+@dataclass(frozen=True)
 class Contract(Primitive):
     """[*batch, *rows, *depth] x [*batch, *depth, *columns] -> [*batch, *rows, *columns]; the fields count axes.
 

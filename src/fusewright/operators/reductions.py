@@ -39,7 +39,15 @@ def softmax(x: Value, axis: Axes = -1, *, beta: float = 1.0, log: bool = False) 
     shifted = scaled - reduce(Fn.MAX, scaled, axis, keepdims=True)
     weights = apply(Fn.EXP, shifted)
     total = reduce(Fn.ADD, weights, axis, keepdims=True)
-    return cast(shifted - apply(Fn.LOG, total) if log else weights * (1 / total), to_float(x).dtype)
+    return cast(shifted - log_of_sum(weights, axis) if log else weights * (1 / total), to_float(x).dtype)
+
+
+def log_of_sum(weights: Value, axis: Axes) -> Value:
+    """Weights of exactly 1, as a softmax's greatest is, are counted apart: added to one, a tiny rest would be lost."""
+    is_one = apply(Fn.EQ, weights, 1)
+    ones = reduce(Fn.ADD, cast(is_one, weights.dtype), axis, keepdims=True)
+    rest = reduce(Fn.ADD, apply(Fn.WHERE, is_one, 0, weights), axis, keepdims=True)
+    return apply(Fn.WHERE, ones > 0, apply(Fn.LOG1P, rest + (ones - 1)), apply(Fn.LOG, rest))
 
 
 def standardize(x: Value, axis: Axes, epsilon: float) -> tuple[Value, Value, Value]:

@@ -57,10 +57,8 @@ def sampling(mode: str, extent: Index, count: Index, scale: float | None = None)
             return Sampling(count, 2 * old, old - new + extent * new - count * old, 2 * new)
         case "tf_half_pixel_for_nn":
             return Sampling(count, 2 * old, old, 2 * new)
-        case "align_corners" if scale is None:
-            return Sampling(count, extent - 1, 0, count - 1)
         case "align_corners":
-            return Sampling(count, (extent - 1) * old, 0, extent * new - old)
+            return Sampling(count, extent - 1, 0, count - 1)
     raise UnsupportedError(f"coordinate mode {mode!r} is not implemented; use half_pixel, asymmetric or align_corners")
 
 

@@ -1,12 +1,14 @@
 """What a front end gives the runtime."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeAlias
 
-from fusewright.dtypes import DType
+from fusewright.dtypes import Array, DType
 from fusewright.graph import Value
+
+Run: TypeAlias = Callable[[Mapping[str, Array]], dict[str, Array]]
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ class Source(ABC):
     def trace(self, inputs: Mapping[str, Value]) -> dict[str, Value]:
         """The outputs, in order. It may ask about sizes through `index.guards`, and read values with `graph.known`."""
 
-    def steps(self, compile: Any) -> Any:
+    def steps(self, compile: "Callable[[Source], Run]") -> Run | None:
         """For a model that is not one graph (loops, sizes that depend on data): a function that runs it, from a dict
         of arrays to a dict of arrays. `compile(source)` gives such a function for each of its pieces."""
         return None

@@ -1,4 +1,4 @@
-"""Limits on what a file may ask for. They are far above real models, and keep a bad file from exhausting the machine."""
+"""Limits on what a file may ask for: far above real models, they keep a bad file from exhausting the machine."""
 
 from fusewright.errors import ModelError
 

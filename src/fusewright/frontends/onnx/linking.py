@@ -1,35 +1,36 @@
 """Making a parsed graph ready to trace: local functions inlined, nodes in order, and unused ones dropped."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import count, zip_longest
 from typing import Any
 
 from fusewright.errors import ModelError
 from fusewright.frontends.onnx import limits
-from fusewright.frontends.onnx.structure import Function, Graph, Node, Reference
+from fusewright.frontends.onnx.expansion import expanded
+from fusewright.frontends.onnx.structure import SEED, Function, Graph, Node, Reference, with_subgraphs
 
 
 def link(graph: Graph, functions: Mapping[str, Function]) -> Graph:
     if functions:
         limits.check_limit("the number of nodes", _inlined_size(graph, functions, {}, 0), limits.NODES)
         graph = _inlined(graph, functions, count(), 0)
-    graph = _ordered(graph)
-    for name in graph.captures:
+    graph = _ordered(expanded(graph))
+    for name in filter(SEED.__ne__, graph.captures):
         user = next((str(node) for node in graph.nodes if name in node.uses), "the list of outputs")
         raise ModelError(f"{user} uses {name!r}, which is undefined: it is no input, initializer or output of a node")
     return graph
 
 
-def instantiate(function: Function, call: Node, rename: Callable[[str], str] = str) -> Graph:
-    """A function's body with the attributes of one call, and with "" for the inputs that the call leaves out."""
+def instantiate(function: Function, call: Node, prefix: str) -> Graph:
+    """A function's body with the inputs and attributes of one call, and with a prefix on the names of its own."""
     if len(call.inputs) > len(function.body.inputs) or len(call.outputs) > len(function.body.outputs):
         raise ModelError(f"{call} has more inputs or outputs than its function")
     given = {**function.defaults, **call.attributes}
-    absent = {formal for formal, actual in zip_longest(function.body.inputs, call.inputs) if not actual} | {""}
+    actual = dict(zip_longest(function.body.inputs, call.inputs, fillvalue="")) | {"": ""}
 
     def names(old: Sequence[str]) -> tuple[str, ...]:
-        return tuple("" if name in absent else rename(name) for name in old)
+        return tuple(actual.get(name, prefix + name) for name in old)
 
     def attributes(node: Node) -> Iterator[tuple[str, Any]]:
         for key, attribute in node.attributes.items():
@@ -43,7 +44,7 @@ def instantiate(function: Function, call: Node, rename: Callable[[str], str] = s
             Node(n.op, n.version, f"{call.name}/{n.name}", names(n.inputs), names(n.outputs), dict(attributes(n)))
             for n in graph.nodes
         ]
-        declared = {rename(name): declaration for name, declaration in graph.declared.items()}
+        declared = dict(zip(names(list(graph.declared)), graph.declared.values()))
         return Graph(nodes, names(graph.inputs), names(graph.outputs), declared)
 
     return rewritten(function.body)
@@ -65,21 +66,10 @@ def _inlined(graph: Graph, functions: Mapping[str, Function], calls: Iterator[in
         if node.op not in functions:
             nodes.append(with_subgraphs(node, lambda subgraph: _inlined(subgraph, functions, calls, depth + 1)))
             continue
-        body = instantiate(functions[node.op], node, f"{node.op}#{next(calls)}/".__add__)
-        nodes += _aliases(node, node.inputs, body.inputs)
+        body = instantiate(functions[node.op], node, f"{node.op}#{next(calls)}/")
         nodes += _inlined(body, functions, calls, depth + 1).nodes
-        nodes += _aliases(node, body.outputs, node.outputs)
+        nodes += [Node("Identity", 13, node.name, (a,), (b,), {}) for a, b in zip(body.outputs, node.outputs) if b]
     return replace(graph, nodes=nodes)
-
-
-def _aliases(call: Node, old: Sequence[str], new: Sequence[str]) -> list[Node]:
-    return [Node("Identity", 13, call.name, (a,), (b,), {}) for a, b in zip(old, new) if a and b]
-
-
-def with_subgraphs(node: Node, change: Callable[[Graph], Graph]) -> Node:
-    if not node.subgraphs:
-        return node
-    return replace(node, attributes={k: change(a) if isinstance(a, Graph) else a for k, a in node.attributes.items()})
 
 
 def _ordered(graph: Graph) -> Graph:

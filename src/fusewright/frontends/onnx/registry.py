@@ -16,8 +16,8 @@ one result, or a tuple of them.
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Annotated, Any, TypeAlias, TypeVar
+from functools import cache, cached_property
+from typing import Annotated, Any, TypeAlias, TypeVar, get_args
 
 from fusewright.dtypes import F32, I64
 from fusewright.errors import ModelError, UnsupportedError
@@ -78,7 +78,12 @@ class Operator:
 
     @cached_property
     def parameters(self) -> dict[str, inspect.Parameter]:
-        return dict(inspect.signature(self.function).parameters)
+        """`**attributes: Annotated[Any, other]` stands for the attributes that another operator takes."""
+        own = dict(inspect.signature(self.function).parameters)
+        if rest := own.pop("attributes", None):
+            borrowed = stage(get_args(rest.annotation)[1]).parameters
+            own |= {name: p for name, p in borrowed.items() if p.kind is p.KEYWORD_ONLY}
+        return own
 
     @cached_property
     def _positional(self) -> list[inspect.Parameter]:
@@ -123,6 +128,8 @@ class Operator:
     def _input(self, parameter: inspect.Parameter, item: Any) -> Any:
         if parameter.annotation in _TENSORS and not isinstance(item, Value):
             raise ModelError(f"its input {parameter.name!r} must be a tensor")
+        if parameter.annotation == list[Value] and not isinstance(item, list):
+            raise ModelError(f"its input {parameter.name!r} must be a sequence")
         return _READERS[parameter.annotation](item) if parameter.annotation in _READERS else item
 
     def _attribute(self, name: str, attribute: Any) -> Any:
@@ -161,7 +168,14 @@ def operator(*names: str, since: int = 1) -> Callable[[_F], _F]:
     return register
 
 
+@cache
+def stage(function: Callable[..., Any]) -> Operator:
+    return Operator(function, 1)
+
+
 def operator_for(node: Node) -> Operator | None:
+    if node.function:
+        return stage(node.function)
     return next((entry for entry in OPERATORS.get(node.op, ()) if entry.since <= node.version), None)
 
 

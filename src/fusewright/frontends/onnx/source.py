@@ -11,16 +11,18 @@ import numpy as np
 import xxhash
 
 import fusewright.frontends.onnx.ops  # noqa: F401 (fills the table of operators)
-from fusewright.dtypes import F32, U8, Array
+from fusewright.dtypes import F32, I64, U8, Array
 from fusewright.errors import ModelError, UnsupportedError
+from fusewright.frontends.onnx.cutting import Cuts
 from fusewright.frontends.onnx.linking import link
 from fusewright.frontends.onnx.parsing import parse_model
-from fusewright.frontends.onnx.standard import NEWEST_OPSET, OLDEST_OPSET, inferred_types, is_implemented
-from fusewright.frontends.onnx.structure import Declared, Graph, Node
+from fusewright.frontends.onnx.standard import NEWEST_OPSET, inferred_types, is_implemented
+from fusewright.frontends.onnx.steps import Context, Program
+from fusewright.frontends.onnx.structure import SEED, Declared, Graph, Node
 from fusewright.frontends.onnx.tensors import Fetch, element_type
 from fusewright.frontends.onnx.tracing import Scope
-from fusewright.graph import Value
-from fusewright.runtime.source import Source, TensorInfo
+from fusewright.graph import Value, constant
+from fusewright.runtime.source import Run, Source, TensorInfo
 
 
 class OnnxSource(Source):
@@ -43,8 +45,14 @@ class OnnxSource(Source):
 
     def trace(self, inputs: Mapping[str, Value]) -> dict[str, Value]:
         self._check_unchanged()
-        outputs = Scope({}).call(self._graph, [inputs[name] for name in self._graph.inputs])
+        outputs = Scope({SEED: constant(0, I64)}).call(self._graph, [inputs[name] for name in self._graph.inputs])
         return {name: _tensor(name, output) for name, output in zip(self._graph.outputs, outputs)}
+
+    def steps(self, compile: Callable[[Source], Run]) -> Run | None:
+        cuts = Cuts(self._graph, {})
+        if cuts.is_one_piece and SEED not in self._graph.captures:
+            return None
+        return Program(cuts, Context(compile, self.digest, self._check_unchanged, dict)).run_model
 
     def lasting(self) -> dict[str, Array]:
         """The whole model as arrays of bytes, from which `restore` makes it again. No key is a name from the model."""
@@ -87,10 +95,8 @@ def _check_implemented(graph: Graph) -> None:
     for node in graph.walk():
         uses[node.op, node.version].append(node)
     for op, version in uses:
-        if "." not in op and not OLDEST_OPSET <= version <= NEWEST_OPSET:
-            raise UnsupportedError(
-                f"the model uses ONNX opset {version}; convert it to one from {OLDEST_OPSET} to {NEWEST_OPSET}"
-            )
+        if "." not in op and not 1 <= version <= NEWEST_OPSET:
+            raise UnsupportedError(f"the model uses ONNX opset {version}; convert it to one from 7 to {NEWEST_OPSET}")
     missing = [
         f"\n  {op} (opset {version}): {len(nodes)} node{'s' * (len(nodes) > 1)}, for example {nodes[0].name!r}"
         for (op, version), nodes in sorted(uses.items())
@@ -104,11 +110,11 @@ def _info(name: str, declared: Declared) -> TensorInfo:
     if declared.kind != "tensor":
         raise UnsupportedError(f"{name!r} is a {declared.kind}; only tensors can be inputs and outputs of a model")
     # Exporters write an open size as a name, as nothing, or as -1; some call every one of them "?".
-    shape = declared.shape and tuple(
-        f"{name}[{axis}]" if n in (None, "?") or (isinstance(n, int) and n < 0) else n or 0
-        for axis, n in enumerate(declared.shape)
+    shape = tuple(
+        f"{name}[{axis}]" if n is None or n == "?" or (isinstance(n, int) and n < 0) else n
+        for axis, n in enumerate(declared.shape or ())
     )
-    return TensorInfo(shape, element_type(declared.element_type))
+    return TensorInfo(None if declared.shape is None else shape, element_type(declared.element_type))
 
 
 def _input_info(name: str, declared: Declared) -> TensorInfo:

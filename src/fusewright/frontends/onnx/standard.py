@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fusewright.errors import ModelError, UnsupportedError
+from fusewright.frontends.onnx.expansion import expanded
 from fusewright.frontends.onnx.linking import instantiate
 from fusewright.frontends.onnx.parsing import Parser
 from fusewright.frontends.onnx.registry import Item, operator_for
@@ -16,7 +17,6 @@ from fusewright.frontends.onnx.wire import Message
 from fusewright.graph import Value
 
 NEWEST_OPSET = 29
-OLDEST_OPSET = 6
 
 
 def _schema(node: Node) -> Any:
@@ -65,7 +65,7 @@ def standard_body(node: Node, inputs: Sequence[Item]) -> Graph:
     function = parser.function(Message(memoryview(encoded)))
     stated = [a.default_value for a in schema.attributes.values() if a.default_value.type]
     defaults = {a.name: parser.attribute(Message(memoryview(a.SerializeToString()))) for a in stated}
-    return instantiate(Function(function.body, {**defaults, **function.defaults}), node)
+    return expanded(instantiate(Function(function.body, {**defaults, **function.defaults}), node, f"<{node.op}>"))
 
 
 def _best(versions: Sequence[int], node: Node) -> int:

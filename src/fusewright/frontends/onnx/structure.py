@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from fusewright.errors import Error, ModelError
 from fusewright.frontends.onnx.tensors import Tensor
+from fusewright.graph import Value
+
+SEED = "<seed>"  # a value in every scope: an int64 scalar that is drawn anew each time a graph runs
 
 
 @dataclass(frozen=True)
@@ -25,6 +30,7 @@ class Node:
     inputs: tuple[str, ...]  # "" for one that is left out, here and in `outputs`
     outputs: tuple[str, ...]
     attributes: Mapping[str, Any]
+    function: Callable[..., Any] | None = None  # for one stage of an expanded operator: what that stage computes
 
     def __str__(self) -> str:
         return f"{self.op} {self.name!r}"
@@ -80,3 +86,22 @@ class Function:
 
 def constant_node(tensor: Tensor) -> Node:
     return Node("Constant", 13, tensor.name, (), (tensor.name,), {"value": tensor})
+
+
+def with_subgraphs(node: Node, change: Callable[[Graph], Graph]) -> Node:
+    if not node.subgraphs:
+        return node
+    return replace(node, attributes={k: change(a) if isinstance(a, Graph) else a for k, a in node.attributes.items()})
+
+
+@contextmanager
+def blaming(node: Node, inputs: Sequence[object] = ()) -> Iterator[None]:
+    """Name the node in errors. An operator need not check each rank and length that it relies on: where a file breaks
+    the specification, taking its operands apart fails here."""
+    try:
+        yield
+    except Error as error:
+        raise type(error)(f"{node}: {error}") from error.__cause__
+    except (ValueError, LookupError, TypeError, ArithmeticError, MemoryError) as error:
+        operands = [item for item in inputs if isinstance(item, Value)]
+        raise ModelError(f"{node}: its attributes or its inputs {operands} are not valid for it ({error})") from error

@@ -79,7 +79,7 @@ class Tensor:
         data, end = fetch(location), int(offset) + math.prod(self.shape) * dtype.itemsize
         if end > data.size:
             raise ModelError(
-                f"external data {location!r} is too short: it has {data.size} bytes, and tensor {self.name!r} ends at {end}"
+                f"external data {location!r} is too short: tensor {self.name!r} ends at byte {end} of {data.size}"
             )
         return data[int(offset) : end]
 

@@ -1,15 +1,14 @@
 """Turning nodes into primitives."""
 
 from collections import ChainMap
-from collections.abc import Iterator, MutableMapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import MutableMapping, Sequence
+from dataclasses import dataclass, replace
 
-from fusewright.errors import Error, ModelError
+from fusewright.errors import ModelError
 from fusewright.frontends.onnx import limits
 from fusewright.frontends.onnx.registry import Item, operator_for
 from fusewright.frontends.onnx.standard import standard_body
-from fusewright.frontends.onnx.structure import Graph, Node
+from fusewright.frontends.onnx.structure import Graph, Node, blaming
 from fusewright.graph import Origin, Value, originating
 from fusewright.index import example, volume
 
@@ -36,24 +35,13 @@ class Scope:
             results = implementation(node, inputs, scope=self)
         else:
             body = standard_body(node, inputs)
-            results = Scope({}).call(body, inputs + [None] * (len(body.inputs) - len(inputs)))
+            results = self.call(
+                replace(body, inputs=(), outputs=tuple(b and a for a, b in zip(body.outputs, node.outputs))), []
+            )
         if any(node.outputs[len(results) :]):
             raise ModelError(f"it lists {len(node.outputs)} outputs, but has only {len(results)}")
         for name, result in zip(node.outputs, results):
             if isinstance(result, Value):
                 limits.check_limit("the rank of its result", result.rank, limits.RANK)
-                limits.check_limit("the size of its result", volume(map(example, result.shape)), limits.ELEMENTS)
+                limits.check_limit("the size of its result", example(volume(result.shape)), limits.ELEMENTS)
             self.items[name] = result
-
-
-@contextmanager
-def blaming(node: Node, inputs: Sequence[object]) -> Iterator[None]:
-    """Name the node in errors. An operator need not check each rank and length that it relies on: where a file breaks
-    the specification, taking its operands apart fails here."""
-    try:
-        yield
-    except Error as error:
-        raise type(error)(f"{node}: {error}") from error.__cause__
-    except (ValueError, LookupError, TypeError, ArithmeticError, MemoryError) as error:
-        operands = [item for item in inputs if isinstance(item, Value)]
-        raise ModelError(f"{node}: its attributes or its inputs {operands} are not valid for it ({error})") from error

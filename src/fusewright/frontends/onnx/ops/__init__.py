@@ -1,5 +1,18 @@
 """ONNX's operators, by family. One that is not here is expanded into the function body that ONNX gives it, if any."""
 
-from fusewright.frontends.onnx.ops import arithmetic, linear, normalization, pooling, reductions, shapes
-
-__all__ = ["arithmetic", "linear", "normalization", "pooling", "reductions", "shapes"]
+from fusewright.frontends.onnx.ops import (  # noqa: F401 (importing a family registers its operators)
+    arithmetic,
+    control,
+    detection,
+    linear,
+    normalization,
+    pooling,
+    quantization,
+    random,
+    recurrent,
+    reductions,
+    resampling,
+    selection,
+    shapes,
+    signal,
+)  # fmt: skip

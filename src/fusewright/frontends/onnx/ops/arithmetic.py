@@ -10,9 +10,10 @@ from fusewright.frontends.onnx.registry import Like, choose, operator
 from fusewright.frontends.onnx.tensors import element_type
 from fusewright.functions import Fn
 from fusewright.graph import Value, apply, cast
-from fusewright.graph.primitives import Elementwise
+from fusewright.graph.primitives import Elementwise, Reduce
 from fusewright.operators import activations, elementwise
 from fusewright.operators.elementwise import full, where
+from fusewright.operators.reductions import log_of_sum, widened
 
 
 def _same_type(*operands: Value) -> None:
@@ -44,7 +45,7 @@ def _variadic(name: str, fn: Fn) -> None:
 for _name, _fn in {
     "Abs": Fn.ABS, "Acos": Fn.ACOS, "Acosh": Fn.ACOSH, "Asin": Fn.ASIN, "Asinh": Fn.ASINH, "Atan": Fn.ATAN,
     "Atanh": Fn.ATANH, "BitwiseNot": Fn.NOT, "Ceil": Fn.CEIL, "Cos": Fn.COS, "Cosh": Fn.COSH, "Erf": Fn.ERF,
-    "Exp": Fn.EXP, "Expm1": Fn.EXPM1, "Floor": Fn.FLOOR, "Log": Fn.LOG, "Log1p": Fn.LOG1P, "Neg": Fn.NEG,
+    "Exp": Fn.EXP, "Expm1": Fn.EXPM1, "Floor": Fn.FLOOR, "Log1p": Fn.LOG1P, "Neg": Fn.NEG,
     "Not": Fn.NOT, "Round": Fn.RINT, "Sin": Fn.SIN, "Sinh": Fn.SINH, "Sqrt": Fn.SQRT, "Tan": Fn.TAN, "Tanh": Fn.TANH,
 }.items():  # fmt: skip
     _unary(_name, functools.partial(apply, _fn))
@@ -69,6 +70,14 @@ _binary("PRelu", activations.leaky_relu)
 _variadic("Max", Fn.MAX)
 _variadic("Min", Fn.MIN)
 _variadic("Sum", Fn.ADD)
+
+
+@operator("Log")
+def log(x: Value) -> Value:
+    match x.op:
+        case Reduce(Fn.ADD, axes) if x.operands[0].op == Elementwise(Fn.EXP):  # a log-softmax, spelled out
+            return cast(log_of_sum(widened(x.operands[0]), axes), x.dtype)
+    return apply(Fn.LOG, x)
 
 
 @operator("Mean")

@@ -1,12 +1,24 @@
 """Matrix products and convolutions."""
 
+from typing import Any
+
 from fusewright.errors import ModelError
+from fusewright.frontends.onnx import limits
 from fusewright.frontends.onnx.ops.pooling import window_of
-from fusewright.frontends.onnx.registry import Ints, operator
-from fusewright.graph import Value, broadcast_to, cast
-from fusewright.graph.views import move_axis
-from fusewright.index import equal
+from fusewright.frontends.onnx.registry import Ints, Sizes, operator
+from fusewright.frontends.onnx.structure import Graph
+from fusewright.frontends.onnx.tensors import element_type
+from fusewright.frontends.onnx.tracing import Scope
+from fusewright.functions import Fn
+from fusewright.graph import Value, apply, broadcast_to, cast
+from fusewright.graph.views import copy, move_axis, section, squeeze
+from fusewright.index import equal, fixed, maximum
+from fusewright.operators.einsum import einsum
+from fusewright.operators.elementwise import full, where
+from fusewright.operators.indexing import arg_reduce, positions, repeat, take_along_axis
 from fusewright.operators.linear import channels_first, channels_last, convolve, matmul
+from fusewright.operators.reductions import softmax, widened
+from fusewright.operators.transposed import convolve_transposed
 
 
 @operator("MatMul")
@@ -65,3 +77,84 @@ def conv(
         groups=group,
     )
     return with_bias(y, bias)
+
+
+@operator("ConvTranspose")
+def conv_transpose(
+    x: Value,
+    w: Value,
+    bias: Value | None = None,
+    *,
+    kernel_shape: Ints | None = None,
+    strides: Ints | None = None,
+    dilations: Ints | None = None,
+    pads: Ints | None = None,
+    auto_pad: str = "NOTSET",
+    group: int = 1,
+    output_padding: Ints | None = None,
+    output_shape: Ints | None = None,
+) -> Value:
+    extents = x.shape[2:]
+    window = window_of(extents, w.shape[2:], strides, dilations, pads, auto_pad)
+    wanted: Sizes = (output_shape or ())[-len(extents) :]
+    if not wanted and auto_pad.startswith("SAME"):
+        wanted = [extent * stride for extent, stride in zip(extents, window.stride)]
+    cropping = []
+    for axis, extra in zip(range(len(extents)), output_padding or [0] * len(extents), strict=True):
+        before, after = window.padding[axis]
+        if wanted:
+            span = (window.size[axis] - 1) * window.dilation[axis] + 1
+            total = (extents[axis] - 1) * window.stride[axis] + span + extra - wanted[axis]
+            before = maximum(total // 2 if auto_pad == "SAME_UPPER" else total - total // 2, 0)
+            after = total - before
+        cropping.append((before, after - extra))
+    options = {"stride": window.stride, "dilation": window.dilation}
+    return with_bias(
+        convolve_transposed(channels_last(x), channels_last(w), cropping=cropping, groups=group, **options), bias
+    )
+
+
+@operator("Einsum")
+def einstein_sum(*operands: Value, equation: str) -> Value:
+    return einsum(equation, operands)
+
+
+@operator("Det")
+def determinant(x: Value) -> Value:
+    """Gaussian elimination, in which each step removes the row with the largest leading element."""
+    rest, result = widened(x), full(x.shape[:-2], 1, x.dtype)
+    if not equal(x.shape[-1], x.shape[-2]):
+        raise ModelError(f"{x} is not square")
+    limits.check_limit("the size of its matrices", fixed(x.shape[-1]), limits.PARTS)
+    for size in range(fixed(x.shape[-1]), 0, -1):
+        best = arg_reduce(Fn.MAX, apply(Fn.ABS, section(rest, x.rank - 1, 0, 1)), -2, keepdims=True)
+        row = take_along_axis(rest, broadcast_to(best, (*x.shape[:-2], 1, size)), -2)
+        pivot = section(row, x.rank - 1, 0, 1)
+        result = result * squeeze(where((best & 1) > 0, -pivot, pivot), (-2, -1))
+        places = positions(section(rest, x.rank - 2, 0, size - 1), x.rank - 2)
+        others = broadcast_to(places + cast(places >= best, places.dtype), (*x.shape[:-2], size - 1, size))
+        kept = take_along_axis(rest, others, -2)
+        factors = where(apply(Fn.EQ, pivot, 0), 0, section(kept, x.rank - 1, 0, 1) / pivot)
+        rest = copy(section(kept - factors * row, x.rank - 1, 1, size - 1))
+    return cast(result, x.dtype)
+
+
+@operator("ai.onnx.preview.FlexAttention")
+def flex_attention(
+    q: Value,
+    k: Value,
+    v: Value,
+    *,
+    scale: float | None = None,
+    softmax_precision: int = 0,
+    score_mod: Graph | None = None,
+    prob_mod: Graph | None = None,
+    scope: Scope,
+) -> Value:
+    def modified(x: Value, how: Graph | None) -> Any:
+        return scope.call(how, [x])[0] if how else x
+
+    k, v = (repeat(x, 1, q.shape[1] // x.shape[1]) for x in (k, v))
+    scores = widened(matmul(q, move_axis(k, -1, -2))) * (fixed(q.shape[-1]) ** -0.5 if scale is None else scale)
+    scores = cast(scores, element_type(softmax_precision)) if softmax_precision else scores
+    return cast(matmul(modified(softmax(modified(scores, score_mod)), prob_mod), v), q.dtype)

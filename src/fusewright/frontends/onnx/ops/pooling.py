@@ -6,13 +6,15 @@ from fusewright.frontends.onnx.registry import Ints, Sizes, choose, operator
 from fusewright.frontends.onnx.structure import Node
 from fusewright.functions import Fn
 from fusewright.graph import Value, apply, iota
+from fusewright.graph.primitives import View
 from fusewright.graph.views import reshape
-from fusewright.index import Shape, axes_of, flatten, volume
+from fusewright.index import Shape, axes_of, flatten, inside, unproven, volume
 from fusewright.operators import pooling
-from fusewright.operators.elementwise import is_nan, where
+from fusewright.operators.elementwise import full, is_nan, where
 from fusewright.operators.linear import channels_first, channels_last
 from fusewright.operators.pooling import Window
 from fusewright.operators.reductions import reduce
+from fusewright.operators.scatter import scatter_along_axis
 
 
 def window_of(
@@ -56,6 +58,8 @@ def pool(
     image = channels_last(x)
     window = window_of(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
     if node.op == "AveragePool":
+        if max(window.dilation) > 1:  # for a dilated window, ONNX's tests count the overhang as padding
+            window = Window(window.size, window.stride, window.reach(x.shape[2:]), window.dilation)
         results = [pooling.average_pool(image, window, count_padding=count_include_pad)]
     elif node.op == "LpPool":
         results = [pooling.lp_pool(image, window, p)]
@@ -95,3 +99,47 @@ def global_max_pool(x: Value) -> Value:
 @operator("GlobalLpPool")
 def global_lp_pool(x: Value, *, p: int = 2) -> Value:
     return channels_first(pooling.lp_pool(channels_last(x), None, p))
+
+
+@operator("MaxUnpool")
+def max_unpool(
+    x: Value,
+    places: Value,
+    shape: Sizes | None = None,
+    *,
+    kernel_shape: Ints,
+    strides: Ints | None = None,
+    pads: Ints | None = None,
+) -> Value:
+    window = window_of(x.shape[2:], kernel_shape, strides, None, pads)
+    geometry = zip(x.shape[2:], window.stride, window.size, window.padding)
+    whole = tuple(shape or (*x.shape[:2], *((n - 1) * s + k - before - after for n, s, k, (before, after) in geometry)))
+    flat = (volume(x.shape),)
+    return reshape(
+        scatter_along_axis(full((volume(whole),), 0, x.dtype), reshape(places, flat), reshape(x, flat), 0), whole
+    )
+
+
+@operator("Col2Im")
+def columns_to_image(
+    x: Value,
+    image_shape: Sizes,
+    block_shape: Ints,
+    *,
+    strides: Ints | None = None,
+    dilations: Ints | None = None,
+    pads: Ints | None = None,
+) -> Value:
+    """Each pixel sums the taps that land on it."""
+    window, rank = window_of(tuple(image_shape), block_shape, strides, dilations, pads), len(block_shape)
+    places = window.over(full((1, *image_shape, 1), 0, x.dtype)).shape[1 : 1 + rank]
+    blocks = reshape(x, (x.shape[0], x.shape[1] // volume(block_shape), *block_shape, *places))
+    shape = (*blocks.shape[: 2 + rank], *image_shape)
+    point = axes_of(shape)
+    offsets = [
+        pixel + before - tap * d
+        for tap, pixel, d, (before, _) in zip(point[2:], point[2 + rank :], window.dilation, window.padding)
+    ]
+    source = (*point[: 2 + rank], *(offset // s for offset, s in zip(offsets, window.stride)))
+    valid = inside(source, blocks.shape) + unproven(-(offset % s) for offset, s in zip(offsets, window.stride))
+    return reduce(Fn.ADD, Value(View(source, valid), (blocks,), shape, x.dtype), range(2, 2 + rank))

@@ -1,7 +1,7 @@
 """Operators that make, measure and rearrange tensors."""
 
 import math
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 from fusewright.dtypes import F32, I64, arithmetic, is_float
@@ -26,7 +26,7 @@ from fusewright.graph import (
 )
 from fusewright.graph import primitives as p
 from fusewright.graph import views as v
-from fusewright.index import Expr, Index, at_most, axes_of, ceil_div, equal, fixed, volume
+from fusewright.index import Expr, Index, at_most, axes_of, ceil_div, equal, fixed, variables, volume
 from fusewright.operators import indexing
 
 
@@ -40,9 +40,8 @@ def vector_of(sizes: Sizes) -> Value:
 def picked_from(x: Value, result: Value) -> Value:
     """Fixed sizes taken from a partly symbolic shape are constants, and so is all that is computed from them."""
     is_shape = isinstance(x.op, p.Concat) and all(isinstance(part.op, p.Iota) for part in x.operands)
-    if is_shape and x.dtype == I64 and result.stage is Stage.SIZES and not any(isinstance(n, Expr) for n in x.shape):
-        if all(isinstance(n, int) for n in result.shape):
-            return v.reshape(vector_of(known_sizes(result)), result.shape)
+    if is_shape and x.dtype == I64 and result.stage is Stage.SIZES and not variables(*x.shape, *result.shape):
+        return v.reshape(vector_of(known_sizes(result)), result.shape)
     return result
 
 
@@ -64,7 +63,7 @@ def stored(
 
 
 @operator("Identity")
-def identity(x: Item) -> Item:
+def identity(x: Item = None) -> Item:
     return x
 
 
@@ -182,7 +181,7 @@ def split(
         extent, count = x.shape[v.normalize_axis(axis, x.rank)], len(node.outputs)
         length = ceil_div(extent, count)
         ends = [end if at_most(end := length * k, extent) else extent for k in range(count)] + [extent]
-        split = [end - start for start, end in zip(ends, ends[1:])]
+        split = [end - start for start, end in pairwise(ends)]
     return tuple(split_by(x, axis, split))
 
 

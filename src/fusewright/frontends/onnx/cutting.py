@@ -1,0 +1,72 @@
+"""Where a graph has to be cut, so that each piece is a fixed list of kernels.
+
+Tracing reads the elements of some values: a Reshape's shape, an If's condition. Those that follow from constants and
+sizes are known, and the runtime supplies those of a piece's own inputs. Any other is computed by a kernel, so whatever
+reads it belongs to a later piece. Each node goes into the first piece that it can, which makes the pieces fewest.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from fusewright.frontends.onnx.registry import operator_for
+from fusewright.frontends.onnx.structure import Graph, Node
+from fusewright.graph import Stage
+
+
+@dataclass(frozen=True)
+class Timing:
+    stage: Stage
+    usable: int = 0  # the first piece that can compute with the value
+    readable: int = 0  # the first that can read its elements while it is traced
+
+
+class Cuts:
+    """`outer` tells when the captured values are known; those it leaves out arrive like inputs."""
+
+    def __init__(self, graph: Graph, outer: Mapping[str, Stage]) -> None:
+        self.graph = graph
+        self.timing = {name: Timing(outer.get(name, Stage.RUN)) for name in graph.captures}
+        self.timing |= dict.fromkeys(graph.inputs, Timing(Stage.RUN))
+        self.piece: dict[Node, int] = {}
+        self.on_host: set[Node] = set()  # these run after the kernels of their piece
+        self.read: set[str] = set()
+        for node in graph.nodes:
+            self._place(node)
+
+    @property
+    def is_one_piece(self) -> bool:
+        return not self.on_host and not any(self.piece.values())
+
+    def stages(self, names: Iterable[str]) -> dict[str, Stage]:
+        return {name: self.timing[name].stage for name in names}
+
+    def _place(self, node: Node) -> None:
+        implementation = operator_for(node)
+        stage, piece, read = Stage.CONSTANT, 0, []
+        for position, name in enumerate(node.inputs):
+            if name:
+                reads = implementation is not None and implementation.reads(position)
+                measures = implementation is not None and implementation.measures(position)
+                timing = self.timing[name]
+                stage = max(stage, min(timing.stage, Stage.SIZES) if reads or measures else timing.stage)
+                piece = max(piece, timing.usable)
+                read += [name] * reads
+        inner = [Cuts(graph, self.stages(graph.captures)) for graph in node.subgraphs]
+        for cuts in inner:
+            stage = max([stage, *self.stages(cuts.graph.captures).values()])
+            piece = max([piece, *(self.timing[name].usable for name in cuts.graph.captures)])
+            read += cuts.read.intersection(cuts.graph.captures)
+        if stage is not Stage.CONSTANT and self._needs_host(node, inner):
+            self.on_host.add(node)
+            timing = Timing(Stage.RUN, piece + 1, piece + 1)
+        else:
+            self.read.update(read)
+            piece = max([piece, *(self.timing[name].readable for name in read)])
+            timing = Timing(stage, piece, piece + (stage is Stage.RUN))
+        self.piece[node] = piece
+        self.timing |= dict.fromkeys(node.outputs, timing)
+
+    def _needs_host(self, node: Node, inner: list["Cuts"]) -> bool:
+        if node.op == "SequenceInsert":  # a piece that took the list of a loop would compile again for each length
+            return len(node.inputs) == 2 and all(node.inputs) and node.inputs[0] in self.graph.inputs
+        return node.op == "Loop" or (node.op == "If" and not all(cuts.is_one_piece for cuts in inner))

@@ -1,0 +1,94 @@
+"""Operators that stand for several nodes, because the host has to act between their stages.
+
+NonZero, say, is one stage that finds the places and counts them, and another that cuts the result to that count.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import count
+from typing import Any, TypeAlias
+
+from fusewright.errors import ModelError, UnsupportedError
+from fusewright.frontends.onnx.registry import stage
+from fusewright.frontends.onnx.structure import Graph, Node, blaming, with_subgraphs
+
+
+@dataclass
+class Stages:
+    """Collects the nodes that replace one node. They keep its name, for errors and reports."""
+
+    node: Node
+    nodes: list[Node] = field(default_factory=list)
+    numbers: "count[int]" = field(default_factory=count)
+    understood: set[str] = field(default_factory=set)
+
+    def names(self, how_many: int) -> list[str]:
+        return [f"<{''.join(self.node.outputs)} {next(self.numbers)}>" for _ in range(how_many)]
+
+    def inputs(self, how_many: int) -> list[str]:
+        """The node's inputs, with "" for those left out."""
+        if len(self.node.inputs) > how_many:
+            raise ModelError(f"it has {len(self.node.inputs)} inputs, but takes at most {how_many}")
+        return [*self.node.inputs, *[""] * (how_many - len(self.node.inputs))]
+
+    def attribute(self, name: str, default: Any) -> Any:
+        self.understood.add(name)
+        if type(found := self.node.attributes.get(name, default)) is not type(default):
+            raise ModelError(f"its attribute {name!r} has the wrong type")
+        return found
+
+    def add(self, function: Callable[..., Any], *inputs: str, results: int = 1, **attributes: Any) -> list[str]:
+        """A stage, written like an operator. It also receives those of the node's attributes that it names."""
+        own = {name: a for name, a in self.node.attributes.items() if name in stage(function).parameters}
+        self.understood.update(own)
+        outputs = self.names(results)
+        self.nodes.append(
+            replace(self.node, inputs=inputs, outputs=tuple(outputs), attributes=own | attributes, function=function)
+        )
+        return outputs
+
+    def inner(self) -> "Stages":
+        """For the stages of a loop's body."""
+        return replace(self, nodes=[])
+
+    def loop(self, trips: str, carried: Sequence[str], body: Graph) -> list[str]:
+        """A Loop node: its body maps (number, going, *carried) to (going, *carried, *collected)."""
+        outputs = self.names(len(body.outputs) - 1)
+        self.nodes.append(Node("Loop", 13, self.node.name, (trips, "", *carried), tuple(outputs), {"body": body}))
+        return outputs
+
+
+Expansion: TypeAlias = Callable[[Stages], Sequence[str]]  # gives the names of the results
+
+EXPANSIONS: dict[str, Expansion] = {}
+
+
+def expansion(*names: str) -> Callable[[Expansion], Expansion]:
+    def register(function: Expansion) -> Expansion:
+        EXPANSIONS.update(dict.fromkeys(names, function))
+        return function
+
+    return register
+
+
+def expanded(graph: Graph) -> Graph:
+    nodes = []
+    for node in graph.nodes:
+        node = with_subgraphs(node, expanded)
+        nodes += _stages_of(node) if node.op in EXPANSIONS else [node]
+    return replace(graph, nodes=nodes)
+
+
+def _stages_of(node: Node) -> list[Node]:
+    with blaming(node):
+        results = EXPANSIONS[node.op](stages := Stages(node))
+        for name in node.attributes.keys() - stages.understood:
+            raise UnsupportedError(f"the attribute {name!r} is not implemented")
+        if any(node.outputs[len(results) :]):
+            raise ModelError(f"it lists {len(node.outputs)} outputs, but has only {len(results)}")
+    final = {result: output for result, output in zip(results, node.outputs) if output}
+
+    def renamed(names: Sequence[str]) -> tuple[str, ...]:
+        return tuple(final.get(name, name) for name in names)
+
+    return [replace(stage, inputs=renamed(stage.inputs), outputs=renamed(stage.outputs)) for stage in stages.nodes]

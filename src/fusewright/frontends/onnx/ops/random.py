@@ -1,0 +1,70 @@
+"""Random numbers. They differ on every run, unless the node has a `seed`."""
+
+from collections.abc import Callable, Sequence
+
+import xxhash
+
+from fusewright.dtypes import I64
+from fusewright.frontends.onnx.expansion import Stages, expansion
+from fusewright.frontends.onnx.ops.shapes import checked_shape
+from fusewright.frontends.onnx.registry import Ints, Like
+from fusewright.frontends.onnx.structure import SEED
+from fusewright.frontends.onnx.tensors import element_type
+from fusewright.functions import Fn
+from fusewright.graph import Value, apply, cast, constant
+from fusewright.graph.views import copy, expand_dims
+from fusewright.index import Shape
+from fusewright.operators import random
+from fusewright.operators.indexing import arg_reduce
+
+
+def _random(function: Callable[..., Value], *names: str) -> None:
+    @expansion(*names)
+    def draw(stages: Stages) -> Sequence[str]:
+        seeded = "seed" in stages.node.attributes
+        salt = (
+            xxhash.xxh3_64_intdigest(repr(stages.attribute("seed", 0.0) if seeded else stages.node.outputs).encode())
+            >> 1
+        )
+        return stages.add(function, *stages.add(_stream, "" if seeded else SEED, salt=salt), *stages.inputs(1))
+
+
+def _stream(run: Value | None = None, *, salt: int) -> Value:
+    return run + salt if run else constant(salt, I64)
+
+
+def _shape(like: Value | None, shape: Ints) -> Shape:
+    return like.shape if like else checked_shape(shape)
+
+
+def _typed(numbers: Value, like: Value | None, dtype: int) -> Value:
+    return cast(numbers, like.dtype if like and not dtype else element_type(dtype or 1))
+
+
+def _uniform(
+    stream: Value, like: Like | None = None, *, shape: Ints = (), dtype: int = 0, low: float = 0.0, high: float = 1.0
+) -> Value:
+    return _typed(random.uniform(_shape(like, shape), stream) * (high - low) + low, like, dtype)
+
+
+def _normal(
+    stream: Value, like: Like | None = None, *, shape: Ints = (), dtype: int = 0, mean: float = 0.0, scale: float = 1.0
+) -> Value:
+    return _typed(random.normal(_shape(like, shape), stream) * scale + mean, like, dtype)
+
+
+def _bernoulli(stream: Value, chances: Value, *, dtype: int = 0) -> Value:
+    return _typed(random.uniform(chances.shape, stream) < chances, chances, dtype)
+
+
+def _multinomial(stream: Value, logits: Value, *, dtype: int = 6, sample_size: int = 1) -> Value:
+    """The greatest of the logits plus Gumbel noise is a sample of their softmax."""
+    batch, classes = logits.shape
+    noise = -apply(Fn.LOG, -apply(Fn.LOG, random.uniform(checked_shape((batch, sample_size, classes)), stream)))
+    return cast(arg_reduce(Fn.MAX, copy(expand_dims(logits, 1) + noise), 2), element_type(dtype))
+
+
+_random(_uniform, "RandomUniform", "RandomUniformLike")
+_random(_normal, "RandomNormal", "RandomNormalLike")
+_random(_bernoulli, "Bernoulli")
+_random(_multinomial, "Multinomial")

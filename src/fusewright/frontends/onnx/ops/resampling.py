@@ -1,0 +1,222 @@
+"""Resizing, and reading an image at computed positions."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fusewright.dtypes import I64, is_float
+from fusewright.errors import ModelError
+from fusewright.frontends.onnx.expansion import Stages, expansion
+from fusewright.frontends.onnx.ops.linear import with_bias
+from fusewright.frontends.onnx.ops.pooling import window_of
+from fusewright.frontends.onnx.registry import Floats, Ints, Sizes, choose, operator
+from fusewright.frontends.onnx.structure import Node
+from fusewright.functions import Fn
+from fusewright.graph import Value, apply, cast, iota
+from fusewright.graph import views as v
+from fusewright.index import Index, at_most, axes_of, equal, fixed, volume
+from fusewright.operators import resize
+from fusewright.operators.elementwise import clip, modulo, where
+from fusewright.operators.indexing import select
+from fusewright.operators.linear import channels_first, channels_last, matmul
+from fusewright.operators.reductions import reduce, widened
+from fusewright.operators.sampling import sample
+
+
+@operator("Upsample", "Resize")
+def upsample(x: Value, scales: Floats, *, mode: str = "nearest") -> Value:
+    rounding = "floor" if min(scales) >= 1 else "ceil"
+    return resized(x, None, scales, mode=mode, coordinate_transformation_mode="asymmetric", nearest_mode=rounding)
+
+
+def _scaled(extent: Index, scale: float) -> Index:
+    if not 0 < scale < math.inf:
+        raise ModelError(f"its scale {scale} must be positive")
+    if isinstance(extent, int):
+        return int(np.float32(extent) * np.float32(scale))
+    top, bottom = scale.as_integer_ratio()
+    return extent * top // bottom if bottom <= 1 << 10 else _scaled(fixed(extent), scale)
+
+
+@operator("Resize", since=11)
+def resized(
+    x: Value,
+    roi: Floats | None = None,
+    scales: Floats | None = None,
+    sizes: Sizes | None = None,
+    *,
+    mode: str = "nearest",
+    coordinate_transformation_mode: str = "half_pixel",
+    nearest_mode: str = "round_prefer_floor",
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: bool = False,
+    extrapolation_value: float = 0.0,
+    antialias: bool = False,
+    axes: Ints | None = None,
+    keep_aspect_ratio_policy: str = "stretch",
+) -> Value:
+    chosen = v.normalize_axes(axes, x.rank)
+    extents = [x.shape[axis] for axis in chosen]
+    if len(sizes or scales or ()) != len(chosen) or not all(at_most(0, n) for n in sizes or ()):
+        raise ModelError(f"it needs one scale or one size for each of {len(chosen)} axes")
+    policy = choose("policy", keep_aspect_ratio_policy, {"stretch": None, "not_larger": min, "not_smaller": max})
+    factors: Sequence[float | None] = [None] * len(chosen)
+    if not sizes:
+        sizes, factors = list(map(_scaled, extents, scales or ())), scales or ()
+    elif policy:
+        common = policy(fixed(size) / fixed(extent) for size, extent in zip(sizes, extents))
+        sizes, factors = [int(common * fixed(extent) + 0.5) for extent in extents], [common] * len(chosen)
+    kernels = {
+        "nearest": None,
+        "linear": resize.LINEAR,
+        "bilinear": resize.LINEAR,
+        "cubic": resize.cubic(cubic_coeff_a),
+    }
+    kernel, crops = choose("mode", mode, kernels), coordinate_transformation_mode == "tf_crop_and_resize"
+    result, outside = x, list[Value]()
+    for number, (axis, extent, size, factor) in enumerate(zip(chosen, extents, sizes, factors)):
+        if crops:
+            samples = resize.cropping(extent, size, *(roi or ())[number :: len(chosen)])
+            outside.append(resize.is_outside(x, axis, samples))
+        elif factor in (None, 1) and equal(size, extent):
+            continue
+        else:
+            samples = resize.sampling(coordinate_transformation_mode, extent, size, factor)
+        if kernel:
+            options = {"antialias": antialias, "exclude_outside": exclude_outside}
+            result = resize.interpolate(result, axis, samples, kernel, **options)
+        else:
+            result = resize.nearest(result, axis, samples, nearest_mode)
+    for mask in outside:
+        result = where(mask, extrapolation_value, result)
+    return cast(result if is_float(x.dtype) else apply(Fn.RINT, result), x.dtype)
+
+
+def _reflected(position: Value, lo: float, span: Index) -> Value:
+    """Mirrored back and forth into [lo, lo + span]."""
+    if equal(span, 0):
+        return position * 0
+    return lo + (span - apply(Fn.ABS, modulo(position - lo, 2 * span) - span))
+
+
+@operator("GridSample")
+def grid_sample(
+    x: Value, grid: Value, *, mode: str = "linear", padding_mode: str = "zeros", align_corners: bool = False
+) -> Value:
+    cubic = resize.cubic()
+    kernels = {"nearest": None, "linear": resize.LINEAR, "bilinear": resize.LINEAR, "cubic": cubic, "bicubic": cubic}
+    kernel, extents = choose("mode", mode, kernels), x.shape[2:]
+    if grid.rank != x.rank or not equal(grid.shape[-1], len(extents)) or not equal(grid.shape[0], x.shape[0]):
+        raise ModelError(f"its grid {grid} does not fit {x}")
+
+    def folded(position: Value, extent: Index) -> Value:
+        if padding_mode == "reflection":
+            position = _reflected(position, 0, extent - 1) if align_corners else _reflected(position, -0.5, extent)
+        return clip(position, 0, extent - 1)
+
+    fold = choose("padding_mode", padding_mode, {"zeros": None, "border": folded, "reflection": folded})
+    point = []
+    for axis, extent in enumerate(extents):
+        unit = widened(select(grid, grid.rank - 1, len(extents) - 1 - axis)) + 1
+        position = unit / 2 * (extent - 1) if align_corners else (unit * extent - 1) / 2
+        point.append(fold(position, extent) if fold and kernel is not cubic else position)
+    images = iota(point[0].shape, axes_of(point[0].shape)[0])
+    return cast(channels_first(sample(channels_last(x), images, point, kernel, fold)), x.dtype)
+
+
+@operator("DeformConv")
+def deform_conv(
+    x: Value,
+    w: Value,
+    offset: Value,
+    bias: Value | None = None,
+    mask: Value | None = None,
+    *,
+    kernel_shape: Ints | None = None,
+    strides: Ints | None = None,
+    dilations: Ints | None = None,
+    pads: Ints | None = None,
+    group: int = 1,
+    offset_group: int = 1,
+) -> Value:
+    (batch, channels, *extents), (outputs, _, *taps), places = x.shape, w.shape, offset.shape[2:]
+    window, rank = window_of(x.shape[2:], taps, strides, dilations, pads), len(taps)
+    shape = (batch * offset_group, *taps, *places)
+    offsets, (image, *axes) = v.reshape(offset, (shape[0], *taps, rank, *places)), axes_of(shape)
+    point = [
+        widened(select(offsets, 1 + rank, a)) + iota(shape, axes[rank + a] * s + axes[a] * d - before)
+        for a, (s, d, (before, _)) in enumerate(zip(window.stride, window.dilation, window.padding))
+    ]
+    images = channels_last(v.reshape(x, (shape[0], channels // offset_group, *extents)))
+    patches = sample(images, iota(shape, image), point, resize.LINEAR)
+    patches = patches * v.reshape(mask, (*shape, 1)) if mask else patches
+    depth = channels // group * volume(taps)
+    columns = v.reshape(channels_first(cast(patches, x.dtype)), (batch, group, depth, volume(places)))
+    y = matmul(v.reshape(w, (group, outputs // group, depth)), columns)
+    return with_bias(channels_last(v.reshape(y, (batch, outputs, *places))), bias)
+
+
+@expansion("RoiAlign")
+def roi_align(stages: Stages) -> Sequence[str]:
+    """A region takes samples in proportion to its size, so the greatest count is a size that depends on data."""
+    x, regions, images = stages.inputs(3)
+    starts, bins, counts, most = stages.add(_bins, regions, results=4)
+    ratio = stages.attribute("sampling_ratio", 0)
+    given: dict[str, Any] = {"most": (ratio, ratio)} if ratio > 0 else {}
+    return stages.add(_pooled_bins, x, images, starts, bins, counts, "" if given else most, **given)
+
+
+def _bins(
+    regions: Value,
+    *,
+    output_height: int = 1,
+    output_width: int = 1,
+    sampling_ratio: int = 0,
+    spatial_scale: float = 1.0,
+    coordinate_transformation_mode: str = "",
+    node: Node,
+) -> tuple[Value, Value, Value, Value]:
+    """As (y, x) for each region: its start, the size of its bins, and the samples in each; and the most samples."""
+    shifts = {"half_pixel": 0.5, "output_half_pixel": 0.0, "": 0.5 if node.version >= 16 else 0.0}
+    shift = choose("coordinate mode", coordinate_transformation_mode, shifts)
+    corners = widened(regions) * spatial_scale - shift
+    starts, ends = v.section(corners, 1, 1, 2, -1), v.section(corners, 1, 3, 2, -1)
+    grid = iota((2,), output_height + axes_of((2,))[0] * (output_width - output_height))
+    bins = (ends - starts if shift else apply(Fn.MAX, ends - starts, 1)) / grid
+    counts = iota(bins.shape, sampling_ratio) if sampling_ratio > 0 else cast(apply(Fn.CEIL, bins), I64)
+    return starts, bins, counts, apply(Fn.MAX, reduce(Fn.MAX, counts, 0), 1)
+
+
+def _pooled_bins(
+    x: Value,
+    images: Value,
+    starts: Value,
+    bins: Value,
+    counts: Value,
+    most: Sizes,
+    *,
+    output_height: int = 1,
+    output_width: int = 1,
+    mode: str = "avg",
+) -> Value:
+    shape = (starts.shape[0], output_height, output_width, *most)
+
+    def per_region(table: Value, axis: int) -> Value:
+        return v.reshape(select(table, 1, axis), (shape[0], 1, 1, 1, 1))
+
+    point, taken, inside = [], [], []
+    for axis, extent in enumerate(x.shape[2:]):
+        cell, number = iota(shape, axes_of(shape)[1 + axis]), iota(shape, axes_of(shape)[3 + axis])
+        size, count = per_region(bins, axis), per_region(counts, axis)
+        position = per_region(starts, axis) + cell * size + (number + 0.5) * size / apply(Fn.MAX, count, 1)
+        point.append(clip(position, 0, extent - 1))
+        taken.append(v.expand_dims(number < count, -1))
+        inside.append(v.expand_dims((position >= -1) & (position <= extent), -1))
+    fn = choose("mode", mode, {"avg": Fn.ADD, "max": Fn.MAX})
+    samples = sample(channels_last(x), v.reshape(images, (shape[0], 1, 1, 1, 1)), point, resize.LINEAR, combine=fn)
+    samples = where(taken[0] & taken[1], where(inside[0] & inside[1], samples, 0), 0 if fn is Fn.ADD else -math.inf)
+    pooled = reduce(fn, samples, (3, 4))
+    total = v.reshape(reduce(Fn.MUL, apply(Fn.MAX, counts, 0), 1), (shape[0], 1, 1, 1))
+    return cast(channels_first(where(total > 0, pooled / total if fn is Fn.ADD else pooled, 0)), x.dtype)

@@ -1,0 +1,145 @@
+"""Operators that scan, scatter, sort or select. Those whose result's size depends on data compute as much as there
+could be, and a last stage cuts that to the count they found."""
+
+from collections.abc import Sequence
+
+from fusewright.dtypes import I64, is_float
+from fusewright.errors import ModelError
+from fusewright.frontends.onnx import limits
+from fusewright.frontends.onnx.expansion import Stages, expansion
+from fusewright.frontends.onnx.registry import Like, Size, choose, operator
+from fusewright.frontends.onnx.structure import Node
+from fusewright.functions import Fn
+from fusewright.graph import Value, apply, broadcast_to, cast, iota
+from fusewright.graph import views as v
+from fusewright.index import at_most, axes_of, fixed, volume
+from fusewright.operators.elementwise import floor_divide, full, is_nan, modulo, where
+from fusewright.operators.indexing import arg_reduce, positions, select, take, take_along_axis
+from fusewright.operators.reductions import reduce, widened
+from fusewright.operators.scans import cumulative
+from fusewright.operators.scatter import coordinates_of, scatter_along_axis, scatter_nd, true_places
+from fusewright.operators.sorting import argsort
+
+_REDUCTIONS = {"none": None, "add": Fn.ADD, "mul": Fn.MUL, "max": Fn.MAX, "min": Fn.MIN, "mean": Fn.ADD}
+
+
+@operator("CumSum", "CumProd")
+def running(x: Value, axis: int, *, exclusive: bool = False, reverse: bool = False, node: Node) -> Value:
+    return cumulative(Fn.ADD if node.op == "CumSum" else Fn.MUL, x, axis, exclusive=exclusive, reverse=reverse)
+
+
+@operator("Scatter", "ScatterElements", "ScatterND")
+def scatter(x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none", node: Node) -> Value:
+    def into(data: Value, parts: Value) -> Value:
+        fn = choose("reduction", reduction, _REDUCTIONS)
+        if node.op == "ScatterND":
+            return scatter_nd(data, indices, parts, fn)
+        return scatter_along_axis(data, indices, parts, axis, fn)
+
+    if reduction != "mean":
+        return into(x, updates)
+    counts = into(full(x.shape, 1, I64), full(updates.shape, 1, I64))
+    if is_float(x.dtype):
+        return cast(into(widened(x), updates) / counts, x.dtype)
+    wide = x if x.dtype.itemsize == 8 else cast(x, I64)
+    return cast(floor_divide(into(wide, updates), cast(counts, wide.dtype)), x.dtype)
+
+
+@operator("TensorScatter")
+def tensor_scatter(
+    cache: Value, update: Value, starts: Value | None = None, *, axis: int = -2, mode: str = "linear"
+) -> Value:
+    axis = v.normalize_axis(axis, cache.rank)
+    places = cast(positions(update, axis), I64)
+    if starts:
+        places += v.reshape(starts, (update.shape[0],) + (1,) * (update.rank - 1))
+    if choose("mode", mode, {"linear": False, "circular": True}):
+        places = modulo(places, cache.shape[axis])
+    return scatter_along_axis(cache, broadcast_to(places, update.shape), update, axis)
+
+
+@operator("OneHot")
+def one_hot(indices: Value, depth: Size, values: Value, *, axis: int = -1) -> Value:
+    chosen = v.expand_dims(cast(indices, I64), axis)
+    axis = v.normalize_axis(axis, chosen.rank)
+    shape = v.replaced((1,) * chosen.rank, axis, depth)
+    hot = apply(Fn.EQ, where(chosen < 0, chosen + depth, chosen), iota(shape, axes_of(shape)[axis]))
+    return where(hot, select(values, 0, 1), select(values, 0, 0))
+
+
+@operator("ReverseSequence")
+def reverse_sequence(x: Value, lengths: Value, *, batch_axis: int = 1, time_axis: int = 0) -> Value:
+    time, length = (
+        positions(x, time_axis),
+        v.reshape(lengths, v.replaced((1,) * x.rank, batch_axis, x.shape[batch_axis])),
+    )
+    return take_along_axis(x, broadcast_to(where(time < length, length - 1 - time, time), x.shape), time_axis)
+
+
+@operator("TopK")
+def top_k(x: Value, k: Size, *, axis: int = -1, largest: bool = True, sorted: bool = True) -> tuple[Value, Value]:
+    if not (at_most(0, k) and at_most(k, x.shape[v.normalize_axis(axis, x.rank)])):
+        raise ModelError(f"cannot take {k} elements from axis {axis} of {x}")
+    if k == 1 and largest:
+        places = arg_reduce(Fn.MAX, x, axis, keepdims=True)
+    else:
+        places = argsort(x, axis, descending=largest, count=k)
+    return take_along_axis(x, places, axis), places
+
+
+def first(x: Value, count: Size, *, along: int = 0) -> Value:
+    return v.section(x, along, 0, count)
+
+
+@expansion("NonZero")
+def non_zero(stages: Stages) -> Sequence[str]:
+    (x,) = stages.inputs(1)
+    return stages.add(_coordinates, x, *stages.add(true_places, x, results=2))
+
+
+def _coordinates(x: Like, places: Value, count: Size) -> Value:
+    rows = coordinates_of(first(places, count), x.shape)
+    return v.concat(rows) if rows else full((0, count), 0, I64)
+
+
+@expansion("Compress")
+def compress(stages: Stages) -> Sequence[str]:
+    x, condition = stages.inputs(2)
+    return stages.add(_compressed, x, *stages.add(true_places, condition, results=2))
+
+
+def _compressed(x: Value, places: Value, count: Size, *, axis: int | None = None) -> Value:
+    return take(v.reshape(x, (volume(x.shape),)) if axis is None else x, first(places, count), axis or 0)
+
+
+@expansion("Unique")
+def unique(stages: Stages) -> Sequence[str]:
+    (x,) = stages.inputs(1)
+    return stages.add(_unique_items, x, *stages.add(_groups, x, results=4), results=4)
+
+
+def _groups(x: Value, *, axis: int | None = None) -> tuple[Value, Value, Value, Value]:
+    """The order that sorts the items, each sorted item's group of equals, where each group starts, and their count."""
+    items = v.reshape(x, (volume(x.shape), 1)) if axis is None else v.move_axis(x, axis, 0)
+    items = v.reshape(items, (items.shape[0], volume(items.shape[1:])))
+    order = iota(items.shape[:1], axes_of(items.shape)[0])
+    limits.check_limit("the size of the items that it compares", fixed(items.shape[1]), limits.PARTS)
+    for column in reversed(range(fixed(items.shape[1]))):
+        order = take(order, argsort(take(select(items, 1, column), order)))
+    ordered = take(items, order)
+    previous = v.pad(ordered, [(1, -1), (0, 0)])
+    differs = apply(Fn.NE, ordered, previous) & ~(is_nan(ordered) & is_nan(previous))
+    opens = reduce(Fn.MAX, differs, 1) | (positions(order, 0) < 1)
+    return order, cumulative(Fn.ADD, cast(opens, I64), 0) - 1, *true_places(opens)
+
+
+def _unique_items(
+    x: Value, order: Value, groups: Value, starts: Value, count: Size, *, axis: int | None = None, sorted: bool = True
+) -> tuple[Value, Value, Value, Value]:
+    firsts = take(order, first(starts, count))
+    if not sorted:
+        by_appearance = argsort(firsts)
+        firsts, groups = take(firsts, by_appearance), take(argsort(by_appearance), groups)
+    inverse = scatter_along_axis(groups, order, groups, 0)
+    counts = scatter_along_axis(full((count,), 0, I64), groups, full(groups.shape, 1, I64), 0, Fn.ADD)
+    return _compressed(x, firsts, count, axis=axis), firsts, inverse, counts

@@ -1,0 +1,218 @@
+"""Running a graph that has been cut: its pieces are compiled, and the host only passes arrays between them."""
+
+from __future__ import annotations
+
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+import xxhash
+
+from fusewright.dtypes import BOOL, I64, Array
+from fusewright.errors import ModelError, UnsupportedError
+from fusewright.frontends.onnx.cutting import Cuts
+from fusewright.frontends.onnx.ops.control import branches_of, loop_body, repeat
+from fusewright.frontends.onnx.registry import Item
+from fusewright.frontends.onnx.structure import SEED, Graph, Node, blaming
+from fusewright.frontends.onnx.tracing import Scope
+from fusewright.graph import Stage, Value, constant
+from fusewright.runtime.source import Run, Source, TensorInfo
+
+Data: TypeAlias = Array | list[Array] | None
+Step: TypeAlias = Callable[[Mapping[str, Data]], Sequence[Data]]
+
+_NOTHING = np.zeros(0, BOOL)
+
+
+@dataclass(frozen=True)
+class Context:
+    compile: Callable[[Source], Run]
+    identity: str  # of the model, and of this place in it
+    before_tracing: Callable[[], None]
+    constants: Callable[[], dict[str, Item]]  # traces those that come from the graphs around this one
+
+    def within(self, *place: object) -> Context:
+        return replace(self, identity=repr((self.identity, *place)))
+
+
+class Program:
+    def __init__(self, cuts: Cuts, context: Context) -> None:
+        self._cuts, self._context, self._graph = cuts, context, cuts.graph
+        self._position = {node: position for position, node in enumerate(cuts.graph.nodes)}
+        self._producers = {name: node for node in cuts.graph.nodes for name in node.outputs}
+        self.captures = [name for name in cuts.graph.captures if self._is_data(name) and name != SEED]
+        steps = list(self._steps())
+        last_use = {name: number for number, (_, uses, _) in enumerate(steps) for name in uses}
+        self._plan = [
+            (step, results, {name for name in uses if last_use[name] == number}.difference(self._graph.outputs))
+            for number, (step, uses, results) in enumerate(steps)
+        ]
+
+    def run_model(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        outputs, taken = {}, {id(array) for array in inputs.values()}
+        for name, result in zip(self._graph.outputs, self.run([inputs[name] for name in self._graph.inputs], {})):
+            if result is None or isinstance(result, list):
+                raise UnsupportedError(f"output {name!r} is a sequence or an optional; only tensors can be outputs")
+            outputs[name] = result.copy() if id(result) in taken else result
+            taken.add(id(result))
+        return outputs
+
+    def run(self, arguments: Sequence[Data], outer: Mapping[str, Data]) -> list[Data]:
+        data = {name: outer[name] for name in self.captures} | dict(zip(self._graph.inputs, arguments))
+        if SEED in self._graph.captures:
+            data[SEED] = np.frombuffer(os.urandom(8), I64).reshape(())
+        for step, results, finished in self._plan:
+            data.update(zip(results, step(data)))
+            for name in finished:
+                del data[name]
+        return [data[name] for name in self._graph.outputs]
+
+    def _is_data(self, name: str) -> bool:
+        return self._cuts.timing[name].stage is Stage.RUN
+
+    def _steps(self) -> Iterator[tuple[Step, Sequence[str], Sequence[str]]]:
+        """Each step, with the arrays that it uses and those that it gives. What follows from constants and sizes is
+        traced again in every piece that needs it, and becomes an array only for the host."""
+        cuts = self._cuts
+        hosted: dict[int, list[tuple[Step, Sequence[str], Sequence[str]]]] = defaultdict(list)
+        for node in filter(cuts.on_host.__contains__, self._graph.nodes):
+            hosted[cuts.piece[node]].append((*self._host_step(node), node.outputs))
+        wanted = [*self._graph.outputs, *(name for steps in hosted.values() for step in steps for name in step[1])]
+        due: dict[int, dict[str, None]] = defaultdict(dict)
+
+        def request(names: Iterable[str]) -> None:
+            for name in names:
+                producer = self._producers.get(name)
+                if not self._is_data(name) or (producer and producer not in cuts.on_host):
+                    due[cuts.timing[name].usable][name] = None
+
+        request(wanted)
+        pieces = {}
+        for number in reversed(range(max([*due, *hosted], default=0) + 1)):
+            if due[number]:
+                pieces[number] = self._part(list(due[number]), number)
+                request(pieces[number].inputs)
+        for number in sorted({*pieces, *hosted}):
+            if graph := pieces.get(number):
+                yield Piece(graph, self._context.within(number)), graph.inputs, graph.outputs
+            yield from hosted[number]
+
+    def _part(self, outputs: Sequence[str], piece: int) -> Graph:
+        """The nodes that compute these values within one piece."""
+        nodes: set[Node] = set()
+        inputs: dict[str, None] = {}
+        pending = list(outputs)
+        while pending:
+            producer = self._producers.get(name := pending.pop())
+            if self._is_data(name) and (not producer or self._cuts.piece[producer] < piece):
+                inputs[name] = None
+            elif producer and producer not in nodes:
+                nodes.add(producer)
+                pending += producer.uses
+        return Graph(sorted(nodes, key=self._position.__getitem__), tuple(inputs), tuple(outputs), {})
+
+    def _nested(self, node: Node, graph: Graph) -> Program:
+        """Weights stay constants inside a subgraph, so they are packed once and not passed on each iteration."""
+        constants = [name for name, stage in self._cuts.stages(graph.captures).items() if stage is Stage.CONSTANT]
+        part, outer = self._part(constants, 0), self._context
+        context = replace(
+            outer.within(self._position[node], node.subgraphs.index(graph)),
+            constants=lambda: dict(zip(constants, Scope(outer.constants()).call(part, []))),
+        )
+        return Program(Cuts(graph, dict.fromkeys(constants, Stage.CONSTANT)), context)
+
+    def _host_step(self, node: Node) -> tuple[Step, list[str]]:
+        with blaming(node):
+            graphs = branches_of(node) if node.op == "If" else [loop_body(node)] if node.op == "Loop" else []
+        programs = [self._nested(node, graph) for graph in graphs]
+        action = {"If": _branch, "Loop": _loop, "SequenceInsert": _append}[node.op]
+        uses = [*filter(None, node.inputs), *(name for program in programs for name in program.captures)]
+        return partial(action, node, programs), uses
+
+
+def _number(node: Node, item: Any) -> Any:
+    if not isinstance(item, np.ndarray) or item.size != 1:
+        raise ModelError(f"{node}: a condition or a trip count must be one number")
+    return item.item()
+
+
+def _branch(node: Node, branches: Sequence[Program], data: Mapping[str, Data]) -> list[Data]:
+    return branches[not _number(node, data[node.inputs[0]])].run([], data)
+
+
+def _loop(node: Node, programs: Sequence[Program], data: Mapping[str, Data]) -> list[Data]:
+    def body(number: int, carried: list[Data]) -> tuple[bool, list[Data]]:
+        going, *results = programs[0].run([np.array(number, I64), np.array(True, BOOL), *carried], data)
+        return _number(node, going), results
+
+    def stack(parts: list[Any]) -> Array:
+        with blaming(node):
+            return np.stack(parts)
+
+    trips, going = (_number(node, data[name]) if name else None for name in node.inputs[:2])
+    return repeat(node, trips, going, [data.get(name) for name in node.inputs[2:]], body, stack, np.asarray)
+
+
+def _append(node: Node, programs: Sequence[Program], data: Mapping[str, Any]) -> list[Data]:
+    sequence, tensor = (data[name] for name in node.inputs)
+    if not isinstance(sequence, list) or not isinstance(tensor, np.ndarray):
+        raise ModelError(f"{node}: its inputs must be a sequence and a tensor")
+    return [[*sequence, tensor]]
+
+
+class Piece:
+    """A part of a graph. The types of its inputs are learnt when it runs, and it is compiled for each set of them."""
+
+    def __init__(self, graph: Graph, context: Context) -> None:
+        self._graph, self._context = graph, context
+        self._compiled: dict[tuple[Any, ...], Run] = {}
+
+    def __call__(self, data: Mapping[str, Data]) -> list[Data]:
+        arrays = _flattened([data[name] for name in self._graph.inputs], _NOTHING)
+        types = tuple((key, array.dtype, array.ndim) for key, array in arrays.items())
+        if types not in self._compiled:
+            self._compiled[types] = self._context.compile(PieceSource(self._graph, self._context, arrays))
+        return _unflattened(self._compiled[types](arrays), len(self._graph.outputs))
+
+
+class PieceSource(Source):
+    def __init__(self, graph: Graph, context: Context, examples: Mapping[str, Array]) -> None:
+        self._graph, self._context = graph, context
+        self.inputs = {
+            key: TensorInfo(tuple(f"{key}[{axis}]" for axis in range(array.ndim)), array.dtype)
+            for key, array in examples.items()
+        }
+        self.outputs = {}  # only tracing tells
+        self.digest = xxhash.xxh3_128_hexdigest(repr((context.identity, self.inputs)).encode())
+
+    def trace(self, inputs: Mapping[str, Value]) -> dict[str, Value]:
+        self._context.before_tracing()
+        arguments = _unflattened({key: inputs[key] for key in self.inputs}, len(self._graph.inputs))
+        return _flattened(Scope(self._context.constants()).call(self._graph, arguments), constant(_NOTHING))
+
+
+def _flattened(items: Sequence[Any], empty: Any) -> dict[str, Any]:
+    """Tensors under keys that tell where they belong: "2" is the third item, and "2.0" the start of a list there.
+    A list opens with an empty tensor, so that one without elements differs from no item at all."""
+    flat: dict[str, Any] = {}
+    for position, item in enumerate(items):
+        if isinstance(item, list):
+            flat |= {f"{position}.{number}": tensor for number, tensor in enumerate([empty, *item])}
+        elif item is not None:
+            flat[str(position)] = item
+    return flat
+
+
+def _unflattened(flat: Mapping[str, Any], count: int) -> list[Any]:
+    items: list[Any] = [None] * count
+    for key, tensor in flat.items():
+        position, _, number = key.partition(".")
+        if number in ("", "0"):
+            items[int(position)] = [] if number else tensor
+        else:
+            items[int(position)].append(tensor)
+    return items
