@@ -1,0 +1,1 @@
+"""Fusion cuts a graph into groups, and links groups into chains: one kernel each."""

@@ -10,7 +10,7 @@ import xxhash
 
 from fusewright.dtypes import Array
 from fusewright.functions import Fn
-from fusewright.index import Index, Mask, Point
+from fusewright.index import Index, Mask, Point, Strides
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,7 @@ class Primitive:
 @dataclass(frozen=True)
 class Input(Primitive):
     name: str
+    strides: Strides | None = None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -65,7 +66,9 @@ class Elementwise(Primitive):
 
 @dataclass(frozen=True)
 class Copy(Primitive):
-    """The operand, held in memory in row-major order."""
+    """The operand, held in memory in row-major order, or as the caller's `strides` say."""
+
+    strides: Strides | None = None
 
 
 @dataclass(frozen=True)

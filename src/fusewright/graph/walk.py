@@ -49,10 +49,10 @@ def rewrite(roots: Sequence[Value], rule: Callable[[Value], Value | None]) -> li
     return [new[root] for root in roots]
 
 
-def digest(root: Value) -> str:
+def digest(root: Value, salt: str = "") -> str:
     """A name for what a value computes: equal for equal graphs over equal constants, in any process."""
     numbers: dict[Value, int] = {}
-    state = xxhash.xxh3_128()
+    state = xxhash.xxh3_128(salt.encode())
     for value in topological([root]):
         numbers[value] = len(numbers)
         state.update(repr((value.op, [numbers[operand] for operand in value.operands], value)).encode())

@@ -22,6 +22,7 @@ from fusewright.index.shapes import (
     Mask,
     Point,
     Shape,
+    Strides,
     at,
     axes_of,
     flatten,
@@ -33,7 +34,8 @@ from fusewright.index.shapes import (
 )
 
 __all__ = [
-    "Expr", "Index", "Mask", "Operation", "Point", "Shape", "Var", "at", "at_most", "axes_of", "bounds", "ceil_div",
-    "common_factor", "counter", "equal", "example", "fixed", "flatten", "fold", "impossible", "inside", "maximum",
-    "minimum", "never_negative", "substitute", "unflatten", "unproven", "variable", "variables", "volume",
+    "Expr", "Index", "Mask", "Operation", "Point", "Shape", "Strides", "Var", "at", "at_most", "axes_of", "bounds",
+    "ceil_div", "common_factor", "counter", "equal", "example", "fixed", "flatten", "fold", "impossible", "inside",
+    "maximum", "minimum", "never_negative", "substitute", "unflatten", "unproven", "variable", "variables",
+    "volume",
 ]  # fmt: skip

@@ -81,6 +81,9 @@ class Expr:
         (monomial, coefficient), *others = self.terms.items()
         return monomial[0] if not others and coefficient == 1 and len(monomial) == 1 else None
 
+    def __deepcopy__(self, memo: object) -> Expr:
+        return self  # immutable, and its atoms are interned
+
     def __hash__(self) -> int:
         return self._hash
 

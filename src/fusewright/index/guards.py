@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from fusewright.index.expr import Expr, Index, fold, maximum, never_negative, variables
+from fusewright.index.expr import Expr, Index, Var, fold, maximum, never_negative, variables
 
 TYPICAL_SIZE = 64  # stands in for a size that no run has given a value yet
 
@@ -25,7 +25,13 @@ def recording() -> Iterator[list[Index]]:
 
 def example(x: Index) -> int:
     """A representative value, for estimating costs. It promises nothing about other runs."""
-    return int(fold(x, lambda var: TYPICAL_SIZE if var.example is None else var.example))
+    return int(fold(x, _typical))
+
+
+def _typical(var: Var) -> int:
+    if var.example is not None:
+        return var.example
+    return var.lo if var.name[0] in "#@" else TYPICAL_SIZE
 
 
 def _is_open(x: Index) -> bool:

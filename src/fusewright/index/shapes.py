@@ -1,13 +1,20 @@
 """Shapes, and positions within them."""
 
 from collections.abc import Iterable, Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from fusewright.index.expr import Index, counter, never_negative, recombine, substitute
 
 Shape: TypeAlias = tuple[Index, ...]
 Point: TypeAlias = tuple[Index, ...]
 Mask: TypeAlias = tuple[Index, ...]  # holds where every entry is >= 0
+
+
+class Strides(NamedTuple):
+    """Where the elements of an array that is not packed in row-major order lie, counted in elements."""
+
+    offset: int
+    steps: tuple[int, ...]
 
 
 def volume(shape: Iterable[Index]) -> Index:

@@ -1,0 +1,1 @@
+"""The kernel IR: typed, per-thread code with short vectors, which every target prints."""

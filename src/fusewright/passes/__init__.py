@@ -1,0 +1,1 @@
+"""Graph rewrites that come before fusion."""

@@ -1,0 +1,1 @@
+"""Schedules turn groups into kernel IR, given a description of the hardware."""

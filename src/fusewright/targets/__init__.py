@@ -1,0 +1,1 @@
+"""Targets print kernel IR as source text and compile it."""

@@ -1,0 +1,138 @@
+"""Checking the arguments of `Model.run`, and converting what may be converted."""
+
+from collections.abc import Mapping, Sequence
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+
+from fusewright.devices import dlpack
+from fusewright.devices.base import Argument, Device, DeviceArray, Spec
+from fusewright.dtypes import BOOL, U8, Array, DType, is_float, is_integer, limits
+from fusewright.errors import InputError
+from fusewright.runtime.source import TensorInfo
+
+
+def check_names(given: Any, expected: Mapping[str, TensorInfo], what: str = "inputs", partial: bool = False) -> None:
+    if not isinstance(given, Mapping):
+        raise InputError(f"{what} is a {type(given).__name__}; pass a dict with the keys {list(expected)}")
+    missing = [] if partial else [name for name in expected if name not in given]
+    unknown = [name for name in given if name not in expected]
+    if missing or unknown:
+        faults = [f"{label} {names}" for label, names in (("lacks", missing), ("has the unknown", unknown)) if names]
+        raise InputError(f"{what} {' and '.join(faults)}; the model's names are {list(expected)}")
+
+
+def check_shapes(shapes: Sequence[tuple[int, ...]], expected: Mapping[str, TensorInfo]) -> None:
+    symbols: dict[str, tuple[int, str]] = {}
+    for shape, (name, info) in zip(shapes, expected.items()):
+        if info.shape is None:
+            continue
+        if len(shape) != len(info.shape) or any(isinstance(n, int) and n != m for n, m in zip(info.shape, shape)):
+            raise InputError(f"input {name!r} has shape {list(shape)}; expected {list(info.shape)}")
+        for symbol, size in zip(info.shape, shape):
+            if isinstance(symbol, str) and (first := symbols.setdefault(symbol, (size, name)))[0] != size:
+                raise InputError(f"size {symbol!r} is {first[0]} in input {first[1]!r} but {size} in input {name!r}")
+
+
+def locate(array: Any, device: Device, stream: Any) -> Argument | None:
+    """An array without a copy, wherever it lives; None for anything else."""
+    if isinstance(array, np.ndarray):
+        return array
+    if type(array).__module__.startswith("pyopencl"):
+        return device.adopt(array, stream)
+    if not hasattr(array, "__dlpack_device__"):
+        return None
+    if getattr(array, "requires_grad", False):
+        array = array.detach()
+    if array.__dlpack_device__()[0] not in (dlpack.CPU, dlpack.CUDA_HOST):
+        return device.adopt(array, stream)
+    try:
+        return dlpack.host_array(array)
+    except BufferError as error:
+        raise InputError(f"it cannot be shared through DLPack: {error}") from None
+
+
+def as_input(name: str, given: Any, dtype: DType, device: Device, stream: Any) -> Argument:
+    try:
+        array = locate(given, device, stream)
+        if not isinstance(array, DeviceArray):
+            return _converted(_from_lists(given, dtype) if array is None else array, dtype)
+        if array.dtype != dtype:
+            raise InputError(f"it is {array.dtype}; expected {dtype}, and arrays on a GPU are not converted")
+        return array
+    except InputError as error:
+        raise InputError(f"input {name!r}: {error}") from None
+
+
+def _from_lists(given: Any, dtype: DType) -> Array:
+    try:
+        array = np.asarray(given)
+    except (ValueError, TypeError) as error:
+        raise InputError(f"it is not an array: {error}") from None
+    whole_numbers = (
+        is_float(dtype) and is_integer(array.dtype) and not isinstance(given, np.generic)
+    )  # [1, 2.5] or [1, 2]
+    return array.astype(dtype) if whole_numbers or not array.size else array
+
+
+def _converted(array: Array, dtype: DType) -> Array:
+    found = array.dtype.newbyteorder("=") if array.dtype.byteorder == ">" else array.dtype
+    if found != dtype:
+        if not (is_float(found) and is_float(dtype)) and not (is_integer(found) and is_integer(dtype)):
+            kind = "floats" if is_float(dtype) else "booleans" if dtype == BOOL else "integers"
+            raise InputError(f"it is {found}; expected {dtype}, or {kind} of another width")
+        least, greatest = limits(dtype)
+        if is_integer(dtype) and array.size and not (least <= int(array.min()) and int(array.max()) <= greatest):
+            raise InputError(f"its values, from {array.min()} to {array.max()}, do not fit {dtype}")
+    try:
+        with np.errstate(over="raise"):
+            return np.require(array, dtype, "CAE")
+    except FloatingPointError:
+        raise InputError(f"its values do not fit {dtype}") from None
+
+
+def as_own(label: str, given: Any, device: Device, stream: Any) -> Argument:
+    """Memory of the caller's that the model writes to."""
+    try:
+        array = locate(given, device, stream)
+    except InputError as error:
+        raise InputError(f"{label}: {error}") from None
+    if array is None or (isinstance(array, np.ndarray) and not array.flags.writeable):
+        raise InputError(f"{label} must be a writable array")
+    steps = array.strides if isinstance(array, np.ndarray) else array.strides.steps if array.strides else ()
+    if 0 not in array.shape and any(step == 0 and extent > 1 for step, extent in zip(steps, array.shape)):
+        raise InputError(f"{label} is a broadcast view, whose elements overlap")
+    return array
+
+
+def check_output(name: str, array: Argument, spec: Spec) -> None:
+    if array.shape != spec.shape or array.dtype != spec.dtype:
+        raise InputError(f"out[{name!r}] is {array.dtype}{list(array.shape)}; expected {spec.dtype}{list(spec.shape)}")
+
+
+def check_workspace(array: Argument, needed: int, device: Device) -> None:
+    on_device = isinstance(array, DeviceArray)
+    if on_device == (device.name == "cpu"):
+        raise InputError(f"the workspace must be on the model's device, {device.name}")
+    start, end = array.span[1:] if isinstance(array, DeviceArray) else np.lib.array_utils.byte_bounds(array)
+    backwards = (array.strides.steps if array.strides else (1,)) if isinstance(array, DeviceArray) else array.strides
+    if array.dtype != U8 or len(array.shape) != 1 or end - start != array.shape[0] or backwards[0] < 0:
+        raise InputError(f"the workspace is {array.dtype}{list(array.shape)}; expected a contiguous 1-D uint8 array")
+    if array.shape[0] < needed:
+        raise InputError(f"the workspace has {array.shape[0]} bytes; these inputs need {needed}")
+    if needed and start % device.alignment:
+        raise InputError(f"the workspace is misaligned: it must start on a multiple of {device.alignment} bytes")
+
+
+def check_apart(written: Mapping[str, Argument], read: Mapping[str, Argument]) -> None:
+    pairs = [*combinations(written.items(), 2), *((a, b) for a in written.items() for b in read.items())]
+    for (first, a), (second, b) in pairs:
+        if _overlap(a, b):
+            raise InputError(f"{first} overlaps {second}; give it memory of its own")
+
+
+def _overlap(a: Argument, b: Argument) -> bool:
+    if isinstance(a, DeviceArray) and isinstance(b, DeviceArray):
+        return a.span[0] == b.span[0] and max(a.span[1], b.span[1]) < min(a.span[2], b.span[2])
+    return isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and bool(np.shares_memory(a, b))

@@ -1,0 +1,216 @@
+"""A compiled model."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+
+from fusewright.api import arguments
+from fusewright.api.plan import PlanInfo, describe
+from fusewright.devices import open_device
+from fusewright.devices.base import Argument, Device, DeviceArray, Program
+from fusewright.dtypes import Array
+from fusewright.errors import InputError, UnsupportedError
+from fusewright.graph import NotKnownError
+from fusewright.runtime.function import MAX_PROGRAMS, Binding, Function, Session
+from fusewright.runtime.options import Options
+from fusewright.runtime.source import Run, Source, TensorInfo
+
+_observer: ContextVar[list[tuple[Binding, list[Array]]] | None] = ContextVar("observer", default=None)
+
+
+class Model:
+    """Made by `load` and `Sketch.compile`."""
+
+    def __init__(self, source: Source, options: Options, device: Device | None = None) -> None:
+        self.source, self.options = source, options
+        self._device = device or open_device(options.device, options.threads)
+        self.device: str = self._device.name
+        self.inputs: dict[str, TensorInfo] = dict(source.inputs)
+        self.outputs: dict[str, TensorInfo] = dict(source.outputs)
+        self._types = [(name, info.dtype) for name, info in self.inputs.items()]
+        self._function = Function(source, Session(self._device, options))
+        self._elsewhere: dict[Device, Function] = {}  # in the contexts of callers' arrays
+        self._steps = source.steps(lambda piece, session=self._function.session: _piece(Function(piece, session)))  # type: ignore[misc]
+        self._ready: dict[tuple[object, ...], tuple[Program, list[str]]] = {}  # for calls already seen and checked
+        if self._steps is None and (shapes := self._fixed_shapes()) is not None:
+            with suppress(NotKnownError):
+                self._function.binding_for(shapes)
+
+    @property
+    def compilations(self) -> int:
+        """How many variants this model has had to compile, rather than find in the cache."""
+        return sum(function.session.compilations for function in (self._function, *self._elsewhere.values()))
+
+    def run(
+        self,
+        inputs: Mapping[str, Any],
+        *,
+        out: Mapping[str, Any] | None = None,
+        workspace: Any = None,
+        stream: Any = None,
+    ) -> dict[str, Any]:
+        """The outputs by name. They are NumPy arrays, unless an input is on the model's GPU: then they stay there, and
+        the call returns without waiting."""
+        if type(inputs) is not dict or len(inputs) != len(self._types):
+            arguments.check_names(inputs, self.inputs)
+        arrays, key = [], []
+        for name, dtype in self._types:
+            if name not in inputs:
+                arguments.check_names(inputs, self.inputs)
+            array = inputs[name]
+            if type(array) is not np.ndarray or array.dtype is not dtype or not array.flags.c_contiguous:
+                array = arguments.as_input(name, array, dtype, self._device, stream)
+                if type(array) is DeviceArray:
+                    key += array.strides, array.home
+            arrays.append(array)
+            key.append(array.shape)
+        if out is None and workspace is None and (ready := self._ready.get((stream is None, *key))):
+            if stream is None or self._device.home_of(stream) is self._device:
+                return dict(zip(ready[1], ready[0](arrays, None, None, stream)))
+        return self._run_checked(arrays, (stream is None, *key), out, workspace, stream)
+
+    def _run_checked(
+        self,
+        arrays: list[Argument],
+        key: tuple[object, ...],
+        out: Mapping[str, Any] | None,
+        workspace: Any,
+        stream: Any,
+    ) -> dict[str, Any]:
+        device = self._device
+        arguments.check_shapes([array.shape for array in arrays], self.inputs)
+        arguments.check_names({} if out is None else out, self.outputs, "out", partial=True)
+        own = {name: arguments.as_own(f"out[{name!r}]", array, device, stream) for name, array in (out or {}).items()}
+        written = {f"out[{name!r}]": array for name, array in own.items()}
+        if workspace is not None:
+            workspace = written["the workspace"] = arguments.as_own("the workspace", workspace, device, stream)
+        arguments.check_apart(written, {f"input {name!r}": array for name, array in zip(self.inputs, arrays)})
+        if self._steps:
+            return self._run_steps(self._steps, arrays, own, out or {}, stream)
+
+        function = self._function_for([*arrays, *written.values()], stream)
+        targets = [own.get(name) for name in self.outputs]
+        strides = [x.strides if isinstance(x, DeviceArray) else None for x in targets]
+        binding = function.binding(arrays, strides if any(strides) else (), stream)
+        for name, target, spec in zip(self.outputs, targets, binding.job.outputs):
+            if target is not None:
+                arguments.check_output(name, target, spec)
+        if workspace is not None:
+            arguments.check_workspace(workspace, binding.job.workspace_bytes, device)
+        if not written and not function.read and (stream is None or function is self._function):
+            if len(self._ready) >= MAX_PROGRAMS:
+                self._ready.clear()
+            self._ready[key] = binding.program, list(self.outputs)
+        packed = [None if isinstance(x, np.ndarray) and not x.flags.c_contiguous else x for x in targets]
+        results = dict(zip(self.outputs, binding.program(arrays, packed, workspace, stream)))
+        for name, target, direct in zip(self.outputs, targets, packed):
+            if isinstance(target, np.ndarray) and direct is None:
+                target[...] = _on_host(results[name])
+        return results | dict(out or {})
+
+    def _run_steps(
+        self, steps: Run, arrays: Sequence[Argument], own: Mapping[str, Argument], out: Mapping[str, Any], stream: Any
+    ) -> dict[str, Any]:
+        """Host steps need their operands on the host, so that is where the results end up too."""
+        if any(isinstance(array, DeviceArray) for array in own.values()):
+            raise UnsupportedError("a model with control flow or data-dependent sizes needs `out` arrays on the host")
+        on_host = [x.home.download(x, stream) if isinstance(x, DeviceArray) else x for x in arrays]
+        results = steps(dict(zip(self.inputs, on_host)))
+        for name, target in own.items():
+            arguments.check_output(name, target, arguments.Spec(results[name].shape, results[name].dtype))
+            target[...] = results[name]  # type: ignore[index]
+        return results | dict(out)
+
+    def _function_for(self, arrays: Sequence[Argument], stream: Any) -> Function:
+        homes = {array.home for array in arrays if isinstance(array, DeviceArray)}
+        homes |= set() if stream is None else {self._device.home_of(stream)}
+        if len(homes) > 1:
+            raise InputError("the arrays and the queue of one run must all belong to one context, but these do not")
+        if (home := homes.pop() if homes else self._device) is self._device:
+            return self._function
+        with self._function.session.lock:
+            if home not in self._elsewhere:
+                self._elsewhere[home] = Function(self.source, Session(home, self.options))
+            return self._elsewhere[home]
+
+    def synchronize(self) -> None:
+        """Wait for runs on device arrays, and raise any error that their kernels recorded."""
+        self._function.session.executor.synchronize()
+        for function in list(self._elsewhere.values()):
+            function.session.executor.synchronize()
+
+    def plan(
+        self, shapes: Mapping[str, Sequence[int]] | None = None, *, inputs: Mapping[str, Any] | None = None
+    ) -> PlanInfo:
+        """What `run` will do for inputs of these shapes. A model whose sizes or branches depend on the elements of its
+        inputs is run once, on `inputs` if they are given and otherwise on ones."""
+        if inputs is None:
+            listed = self._shapes(shapes or {})
+            if self._steps is None:
+                with suppress(NotKnownError):
+                    return describe([self._function.binding_for(listed)], self._device)
+            inputs = {name: np.ones(shape, dtype) for (name, dtype), shape in zip(self._types, listed)}
+        return describe([binding for binding, _ in self._observe(inputs)], self._device)
+
+    def profile(self, inputs: Mapping[str, Any]) -> list[float]:
+        """Seconds for each kernel of `plan(inputs=inputs)`."""
+        executor = self._function.session.executor
+        return [t for binding, arrays in self._observe(inputs) for t in executor.time(binding.job, arrays)]
+
+    def _observe(self, inputs: Mapping[str, Any]) -> list[tuple[Binding, list[Array]]]:
+        arguments.check_names(inputs, self.inputs)
+        arrays = [arguments.as_input(name, inputs[name], dtype, self._device, None) for name, dtype in self._types]
+        on_host = [x.home.download(x, None) if isinstance(x, DeviceArray) else x for x in arrays]
+        arguments.check_shapes([array.shape for array in on_host], self.inputs)
+        if self._steps is None:
+            return [(self._function.binding(on_host), on_host)]
+        seen: list[tuple[Binding, list[Array]]] = []
+        token = _observer.set(seen)
+        try:
+            self._steps(dict(zip(self.inputs, on_host)))
+        finally:
+            _observer.reset(token)
+        return seen
+
+    def _fixed_shapes(self) -> list[tuple[int, ...]] | None:
+        with suppress(InputError):
+            return self._shapes({})
+        return None
+
+    def _shapes(self, given: Mapping[str, Sequence[int]]) -> list[tuple[int, ...]]:
+        """The shape of every input. One that is not given must follow from those that are."""
+        arguments.check_names(given, self.inputs, "shapes", partial=True)
+        sizes = {n: m for name, shape in given.items() for n, m in zip(self.inputs[name].shape or (), shape)}
+        shapes = []
+        for name, info in self.inputs.items():
+            if name not in given and (
+                info.shape is None or any(isinstance(n, str) and n not in sizes for n in info.shape)
+            ):
+                raise InputError(f"input {name!r} has the open shape {info.shape}; say which shape is meant")
+            shape = given[name] if name in given else [sizes[n] if isinstance(n, str) else n for n in info.shape or ()]
+            if not all(isinstance(n, int | np.integer) and n >= 0 for n in shape):
+                raise InputError(f"the shape of input {name!r} is {shape}; its sizes must be whole numbers")
+            shapes.append(tuple(map(int, shape)))
+        arguments.check_shapes(shapes, self.inputs)
+        return shapes
+
+
+def _piece(function: Function) -> Run:
+    def run(inputs: Mapping[str, Array]) -> dict[str, Array]:
+        arrays = [np.require(inputs[name], info.dtype, "C") for name, info in function.source.inputs.items()]
+        binding = function.binding(arrays)
+        if (seen := _observer.get()) is not None:
+            seen.append((binding, arrays))
+        return dict(zip(binding.plan.outputs, binding.program(arrays, None, None, None)))
+
+    return run
+
+
+def _on_host(result: Any) -> Array:
+    array: Array = (
+        result if isinstance(result, np.ndarray) else result.numpy() if hasattr(result, "numpy") else result.get()
+    )
+    return array

@@ -1,0 +1,144 @@
+"""The interface between the runtime and a device."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import StrEnum, auto
+from typing import Any, NamedTuple, TypeAlias
+
+from fusewright.dtypes import Array, DType
+from fusewright.errors import InputError
+from fusewright.hardware import Hardware
+from fusewright.index import Strides
+from fusewright.kernel.ir import Kernel
+
+
+class Role(StrEnum):
+    INPUT = auto()
+    OUTPUT = auto()
+    WEIGHT = auto()
+    WORKSPACE = auto()
+    FAULTS = auto()
+
+
+class Operand(NamedTuple):
+    role: Role
+    where: Any = None  # the number of an input or output, an uploaded weight, or an offset in the workspace
+    size: int = 0  # bytes, of a piece of the workspace
+
+
+@dataclass(frozen=True)
+class Launch:
+    function: Any  # from `Device.load`
+    groups: int
+    threads: int
+    fast_bytes: int
+    buffers: tuple[Operand, ...]
+    sizes: tuple[int, ...]
+
+
+class Spec(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: DType
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Job:
+    """All of one run, for fixed sizes."""
+
+    launches: tuple[Launch, ...]
+    inputs: tuple[Spec, ...]
+    outputs: tuple[Spec, ...]
+    workspace_bytes: int
+    fault: str | None  # what to say if a kernel reports an index out of range; None if none can
+
+
+class DeviceArray(NamedTuple):
+    """A caller's array on a GPU."""
+
+    shape: tuple[int, ...]
+    dtype: DType
+    strides: Strides | None
+    memory: Any  # what a kernel is given
+    span: tuple[int, int, int]  # which allocation, and the first byte and the end of what it covers there
+    home: Device
+    original: Any
+    keep: Any = None  # holds the memory
+
+
+Argument: TypeAlias = Array | DeviceArray
+Program: TypeAlias = Callable[[Sequence[Any], Sequence[Any] | None, Any, Any], Sequence[Any]]
+"""(inputs, the caller's outputs with None for those to allocate, workspace, stream) -> outputs."""
+
+
+def strides_of(shape: Sequence[int], steps: Sequence[int], offset: int) -> tuple[Strides | None, int, int]:
+    """An array's strides, None if it is packed, and the first and the end element of the memory it covers."""
+    if 0 in shape:
+        return None, offset, offset
+    reach = [step * (extent - 1) for step, extent in zip(steps, shape)]
+    packed = all(n == 1 or step == math.prod(shape[i + 1 :]) for i, (step, n) in enumerate(zip(steps, shape)))
+    first, last = offset + sum(r for r in reach if r < 0), offset + sum(r for r in reach if r > 0)
+    return None if packed and not offset else Strides(offset, tuple(steps)), first, last + 1
+
+
+class Device(ABC):
+    name: str  # as `open_device` takes it
+    description: str
+    fingerprint: str  # all that compiled code depends on, besides its source
+    hardware: Hardware
+    is_gpu: bool
+    alignment: int  # bytes, of a caller's workspace
+    prelude = ""  # goes before the kernels of a module
+    kernels_per_module = 1
+    compiles_in_parallel = False
+
+    @abstractmethod
+    def print(self, kernel: Kernel) -> str: ...
+
+    @abstractmethod
+    def compile(self, sources: Sequence[str]) -> bytes:
+        """One module of machine code."""
+
+    @abstractmethod
+    def load(self, code: bytes, names: Sequence[str]) -> list[Any]:
+        """A module's kernels, which stay loaded while they are referred to."""
+
+    @abstractmethod
+    def upload(self, array: Array) -> Any:
+        """Hold a weight."""
+
+    @abstractmethod
+    def executor(self) -> Executor: ...
+
+    def adopt(self, array: Any, stream: Any) -> DeviceArray:
+        """Describe an array that is not in host memory."""
+        raise InputError(f"it is on a GPU, but the model runs on {self.name}; copy it to the host")
+
+    def download(self, array: DeviceArray, stream: Any) -> Array:
+        raise NotImplementedError
+
+    def home_of(self, stream: Any) -> Device:
+        """This device, as seen by the context that a stream belongs to."""
+        return self
+
+
+class Executor(ABC):
+    """The memory that the programs of one model share."""
+
+    @abstractmethod
+    def prepare(self, job: Job) -> Program: ...
+
+    @abstractmethod
+    def time(self, job: Job, inputs: Sequence[Array]) -> list[float]:
+        """Seconds for each launch."""
+
+    @abstractmethod
+    def synchronize(self) -> None:
+        """Wait for all runs, and raise what their kernels recorded."""

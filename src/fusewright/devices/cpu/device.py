@@ -1,0 +1,164 @@
+"""The processor that this process runs on."""
+
+import os
+import struct
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import numpy as np
+
+from fusewright.devices.base import Device, Executor, Job, Program, Role
+from fusewright.devices.cpu.pool import MAX_ARGUMENTS, Pool, driver
+from fusewright.devices.memory import CACHE_LINE, aligned_bytes, as_bytes
+from fusewright.dtypes import Array
+from fusewright.errors import DeviceError, InputError
+from fusewright.hardware import Hardware
+from fusewright.kernel.ir import Kernel
+from fusewright.targets.llvm import print_kernel
+from fusewright.targets.native import Library, Processor
+
+
+def describe(processor: Processor, cores: int, cache_bytes: int) -> Hardware:
+    features = processor.features
+    vector_bytes = 64 if {"avx512f", "avx512vl", "avx512bw"} <= features else 32 if "avx2" in features else 16
+    return Hardware(
+        units=cores,
+        vector_bytes=vector_bytes,
+        registers=32 if vector_bytes == 64 or "neon" in features else 16,
+        fast_bytes=cache_bytes,
+        flops=cores * vector_bytes * 2.8e9,
+        bandwidth=cores * 1.4e10,
+        launch_seconds=1e-6,
+        converts_half=bool({"f16c", "neon"} & features),
+        max_arguments=MAX_ARGUMENTS // 4,
+    )
+
+
+def _second_level_cache() -> int:
+    size = Path("/sys/devices/system/cpu/cpu0/cache/index2/size")
+    return int(size.read_text().strip().removesuffix("K")) * 1024 if size.exists() else 512 * 1024
+
+
+class CpuDevice(Device):
+    name, is_gpu, alignment = "cpu", False, 16
+
+    def __init__(self, processor: Processor, threads: int) -> None:
+        self.processor, self.threads = processor, threads
+        self.hardware = describe(processor, threads, _second_level_cache())
+        self.description = f"{processor.name}, {threads} threads, {8 * self.hardware.vector_bytes}-bit vectors"
+        self.fingerprint = processor.fingerprint
+
+    @staticmethod
+    @cache
+    def open(threads: int | None) -> "CpuDevice":
+        usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        return CpuDevice(Processor.host(), threads or usable)
+
+    def print(self, kernel: Kernel) -> str:
+        return print_kernel(kernel)
+
+    def compile(self, sources: Sequence[str]) -> bytes:
+        (source,) = sources
+        return self.processor.compile(source)
+
+    def load(self, code: bytes, names: Sequence[str]) -> list[Any]:
+        library = Library(code, *names)
+        return [(library.address(name), library) for name in names]
+
+    def upload(self, array: Array) -> Array:
+        data = as_bytes(array)
+        if data.ctypes.data % CACHE_LINE == 0 and data.flags.writeable:
+            return data
+        aligned = aligned_bytes(data.size)
+        aligned[:] = data
+        return aligned
+
+    def executor(self) -> Executor:
+        return CpuExecutor(self.threads)
+
+
+class CpuExecutor(Executor):
+    def __init__(self, threads: int) -> None:
+        self.threads = threads
+        self.spare: list[Array] = []  # one block for each run that was ever in flight at the same time
+
+    def prepare(self, job: Job) -> Program:
+        fast_bytes = max((launch.fast_bytes for launch in job.launches), default=0)
+        private_bytes = CACHE_LINE + self.threads * fast_bytes
+        parallel = self.threads > 1 and any(launch.groups > 1 for launch in job.launches)
+        pool, run, spare, specs = Pool.of(self.threads), driver(), self.spare, job.outputs
+        pack = struct.Struct(f"{6 + len(job.inputs) + len(specs)}Q").pack
+        arrays, everything, empty = 2 + len(job.inputs) + len(specs), private_bytes + job.workspace_bytes, np.empty
+        # The workspace follows the private bytes in our own block, or starts the caller's.
+        tables = _steps(job, private_bytes), _steps(job, 0)
+        own_steps, callers_steps = (table.ctypes.data for table in tables)
+
+        def program(
+            inputs: Sequence[Array], out: Sequence[Array | None] | None, workspace: Any, stream: Any
+        ) -> list[Array]:
+            try:
+                outputs = [empty(shape, dtype) for shape, dtype in specs]
+            except (MemoryError, ValueError):
+                raise DeviceError(f"the host has no room for outputs of {[list(s.shape) for s in specs]}") from None
+            if out:
+                outputs = [new if own is None else own for new, own in zip(outputs, out)]
+            try:
+                block = spare.pop()
+            except IndexError:
+                block = empty(0)
+            if len(block) < (needed := everything if workspace is None else private_bytes):
+                block = aligned_bytes(needed)
+            steps, shared = (own_steps, block) if workspace is None else (callers_steps, workspace)
+            call = steps, fast_bytes, arrays, id(block), id(shared), *map(id, inputs), *map(id, outputs)
+            if parallel:
+                with pool.lock:
+                    fault = run(pack(pool.address or pool.start(), *call))
+            else:
+                fault = run(pack(0, *call))
+            spare.append(block)
+            if fault:
+                raise InputError(job.fault)
+            return outputs
+
+        program.keep = job, tables  # type: ignore[attr-defined]
+        return program
+
+    def time(self, job: Job, inputs: Sequence[Array]) -> list[float]:
+        """In the model's own order, so that each kernel finds the caches as it would in a run."""
+        programs = [self.prepare(replace(job, launches=(launch,))) for launch in job.launches]
+        outputs, workspace = [np.empty(*spec) for spec in job.outputs], aligned_bytes(job.workspace_bytes)
+        rounds: list[list[float]] = []
+        while len(rounds) < 5 or (len(rounds) < 50 and sum(map(sum, rounds)) < 0.002 * len(programs)):
+            rounds.append([])
+            for program in programs:
+                start = time.perf_counter()
+                program(inputs, outputs, workspace, None)
+                rounds[-1].append(time.perf_counter() - start)
+        return [median(samples) for samples in zip(*rounds)]
+
+    def synchronize(self) -> None:
+        """Every run has ended when it returns."""
+
+
+def _steps(job: Job, workspace_start: int) -> Array:
+    """The %Step records of driver.ll. The arrays of a call are: private memory, workspace, inputs, outputs."""
+    words: list[int] = []
+    for launch in job.launches:
+        words += launch.function[0], launch.groups, len(launch.buffers) + len(launch.sizes)
+        for role, where, _ in launch.buffers:
+            match role:
+                case Role.WEIGHT:
+                    words += 0, where.ctypes.data
+                case Role.FAULTS:
+                    words += 1, 0
+                case Role.WORKSPACE:
+                    words += 2, workspace_start + where
+                case _:
+                    words += 3 + where + (len(job.inputs) if role is Role.OUTPUT else 0), 0
+        words += (word for size in launch.sizes for word in (0, size))
+    return np.array([*words, 0], np.int64)

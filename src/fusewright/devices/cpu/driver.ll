@@ -1,0 +1,257 @@
+; Runs a whole model from one call, on a pool of threads.
+;
+; The calling thread leads: it publishes one kernel at a time, as a range of tasks for each thread. A thread works
+; through its own range, which keeps it on the rows it wrote last, and then through the others'. So nobody ever waits
+; for a thread that is asleep or has lost its core, only for tasks that are under way.
+
+%Seat = type { i64, i64, i64, ptr, [12 x i64] }  ; tasks left, end of the range, asleep, the lock it sleeps on
+%Pool = type {
+  i64, [15 x i64],                      ; 0: counts published kernels
+  i64, [15 x i64],                      ; 2: tasks done
+  i64, ptr, ptr, ptr, i64, [11 x i64],  ; 4: threads, 5: kernel, 6: its arguments, 7: fast memory, 8: bytes of it each
+  [0 x %Seat]                           ; 10
+}
+%Step = type { ptr, i64, i64, [0 x { i64, i64 }] }  ; kernel, tasks, arguments, and each as a base and an offset
+%Call = type { ptr, ptr, i64, i64, [0 x ptr] }      ; pool, steps, fast bytes, arrays, and each array object
+
+declare i32 @PyThread_acquire_lock(ptr, i32)
+declare void @PyThread_release_lock(ptr)
+declare i32 @sched_yield()
+
+define internal void @work(ptr %pool, i64 %self) {
+entry:
+  %threads.at = getelementptr %Pool, ptr %pool, i64 0, i32 4
+  %threads = load i64, ptr %threads.at
+  br label %visit
+visit:
+  %turn = phi i64 [0, %entry], [%turn.next, %leave]
+  %shifted = add i64 %self, %turn
+  %owner = urem i64 %shifted, %threads
+  %seat = getelementptr %Pool, ptr %pool, i64 0, i32 10, i64 %owner
+  br label %look
+look:
+  %count = phi i64 [0, %visit], [%count.next, %run]
+  %left = load atomic i64, ptr %seat monotonic, align 8
+  %some = icmp sgt i64 %left, 0
+  br i1 %some, label %claim, label %report
+claim:
+  %ticket = atomicrmw sub ptr %seat, i64 1 acquire
+  %won = icmp sgt i64 %ticket, 0
+  br i1 %won, label %run, label %report
+run:  ; the leader cannot move on before this task is reported, so what it published is the task's own
+  %end.at = getelementptr %Seat, ptr %seat, i64 0, i32 1
+  %kernel.at = getelementptr %Pool, ptr %pool, i64 0, i32 5
+  %arguments.at = getelementptr %Pool, ptr %pool, i64 0, i32 6
+  %fast.at = getelementptr %Pool, ptr %pool, i64 0, i32 7
+  %stride.at = getelementptr %Pool, ptr %pool, i64 0, i32 8
+  %end = load i64, ptr %end.at
+  %kernel = load ptr, ptr %kernel.at
+  %arguments = load ptr, ptr %arguments.at
+  %fast = load ptr, ptr %fast.at
+  %stride = load i64, ptr %stride.at
+  %task = sub i64 %end, %ticket
+  %offset = mul i64 %self, %stride
+  %own = getelementptr i8, ptr %fast, i64 %offset
+  call void %kernel(ptr %arguments, i64 %task, ptr %own)
+  %count.next = add i64 %count, 1
+  br label %look
+report:
+  %idle = icmp eq i64 %count, 0
+  br i1 %idle, label %leave, label %tell
+tell:
+  %done.at = getelementptr %Pool, ptr %pool, i64 0, i32 2
+  atomicrmw add ptr %done.at, i64 %count release
+  br label %leave
+leave:
+  %turn.next = add i64 %turn, 1
+  %more = icmp ult i64 %turn.next, %threads
+  br i1 %more, label %visit, label %exit
+exit:
+  ret void
+}
+
+define void @serve(ptr %pool, i64 %self) {
+entry:
+  %asleep.at = getelementptr %Pool, ptr %pool, i64 0, i32 10, i64 %self, i32 2
+  %lock.at = getelementptr %Pool, ptr %pool, i64 0, i32 10, i64 %self, i32 3
+  %lock = load ptr, ptr %lock.at
+  br label %watch
+watch:
+  %seen = phi i64 [0, %entry], [%now, %help], [%seen, %spin], [%seen, %sleep], [%seen, %withdraw]
+  %spins = phi i64 [0, %entry], [0, %help], [%spins.next, %spin], [0, %sleep], [0, %withdraw]
+  %now = load atomic i64, ptr %pool acquire, align 8
+  %news = icmp ne i64 %now, %seen
+  br i1 %news, label %help, label %spin
+help:
+  call void @work(ptr %pool, i64 %self)
+  br label %watch
+spin:
+  $pause
+  %spins.next = add i64 %spins, 1
+  %patient = icmp ult i64 %spins, $spins
+  br i1 %patient, label %watch, label %doze
+doze:
+  store atomic i64 1, ptr %asleep.at seq_cst, align 8
+  %latest = load atomic i64, ptr %pool seq_cst, align 8
+  %missed = icmp ne i64 %latest, %seen
+  br i1 %missed, label %withdraw, label %sleep
+withdraw:  ; if the leader saw the flag first, it has released the lock, which must then be taken
+  %flag = atomicrmw xchg ptr %asleep.at, i64 0 seq_cst
+  %unseen = trunc i64 %flag to i1
+  br i1 %unseen, label %watch, label %sleep
+sleep:
+  call i32 @PyThread_acquire_lock(ptr %lock, i32 1)
+  br label %watch
+}
+
+define internal void @lead(ptr %pool, ptr %kernel, i64 %tasks) {
+entry:
+  %done.at = getelementptr %Pool, ptr %pool, i64 0, i32 2
+  %threads.at = getelementptr %Pool, ptr %pool, i64 0, i32 4
+  %kernel.at = getelementptr %Pool, ptr %pool, i64 0, i32 5
+  %threads = load i64, ptr %threads.at
+  store ptr %kernel, ptr %kernel.at
+  store atomic i64 0, ptr %done.at monotonic, align 8
+  br label %deal
+deal:
+  %owner = phi i64 [0, %entry], [%owner.next, %deal]
+  %first = phi i64 [0, %entry], [%end, %deal]
+  %owner.next = add i64 %owner, 1
+  %scaled = mul i64 %tasks, %owner.next
+  %rounded = add i64 %scaled, %threads
+  %rounded.up = sub i64 %rounded, 1
+  %end = udiv i64 %rounded.up, %threads
+  %share = sub i64 %end, %first
+  %seat = getelementptr %Pool, ptr %pool, i64 0, i32 10, i64 %owner
+  %end.at = getelementptr %Seat, ptr %seat, i64 0, i32 1
+  store i64 %end, ptr %end.at
+  store atomic i64 %share, ptr %seat release, align 8
+  %undealt = icmp ult i64 %owner.next, %threads
+  br i1 %undealt, label %deal, label %publish
+publish:
+  atomicrmw add ptr %pool, i64 1 seq_cst
+  br label %rouse
+rouse:
+  %helper = phi i64 [1, %publish], [%helper.next, %roused]
+  %asleep.at = getelementptr %Pool, ptr %pool, i64 0, i32 10, i64 %helper, i32 2
+  %asleep = load atomic i64, ptr %asleep.at seq_cst, align 8
+  %maybe = trunc i64 %asleep to i1
+  br i1 %maybe, label %confirm, label %roused
+confirm:
+  %flag = atomicrmw xchg ptr %asleep.at, i64 0 seq_cst
+  %surely = trunc i64 %flag to i1
+  br i1 %surely, label %wake, label %roused
+wake:
+  %lock.at = getelementptr %Pool, ptr %pool, i64 0, i32 10, i64 %helper, i32 3
+  %lock = load ptr, ptr %lock.at
+  call void @PyThread_release_lock(ptr %lock)
+  br label %roused
+roused:
+  %helper.next = add i64 %helper, 1
+  %others = icmp ult i64 %helper.next, %threads
+  br i1 %others, label %rouse, label %join
+join:
+  call void @work(ptr %pool, i64 0)
+  br label %await
+await:
+  %spins = phi i64 [0, %join], [%spins.next, %spin], [0, %yield]
+  %done = load atomic i64, ptr %done.at acquire, align 8
+  %finished = icmp eq i64 %done, %tasks
+  br i1 %finished, label %exit, label %spin
+spin:
+  $pause
+  %spins.next = add i64 %spins, 1
+  %patient = icmp ult i64 %spins, 512
+  br i1 %patient, label %await, label %yield
+yield:
+  call i32 @sched_yield()
+  br label %await
+exit:
+  ret void
+}
+
+; Base 0 is null, and base n the data of array n. The first array starts with the word for faults, which is returned,
+; and goes on with each thread's fast memory. Without a pool, the caller does all the work.
+define i32 @run(ptr %call) {
+entry:
+  %arguments = alloca [$arguments x ptr]
+  %steps.at = getelementptr %Call, ptr %call, i64 0, i32 1
+  %stride.at = getelementptr %Call, ptr %call, i64 0, i32 2
+  %arrays.at = getelementptr %Call, ptr %call, i64 0, i32 3
+  %pool = load ptr, ptr %call
+  %steps = load ptr, ptr %steps.at
+  %stride = load i64, ptr %stride.at
+  %arrays = load i64, ptr %arrays.at
+  %slots = add i64 %arrays, 1
+  %bases = alloca ptr, i64 %slots
+  store ptr null, ptr %bases
+  br label %open
+open:
+  %array = phi i64 [0, %entry], [%array.next, %open]
+  %array.next = add i64 %array, 1
+  %object.at = getelementptr %Call, ptr %call, i64 0, i32 4, i64 %array
+  %object = load ptr, ptr %object.at
+  %data.at = getelementptr i8, ptr %object, i64 $data_field
+  %data = load ptr, ptr %data.at
+  %slot = getelementptr ptr, ptr %bases, i64 %array.next
+  store ptr %data, ptr %slot
+  %unopened = icmp ult i64 %array.next, %arrays
+  br i1 %unopened, label %open, label %begin
+begin:
+  %faults.at = getelementptr ptr, ptr %bases, i64 1
+  %faults = load ptr, ptr %faults.at
+  %fast = getelementptr i8, ptr %faults, i64 64
+  store i32 0, ptr %faults
+  %pooled = icmp ne ptr %pool, null
+  br i1 %pooled, label %share, label %next
+share:
+  %pool.arguments = getelementptr %Pool, ptr %pool, i64 0, i32 6
+  %pool.fast = getelementptr %Pool, ptr %pool, i64 0, i32 7
+  %pool.stride = getelementptr %Pool, ptr %pool, i64 0, i32 8
+  store ptr %arguments, ptr %pool.arguments
+  store ptr %fast, ptr %pool.fast
+  store i64 %stride, ptr %pool.stride
+  br label %next
+next:
+  %step = phi ptr [%steps, %begin], [%steps, %share], [%following, %together], [%following, %alone]
+  %kernel = load ptr, ptr %step
+  %last = icmp eq ptr %kernel, null
+  br i1 %last, label %exit, label %read
+read:
+  %tasks.at = getelementptr %Step, ptr %step, i64 0, i32 1
+  %count.at = getelementptr %Step, ptr %step, i64 0, i32 2
+  %tasks = load i64, ptr %tasks.at
+  %count = load i64, ptr %count.at
+  %following = getelementptr %Step, ptr %step, i64 0, i32 3, i64 %count
+  br label %bind
+bind:
+  %argument = phi i64 [0, %read], [%argument.next, %bind]
+  %number.at = getelementptr %Step, ptr %step, i64 0, i32 3, i64 %argument, i32 0
+  %offset.at = getelementptr %Step, ptr %step, i64 0, i32 3, i64 %argument, i32 1
+  %number = load i64, ptr %number.at
+  %offset = load i64, ptr %offset.at
+  %base.at = getelementptr ptr, ptr %bases, i64 %number
+  %base = load ptr, ptr %base.at
+  %address = getelementptr i8, ptr %base, i64 %offset
+  %argument.at = getelementptr ptr, ptr %arguments, i64 %argument
+  store ptr %address, ptr %argument.at
+  %argument.next = add i64 %argument, 1
+  %unbound = icmp ult i64 %argument.next, %count
+  br i1 %unbound, label %bind, label %launch
+launch:
+  %several = icmp ugt i64 %tasks, 1
+  %parallel = and i1 %pooled, %several
+  br i1 %parallel, label %together, label %alone
+together:
+  call void @lead(ptr %pool, ptr %kernel, i64 %tasks)
+  br label %next
+alone:
+  %task = phi i64 [0, %launch], [%task.next, %alone]
+  call void %kernel(ptr %arguments, i64 %task, ptr %fast)
+  %task.next = add i64 %task, 1
+  %undone = icmp ult i64 %task.next, %tasks
+  br i1 %undone, label %alone, label %next
+exit:
+  %fault = load i32, ptr %faults
+  ret i32 %fault
+}

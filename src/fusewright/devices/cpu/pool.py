@@ -1,0 +1,74 @@
+"""The native driver and its threads. They are Python threads that enter native code once and never hold the GIL."""
+
+import ctypes
+import os
+import threading
+from collections.abc import Callable
+from functools import cache
+from importlib.resources import files
+from string import Template
+
+import numpy as np
+
+from fusewright.devices.memory import aligned_bytes
+from fusewright.targets.native import Library, Processor
+
+MAX_ARGUMENTS = 1024
+SPINS = 8000  # pauses before an idle thread sleeps: a few hundred microseconds, enough to bridge two runs
+_HEADER_WORDS, _SEAT_WORDS, _THREADS_WORD, _LOCK_WORD = 48, 16, 32, 3  # as %Pool in driver.ll
+
+
+@cache
+def _library() -> Library:
+    host = Processor.host()
+    pause = {"x86_64": "call void @llvm.x86.sse2.pause()", "aarch64": "call void @llvm.aarch64.hint(i32 1)"}
+    source = Template(files(__package__).joinpath("driver.ll").read_text()).substitute(
+        pause=pause.get(host.triple.split("-")[0].replace("arm64", "aarch64"), ""),
+        spins=SPINS,
+        arguments=MAX_ARGUMENTS,
+        data_field=object.__basicsize__,  # NumPy's C API puts the data pointer right after the object's header
+    )
+    names = "PyThread_acquire_lock", "PyThread_release_lock"
+    imports = {name: ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0 for name in names}
+    return Library(host.compile(source), "run", "serve", imports=imports)
+
+
+@cache
+def driver() -> Callable[[bytes], int]:
+    return ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p)(_library().address("run"))
+
+
+class Pool:
+    """One per thread count and process. It serves one run at a time."""
+
+    def __init__(self, threads: int) -> None:
+        self.threads = threads
+        self.forget()
+        os.register_at_fork(after_in_child=self.forget)
+
+    @staticmethod
+    @cache
+    def of(threads: int) -> "Pool":
+        return Pool(threads)
+
+    def forget(self) -> None:
+        """A forked child has none of its parent's threads."""
+        self.lock, self.address = threading.Lock(), 0
+
+    def start(self) -> int:
+        state = aligned_bytes(8 * (_HEADER_WORDS + _SEAT_WORDS * self.threads)).view(np.int64)
+        state[:] = 0
+        state[_THREADS_WORD] = self.threads
+        self.address = state.ctypes.data
+        serve = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(_library().address("serve"))
+        new_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
+        take = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(
+            ("PyThread_acquire_lock", ctypes.pythonapi)
+        )
+        # The threads outlive the interpreter's shutdown, so their code and state must never be freed.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object((state, _library())))
+        for seat in range(1, self.threads):
+            state[_HEADER_WORDS + _SEAT_WORDS * seat + _LOCK_WORD] = lock = new_lock()
+            take(lock, 1)
+            threading.Thread(target=serve, args=(self.address, seat), name=f"fusewright-{seat}", daemon=True).start()
+        return self.address

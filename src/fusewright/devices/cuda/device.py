@@ -1,0 +1,146 @@
+"""An NVIDIA GPU."""
+
+import weakref
+from collections.abc import Sequence
+from functools import cache, cached_property, lru_cache
+from typing import Any
+
+import numpy as np
+
+from fusewright.devices import dlpack
+from fusewright.devices.base import Device, DeviceArray, Executor, strides_of
+from fusewright.devices.cuda.driver import LEGACY_STREAM, Context, check, cu, stream_handle
+from fusewright.devices.cuda.memory import Block
+from fusewright.devices.memory import as_bytes
+from fusewright.dtypes import Array
+from fusewright.errors import DeviceError, InputError
+from fusewright.kernel.ir import Kernel
+from fusewright.kernel.memory import BUFFER_ALIGNMENT
+from fusewright.targets.c import print_kernel
+from fusewright.targets.cuda import CUDA, compile_source, compiler_version, describe
+
+POOL_BYTES = 1 << 30  # of freed arrays, kept for the next run instead of being given back to the driver
+
+_strides_of = lru_cache(maxsize=1024)(strides_of)
+
+
+class Function:
+    """A kernel, whose module is unloaded with it."""
+
+    def __init__(self, context: Context, code: bytes, name: str, fast_bytes: int) -> None:
+        with context:
+            module = check(cu.cuModuleLoadData(code))
+            self.handle = check(cu.cuModuleGetFunction(module, name.encode()))
+            limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            check(cu.cuFuncSetAttribute(self.handle, limit, fast_bytes))
+        weakref.finalize(self, _unload, context, module).atexit = False
+
+
+def _unload(context: Context, module: Any) -> None:
+    with context:
+        cu.cuCtxSynchronize()
+        cu.cuModuleUnload(module)
+
+
+class CudaDevice(Device):
+    is_gpu, alignment, compiles_in_parallel = True, BUFFER_ALIGNMENT, True
+    prelude = CUDA.prelude
+
+    def __init__(self, number: int) -> None:
+        self.number, self.handle = number, check(cu.cuDeviceGet(number))
+        self.name = f"cuda:{number}" if number else "cuda"
+        self.capability = 10 * self.attribute("COMPUTE_CAPABILITY_MAJOR") + self.attribute("COMPUTE_CAPABILITY_MINOR")
+        title = check(cu.cuDeviceGetName(256, self.handle)).split(b"\0")[0].decode()
+        self.description = f"{title}, sm_{self.capability}"
+        self.fingerprint = f"sm_{self.capability} {compiler_version()} driver {check(cu.cuDriverGetVersion())}"
+        units, shared = self.attribute("MULTIPROCESSOR_COUNT"), self.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+        self.hardware = describe(self.capability, units, shared)
+
+    @staticmethod
+    @cache
+    def open(number: int) -> "CudaDevice":
+        try:
+            check(cu.cuInit(0))
+            count = check(cu.cuDeviceGetCount())
+        except (RuntimeError, DeviceError) as error:
+            reason = str(error).partition("\n")[0]
+            raise DeviceError(f"CUDA cannot start ({reason}); it needs an NVIDIA GPU and driver 580 or later") from None
+        if number >= count:
+            raise DeviceError(f"there is no CUDA device {number}: {count} found")
+        return CudaDevice(number)
+
+    def attribute(self, name: str) -> int:
+        return int(check(cu.cuDeviceGetAttribute(cu.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"], self.handle)))
+
+    @cached_property
+    def context(self) -> Context:
+        return Context(self.handle)
+
+    @cached_property
+    def pool(self) -> Any:
+        properties = cu.CUmemPoolProps()
+        properties.allocType = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        properties.location.type, properties.location.id = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE, self.number
+        pool = check(cu.cuMemPoolCreate(properties))
+        threshold = cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
+        check(cu.cuMemPoolSetAttribute(pool, threshold, cu.cuuint64_t(POOL_BYTES)))
+        return pool
+
+    def print(self, kernel: Kernel) -> str:
+        return print_kernel(kernel, CUDA)
+
+    def compile(self, sources: Sequence[str]) -> bytes:
+        return compile_source("\n".join([self.prelude, *sources]), self.capability)
+
+    def load(self, code: bytes, names: Sequence[str]) -> list[Any]:
+        return [Function(self.context, code, name, self.hardware.fast_bytes) for name in names]
+
+    def allocate(self, size: int, stream: int) -> Block:
+        return Block(self.context, self.pool, size, stream)
+
+    def upload(self, array: Array) -> Block:
+        data = as_bytes(array)
+        with self.context:
+            block = self.allocate(data.size, LEGACY_STREAM)
+            check(cu.cuMemcpyHtoDAsync(block.address, data.ctypes.data, data.size, LEGACY_STREAM))
+            check(cu.cuStreamSynchronize(LEGACY_STREAM))
+        block.shared = True
+        return block
+
+    def executor(self) -> Executor:
+        from fusewright.devices.cuda.executor import CudaExecutor
+
+        return CudaExecutor(self)
+
+    def adopt(self, array: Any, stream: Any) -> DeviceArray:
+        try:
+            capsule = array.__dlpack__(stream=stream_handle(stream))
+        except (AttributeError, BufferError, RuntimeError, TypeError) as error:
+            raise InputError(f"it cannot be shared with {self.name} through DLPack: {error}") from None
+        tensor = dlpack.tensor_in(capsule)
+        if tensor.device_type not in (dlpack.CUDA, dlpack.CUDA_MANAGED) or tensor.device_id != self.number:
+            raise InputError(f"it is on another device, but the model runs on {self.name}")
+        dtype, rank, address = dlpack.element_type(tensor), tensor.rank, tensor.data + tensor.byte_offset
+        shape, size = tuple(tensor.shape[:rank]), dtype.itemsize
+        if address % size:
+            raise InputError(f"it is misaligned: its address must be a multiple of {size}")
+        steps = (
+            tuple(tensor.strides[:rank]) if tensor.strides else tuple(int(np.prod(shape[i + 1 :])) for i in range(rank))
+        )
+        base = address - address % BUFFER_ALIGNMENT
+        strides, first, end = _strides_of(shape, steps, (address - base) // size)
+        return DeviceArray(
+            shape, dtype, strides, base, (0, base + first * size, base + end * size), self, array, capsule
+        )
+
+    def download(self, array: DeviceArray, stream: Any) -> Array:
+        _, first, end = array.span
+        covered = np.empty((end - first) // array.dtype.itemsize, array.dtype)
+        with self.context:
+            check(cu.cuMemcpyDtoHAsync(covered.ctypes.data, first, covered.nbytes, stream_handle(stream)))
+            check(cu.cuStreamSynchronize(stream_handle(stream)))
+        if array.strides is None:
+            return covered.reshape(array.shape)
+        start = array.strides.offset - (first - array.memory) // array.dtype.itemsize
+        steps = [step * array.dtype.itemsize for step in array.strides.steps]
+        return np.lib.stride_tricks.as_strided(covered[start:], array.shape, steps).copy()

@@ -1,0 +1,47 @@
+"""Calling the CUDA driver."""
+
+from typing import Any
+
+from fusewright.errors import DeviceError
+
+try:
+    from cuda.bindings import driver as cu
+except ImportError:
+    raise DeviceError(
+        "CUDA needs NVIDIA's Python bindings; install them with: pip install 'fusewright[cuda]'"
+    ) from None
+
+__all__ = ["LEGACY_STREAM", "Context", "check", "cu", "stream_handle"]
+
+LEGACY_STREAM = 1  # the default stream, to the driver and to DLPack alike
+
+
+def check(result: tuple[Any, ...]) -> Any:
+    """What a driver call returned besides its status."""
+    if result[0]:
+        advice = "; use a smaller batch, or free other arrays" if result[0].name.endswith("OUT_OF_MEMORY") else ""
+        raise DeviceError(f"the CUDA driver reported {result[0].name}{advice}")
+    return result[1] if len(result) == 2 else result[1:]
+
+
+def stream_handle(stream: Any) -> int:
+    """PyTorch's and CuPy's streams, anything with `__cuda_stream__`, or a plain handle."""
+    if stream is None:
+        return LEGACY_STREAM
+    if hasattr(stream, "__cuda_stream__"):
+        return int(stream.__cuda_stream__()[1]) or LEGACY_STREAM
+    return int(getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))) or LEGACY_STREAM
+
+
+class Context:
+    """The device's primary context, which PyTorch and CuPy use too. It is current only inside `with`."""
+
+    def __init__(self, device: Any) -> None:
+        self.handle = check(cu.cuDevicePrimaryCtxRetain(device))
+
+    def __enter__(self) -> None:
+        if cu.cuCtxPushCurrent(self.handle)[0]:
+            raise DeviceError("CUDA cannot be used in a process forked after it was started; use the 'spawn' method")
+
+    def __exit__(self, *_: object) -> None:
+        cu.cuCtxPopCurrent()

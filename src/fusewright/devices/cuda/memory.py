@@ -1,0 +1,66 @@
+"""Memory on an NVIDIA GPU."""
+
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from fusewright.devices import dlpack
+from fusewright.devices.cuda.driver import LEGACY_STREAM, Context, check, cu
+from fusewright.dtypes import Array, DType
+
+
+class Block:
+    """An allocation ordered on one stream. The context must be current."""
+
+    __slots__ = ("address", "context", "shared", "size", "stream")
+
+    def __init__(self, context: Context, pool: Any, size: int, stream: int) -> None:
+        self.context, self.size, self.stream = context, size, stream
+        self.shared = False  # other streams may be using it
+        self.address = int(check(cu.cuMemAllocFromPoolAsync(size or 1, pool, stream)))
+
+    def __del__(self) -> None:
+        with suppress(Exception), self.context:  # at exit or after a fork there is nothing left to free
+            if self.shared:
+                cu.cuCtxSynchronize()
+            cu.cuMemFreeAsync(self.address, LEGACY_STREAM if self.shared else self.stream)
+
+
+class CudaArray:
+    """A result that stays on the GPU. Take it with `from_dlpack` of any array library, or copy it with `numpy()`."""
+
+    __slots__ = ("_block", "_device", "_stream", "dtype", "shape")
+
+    def __init__(self, block: Block, shape: tuple[int, ...], dtype: DType, device: int, stream: Any = None) -> None:
+        self._block, self.shape, self.dtype, self._device = block, shape, dtype, device
+        self._stream = stream  # must outlive the block
+
+    def __repr__(self) -> str:
+        return f"CudaArray({self.dtype}{list(self.shape)} on cuda:{self._device})"
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return dlpack.CUDA, self._device
+
+    def __dlpack__(
+        self, *, stream: int | None = None, max_version: Any = None, dl_device: Any = None, copy: Any = None
+    ) -> Any:
+        if copy or (dl_device is not None and tuple(dl_device) != self.__dlpack_device__()):
+            raise BufferError("a CudaArray is only shared, on its own device; use numpy() for a copy on the host")
+        block, consumer = self._block, stream or LEGACY_STREAM
+        if consumer != block.stream:
+            block.shared = True
+        if consumer not in (block.stream, -1):
+            with block.context:
+                written = check(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+                check(cu.cuEventRecord(written, block.stream))
+                check(cu.cuStreamWaitEvent(consumer, written, 0))
+                check(cu.cuEventDestroy(written))
+        return dlpack.capsule_for(block.address, self.shape, self.dtype, self.__dlpack_device__(), self)
+
+    def numpy(self) -> Array:
+        array, block = np.empty(self.shape, self.dtype), self._block
+        with block.context:
+            check(cu.cuMemcpyDtoHAsync(array.ctypes.data, block.address, array.nbytes, block.stream))
+            check(cu.cuStreamSynchronize(block.stream))
+        return array

@@ -1,0 +1,161 @@
+"""Linking groups that work on the same rows into one kernel.
+
+Each work-group takes a block of rows through every stage, and what passes between stages stays in fast memory.
+Attention is the chain contraction, row reductions, contraction; nothing here knows it by name.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+from fusewright.dtypes import is_float
+from fusewright.fusion.group import Group, operand_points
+from fusewright.graph import Stage, Value
+from fusewright.graph import primitives as p
+from fusewright.hardware import Hardware
+from fusewright.index import Point, Shape, axes_of, bounds, counter, example, flatten, variables, volume
+
+MAX_STAGES = 4
+
+
+@dataclass(frozen=True)
+class Chain:
+    stages: tuple[Group, ...]
+    stored: tuple[Value, ...]  # what other kernels, or the caller, need
+
+    @property
+    def passed(self) -> dict[Value, Group]:
+        """Values that a later stage reads, each with the stage that computes it."""
+        return {x: stage for stage in self.stages for x in stage.stored if any(x in s.inputs for s in self.stages)}
+
+
+def row_axes(group: Group) -> int | None:
+    """How many leading axes of the domain are rows that can be computed apart from one another."""
+    match group.kind:
+        case p.Contract(batch, rows, _) if is_float(group.anchors[0].dtype):
+            return batch + rows
+        case p.Reduce(_, axes) if axes == tuple(range(axes[0], len(group.domain))):
+            return axes[0]
+    return None
+
+
+def split_axes(value: Value, group: Group) -> int | None:
+    """How many leading axes of a member tell its row, if the others tell only its column."""
+    rank, place = row_axes(group) or 0, group.places[value]
+    rows = axes_of(group.domain)[:rank]
+    for count in range(value.rank + 1):
+        same_row = flatten(place.point[:count], value.shape[:count]) == flatten(rows, group.domain[:rank])
+        if same_row and not place.valid and variables(*place.point[count:]).isdisjoint(_counters(rows)):
+            return count
+    return None
+
+
+def _counters(point: Point) -> set[object]:
+    return {var for var in variables(*point) if var.name.startswith("#")}
+
+
+def link(groups: Sequence[Group], outputs: Sequence[Value], hardware: Hardware, fuse: bool = True) -> list[Chain]:
+    """Chains in the order they run. A chain runs where its last stage did."""
+    readers: dict[Value, list[Group]] = defaultdict(list)
+    for group in groups:
+        for value in group.inputs:
+            readers[value].append(group)
+    following: dict[Group, Group] = {}
+    for group in groups if fuse else ():
+        first = min((r for value in group.stored for r in readers[value]), key=lambda r: r.key, default=None)
+        if first and first not in following.values() and _same_rows(group, first):
+            following[group] = first
+
+    chains: dict[Group, tuple[Group, ...]] = {}
+    taken: set[Group] = set()
+    for group in groups:
+        if group in taken:
+            continue
+        run = [group]
+        while run[-1] in following and len(run) < MAX_STAGES:
+            run.append(following[run[-1]])
+        options = [tuple(run[:length]) for length in range(2, len(run) + 1)]
+        legal = [stages for stages in options if _closed(stages, readers) and _fits(stages, hardware)]
+        best = max([(group,), *legal], key=lambda stages: _saving(stages, hardware))
+        chains[best[-1]] = best
+        taken.update(best)
+
+    def stored(stages: tuple[Group, ...]) -> tuple[Value, ...]:
+        values = (value for stage in stages for value in stage.stored)
+        return tuple(x for x in values if x in outputs or any(reader not in stages for reader in readers[x]))
+
+    return [Chain(chains[group], stored(chains[group])) for group in groups if group in chains]
+
+
+def _same_rows(producer: Group, consumer: Group) -> bool:
+    """Whether each row of the consumer reads only that row of the producer."""
+    rank = row_axes(producer)
+    if rank is None or rank != row_axes(consumer) or producer.domain[:rank] != consumer.domain[:rank]:
+        return False
+    pending: list[tuple[Value, Point | None]] = []
+    for member, place in consumer.places.items():
+        if isinstance(member.op, p.Contract):
+            lhs, rhs = member.operands
+            depths = (counter(f"depth{axis}", extent) for axis, extent in enumerate(lhs.shape[rank:]))
+            pending += [(lhs, (*place.point[:rank], *depths)), (rhs, None)]
+        else:
+            pending += operand_points(member, axes_of(consumer.domain) if member in consumer.anchors else place.point)
+    seen = set()
+    while pending:
+        read = value, point = pending.pop()
+        if value in consumer.inputs and value in producer.places:
+            count = split_axes(value, producer)
+            if count is None or point is None or point[:count] != producer.places[value].point[:count]:
+                return False
+        elif value in consumer.inlined and value not in consumer.inputs and read not in seen:
+            seen.add(read)
+            pending += operand_points(value, point)
+    return True
+
+
+def _closed(stages: tuple[Group, ...], readers: dict[Value, list[Group]]) -> bool:
+    """Whether everything a stage stores is read either row by row inside the chain, or after it."""
+    batches = {stage.kind.batch for stage in stages if isinstance(stage.kind, p.Contract)}
+    return len(batches) == 1 and all(
+        _same_rows(stage, reader) if reader in stages else reader.key > stages[-1].key
+        for stage in stages
+        for value in stage.stored
+        for reader in readers[value]
+    )
+
+
+def least_rows(stages: Sequence[Group], hardware: Hardware) -> int:
+    """The fewest rows that a block can usefully have."""
+    return 16 if hardware.matrix_types else 2 if hardware.threaded else 6
+
+
+def _fits(stages: tuple[Group, ...], hardware: Hardware) -> bool:
+    passed = Chain(stages, ()).passed
+    row_bytes = sum((bounds(volume(x.shape[split_axes(x, g) :]))[1] + 16) * 4 for x, g in passed.items())
+    arguments = sum(len(stage.inputs) + len(stage.stored) for stage in stages)
+    room = hardware.fast_bytes * (0.8 if hardware.threaded else 2)
+    return row_bytes * least_rows(stages, hardware) <= room and arguments < hardware.max_arguments
+
+
+def _size(shape: Shape) -> int:
+    return example(volume(shape))
+
+
+def _saving(stages: tuple[Group, ...], hardware: Hardware) -> float:
+    """Seconds gained: launches and trips through memory, less what is lost when only blocks of rows run in parallel
+    and each of them reads all the weights."""
+    if len(stages) == 1:
+        return 0
+    rank = row_axes(stages[0]) or 0
+    blocks = -(-_size(stages[0].domain[:rank]) // least_rows(stages, hardware))
+    gain = sum(2 * _size(x.shape) * x.dtype.itemsize for x in Chain(stages, ()).passed) / hardware.bandwidth
+    gain += hardware.launch_seconds * len(list(pairwise(stages)))
+    for stage in stages:
+        if isinstance(stage.kind, p.Contract):
+            rhs = stage.anchors[0].operands[1]
+            weights = _size(rhs.shape[stage.kind.batch :]) * rhs.dtype.itemsize
+            if rhs.stage is Stage.CONSTANT or not stage.kind.batch:
+                rereading = weights * max(blocks, hardware.units) / hardware.bandwidth
+                gain -= rereading / (2 if hardware.threaded else 1)
+    return gain

@@ -1,0 +1,52 @@
+"""A group: values that one pass over one domain computes."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from fusewright.graph import Stage, Value
+from fusewright.graph import primitives as p
+from fusewright.index import Mask, Point, Shape, at, volume
+
+LIGHT = (p.Elementwise, p.View, p.Concat, p.Gather, p.Iota, p.Copy)  # any element can be computed on its own
+
+
+@dataclass(frozen=True)
+class Place:
+    """Which element of a value belongs to a point of the domain, over `axes_of(domain)`."""
+
+    point: Point
+    valid: Mask = ()
+
+
+@dataclass(eq=False)
+class Group:
+    """Its schedule computes the `anchors`. Producers are inlined into their loads, and consumers into their stores."""
+
+    key: tuple[int, int]  # groups run in this order
+    domain: Shape
+    reason: str  # why it is not part of an earlier group
+    anchors: list[Value] = field(default_factory=list)
+    places: dict[Value, Place] = field(default_factory=dict)  # the members: each element is computed exactly once
+    inlined: dict[Value, None] = field(default_factory=dict)  # computed wherever they are read
+    inputs: dict[Value, None] = field(default_factory=dict)  # read from memory
+    stored: list[Value] = field(default_factory=list)  # the members that others need
+
+    @property
+    def kind(self) -> p.Primitive | None:
+        return self.anchors[0].op if self.anchors else None
+
+
+def is_folded(value: Value) -> bool:
+    """Whether a value is computed ahead of time. A broadcast is not: it would only take more room."""
+    if value.stage is not Stage.CONSTANT or isinstance(value.op, p.Iota):
+        return False
+    return not isinstance(value.op, p.View) or volume(value.shape) <= volume(value.operands[0].shape)  # type: ignore[operator]
+
+
+def operand_points(value: Value, point: Point | None) -> Iterator[tuple[Value, Point | None]]:
+    """Where a light value reads each operand; None where that depends on data."""
+    for position, operand in enumerate(value.operands):
+        if point is None or isinstance(value.op, p.Concat) or (isinstance(value.op, p.Gather) and position == 0):
+            yield operand, None
+        else:
+            yield operand, at(value.op.source, point) if isinstance(value.op, p.View) else point

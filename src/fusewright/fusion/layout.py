@@ -1,0 +1,59 @@
+"""In what order each value's axes lie in memory.
+
+A value inherits the order of what it is computed from. A convolution's result is channels-last, so everything after
+it is too, whatever order the file lists the axes in, and the transposes between them cost nothing.
+"""
+
+from collections.abc import Iterable
+
+from fusewright.graph import Stage, Value
+from fusewright.graph import primitives as p
+from fusewright.index import Index, Point, Strides, flatten, variables
+from fusewright.index.expr import recombine
+
+Order = tuple[int, ...]  # axes, outermost first
+
+_NO_PREFERENCE, _GIVEN, _COMPUTED = range(3)
+
+
+class Layouts:
+    def __init__(self, values: Iterable[Value] = ()) -> None:
+        self._orders: dict[Value, tuple[int, Order]] = {}
+        for value in values:
+            self.order(value)
+
+    def order(self, value: Value) -> Order:
+        return self._entry(value)[1]
+
+    def innermost(self, value: Value) -> int | None:
+        return next((axis for axis in reversed(self.order(value)) if value.shape[axis] != 1), None)
+
+    def address(self, value: Value, point: Point) -> Index:
+        if isinstance(value.op, p.Input | p.Copy) and (strides := value.op.strides):
+            return recombine(strides.offset + sum(step * i for step, i in zip(strides.steps, point)))
+        order = self.order(value)
+        return flatten([point[axis] for axis in order], [value.shape[axis] for axis in order])
+
+    def _entry(self, value: Value) -> tuple[int, Order]:
+        if value not in self._orders:
+            self._orders[value] = self._choose(value)
+        return self._orders[value]
+
+    def _choose(self, value: Value) -> tuple[int, Order]:
+        row_major = tuple(range(value.rank))
+        if value.stage is not Stage.RUN:
+            return _NO_PREFERENCE, row_major
+        match value.op:
+            case p.Input(strides=Strides(steps=steps)):
+                return _GIVEN, tuple(sorted(row_major, key=lambda axis: -abs(steps[axis])))
+            case p.Input():
+                return _GIVEN, row_major
+            case p.Elementwise() | p.Concat() | p.Reduce():
+                return max(map(self._entry, value.operands), key=lambda entry: entry[0])
+            case p.View(source) | p.Gather(source):
+                strength, order = self._entry(value.operands[0])
+                depth = {var.name: rank for rank, axis in enumerate(order) for var in variables(source[axis] or 0)}
+                repeats = any(extent != 1 and f"#{axis}" not in depth for axis, extent in enumerate(value.shape))
+                inherited = tuple(sorted(row_major, key=lambda axis: depth.get(f"#{axis}", -1)))
+                return (_NO_PREFERENCE, row_major) if repeats else (strength, inherited)
+        return _COMPUTED, row_major

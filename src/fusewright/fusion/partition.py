@@ -1,0 +1,218 @@
+"""Cutting a graph into groups.
+
+Values are visited in order. A heavy one anchors a new group, unless it reduces the same rows as an earlier one. A light
+one joins the latest group it depends on if each element needs only what that group has at hand at that moment.
+Otherwise it floats: whoever reads it computes it, until that would cost more than a kernel of its own.
+"""
+
+from collections.abc import Iterable, Sequence
+
+from fusewright.functions import TRANSCENDENTALS
+from fusewright.fusion.group import LIGHT, Group, Place, is_folded, operand_points
+from fusewright.graph import Value, topological, users_of
+from fusewright.graph import primitives as p
+from fusewright.hardware import Hardware
+from fusewright.index import Point, Shape, at, axes_of, example, inside, volume
+
+MAX_DEPTH = 100  # of the expression that one element is; kernels are written by recursion over it
+MAX_MEMBERS = 400
+MAX_FLOATING_WORK = 120
+COLUMNS_PER_READ = 64  # a contraction reads its left side again for about this many columns
+
+
+def partition(outputs: Sequence[Value], hardware: Hardware, fuse: bool = True) -> list[Group]:
+    """Groups in the order they run. Each output must be a `Copy` of its own."""
+    values = topological(outputs, lambda value: value in outputs or not is_folded(value))
+    users = users_of(values)
+    state = _Partition(hardware, fuse)
+    for value in values:
+        if value in outputs or not (is_folded(value) or isinstance(value.op, p.Input)):
+            ends_operator = any(user.origin != value.origin and user not in outputs for user in users[value])
+            state.visit(value, isinstance(value.op, p.Copy) or (ends_operator and not fuse))
+    needed = set(outputs).union(*(group.inputs for group in state.groups))
+    for group in state.groups:
+        group.stored = [member for member in group.places if member in needed]
+    return sorted((group for group in state.groups if group.stored), key=lambda group: group.key)
+
+
+def _size(shape: Shape) -> int:
+    return example(volume(shape))
+
+
+def _own_work(value: Value) -> int:
+    """Roughly, instructions per element."""
+    match value.op:
+        case p.Elementwise(fn):
+            return 12 if fn in TRANSCENDENTALS else 1
+        case p.View():
+            return 0
+    return 2 * len(value.operands)
+
+
+class _Partition:
+    def __init__(self, hardware: Hardware, fuse: bool) -> None:
+        self.hardware, self.fuse = hardware, fuse
+        self.groups: list[Group] = []
+        self.home: dict[Value, Group] = {}
+        self.work: dict[Value, int] = {}  # of the floating values
+        self.depth: dict[Value, int] = {}
+
+    def visit(self, value: Value, must_store: bool) -> None:
+        if not isinstance(value.op, LIGHT):
+            self.visit_heavy(value)
+            return
+        if isinstance(value.op, p.View) and not must_store:
+            self.limit_rereading(value.operands[0], _size(value.shape))
+        elif self.join(value, self.latest(value)):
+            return
+        operands = dict.fromkeys(value.operands)
+        self.work[value] = _own_work(value) + sum(self.work.get(operand, 0) for operand in operands)
+        self.depth[value] = 1 + max((self.depth[x] for x in operands if x in self.work), default=0)
+        if must_store:
+            if not (self.groups and self.fuse and self.join_sibling(value)):
+                self.store_apart(value, "its result has to be in memory")
+        elif self.work[value] > MAX_FLOATING_WORK or self.depth[value] > MAX_DEPTH // 3:
+            self.store_apart(value, "it is too much work to repeat in its readers")
+        elif len(self.frontier(value.operands)[0]) > self.hardware.max_arguments // 4:
+            self.store_apart(value, "it reads too many tensors to be part of another kernel")
+
+    def visit_heavy(self, value: Value) -> None:
+        domain = value.shape
+        place, reason = Place(axes_of(domain)), "it needs many elements of its operands at once"
+        if isinstance(value.op, p.Contract):
+            columns = _size(value.shape[value.op.batch + value.op.rows :])
+            self.limit_rereading(value.operands[0], _size(value.operands[0].shape) * -(-columns // COLUMNS_PER_READ))
+        elif isinstance(value.op, p.Reduce):
+            domain = value.operands[0].shape
+            place = Place(tuple(0 if axis in value.op.axes else i for axis, i in enumerate(axes_of(domain))))
+            latest = self.latest(value)
+            for group in (latest, *self.groups[-1:]):
+                same_rows = group and group.domain == domain and _reduces(group, value.op.axes)
+                if group and same_rows and self.fits(value, axes_of(domain), group):
+                    self.admit(value, place, group)
+                    return
+            reason = "it reduces other rows than the kernel before it"
+        self.admit(value, place, self.new_group(domain, reason, len(self.groups)))
+
+    # Floating values
+
+    def frontier(self, roots: Iterable[Value]) -> tuple[list[Value], list[Value]]:
+        """What computing `roots` takes: the values found in memory or in a group, and the floating ones between."""
+        values = topological(roots, self.work.__contains__)
+        return [x for x in values if x not in self.work], [x for x in values if x in self.work]
+
+    def latest(self, value: Value) -> Group | None:
+        homes = (self.home[x] for x in self.frontier(value.operands)[0] if x in self.home)
+        return max(homes, key=lambda group: group.key, default=None)
+
+    def limit_rereading(self, value: Value, reads: int) -> None:
+        """Give a floating value a kernel if computing it for each of `reads` costs more than that kernel would."""
+        while value in self.work and isinstance(value.op, p.View):
+            value = value.operands[0]
+        size, hardware = _size(value.shape), self.hardware
+        repeated = self.work.get(value, 0) * (reads - size) * 4 / hardware.flops
+        if repeated > hardware.launch_seconds + 2 * size * value.dtype.itemsize / hardware.bandwidth:
+            self.store_apart(value, "its readers would each compute it again")
+
+    def store_apart(self, value: Value, reason: str) -> None:
+        """The group goes as early as it can, so that it keeps no later value from joining the groups in between."""
+        latest = self.latest(value)
+        group = self.new_group(value.shape, reason, latest.key[0] if latest else -1)
+        self.admit(value, Place(axes_of(value.shape)), group)
+
+    # Joining
+
+    def new_group(self, domain: Shape, reason: str, position: int) -> Group:
+        self.groups.append(Group((position, len(self.groups)), domain, reason))
+        return self.groups[-1]
+
+    def join(self, value: Value, group: Group | None) -> bool:
+        if group is None or not isinstance(group.kind, p.Contract | p.Reduce | p.Transform | None):
+            return False
+        match value.op:
+            case p.View():
+                places = [self.place_in(value, group)]
+            case p.Concat() | p.Gather() | p.Iota():
+                places = [
+                    self.place_in(operand, group) for operand in value.operands[1:] if value.shape == operand.shape
+                ]
+            case _:
+                places = [self.place_in(operand, group) for operand in value.operands]
+        if value.shape == group.domain:
+            places.append(Place(axes_of(group.domain)))
+        place = next((place for place in places if place and self.fits(value, place.point, group)), None)
+        if place:
+            self.admit(value, place, group)
+        return place is not None
+
+    def join_sibling(self, value: Value) -> bool:
+        """Results of one shape share a kernel even when neither is computed from the other."""
+        last = max(self.groups, key=lambda group: group.key)
+        shared = not last.inputs.keys().isdisjoint(self.frontier(value.operands)[0])
+        return (
+            shared and not isinstance(last.kind, p.Contract) and value.shape == last.domain and self.join(value, last)
+        )
+
+    def place_in(self, value: Value, group: Group) -> Place | None:
+        """Follow views from a member of the group to `value`, if each has an inverse and keeps most elements."""
+        if value in group.places:
+            return group.places[value]
+        if not isinstance(value.op, p.View) or value.op.inverse is None or value in self.home:
+            return None
+        source = value.operands[0]
+        place = self.place_in(source, group) if 2 * _size(value.shape) > _size(source.shape) else None
+        if place is None:
+            return None
+        point = at(value.op.inverse, place.point)
+        crops = volume(value.shape) != volume(source.shape) and not isinstance(value.op, p.Reshape)
+        return Place(point, place.valid + inside(point, value.shape) if crops else place.valid)
+
+    def fits(self, value: Value, point: Point, group: Group) -> bool:
+        """Whether computing `value` at `point` reads the group's members at their own places, and nothing later."""
+        found = self.frontier(value.operands)[0]
+        if any(self.home[x].key > group.key for x in found if x in self.home):
+            return False
+        if not self.fuse and value.origin not in {member.origin for member in group.places}:
+            return False
+        arguments = len(group.inputs.keys() | found) + len(group.places) // 8
+        if len(group.places) >= MAX_MEMBERS or arguments > self.hardware.max_arguments // 2:
+            return False
+        if self.depth_in(value, group) > MAX_DEPTH:
+            return False
+        pending, seen = list(operand_points(value, point)), set()
+        while pending:
+            read = operand, where = pending.pop()
+            if operand in group.places and where != group.places[operand].point:
+                return False
+            if operand in self.work and read not in seen:
+                seen.add(read)
+                pending += operand_points(operand, where)
+        return True
+
+    def depth_in(self, value: Value, group: Group) -> int:
+        found, floating = self.frontier(value.operands)
+        members = (self.depth[x] for x in found if x in group.places and x not in group.anchors)
+        return 1 + max(members, default=0) + max((self.depth[x] for x in floating), default=0)
+
+    def admit(self, value: Value, place: Place, group: Group) -> None:
+        if isinstance(value.op, p.Reduce | p.Elementwise | p.Copy):
+            # Costly producers become members too: a later reader then finds them stored, or at hand.
+            for operand in value.operands:
+                costly = self.work.get(operand, 0) > 3 and isinstance(operand.op, p.Elementwise)
+                if costly and operand.shape == group.domain and not isinstance(group.kind, p.Contract | p.Transform):
+                    whole = Place(axes_of(group.domain))
+                    if isinstance(value.op, p.Reduce) or place == whole:
+                        self.admit(operand, whole, group)
+        found, floating = self.frontier(value.operands)
+        self.depth[value] = self.depth_in(value, group)
+        group.inputs |= dict.fromkeys(x for x in found if x not in group.places)
+        group.inlined |= dict.fromkeys(floating)
+        group.places[value] = place
+        if not isinstance(value.op, LIGHT):
+            group.anchors.append(value)
+        self.home[value] = group
+        self.work.pop(value, None)
+
+
+def _reduces(group: Group, axes: tuple[int, ...]) -> bool:
+    return group.kind is None or (isinstance(group.kind, p.Reduce) and group.kind.axes == axes)

@@ -1,0 +1,38 @@
+"""What a device has. Schedules decide from this alone, never from what the device is called."""
+
+from dataclasses import dataclass
+
+from fusewright.dtypes import DType
+
+
+@dataclass(frozen=True)
+class Hardware:
+    units: int  # cores or multiprocessors that run work-groups side by side
+    vector_bytes: int  # the widest load, and on a CPU the width of a register
+    registers: int  # vector registers that a thread may fill
+    fast_bytes: int  # memory close to a unit: shared memory, or the cache that a core has to itself
+
+    # Rough rates for the cost model. Only their ratios matter.
+    flops: float
+    bandwidth: float
+    launch_seconds: float
+
+    group_size: int = 1  # most threads in a work-group; 1 on a CPU, where a group is a task for one core
+    shares_memory: bool = False  # a group's threads exchange data quickly; not so where local memory is emulated
+    warp: int = 1  # threads that can shuffle values among themselves
+    matrix_types: tuple[DType, ...] = ()  # operand types of the 16x8x16 matrix instruction
+    dots: frozenset[tuple[DType, DType]] = frozenset()  # integer types whose 32-bit words one instruction multiplies
+    warp_instructions: bool = False  # without them, shuffles and matrix steps are spelled out in shared memory
+    overlaps_launches: bool = False  # a kernel can start, and fetch its weights, before the previous one ends
+    math_library: bool = False  # has fast exp and log of its own
+    converts_half: bool = True  # has instructions between float16 and float32
+    float64: bool = True
+    max_arguments: int = 120
+
+    @property
+    def threaded(self) -> bool:
+        """Whether a group is many threads, as on a GPU, rather than one thread with wide vectors."""
+        return self.group_size > 1
+
+    def lanes(self, dtype: DType) -> int:
+        return max(1, self.vector_bytes // dtype.itemsize)

@@ -1,0 +1,119 @@
+"""Instructions, buffers and kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any
+
+from fusewright.dtypes import DType
+from fusewright.functions import Fn
+from fusewright.index import Index
+
+
+class Op(Enum):
+    """Instructions besides the scalar functions of `Fn`, which apply lane by lane and mean what the machine makes of
+    them: `kernel.math` builds the defined behaviour on top."""
+
+    CONST = auto()  # detail: the number in every lane
+    SIZE = auto()  # detail: the name of a symbolic size, passed as an argument
+    GROUP = auto()  # this work-group's number
+    THREAD = auto()  # this thread's number within its group
+    SPLAT = auto()
+    JOIN = auto()  # the lanes of all arguments, in order
+    SLICE = auto()  # detail: the first lane
+
+    LOAD = auto()  # (base, [predicate]); detail: an Address. Gives 0 where the predicate is false
+    STORE = auto()  # (base, value, [predicate]); detail: an Address
+    PREFETCH = auto()  # (base); detail: an Address, which may lie outside its buffer
+
+    VARIABLE = auto()  # (initial value)
+    READ = auto()  # (variable)
+    ASSIGN = auto()  # (variable, value)
+    LOOP = auto()  # (count), with a body; its value counts from 0; detail: a typical count
+    WHEN = auto()  # (condition), with a body
+    BARRIER = auto()
+
+    WAIT = auto()  # its body runs once the previous kernel's stores are visible
+    RELEASE = auto()  # the next kernel may start
+    SHUFFLE = auto()  # (value); detail: bits to flip in the thread's number
+    MMA = auto()  # (a, b, sums); detail: the operand type
+
+
+EFFECTS = frozenset({Op.STORE, Op.PREFETCH, Op.ASSIGN, Op.BARRIER, Op.WAIT, Op.RELEASE})
+_COSTS: dict[Op | Fn, float] = {Op.CONST: 0, Op.READ: 0, Op.ASSIGN: 0, Fn.DIV: 4, Fn.REM: 5, Op.STORE: 2}
+
+
+@dataclass(eq=False)
+class Buffer:
+    """Memory that a kernel is given or, if `fast_offset` is set, a piece of its group's fast memory."""
+
+    dtype: DType
+    constant: bool = False  # no kernel writes it
+    written: bool = False
+    fast_offset: int | None = None
+
+
+@dataclass(frozen=True)
+class Address:
+    """Element `base + offset` of a buffer, known to be a multiple of `alignment` elements."""
+
+    buffer: Buffer
+    offset: int
+    alignment: int
+    early: bool = False  # a load that is meant to be under way before the kernel waits
+
+
+@dataclass(eq=False, slots=True)
+class Reg:
+    """An instruction and the value it gives."""
+
+    op: Op | Fn
+    args: tuple[Reg, ...]
+    dtype: DType
+    lanes: int
+    detail: Any
+    scope: Scope
+    body: Scope | None = None
+
+
+@dataclass(eq=False)
+class Scope:
+    depth: int
+    code: list[Reg] = field(default_factory=list)
+    numbered: dict[Any, Reg] = field(default_factory=dict)  # what was already computed here
+
+    def walk(self) -> Iterator[Reg]:
+        for reg in self.code:
+            yield reg
+            if reg.body:
+                yield from reg.body.walk()
+
+    def cost(self) -> float:
+        """About how many instructions one run through this scope takes."""
+        return sum(reg.body.cost() * (reg.detail or 1) if reg.body else _COSTS.get(reg.op, 1) for reg in self.code)
+
+    def prune(self, live: set[Reg]) -> None:
+        """Drop instructions that no effect depends on."""
+        kept = []
+        for reg in reversed(self.code):
+            if reg.body:
+                reg.body.prune(live)
+            if reg in live or reg.op in EFFECTS or (reg.body and reg.body.code):
+                live.update(reg.args)
+                kept.append(reg)
+        self.code = kept[::-1]
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """Its arguments are `buffers`, then `sizes`. It runs as `groups` work-groups of `threads` threads."""
+
+    name: str
+    buffers: tuple[Buffer, ...]
+    sizes: tuple[str, ...]
+    body: Scope
+    groups: Index
+    threads: int
+    fast_bytes: int

@@ -1,0 +1,36 @@
+"""Rows too few and too long to fill the device are reduced in pieces, and the pieces' results once more."""
+
+from collections.abc import Sequence
+
+from fusewright.dtypes import arithmetic
+from fusewright.functions import identity
+from fusewright.fusion.goal import Goal
+from fusewright.graph import Stage, Value, cast, rewrite
+from fusewright.graph import primitives as p
+from fusewright.graph.views import pad, permute, reshape
+from fusewright.index import ceil_div, example, volume
+from fusewright.operators.reductions import reduce
+
+
+def split_long_rows(outputs: Sequence[Value], goal: Goal) -> Sequence[Value]:
+    hardware = goal.hardware
+
+    def rule(value: Value) -> Value | None:
+        if not isinstance(value.op, p.Reduce) or value.stage is not Stage.RUN or not goal.fuse:
+            return None
+        x, fn, axes = value.operands[0], value.op.fn, value.op.axes
+        before, after = range(axes[0]), [axis for axis in range(axes[0], x.rank) if axis not in axes]
+        length, trailing = volume(x.shape[axis] for axis in axes), example(volume(x.shape[axis] for axis in after))
+        rows = example(volume(x.shape[axis] for axis in before)) * -(-trailing // 32)
+        alone = example(length) * min(trailing, 32) * 4 * hardware.units / hardware.bandwidth
+        if not 0 < 2 * rows <= hardware.units or alone < (24 if hardware.threaded else 200) * hardware.launch_seconds:
+            return None
+        pieces = 4 * hardware.units // rows
+        piece = ceil_div(length, pieces * 64) * 64
+        outer, inner = x.shape[: axes[0]], [x.shape[axis] for axis in after]
+        x = reshape(permute(cast(x, arithmetic(x.dtype)), (*before, *axes, *after)), (*outer, length, *inner))
+        widths = [(0, pieces * piece - length if axis == axes[0] else 0) for axis in range(x.rank)]
+        x = reshape(pad(x, widths, identity(fn, x.dtype)), (*outer, pieces, piece, *inner))
+        return cast(reshape(reduce(fn, reduce(fn, x, axes[0] + 1), axes[0]), value.shape), value.dtype)
+
+    return rewrite(outputs, rule)

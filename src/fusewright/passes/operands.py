@@ -1,0 +1,60 @@
+"""Copying an operand into the layout that its contraction reads fast, where that is worth a kernel."""
+
+from collections.abc import Sequence
+
+from fusewright.fusion.goal import Goal
+from fusewright.fusion.layout import Layouts
+from fusewright.graph import Stage, Value, rewrite, topological
+from fusewright.graph import primitives as p
+from fusewright.graph.views import copy, pad, permute, windows
+from fusewright.index import Expr, example, volume
+from fusewright.operators.linear import contract
+
+SCATTERED_READ = 60  # what fetching one element on its own costs, in floating-point operations at the peak rate
+
+
+def arrange_operands(outputs: Sequence[Value], goal: Goal) -> Sequence[Value]:
+    layouts, hardware = Layouts(topological(outputs)), goal.hardware
+
+    def pays(reads: int) -> bool:
+        return reads * SCATTERED_READ / hardware.flops > (0.05 if hardware.threaded else 20) * hardware.launch_seconds
+
+    def rule(value: Value) -> Value | None:
+        layouts.order(value)
+        if not isinstance(value.op, p.Contract) or value.stage is not Stage.RUN or not goal.fuse:
+            return None
+        lhs, rhs = value.operands
+        if isinstance(lhs.op, p.Windows):
+            return _arrange_image(value, layouts, goal) if pays(example(volume(lhs.shape))) else None
+        # Matrix units want the depth contiguous, and vector units the columns.
+        rows = example(volume(lhs.shape[value.op.batch : value.op.batch + value.op.rows]))
+        across = layouts.innermost(rhs) != rhs.rank - 1 and goal.operand_type(rhs) not in hardware.matrix_types
+        if rhs.stage is Stage.RUN and across and rows > 256 and pays(example(volume(rhs.shape)) * rows // 64):
+            return Value(value.op, (lhs, copy(rhs)), value.shape, value.dtype)
+        return None
+
+    return rewrite(outputs, rule)
+
+
+def _arrange_image(value: Value, layouts: Layouts, goal: Goal) -> Value | None:
+    """An image whose channels are few or not innermost is copied with its padding, so windows need no checks."""
+    patches, filters = value.operands
+    assert isinstance(patches.op, p.Windows)
+    image, stride, dilation = patches.operands[0], patches.op.stride, patches.op.dilation
+    *taps, channels, _ = filters.shape
+    vector = 8 if goal.operand_type(image) in goal.hardware.matrix_types else 4
+    last = image.rank - 1
+    if isinstance(channels, Expr) or (layouts.innermost(image) == last and (channels % vector == 0 or channels > 32)):
+        return None
+    if not goal.hardware.threaded:
+        # A core reads these elements one at a time, so a few channels may stay in whatever order they come in.
+        order = layouts.order(image) if channels < 16 else tuple(range(image.rank))
+        image = permute(copy(permute(image, order)), sorted(range(image.rank), key=order.__getitem__))
+        return contract(windows(image, taps, stride, dilation), filters, 0, len(taps) + 1, value.dtype)
+    # Zero channels, and for the narrowest images a zero tap, make every load a whole vector.
+    paired = channels <= vector // 2 and dilation[-1] == 1 and stride[-1] % 2 == 0
+    more_channels, more_taps = -channels % (vector // 2 if paired else vector), taps[-1] % 2 if paired else 0
+    needed = (patches.shape[last - 1] - 1) * stride[-1] + (taps[-1] + more_taps - 1) * dilation[-1] + 1
+    image = copy(pad(image, [*[(0, 0)] * (last - 1), (0, needed - image.shape[-2]), (0, more_channels)]))
+    filters = pad(filters, [*[(0, 0)] * (last - 2), (0, more_taps), (0, more_channels), (0, 0)])
+    return contract(windows(image, filters.shape[:-2], stride, dilation), filters, 0, len(taps) + 1, value.dtype)

@@ -1,0 +1,27 @@
+"""The passes, in order."""
+
+from collections.abc import Callable, Sequence
+
+from fusewright.fusion.goal import Goal
+from fusewright.graph import Value
+from fusewright.passes.long_rows import split_long_rows
+from fusewright.passes.operands import arrange_operands
+from fusewright.passes.repeats import share_repeats
+from fusewright.passes.siblings import merge_siblings
+from fusewright.passes.winograd import use_winograd
+
+Pass = Callable[[Sequence[Value], Goal], Sequence[Value]]
+
+PASSES: tuple[Pass, ...] = (
+    share_repeats,
+    merge_siblings,  # after share_repeats, which makes their common operand one value
+    use_winograd,
+    arrange_operands,  # after use_winograd, whose transforms read their input only once
+    split_long_rows,
+)
+
+
+def optimize(outputs: Sequence[Value], goal: Goal) -> Sequence[Value]:
+    for rewrite in PASSES:
+        outputs = rewrite(outputs, goal)
+    return outputs

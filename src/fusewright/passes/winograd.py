@@ -1,0 +1,90 @@
+"""3x3 convolutions with fewer multiplications: F(m x m, 3 x 3) of Lavin and Gray.
+
+Each (m + 2)^2 patch and each filter is transformed; the convolution is then (m + 2)^2 independent matrix products,
+whose results are transformed back into m^2 pixels.
+"""
+
+from collections.abc import Sequence
+
+from fusewright.dtypes import F32
+from fusewright.fusion.goal import Goal
+from fusewright.graph import Stage, Value, rewrite
+from fusewright.graph import primitives as p
+from fusewright.graph.views import copy, pad, permute, reshape, section, windows
+from fusewright.hardware import Hardware
+from fusewright.index import ceil_div, example
+from fusewright.operators.linear import contract
+
+Matrix = tuple[tuple[float, ...], ...]
+
+# For each m: the transforms of patches, of filters and of results.
+TRANSFORMS: dict[int, tuple[Matrix, Matrix, Matrix]] = {
+    2: (
+        ((1, 0, -1, 0), (0, 1, 1, 0), (0, -1, 1, 0), (0, 1, 0, -1)),
+        ((1, 0, 0), (0.5, 0.5, 0.5), (0.5, -0.5, 0.5), (0, 0, 1)),
+        ((1, 1, 1, 0), (0, 1, -1, -1)),
+    ),
+    4: (
+        (
+            (4, 0, -5, 0, 1, 0), (0, -4, -4, 1, 1, 0), (0, 4, -4, -1, 1, 0),
+            (0, -2, -1, 2, 1, 0), (0, 2, -1, -2, 1, 0), (0, 4, 0, -5, 0, 1),
+        ),
+        (
+            (1 / 4, 0, 0), (-1 / 6, -1 / 6, -1 / 6), (-1 / 6, 1 / 6, -1 / 6),
+            (1 / 24, 1 / 12, 1 / 6), (1 / 24, -1 / 12, 1 / 6), (0, 0, 1),
+        ),
+        ((1, 1, 1, 1, 1, 0), (0, 1, -1, 2, -2, 0), (0, 1, 1, 4, 4, 0), (0, 1, -1, 8, -8, 1)),
+    ),
+}  # fmt: skip
+LEAST_PRODUCTS = 3e7  # below this the gain is small, and the convolution stays one kernel
+
+
+def use_winograd(outputs: Sequence[Value], goal: Goal) -> Sequence[Value]:
+    def rule(value: Value) -> Value | None:
+        if not isinstance(value.op, p.Contract) or value.dtype != F32 or value.stage is not Stage.RUN:
+            return None
+        patches, filters = value.operands
+        if not isinstance(patches.op, p.Windows) or filters.stage is not Stage.CONSTANT or filters.dtype != F32:
+            return None
+        if filters.shape[:-2] != (3, 3) or {*patches.op.stride, *patches.op.dilation} != {1}:
+            return None
+        m = _best_tile(value, goal.hardware)
+        return _convolve(patches.operands[0], filters, value, m) if m else None
+
+    # Rounding to 16 bits would ruin the transforms, and a GPU gains less than the two further launches cost.
+    return outputs if goal.precision or goal.hardware.threaded or not goal.fuse else rewrite(outputs, rule)
+
+
+def _best_tile(value: Value, hardware: Hardware) -> int:
+    """The fastest m, or 0 for the direct convolution. Larger tiles need less arithmetic but more weights."""
+    images, height, width, outputs = map(example, value.shape)
+    inputs = example(value.operands[1].shape[2])
+
+    def seconds(m: int) -> float:
+        points = (m + 2) ** 2 if m else 9
+        rows = images * -(-height // (m or 1)) * -(-width // (m or 1))
+        multiplying = 2 * points * rows * inputs * outputs / hardware.flops
+        fetching = 4 * points * inputs * outputs / hardware.bandwidth
+        transforming = bool(m) * 6 * points * rows * (inputs + outputs) / hardware.bandwidth
+        return max(multiplying, fetching) + 0.25 * min(multiplying, fetching) + transforming
+
+    if 9 * images * height * width * inputs * outputs < LEAST_PRODUCTS or min(inputs, outputs) < 16:
+        return 0
+    return min((0, *TRANSFORMS), key=seconds)
+
+
+def _transform(x: Value, matrix: Matrix, axes: tuple[int, int]) -> Value:
+    shape = [len(matrix) if axis in axes else extent for axis, extent in enumerate(x.shape)]
+    return Value(p.Transform(matrix, axes), (x,), shape, x.dtype)
+
+
+def _convolve(x: Value, filters: Value, result: Value, m: int) -> Value:
+    of_patches, of_filters, of_results = TRANSFORMS[m]
+    images, height, width, outputs = result.shape
+    down, across = ceil_div(height, m) * m, ceil_div(width, m) * m
+    patches = windows(pad(x, [(0, 0), (0, down - height), (0, across - width), (0, 0)]), (m + 2, m + 2), (m, m), (1, 1))
+    # A tile's points stay together in memory. As planes, they would all compete for the same few cache sets.
+    lhs = permute(_transform(patches, of_patches, (3, 4)), (3, 4, 0, 1, 2, 5))
+    products = copy(permute(contract(lhs, _transform(filters, of_filters, (0, 1)), 2, 1), (2, 3, 4, 0, 1, 5)))
+    tiles = permute(_transform(products, of_results, (3, 4)), (0, 1, 3, 2, 4, 5))
+    return section(section(reshape(tiles, (images, down, across, outputs)), 1, 0, height), 2, 0, width)

@@ -1,0 +1,115 @@
+"""The whole pipeline: graph, passes, fusion, schedules, source, plan."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from fusewright.devices.base import Device, Role
+from fusewright.fusion.chains import Chain, link
+from fusewright.fusion.goal import Goal
+from fusewright.fusion.layout import Layouts
+from fusewright.fusion.partition import partition
+from fusewright.graph import Value, originating, topological
+from fusewright.graph.primitives import Copy
+from fusewright.index import Strides, volume
+from fusewright.passes.pipeline import optimize
+from fusewright.runtime.cache import compiler_digest, key_of
+from fusewright.runtime.drafts import Draft, arithmetic_of, origins_of, structure_of, values_of, write
+from fusewright.runtime.plan import Plan, Step, Tensor
+from fusewright.schedules.base import Schedule
+from fusewright.schedules.choose import candidates
+from fusewright.schedules.tensors import Argument, Context, Faults, Weight
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One distinct kernel of a model, and the ways to run it, best estimate first."""
+
+    key: str
+    chain: Chain
+    schedules: Sequence[Schedule]
+
+
+Choose = Callable[[Sequence[Problem]], Sequence[Schedule]]
+
+
+def best_estimates(problems: Sequence[Problem]) -> Sequence[Schedule]:
+    return [problem.schedules[0] for problem in problems]
+
+
+def compile_graph(
+    inputs: Sequence[Value],
+    results: Mapping[str, Value],
+    device: Device,
+    goal: Goal,
+    choose: Choose = best_estimates,
+    strides: Mapping[str, Strides] | None = None,
+) -> tuple[Plan, dict[str, Weight]]:
+    outputs = {}
+    for name, value in zip(results, optimize(list(results.values()), goal)):
+        with originating(value.origin):  # even an input, a constant or a second name for a result is written out
+            outputs[name] = Value(Copy((strides or {}).get(name)), (value,), value.shape, value.dtype)
+    roots = list(outputs.values())
+    chains = link(partition(roots, goal.hardware, goal.fuse), roots, goal.hardware, goal.fuse)
+    context = Context(
+        goal.hardware, goal.precision, goal.fuse, layouts=Layouts(topological(roots)), outputs=frozenset(roots)
+    )
+
+    values = [values_of(chain) for chain in chains]
+    keys = [structure_of(chain, own, context) for chain, own in zip(chains, values)]
+    models = {key: number for number, key in reversed(list(enumerate(keys)))}
+    problems = [Problem(key, chains[number], candidates(chains[number], context)) for key, number in models.items()]
+    written = {problem.key: write(schedule, device) for problem, schedule in zip(problems, choose(problems))}
+    drafts = [written[key].moved(dict(zip(values[models[key]], own))) for key, own in zip(keys, values)]
+    return assemble(list(zip(chains, drafts)), inputs, outputs, context, device)
+
+
+def assemble(
+    kernels: Sequence[tuple[Chain, Draft]],
+    inputs: Sequence[Value],
+    outputs: Mapping[str, Value],
+    context: Context,
+    device: Device,
+) -> tuple[Plan, dict[str, Weight]]:
+    """Number the tensors that the kernels use, and gather the kernels into modules."""
+    slots: dict[Argument, tuple[Role, int]] = {Faults(): (Role.FAULTS, 0)}
+    slots |= {value: (Role.INPUT, number) for number, value in enumerate(inputs)}
+    slots |= {value: (Role.OUTPUT, number) for number, value in enumerate(outputs.values())}
+    auxiliary: list[Value] = []
+    weights: dict[str, tuple[int, Weight]] = {}
+
+    def slot(argument: Argument) -> tuple[Role, int]:
+        if argument not in slots:
+            if isinstance(argument, Weight):
+                slots[argument] = Role.WEIGHT, weights.setdefault(argument.key, (len(weights), argument))[0]
+            elif isinstance(argument, Value):
+                slots[argument] = Role.WORKSPACE, len(auxiliary)
+                auxiliary.append(argument)
+        return slots[argument]
+
+    def tensor(value: Value) -> Tensor:
+        return Tensor(value.shape, context.stored_type(value).name)
+
+    def step(chain: Chain, draft: Draft, origins: tuple[tuple[str, str], ...]) -> Step:
+        traffic = sum(
+            volume(x.shape) * context.stored_type(x).itemsize for x in draft.arguments if isinstance(x, Value)
+        )
+        traffic += sum(volume(x.value.shape) * x.dtype.itemsize for x in draft.arguments if isinstance(x, Weight))
+        launch = draft.groups, draft.threads, draft.fast_bytes, tuple(map(slot, draft.arguments)), draft.sizes
+        return Step(draft.name, *launch, origins, chain.stages[0].reason, arithmetic_of(chain), traffic)
+
+    kernels = [(chain, draft) for chain, draft in kernels if draft.groups != 0 and draft.arguments]
+    steps = tuple(step(*kernel, origins) for kernel, origins in zip(kernels, origins_of([c for c, _ in kernels])))
+    sources = {draft.name: draft.source for _, draft in kernels}
+    names, size = list(sources), device.kernels_per_module
+    batches = [names[start : start + size] for start in range(0, len(names), size)]
+    modules = {
+        key_of(compiler_digest(), device.fingerprint, [sources[name] for name in batch]): batch for batch in batches
+    }
+    tensors = (
+        tuple(map(tensor, inputs)),
+        {name: tensor(x) for name, x in outputs.items()},
+        tuple(map(tensor, auxiliary)),
+    )
+    return Plan(steps, *tensors, tuple(weights), modules, sources), {
+        key: weight for key, (_, weight) in weights.items()
+    }

@@ -1,0 +1,115 @@
+"""From a chain and its schedule to kernel source."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from fusewright.devices.base import Device
+from fusewright.dtypes import F64
+from fusewright.errors import UnsupportedError
+from fusewright.fusion.chains import Chain
+from fusewright.fusion.group import is_folded
+from fusewright.graph import Stage, Value, scalar, topological
+from fusewright.graph import primitives as p
+from fusewright.index import Index, volume
+from fusewright.runtime.cache import key_of
+from fusewright.schedules.base import Schedule
+from fusewright.schedules.tensors import Argument, Context, Faults, Weight
+
+
+@dataclass(frozen=True)
+class Draft:
+    name: str
+    source: str
+    groups: Index
+    threads: int
+    fast_bytes: int
+    arguments: tuple[Argument, ...]
+    sizes: tuple[str, ...]
+
+    def moved(self, values: dict[Value, Value]) -> "Draft":
+        """The same kernel on the values of an identical chain."""
+
+        def move(argument: Argument) -> Argument:
+            if isinstance(argument, Weight):
+                return replace(argument, value=values[argument.value])
+            return argument if isinstance(argument, Faults) else values[argument]
+
+        return replace(self, arguments=tuple(map(move, self.arguments)))
+
+
+def write(schedule: Schedule, device: Device) -> Draft:
+    k, tensors = schedule.trace()
+    kernel = k.finish(schedule.name)
+    if not device.hardware.float64 and any(reg.dtype == F64 for reg in kernel.body.walk()):
+        raise UnsupportedError(f"{device.description} has no float64; pass float32 instead")
+    source = device.print(kernel)
+    name = f"{kernel.name}_{key_of(source)[:10]}"
+    arguments = {buffer: argument for argument, buffer in tensors.buffers.items()}
+    listed = tuple(arguments[buffer] for buffer in kernel.buffers)
+    return Draft(
+        name,
+        source.replace(kernel.name, name, 1),
+        kernel.groups,
+        kernel.threads,
+        kernel.fast_bytes,
+        listed,
+        kernel.sizes,
+    )
+
+
+def values_of(chain: Chain) -> list[Value]:
+    """Everything that a chain computes or reads."""
+    computed = {value for stage in chain.stages for value in (*stage.places, *stage.inlined)}
+    return topological((value for stage in chain.stages for value in stage.places), computed.__contains__)
+
+
+def structure_of(chain: Chain, values: Sequence[Value], context: Context) -> str:
+    """Equal for chains that differ only in which tensors they work on, such as a network's repeated layers."""
+    numbers = {value: number for number, value in enumerate(values)}
+
+    def describe(value: Value) -> object:
+        roles = [(value in s.inputs, s.places.get(value), value in s.stored, value in s.inlined) for s in chain.stages]
+        computed = any(value in stage.places or value in stage.inlined for stage in chain.stages)
+        how = (
+            (value.op, [numbers[x] for x in value.operands])
+            if computed
+            else scalar(value)
+            if is_folded(value)
+            else None
+        )
+        strides = value.op.strides if isinstance(value.op, p.Input | p.Copy) else None
+        kept = context.layouts.order(value), strides, context.stored_type(value), value in chain.stored
+        return value, value.stage, value in context.outputs, roles, how, kept
+
+    return key_of([stage.domain for stage in chain.stages], list(map(describe, values)), context.precision)
+
+
+def origins_of(chains: Sequence[Chain]) -> list[tuple[tuple[str, str], ...]]:
+    """The source operators in each chain. Reading through the transposes around a convolution does not count as it."""
+    computed = [
+        [
+            x
+            for x in values_of(chain)
+            if x.stage is Stage.RUN and any(x in s.places or x in s.inlined for s in chain.stages)
+        ]
+        for chain in chains
+    ]
+    working = {x.origin for values in computed for x in values if not isinstance(x.op, p.View | p.Copy)}
+
+    def credited(values: list[Value]) -> tuple[tuple[str, str], ...]:
+        own = [x for x in values if not isinstance(x.op, p.View) or x.origin not in working]
+        return tuple(dict.fromkeys((x.origin.op, x.origin.name) for x in own if x.origin.op))
+
+    return list(map(credited, computed))
+
+
+def arithmetic_of(chain: Chain) -> Index:
+    """Floating-point operations, counting only what anchors do."""
+    total: Index = 0
+    for anchor in (anchor for stage in chain.stages for anchor in stage.anchors):
+        operand = anchor.operands[0]
+        if isinstance(anchor.op, p.Contract):
+            total += 2 * volume(operand.shape) * volume(anchor.shape[anchor.op.batch + anchor.op.rows :])
+        elif isinstance(anchor.op, p.Reduce):
+            total += 2 * volume(operand.shape)
+    return total

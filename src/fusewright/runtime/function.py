@@ -1,0 +1,152 @@
+"""A source made runnable: it compiles a variant for each kind of call, and binds a program to each exact one."""
+
+import json
+import logging
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import count
+from typing import Any
+
+from fusewright.devices.base import Argument, Device, DeviceArray, Executor, Job, Program
+from fusewright.dtypes import Array
+from fusewright.errors import InputError, ModelError
+from fusewright.fusion.goal import Goal
+from fusewright.graph import NotKnownError
+from fusewright.index import Strides, guards
+from fusewright.runtime.cache import Cache, compiler_digest, key_of
+from fusewright.runtime.compiler import compile_graph
+from fusewright.runtime.loader import Loaded, Loader
+from fusewright.runtime.options import Options
+from fusewright.runtime.plan import Plan, Sizes
+from fusewright.runtime.signature import Call, History, Signature, trace_inputs
+from fusewright.runtime.source import Source
+from fusewright.runtime.tuner import Tuner
+
+log = logging.getLogger(__name__)
+
+MAX_PROGRAMS = 256
+MAX_VARIANTS = 32
+
+
+@dataclass(frozen=True)
+class Binding:
+    plan: Plan
+    sizes: Sizes
+    job: Job
+    program: Program
+
+
+class Session:
+    """What the functions of one model share."""
+
+    def __init__(self, device: Device, options: Options) -> None:
+        self.device, self.options, self.cache = device, options, Cache()
+        self.goal = Goal(device.hardware, options.narrow_type, options.fuse)
+        self.loader = Loader(device, self.cache)
+        self.executor: Executor = device.executor()
+        self.lock = threading.RLock()
+        self.compilations = 0
+
+
+class Function:
+    def __init__(self, source: Source, session: Session) -> None:
+        self.source, self.session = source, session
+        self.names = list(source.inputs)
+        self.history = History()
+        self.variants: list[tuple[Signature, Loaded]] = []
+        self.bindings: dict[object, Binding] = {}
+        self.key = key_of(compiler_digest(), session.device.fingerprint, session.goal, source.digest)
+        entry = session.cache.get("plans", self.key)
+        self.read: list[int] = (
+            [] if entry is None else json.loads(entry.tobytes())
+        )  # inputs whose elements tracing needs
+
+    def binding(self, arrays: Sequence[Argument], out: Sequence[Strides | None] = (), stream: Any = None) -> Binding:
+        while True:
+            read = {n: self._on_host(arrays[n], stream) for n in self.read}
+            strides = [x.strides if isinstance(x, DeviceArray) else None for x in arrays]
+            key = *[x.shape for x in arrays], *strides, *out, *[x.tobytes() for x in read.values()]
+            try:
+                return self.bindings.get(key) or self._bind(
+                    key, Call.of([x.shape for x in arrays], [*strides, *out], read)
+                )
+            except NotKnownError as error:
+                self._also_read(error.inputs)
+
+    def binding_for(self, shapes: Sequence[tuple[int, ...]]) -> Binding:
+        """Without arrays, so only for a model whose sizes do not depend on its inputs' elements."""
+        key = *shapes, *[None] * len(shapes)
+        try:
+            if not self.read:
+                return self.bindings.get(key) or self._bind(key, Call.of(shapes, (), {}))
+        except NotKnownError as error:
+            self._also_read(error.inputs)
+        raise NotKnownError([self.names[n] for n in self.read])
+
+    def _on_host(self, array: Argument, stream: Any) -> Array:
+        return self.session.device.download(array, stream) if isinstance(array, DeviceArray) else array
+
+    def _also_read(self, names: Sequence[str]) -> None:
+        self.read = sorted({*self.read, *map(self.names.index, names)})
+        self.session.cache.put("plans", self.key, json.dumps(self.read).encode())
+
+    def _bind(self, key: object, call: Call) -> Binding:
+        with self.session.lock:
+            matches = ((loaded, signature.match(call)) for signature, loaded in self.variants)
+            found = next(((v, sizes) for v, sizes in matches if sizes is not None and v.plan.serves(sizes)), None)
+            loaded, sizes = found or self._new_variant(call)
+            job = loaded.job(sizes)
+            if len(self.bindings) >= MAX_PROGRAMS:
+                del self.bindings[next(iter(self.bindings))]
+            binding = self.bindings[key] = Binding(loaded.plan, sizes, job, self.session.executor.prepare(job))
+            return binding
+
+    def _new_variant(self, call: Call) -> tuple[Loaded, Sizes]:
+        signature = self.history.signature(call)
+        sizes = signature.match(call)
+        assert sizes is not None
+        for attempt in count():  # variants of one signature differ in their guards
+            key = key_of(self.key, signature, attempt)
+            entry = self.session.cache.get("plans", key)
+            plan = None if entry is None else Plan.decode(entry.tobytes())
+            if plan is None or plan.serves(sizes):
+                break
+        loaded = self.session.loader.load(plan) if plan and self._as_tuned(plan) else None
+        loaded = loaded or self._compile(signature, call, key)
+        self.variants = [*self.variants[1 - MAX_VARIANTS :], (signature, loaded)]
+        return loaded, sizes
+
+    def _as_tuned(self, plan: Plan) -> bool:
+        """Whether a cached plan has the winners that are remembered now, and all that were asked for."""
+        tuner = Tuner(self.session.device, self.session.cache, False)
+        complete = not self.session.options.tune or all(plan.tuning.values())
+        return complete and all(tuner.winner(key) == name for key, name in plan.tuning.items())
+
+    def _compile(self, signature: Signature, call: Call, key: str) -> Loaded:
+        session = self.session
+        log.info("compiling for sizes %s", signature.numbers)
+        placeholders, given = trace_inputs({n: info.dtype for n, info in self.source.inputs.items()}, signature, call)
+        tuner = Tuner(session.device, session.cache, session.options.tune)
+        with guards.recording() as assumed:
+            try:
+                results = self.source.trace(given)
+            except ModelError as error:
+                if all(
+                    info.shape and all(isinstance(n, int) for n in info.shape) for info in self.source.inputs.values()
+                ):
+                    raise
+                raise SizeError(f"{error}; the inputs are {dict(zip(self.names, placeholders))}") from None
+            strides = {name: own for name, own in zip(results, call.strides[len(self.names) :]) if own}
+            plan, recipes = compile_graph(placeholders, results, session.device, session.goal, tuner, strides)
+            plan = replace(plan, tuning=tuner.remembered)
+            loaded = session.loader.load(plan, recipes)
+        assert loaded
+        loaded = replace(loaded, plan=replace(plan, guards=tuple(assumed)))
+        session.cache.put("plans", key, loaded.plan.encode())
+        session.compilations += 1
+        return loaded
+
+
+class SizeError(InputError, ModelError):
+    """A model with open sizes does not work out for those it was given: the fault may be the call's or the model's."""

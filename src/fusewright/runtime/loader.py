@@ -1,0 +1,97 @@
+"""Putting a plan's kernels and weights on a device."""
+
+import logging
+import os
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+from fusewright.devices.base import Device, Job, Launch, Operand, Role
+from fusewright.runtime.cache import Cache, compiler_digest, key_of
+from fusewright.runtime.plan import Plan, Sizes, value_of
+from fusewright.runtime.workspace import pack
+from fusewright.schedules.tensors import Weight
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Loaded:
+    plan: Plan
+    functions: dict[str, Any]
+    weights: list[Any]
+
+    def job(self, sizes: Sizes) -> Job:
+        plan = self.plan
+        lengths = [tensor.spec(sizes).nbytes for tensor in plan.auxiliary]
+        offsets, workspace_bytes = pack(plan.steps, lengths)
+
+        def operand(role: Role, number: int) -> Operand:
+            if role is Role.WORKSPACE:
+                return Operand(role, offsets[number], lengths[number])
+            return Operand(role, self.weights[number] if role is Role.WEIGHT else number)
+
+        launches = tuple(
+            Launch(
+                self.functions[step.kernel],
+                groups,
+                step.threads,
+                step.fast_bytes,
+                tuple(operand(*buffer) for buffer in step.buffers),
+                tuple(sizes[name] for name in step.sizes),
+            )
+            for step in plan.steps
+            if (groups := value_of(step.groups, sizes)) > 0
+        )
+        suspects = [origin for step in plan.steps if (Role.FAULTS, 0) in step.buffers for origin in step.origins]
+        indexing = [
+            origin for origin in suspects if any(word in origin[0].lower() for word in ("gather", "scatter", "take"))
+        ]
+        listed = ", ".join(f"{op} {name!r}" for op, name in (indexing or suspects)[:4])
+        fault = (
+            f"an index is out of range in {listed}; each must lie within the axis it selects from" if suspects else None
+        )
+        inputs, outputs = (tuple(tensor.spec(sizes) for tensor in own) for own in (plan.inputs, plan.outputs.values()))
+        return Job(launches, inputs, outputs, workspace_bytes, fault)
+
+
+class Loader:
+    """All variants of a model share one copy of each weight."""
+
+    def __init__(self, device: Device, cache: Cache) -> None:
+        self.device, self.cache = device, cache
+        self.weights: dict[str, Any] = {}
+
+    def load(self, plan: Plan, recipes: Mapping[str, Weight] | None = None) -> Loaded | None:
+        """None if a weight is neither in the cache nor among the recipes."""
+        pool = ThreadPoolExecutor(os.cpu_count() if self.device.compiles_in_parallel else 1)
+        try:
+            codes = [pool.submit(self.machine_code, key, plan) for key in plan.modules]
+            for key in plan.weights:
+                if key not in self.weights and not self._load_weight(key, recipes or {}):
+                    return None
+            functions: dict[str, Any] = {}
+            for code, names in zip(codes, plan.modules.values()):
+                functions.update(zip(names, self.device.load(code.result(), names)))
+        finally:
+            pool.shutdown(cancel_futures=True)
+        return Loaded(plan, functions, [self.weights[key] for key in plan.weights])
+
+    def machine_code(self, key: str, plan: Plan) -> bytes:
+        if (cached := self.cache.get("kernels", key)) is not None:
+            return cached.tobytes()
+        log.debug("compiling %s", plan.modules[key])
+        code = self.device.compile([plan.sources[name] for name in plan.modules[key]])
+        self.cache.put("kernels", key, code)
+        return code
+
+    def _load_weight(self, key: str, recipes: Mapping[str, Weight]) -> bool:
+        entry = key_of(compiler_digest(), key)
+        if (array := self.cache.get("weights", entry)) is None:
+            if key not in recipes:
+                return False
+            array = recipes[key].array()
+            self.cache.put("weights", entry, array)
+        self.weights[key] = self.device.upload(array)
+        return True

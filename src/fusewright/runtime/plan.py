@@ -1,0 +1,86 @@
+"""A compiled variant as plain data: all that a warm start needs, with sizes still symbolic."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from fusewright.devices.base import Role, Spec
+from fusewright.dtypes import as_dtype
+from fusewright.index import Index, Shape, fold
+from fusewright.index.expr import from_json, to_json
+
+Sizes = Mapping[str, int]
+
+
+def value_of(x: Index, sizes: Sizes) -> int:
+    return x if isinstance(x, int) else int(fold(x, lambda var: sizes[var.name]))
+
+
+@dataclass(frozen=True)
+class Tensor:
+    shape: Shape
+    dtype: str
+
+    def spec(self, sizes: Sizes) -> Spec:
+        return Spec(tuple(value_of(extent, sizes) for extent in self.shape), as_dtype(self.dtype))
+
+
+@dataclass(frozen=True)
+class Step:
+    """One launch."""
+
+    kernel: str
+    groups: Index
+    threads: int
+    fast_bytes: int
+    buffers: tuple[tuple[Role, int], ...]  # each numbered among the plan's tensors of that role
+    sizes: tuple[str, ...]
+    origins: tuple[tuple[str, str], ...]  # the type and name of each source operator
+    reason: str  # why it is not part of an earlier kernel
+    flops: Index
+    bytes: Index
+
+
+@dataclass(frozen=True)
+class Plan:
+    steps: tuple[Step, ...]
+    inputs: tuple[Tensor, ...]
+    outputs: dict[str, Tensor]
+    auxiliary: tuple[Tensor, ...]
+    weights: tuple[str, ...]  # cache keys
+    modules: dict[str, list[str]]  # by cache key: the kernels in each
+    sources: dict[str, str]  # by kernel
+    guards: tuple[Index, ...] = ()
+    tuning: dict[str, str | None] = field(default_factory=dict)  # by cache key: the winner it was compiled with
+
+    def serves(self, sizes: Sizes) -> bool:
+        return all(value_of(guard, sizes) >= 0 for guard in self.guards)
+
+    def encode(self) -> bytes:
+        return json.dumps(asdict(self), default=lambda x: {"@": to_json(x)}).encode()
+
+    @staticmethod
+    def decode(data: bytes) -> "Plan":
+        def tensor(fields: dict[str, Any]) -> Tensor:
+            return Tensor(tuple(fields["shape"]), fields["dtype"])
+
+        def step(fields: dict[str, Any]) -> Step:
+            buffers = tuple((Role(role), number) for role, number in fields["buffers"])
+            return Step(**fields | {"buffers": buffers, "origins": tuple(map(tuple, fields["origins"]))})
+
+        def expression(fields: dict[str, Any]) -> Any:
+            return from_json(fields["@"]) if isinstance(fields.get("@"), list) else fields
+
+        plan = json.loads(data, object_hook=expression)
+        return Plan(
+            tuple(map(step, plan["steps"])),
+            tuple(map(tensor, plan["inputs"])),
+            {name: tensor(fields) for name, fields in plan["outputs"].items()},
+            tuple(map(tensor, plan["auxiliary"])),
+            tuple(plan["weights"]),
+            plan["modules"],
+            plan["sources"],
+            tuple(plan["guards"]),
+            plan["tuning"],
+        )

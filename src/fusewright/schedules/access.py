@@ -1,0 +1,179 @@
+"""Fusion as loads and stores. A schedule reaches tensors only through an `Access`: producers are computed inside
+`load` and consumers inside `results`, so no schedule knows what a bias or an activation is."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from fusewright.dtypes import HALVES, I32, I64, U64, DType, arithmetic
+from fusewright.functions import Fn
+from fusewright.fusion.group import Group, is_folded
+from fusewright.graph import Value, scalar
+from fusewright.graph import primitives as p
+from fusewright.graph.views import replaced
+from fusewright.index import Index, Mask, Point, at, impossible, inside, maximum, substitute, unproven
+from fusewright.kernel import math, memory
+from fusewright.kernel.builder import lanes_of, uniform
+from fusewright.kernel.ir import Buffer, Op, Reg
+from fusewright.schedules.tensors import Faults, Location, Tensors
+
+Known = Mapping[Value, Reg]  # the anchors' results at the point being computed
+
+
+@dataclass(frozen=True)
+class Result:
+    """An element that is ready to be stored."""
+
+    buffer: Buffer
+    address: Index
+    value: Reg
+    mask: Mask
+
+
+def tail_of(mask: Mask) -> Mask:
+    """The conditions that cut a vector short."""
+    return tuple(condition for condition in mask if lanes_of(condition) > 1)
+
+
+class Access:
+    def __init__(self, tensors: Tensors, group: Group) -> None:
+        self.k, self.tensors, self.group = tensors.k, tensors, group
+        self.set_aside: dict[Value, Location] = {}  # members that an earlier pass over the row has kept
+        self._computed: dict[tuple[Value, Point, Mask], Reg] = {}
+
+    def load(self, value: Value, point: Point, mask: Mask = (), known: Known | None = None) -> Reg:
+        """The element of `value` at `point`, in its arithmetic type; a vector if it depends on the lane number.
+
+        Where `mask` fails, no memory is touched and the result is arbitrary.
+        """
+        if known and value in known:
+            return known[value]
+        key = value, point, mask
+        if key not in self._computed or not self.k.in_reach(self._computed[key]):
+            self._computed[key] = self._compute(value, point, mask, known or {})
+        return self._computed[key]
+
+    def load_or(self, fill: float, value: Value, point: Point, mask: Mask, known: Known | None = None) -> Reg:
+        """The same, with `fill` where `mask` fails. Producers never see the fill."""
+        return self._filled(self.load(value, point, mask, known), mask, mask, fill)
+
+    def results(
+        self, point: Point, known: Known, mask: Mask, values: Iterable[Value] | None = None, guard: Mask = ()
+    ) -> list[Result]:
+        """What the group stores for one point of its domain, where `mask` holds.
+
+        The point must be safe to read at even where it does not, except in a vector's tail and where `guard` fails.
+        """
+        ready = []
+        for value in self.group.stored if values is None else values:
+            place = self.group.places[value]
+            where, valid = at(place.point, point), at(place.valid, point)
+            if not impossible(mask + valid):
+                element = self.load(value, where, unproven(tail_of(mask) + guard + valid), known)
+                for location in self.tensors.destinations(value):
+                    # A value that is 16-bit in the model overflows as usual; one narrowed by `precision` saturates.
+                    conversion = math.convert if value.dtype in HALVES else math.narrow
+                    stored = conversion(self.k, element, location.buffer.dtype)
+                    ready.append(Result(location.buffer, location.address(where), stored, unproven(mask + valid)))
+        return ready
+
+    def store(self, results: Iterable[Result]) -> None:
+        for result in results:
+            memory.store(self.k, result.buffer, result.address, result.value, result.mask)
+
+    def _compute(self, value: Value, point: Point, mask: Mask, known: Known) -> Reg:
+        k, dtype = self.k, arithmetic(value.dtype)
+        if value in self.set_aside:
+            return self._read(self.set_aside[value], point, mask, dtype)
+        if value not in self.group.places and (is_folded(value) or value in self.group.inputs):
+            if (number := scalar(value)) is not None:
+                return k.const(number, dtype)
+            return self._read(self.tensors.source(value), point, mask, dtype)
+        match value.op:
+            case p.Iota(expression):
+                return k.cast(k.index(at([expression], point)[0]), dtype)
+            case p.Copy():
+                return self.load(value.operands[0], point, mask, known)
+            case p.Elementwise(fn):
+                return self._elementwise(value, fn, [self.load(x, point, mask, known) for x in value.operands])
+            case p.View(source, valid, fill):
+                own = unproven(at(valid, point))
+                if impossible(own):
+                    return k.const(fill, dtype)
+                both = unproven(mask + own)
+                return self._filled(self.load(value.operands[0], at(source, point), both, known), own, both, fill)
+            case p.Concat(axis):
+                return self._concat(value, axis, point, mask, known)
+            case p.Gather(source):
+                indices = [self.load(x, point, mask, known) for x in value.operands[1:]]
+                return self._gather(value.operands[0], source, indices, point, mask)
+        raise AssertionError(f"{value.op} is read before its schedule has computed it")
+
+    def _read(self, location: Location, point: Point, mask: Mask, dtype: DType) -> Reg:
+        address = location.address(point)
+        if lanes_of(address) == 1 and (width := lanes_of(*mask)) > 1:
+            # All lanes want the same element: it is there if the first lane or the last may read it.
+            first, last = (substitute(uniform(mask), {"@lane": number}) for number in (0, width - 1))
+            if all(isinstance(a - b, int) for a, b in zip(first, last)):
+                mask = tuple(map(maximum, first, last))
+        return math.convert(self.k, memory.load(self.k, location.buffer, address, mask), dtype)
+
+    def _filled(self, x: Reg, condition: Mask, loaded_under: Mask, fill: float) -> Reg:
+        k = self.k
+        if not uniform(condition):
+            return x
+        raw = x.detail if isinstance(x.detail, Reg) else x
+        if fill == 0 and raw.op is Op.LOAD and raw.args[-1] is k.holds(loaded_under):
+            return x  # a masked load gives zeros by itself
+        return k.apply(Fn.WHERE, k.holds(condition), x, fill)
+
+    def _elementwise(self, value: Value, fn: Fn, operands: list[Reg]) -> Reg:
+        k = self.k
+        if fn is Fn.CAST:
+            exact = math.convert(k, operands[0], value.dtype)
+        elif fn is Fn.BITCAST:
+            exact = k.bitcast(math.convert(k, operands[0], value.operands[0].dtype), value.dtype)
+        else:
+            return math.call(k, fn, *operands)
+        return math.convert(k, exact, arithmetic(value.dtype))
+
+    def _concat(self, value: Value, axis: int, point: Point, mask: Mask, known: Known) -> Reg:
+        result, position = None, point[axis]
+        for part in value.operands:
+            here = inside((position,), (part.shape[axis],))
+            if not impossible(here):
+                element = self.load(part, replaced(point, axis, position), unproven(mask + here), known)
+                result = (
+                    element if result is None else self.k.apply(Fn.WHERE, self.k.holds((position,)), element, result)
+                )
+            position -= part.shape[axis]
+        return result or self.k.const(0, arithmetic(value.dtype))
+
+    def _gather(
+        self, table: Value, source: Sequence[Index | None], indices: list[Reg], point: Point, mask: Mask
+    ) -> Reg:
+        k = self.k
+        width = max((index.lanes for index in indices), default=1)
+        if width > 1:
+            lanes = [substitute(point + mask, {"@lane": number}) for number in range(width)]
+            return k.join([
+                self._gather(table, source, [k.slice(x, i) for x in indices], lane[: len(point)], lane[len(point) :])
+                for i, lane in enumerate(lanes)
+            ])  # fmt: skip
+        given, coordinates = iter(indices), []
+        for coordinate, extent in zip(source, table.shape):
+            coordinates.append(
+                self.checked(next(given), extent, mask) if coordinate is None else at([coordinate], point)[0]
+            )
+        return self.load(table, tuple(coordinates), unproven(mask + tuple(extent - 1 for extent in table.shape)))
+
+    def checked(self, index: Reg, extent: Index, mask: Mask = ()) -> Index:
+        """An index from data, counted from the end if negative. One out of range is reported, and becomes 0."""
+        k = self.k
+        position, size = k.cast(index, I64), k.index(extent, I64)
+        if index.dtype.kind == "i":
+            position = k.apply(Fn.WHERE, k.apply(Fn.LT, position, 0), k.apply(Fn.ADD, position, size), position)
+        good = k.apply(Fn.LT, k.cast(position, U64), k.cast(size, U64))
+        bad = k.symbol(k.cast(k.apply(Fn.NOT, good), k.index_type), 2)
+        for _ in k.when((bad - 1,)):
+            memory.store(k, self.tensors.buffer(Faults()), 0, k.const(1, I32), mask)
+        return k.symbol(k.cast(k.apply(Fn.WHERE, good, position, 0), k.index(extent).dtype), extent)

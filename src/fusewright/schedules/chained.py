@@ -1,0 +1,133 @@
+"""A chain as one kernel: each stage's own schedule, run in turn over one block of rows."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from fusewright.dtypes import DType, arithmetic
+from fusewright.fusion.chains import Chain, split_axes
+from fusewright.graph import Value
+from fusewright.graph.primitives import Contract
+from fusewright.index import Index, Point, Shape, bounds, ceil_div, example, flatten, unflatten, volume
+from fusewright.kernel.builder import Builder
+from fusewright.schedules.access import Access
+from fusewright.schedules.base import Block, RowSchedule, Schedule, waves
+from fusewright.schedules.contraction import Contraction, Cooperative, Product
+from fusewright.schedules.matrix_unit import fragment_schedules
+from fusewright.schedules.register_tile import Panels, panel_shapes, tile_schedules
+from fusewright.schedules.sweep_space import row_stage
+from fusewright.schedules.tensors import Context, Location, Tensors
+
+
+@dataclass(frozen=True)
+class Chained(Schedule):
+    chain: Chain
+    stages: tuple[RowSchedule, ...]
+
+    @property
+    def name(self) -> str:
+        return "_".join(stage.name for stage in self.stages)
+
+    @property
+    def threads(self) -> int:
+        return self.stages[0].threads
+
+    @cached_property
+    def lead(self) -> RowSchedule:
+        """The stage that says how rows are divided into batch entries."""
+        return next(stage for stage in self.stages if isinstance(stage, Contraction))
+
+    @property
+    def grid(self) -> Shape:
+        return self.lead.grid[:-1]
+
+    @property
+    def groups(self) -> Index:
+        return volume(self.grid)
+
+    def row_format(self, value: Value) -> tuple[DType, int, int]:
+        """For a value passed between stages: its type in fast memory, its number of row axes, and a row's pitch."""
+        count = split_axes(value, self.chain.passed[value])
+        assert count is not None
+        readers = [stage for stage in self.chain.stages if value in stage.inputs]
+        only_multiplied = all(isinstance(r.kind, Contract) and value is r.anchors[0].operands[0] for r in readers)
+        dtype = (
+            self.context.operand_type(value) if only_multiplied and self.hardware.threaded else arithmetic(value.dtype)
+        )
+        # Whole lines and half of one more, so that the same column of neighbouring rows falls in other banks.
+        line = 128 // dtype.itemsize
+        return dtype, count, -(-bounds(volume(value.shape[count:]))[1] // line) * line + line // 2
+
+    @property
+    def fast_bytes(self) -> int:
+        passed = sum(dtype.itemsize * pitch for dtype, _, pitch in map(self.row_format, self.chain.passed))
+        return passed * self.lead.block_rows + sum(s.partial_bytes for s in self.stages if isinstance(s, Cooperative))
+
+    def seconds(self) -> float:
+        one_block = sum(s.block_seconds() * example(s.column_blocks) for s in self.stages if isinstance(s, Contraction))
+        rows = self.lead.block_rows
+        sweeping = sum(
+            example(volume(s.group.domain)) / max(1, example(volume(s.row_space[1]))) * rows for s in self.stages
+        )
+        spills = not self.hardware.threaded and self.fast_bytes > self.hardware.fast_bytes
+        per_block = one_block * (1.15 if spills else 1) + sweeping * 1e-8 / max(self.threads, 16)
+        return (waves(self.groups, self.hardware) + 0.2) * per_block
+
+    def emit(self, k: Builder, tensors: Tensors) -> None:
+        (batch_shape, row_shape), rows = self.lead.row_space, self.lead.block_rows
+        *batch, row_block = unflatten(k.group, self.grid)
+        batch = [k.opaque(coordinate) for coordinate in batch]
+        first = k.opaque(row_block) * rows
+        origin = flatten(batch, batch_shape) * volume(row_shape) + first
+        for value in self.chain.passed:
+            dtype, count, pitch = self.row_format(value)
+
+            def address(point: Point, shape: Shape = value.shape, count: int = count, pitch: int = pitch) -> Index:
+                return (flatten(point[:count], shape[:count]) - origin) * pitch + flatten(point[count:], shape[count:])
+
+            tensors.in_fast_memory[value] = Location(k.fast(dtype, rows * pitch), address)
+        tensors.not_needed_outside = set(self.chain.passed) - set(self.chain.stored)
+        for stage in self.stages:
+            last = stage is self.stages[-1]
+            stage.emit_block(k, Access(tensors, stage.group), Block(tuple(batch), row_shape, first, rows, None, last))
+            if not last:
+                k.barrier()
+
+
+def chained_schedules(chain: Chain, context: Context) -> Iterator[Chained]:
+    hardware = context.hardware
+    products = {stage: Product(stage, context) for stage in chain.stages if isinstance(stage.kind, Contract)}
+    rows = max(1, example(next(iter(products.values())).m))
+    options: dict[tuple[int, int], dict[object, list[RowSchedule]]] = {}
+    for stage, product in products.items():
+        found: list[RowSchedule] = []
+        if not hardware.threaded:
+            for m0, vectors in panel_shapes(product, context):
+                panels = example(ceil_div(product.n, vectors * hardware.lanes(product.sum_type)))
+                counts = {-(-rows // (m0 * parts)) for parts in (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64)} | {1, 2, 4, 8}
+                found += [
+                    Panels(context, stage, product, m0, vectors, tiles, max(1, panels)) for tiles in sorted(counts)
+                ]
+        elif product.operand_type in hardware.matrix_types:
+            found += fragment_schedules(stage, context)
+        else:
+            found += tile_schedules(stage, context)
+        for schedule in found:
+            if not hardware.threaded or schedule.threads.bit_count() == 1:
+                options.setdefault((schedule.block_rows, schedule.threads), {}).setdefault(stage, []).append(schedule)
+    for (block_rows, threads), by_stage in options.items():
+        if len(by_stage) < len(products):
+            continue
+        for rank in (
+            lambda s: s.block_seconds() * example(s.column_blocks),
+            lambda s: (getattr(s, "split", 1), s.block_seconds() * example(s.column_blocks)),
+        ):
+            stages = [
+                min(by_stage[s], key=rank) if s in products else row_stage(s, context, block_rows, threads)
+                for s in chain.stages
+            ]
+            chained = Chained(context, chain, tuple(stages))
+            exchanges = 8 * threads * hardware.threaded
+            if chained.fast_bytes + exchanges <= hardware.fast_bytes * (1 if hardware.threaded else 4):
+                yield chained
+                break

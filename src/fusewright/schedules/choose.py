@@ -1,0 +1,32 @@
+"""The candidate schedules of a chain, best estimate first."""
+
+from collections.abc import Iterable, Sequence
+
+from fusewright.fusion.chains import Chain
+from fusewright.graph import primitives as p
+from fusewright.schedules.base import Schedule
+from fusewright.schedules.chained import chained_schedules
+from fusewright.schedules.contraction import Product
+from fusewright.schedules.matrix_unit import fragment_schedules
+from fusewright.schedules.register_tile import panel_schedules, tile_schedules
+from fusewright.schedules.serial import Scanning, Scattering
+from fusewright.schedules.sweep_space import sweeps
+from fusewright.schedules.tensors import Context
+
+
+def candidates(chain: Chain, context: Context) -> Sequence[Schedule]:
+    group, hardware = chain.stages[0], context.hardware
+    found: Iterable[Schedule]
+    if len(chain.stages) > 1:
+        found = chained_schedules(chain, context)
+    elif isinstance(group.kind, p.Scan | p.Scatter):
+        return [(Scanning if isinstance(group.kind, p.Scan) else Scattering)(context, group)]
+    elif not isinstance(group.kind, p.Contract):
+        return sweeps(group, context)
+    elif not hardware.threaded:
+        found = panel_schedules(group, context)
+    elif Product(group, context).operand_type in hardware.matrix_types:
+        found = fragment_schedules(group, context)
+    else:
+        found = tile_schedules(group, context)
+    return sorted(found, key=lambda schedule: schedule.seconds())

@@ -1,0 +1,166 @@
+"""Scans and scatters over [outer, n, inner]: work that has an order along the middle axis, and none across the others.
+
+Each task owns a block of the result that no other touches, so there are no atomics and results are reproducible.
+"""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from fusewright.dtypes import arithmetic
+from fusewright.functions import identity
+from fusewright.fusion.group import Group
+from fusewright.graph import Value
+from fusewright.graph import primitives as p
+from fusewright.index import (
+    Index,
+    Mask,
+    Point,
+    Shape,
+    at,
+    axes_of,
+    ceil_div,
+    example,
+    minimum,
+    unflatten,
+    unproven,
+    variables,
+    volume,
+)
+from fusewright.kernel import math, memory
+from fusewright.kernel.builder import Builder, lane
+from fusewright.schedules.access import Access
+from fusewright.schedules.base import Schedule, steps
+from fusewright.schedules.tensors import Tensors
+
+TASK_ELEMENTS = 16384  # of a CPU group: enough to outweigh claiming it
+GROUP_THREADS = 64
+THREADS_PER_UNIT = 256  # a GPU has all these running at once; more would only repeat a scatter's pass over its indices
+
+
+@dataclass(frozen=True)
+class Serial(Schedule):
+    group: Group
+
+    @property
+    def anchor(self) -> Value:
+        return self.group.anchors[0]
+
+    @property
+    def lanes(self) -> int:
+        """Along the inner axis."""
+        fitting = min(self.hardware.lanes(arithmetic(self.anchor.dtype)), example(self.group.domain[2]))
+        return 1 if self.hardware.threaded else 1 << max(fitting.bit_length() - 1, 0)
+
+    @property
+    @abstractmethod
+    def grid(self) -> Shape:
+        """Of the tasks."""
+
+    @abstractmethod
+    def emit_task(self, k: Builder, access: Access, task: Point) -> None: ...
+
+    @cached_property
+    def share(self) -> int:
+        """Tasks of one group."""
+        if self.hardware.threaded:
+            return min(GROUP_THREADS, self.hardware.group_size)
+        return max(1, TASK_ELEMENTS * example(volume(self.grid)) // max(1, example(volume(self.group.domain))))
+
+    @property
+    def threads(self) -> int:
+        return self.share if self.hardware.threaded else 1
+
+    @property
+    def groups(self) -> Index:
+        return ceil_div(volume(self.grid), self.share)
+
+    def seconds(self) -> float:
+        return example(volume(self.group.domain)) * 1e-9
+
+    def emit(self, k: Builder, tensors: Tensors) -> None:
+        access, total, first = Access(tensors, self.group), volume(self.grid), k.group * self.share
+        for number in [k.thread] if self.hardware.threaded else k.loop(minimum(self.share, total - first)):
+            for _ in k.when((total - 1 - first - number,)):
+                self.emit_task(k, access, unflatten(k.opaque(first + number), self.grid))
+
+
+@dataclass(frozen=True)
+class Scanning(Serial):
+    """A task is one vector of rows."""
+
+    @property
+    def grid(self) -> Shape:
+        outer, _, inner = self.group.domain
+        return outer, ceil_div(inner, self.lanes)
+
+    def emit_task(self, k: Builder, access: Access, task: Point) -> None:
+        anchor, dtype, (_, length, inner) = self.anchor, arithmetic(self.anchor.dtype), self.group.domain
+        assert isinstance(anchor.op, p.Scan)
+        column = task[1] * self.lanes + lane(self.lanes)
+        mask = unproven([inner - 1 - column]) if self.lanes > 1 else ()
+        total = k.variable(k.const(identity(anchor.op.fn, dtype), dtype, self.lanes))
+        for i in k.loop(length):
+            point = task[0], i, column
+            result = math.call(k, anchor.op.fn, k.read(total), access.load(anchor.operands[0], point, mask))
+            k.assign(total, result)
+            access.store(access.results(point, {anchor: result}, mask))
+
+
+@dataclass(frozen=True)
+class Scattering(Serial):
+    """A task copies its block of the data, and then goes through all indices for the updates that land in it."""
+
+    @cached_property
+    def whole_rows(self) -> bool:
+        """Whether one index serves the whole inner axis, so that updates move in vectors."""
+        indices, point = self.anchor.operands[1], axes_of(self.anchor.operands[1].shape)
+        while isinstance(indices.op, p.View) and not indices.op.valid:
+            indices, point = indices.operands[0], at(indices.op.source, point)
+        return all(var.name != "#2" for var in variables(*point))
+
+    @property
+    def columns(self) -> int:
+        """Of a block."""
+        return 1 if self.hardware.threaded or self.group.domain[2] == 1 else 256
+
+    @cached_property
+    def grid(self) -> Shape:
+        outer, length, inner = self.group.domain
+        across = ceil_div(inner, self.columns)
+        if self.hardware.threaded:
+            wanted, worthwhile = self.hardware.units * THREADS_PER_UNIT, example(length) // 4
+        else:
+            wanted, worthwhile = self.hardware.units, example(volume(self.group.domain)) // TASK_ELEMENTS
+        return outer, max(1, min(wanted // max(1, example(outer * across)), worthwhile)), across
+
+    def emit_task(self, k: Builder, access: Access, task: Point) -> None:
+        anchor, (outer, part, piece), (_, length, _) = self.anchor, task, self.group.domain
+        assert isinstance(anchor.op, p.Scatter)
+        data, indices, updates = anchor.operands
+        rows = ceil_div(length, self.grid[1])
+        first = part * rows
+        for i in k.loop(rows):
+            for _ in k.when((length - 1 - first - i,)):
+                for column, mask in self.across(k, piece, self.lanes):
+                    point = outer, first + i, column
+                    access.store(access.results(point, {anchor: access.load(data, point, mask)}, mask))
+        (result,) = access.tensors.destinations(anchor)
+        result.buffer.written = True
+        for i in k.loop(updates.shape[1]):
+            for column, mask in self.across(k, piece, self.lanes if self.whole_rows else 1):
+                row = access.checked(access.load(indices, (outer, i, 0 if self.whole_rows else column)), length)
+                for _ in k.when((row - first, first + rows - 1 - row, length - 1)):
+                    point, new = (outer, row, column), access.load(updates, (outer, i, column), mask)
+                    if anchor.op.fn:
+                        old = memory.load(k, result.buffer, result.address(point), mask)
+                        new = math.call(k, anchor.op.fn, math.convert(k, old, new.dtype), new)
+                    access.store(access.results(point, {anchor: new}, mask))
+
+    def across(self, k: Builder, piece: Index, width: int) -> Iterator[tuple[Index, Mask]]:
+        """Loops over the columns of a block."""
+        first = piece * self.columns
+        count = 1 if self.columns == 1 else minimum(self.columns, self.group.domain[2] - first)
+        for start, size in steps(k, count, width):
+            yield first + start + lane(width), unproven([size - 1 - lane(width)])

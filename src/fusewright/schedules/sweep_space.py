@@ -1,0 +1,121 @@
+"""The sweeps worth considering for a group, likeliest first."""
+
+from collections.abc import Iterator
+
+from fusewright.dtypes import F32, arithmetic
+from fusewright.fusion.group import Group
+from fusewright.graph import Stage
+from fusewright.index import Index, bounds, common_factor, example
+from fusewright.schedules.sweep import Axes, Cells, Rows
+from fusewright.schedules.tensors import Context
+
+TASK_ELEMENTS = 4096  # less work than this is not worth handing to another core
+TASKS_PER_CORE = 8
+THREADS_PER_UNIT = 512  # in flight, to hide the latency of memory
+
+
+def power_above(n: int) -> int:
+    return 1 << max(0, n - 1).bit_length()
+
+
+def sweeps(group: Group, context: Context) -> list[Cells | Rows]:
+    """Which axes the lanes lie on is settled by writing each kernel and counting its instructions."""
+    axes = Axes.of(group, context)
+    lanes = context.hardware.lanes(F32)
+    families: list[list[Cells | Rows]] = []
+    if axes.innermost in axes.reduced:
+        families += [list(_rows(group, context, axes, span)) for span in _spans(axes, axes.reduced, context)]
+    if not families or (axes.kept and example(axes.size(axes.reduced)) < max(16, 4 * lanes)):
+        families += [list(_cells(group, context, axes, span)) for span in _spans(axes, axes.kept, context)]
+    return families[0] if len(families) == 1 else min(families, key=lambda family: family[0].seconds())
+
+
+def _spans(axes: Axes, among: tuple[int, ...], context: Context) -> list[int]:
+    last = axes.size(among[-1:])
+    lanes = context.hardware.lanes(F32)
+    if last % lanes == 0 and (context.hardware.threaded or example(last) >= 4 * lanes):
+        return [1]
+    return sorted({min(count, len(among)) for count in (1, 2, len(among))}, reverse=True)
+
+
+def _width(group: Group, context: Context, extent: Index) -> int:
+    """On a GPU, the lanes in one full-width access to the narrowest large tensor, as far as they divide the extent."""
+    hardware = context.hardware
+    if not hardware.threaded:
+        widest = max(arithmetic(x.dtype).itemsize for x in group.places)
+        return hardware.vector_bytes // (8 if widest == 8 else 4)
+    tensors = [x for x in (*group.inputs, *group.stored) if x.stage is Stage.RUN] or group.stored
+    width = min(8, max(hardware.lanes(context.stored_type(x)) for x in tensors))
+    while common_factor(extent) % width:
+        width //= 2
+    return width
+
+
+def _rows_per_task(rows: int, row_elements: int, context: Context) -> int:
+    return max(1, -(-TASK_ELEMENTS // max(1, row_elements)), rows // (TASKS_PER_CORE * context.hardware.units))
+
+
+def _cells(group: Group, context: Context, axes: Axes, span: int) -> Iterator[Cells]:
+    hardware = context.hardware
+    outer, columns = axes.kept[: len(axes.kept) - span], axes.size(axes.kept[len(axes.kept) - span :])
+    length, width = example(axes.size(axes.reduced)), _width(group, context, columns)
+    windowed = bool(outer) and 1 < length <= 64 and len(group.anchors) == 1
+    shortest = bounds(axes.domain[outer[-1]])[0] if windowed else 1
+    if not hardware.threaded:
+        if not windowed and not axes.mixed:  # independent vectors hide the latency of each step
+            width *= min(4 if axes.reduced else 2, power_above(example(columns) // width + 1) // 2 or 1)
+        waste = {n: -(-shortest // n) * (n + 1) for n in range(1, min(shortest, hardware.registers // 2 - 1) + 1)}
+        repeat = min(waste, key=waste.__getitem__, default=1)
+        single = Cells(context, group, span, width, repeat, 1)
+        elements = example(single.piece) * length * repeat * (1 + 35 * bool(axes.mixed))
+        yield Cells(context, group, span, width, repeat, _rows_per_task(example(single.groups), elements, context))
+        return
+    wanted = hardware.units * THREADS_PER_UNIT
+    options = []
+    for lanes in {width, max(1, width // 2), max(1, width // 4)}:
+        vectors = example(axes.size(axes.kept)) // lanes
+        teams = [n for n in (1, 4, 8, 16, 32) if n == 1 or (2 * n <= length > 16 and hardware.shares_memory)]
+        for repeat in (n for n in (1, 2, 4, 7) if n <= shortest and n * lanes <= 32):
+            for team, threads in ((team, threads) for team in teams for threads in (64, 128, 256)):
+                if team < threads <= hardware.group_size and (team == 1 or repeat == 1):
+                    crowd = vectors // repeat * team
+                    serial = -(-length // team) * (repeat + 2) * (lanes + 3) + 40 * (team > 1) + 60
+                    estimate = serial * (1 + 2 * crowd / wanted) * (1 + 0.02 * abs(threads.bit_length() - 8))
+                    options.append((estimate, Cells(context, group, span, lanes, repeat, threads // team, team)))
+    yield from (cells for _, cells in sorted(options, key=lambda option: (option[0], option[1].name)))
+
+
+def _rows(group: Group, context: Context, axes: Axes, span: int) -> Iterator[Rows]:
+    hardware = context.hardware
+    rows, length = example(axes.size(axes.kept)), example(axes.size(axes.reduced))
+    if not hardware.threaded:
+        yield row_stage(group, context, _rows_per_task(rows, 4 * length, context), 1, span)
+        return
+    width = _width(group, context, axes.size(axes.reduced[-span:]))
+    vectors = -(-length // width)
+    options = []
+    for team in (1 << bits for bits in range(11)):
+        if team <= min(hardware.group_size, power_above(vectors)) and (team <= 16 or hardware.shares_memory):
+            turns = -(-vectors // team)
+            serial = turns * (width + 4) * (1 if turns * width <= 64 else 2) + 3 * team.bit_length() + 30 * (team > 32)
+            scattered = 2 if team * width < 32 and team < vectors else 1
+            estimate = serial * (1 + 2 * rows * team / (hardware.units * THREADS_PER_UNIT)) * scattered
+            for threads in sorted({max(team, min(n, hardware.group_size)) for n in (64, 128)}):
+                whole = len(axes.reduced) if width > 1 else span
+                options.append((estimate, Rows(context, group, whole, width, team, threads // team, 1)))
+    yield from (schedule for _, schedule in sorted(options, key=lambda option: option[0]))
+
+
+def row_stage(group: Group, context: Context, rows: int, threads: int, span: int | None = None) -> Rows:
+    """The sweep for a block of `rows` and a group of `threads`; on a GPU, both are powers of two."""
+    axes = Axes.of(group, context)
+    span = span or len(axes.reduced)
+    extent = axes.size(axes.reduced[-span:])
+    width = _width(group, context, extent)
+    if not context.hardware.threaded:
+        width *= min(4, power_above(example(extent) // width + 1) // 2 or 1)
+        return Rows(context, group, span, width, 1, 1, rows)
+    teams = min(rows, threads)
+    while width > 1 and width * threads // teams > example(extent):
+        width //= 2
+    return Rows(context, group, span, width, threads // teams, teams, rows // teams)

@@ -1,0 +1,299 @@
+"""Kernel IR as C. OpenCL C and CUDA C are two `Dialect` tables over this printer.
+
+A vector is held as one C expression per lane. Where the dialect has vector types, float32 arithmetic uses them.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from fusewright.dtypes import BOOL, F16, F32, F64, U8, U16, U32, U64, DType, is_float
+from fusewright.functions import COMPARISONS, Fn
+from fusewright.kernel.ir import Address, Buffer, Kernel, Op, Reg, Scope
+
+OPERATORS = {
+    Fn.ADD: "+", Fn.SUB: "-", Fn.MUL: "*", Fn.DIV: "/", Fn.REM: "%", Fn.AND: "&", Fn.OR: "|", Fn.XOR: "^",
+    Fn.SHL: "<<", Fn.SHR: ">>", Fn.LT: "<", Fn.LE: "<=", Fn.EQ: "==", Fn.NE: "!=",
+}  # fmt: skip
+LIBRARY_NAMES = {Fn.ABS: "fabs", Fn.REM: "fmod"}
+VECTOR_WIDTHS = (2, 4, 8, 16)
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """Templates are for `str.format`. The prelude must define `from_half` and `to_half`, over 16-bit integers."""
+
+    prelude: str
+    types: Mapping[DType, str]
+    header: str  # {name}, {threads}, {parameters}
+    fast_memory: str  # declares the bytes `fast`: {size}
+    spaces: tuple[str, str]  # qualifiers of pointers to global and to fast memory
+    read_only: str  # qualifier of a pointer whose memory nothing writes while the kernel runs
+    float_suffix: str  # of math functions on float32
+    reinterpret: Callable[[str, DType, DType], str]  # between a float and an integer of one size
+    statements: Mapping[Op, str]
+    native_vectors: bool
+    early_load: str | None = None  # {count}, {address}: 32-bit words, loaded where the source says
+
+
+def print_kernel(kernel: Kernel, dialect: Dialect) -> str:
+    return _Printer(kernel, dialect).text()
+
+
+class _Printer:
+    def __init__(self, kernel: Kernel, dialect: Dialect) -> None:
+        self.kernel, self.dialect = kernel, dialect
+        self.lines: list[str] = []
+        self.depth = 1
+        self.lanes: dict[Reg, list[str]] = {}
+        self.vectors: dict[Reg, str] = {}  # values that exist as one variable of a vector type
+        self.words: dict[Reg, list[str]] = {}  # narrow values that exist packed in 32-bit words
+
+    def text(self) -> str:
+        kernel, dialect = self.kernel, self.dialect
+        if kernel.fast_bytes:
+            self.line(dialect.fast_memory.format(size=kernel.fast_bytes))
+        self.scope(kernel.body)
+        parameters = [
+            f"{self.pointer_type(b, b.dtype)} {'' if b.written else dialect.read_only}p{i}"
+            for i, b in enumerate(kernel.buffers)
+        ] + [f"{dialect.types[np.dtype('i8')]} n{i}" for i in range(len(kernel.sizes))]
+        header = dialect.header.format(name=kernel.name, threads=kernel.threads, parameters=", ".join(parameters))
+        return "\n".join([header + " {", *self.lines, "}", ""])
+
+    def line(self, text: str) -> None:
+        self.lines.append("  " * self.depth + text)
+
+    def declare(self, kind: str, value: str) -> str:
+        name = f"v{len(self.lines)}"
+        self.line(f"{kind} {name} = {value};")
+        return name
+
+    def type(self, dtype: DType, lanes: int = 1) -> str:
+        return self.dialect.types[dtype] + (str(lanes) if lanes > 1 else "")
+
+    def pointer_type(self, buffer: Buffer, dtype: DType, lanes: int = 1) -> str:
+        space = self.dialect.spaces[buffer.fast_offset is not None]
+        return f"{space}{'' if buffer.written else 'const '}{self.type(U8 if dtype == BOOL else dtype, lanes)}*"
+
+    def literal(self, number: float, dtype: DType) -> str:
+        if dtype not in (F32, F64):
+            suffix = "u" if dtype in (U32, U64) else ""
+            text = f"({number + 1} - 1)" if number in (-(2**31), -(2**63)) else f"{int(number)}{suffix}"
+            return f"({self.type(dtype)}){text}" if dtype.itemsize == 8 else f"({text})" if number < 0 else text
+        with np.errstate(over="ignore"):
+            rounded = dtype.type(number)
+        if math.isfinite(rounded):
+            return f"({rounded!s}{'f' * (dtype == F32)})"
+        integer = U32 if dtype == F32 else U64
+        return self.dialect.reinterpret(self.literal(int(rounded.view(integer)), integer), integer, dtype)
+
+    # Vectors
+
+    def is_native(self, reg: Reg) -> bool:
+        return self.dialect.native_vectors and reg.lanes in VECTOR_WIDTHS
+
+    def define_vector(self, reg: Reg, value: str) -> None:
+        name = self.vectors[reg] = self.declare(self.type(reg.dtype, reg.lanes), value)
+        self.lanes[reg] = [f"({name}.s{i:x} != 0)" if reg.dtype == BOOL else f"{name}.s{i:x}" for i in range(reg.lanes)]
+
+    def define(self, reg: Reg, values: Sequence[str]) -> None:
+        names = {value: self.declare(self.type(reg.dtype), value) for value in dict.fromkeys(values)}
+        self.lanes[reg] = [names[value] for value in values]
+
+    def vector(self, reg: Reg) -> str:
+        """A true lane of a vector of booleans is -1."""
+        lanes = [f"-{lane}" for lane in self.lanes[reg]] if reg.dtype == BOOL else self.lanes[reg]
+        return self.vectors.get(reg) or self.pack(reg.dtype, lanes)
+
+    def pack(self, dtype: DType, lanes: Sequence[str]) -> str:
+        kind = self.type(dtype, len(lanes))
+        if len(lanes) == 1:
+            return lanes[0]
+        if not self.dialect.native_vectors:
+            return f"make_{kind}({', '.join(lanes)})"
+        return f"({kind})({', '.join(lanes if len(set(lanes)) > 1 else lanes[:1])})"
+
+    def as_words(self, reg: Reg) -> list[str]:
+        if reg in self.words:
+            return self.words[reg]
+        if reg.dtype.itemsize == 4:
+            return [self.reinterpret(lane, reg.dtype, U32) for lane in self.lanes[reg]]
+        count, bits = 4 // reg.dtype.itemsize, 8 * reg.dtype.itemsize
+        unsigned = self.type(U16 if bits == 16 else U8)
+        fields = [f"(uint)({unsigned}){lane} << {i % count * bits}" for i, lane in enumerate(self.lanes[reg])]
+        return [f"({' | '.join(fields[i : i + count])})" for i in range(0, reg.lanes, count)]
+
+    def from_words(self, reg: Reg, words: list[str]) -> None:
+        self.words[reg] = words
+        if reg.dtype.itemsize == 4:
+            self.lanes[reg] = [self.reinterpret(word, U32, reg.dtype) for word in words]
+        else:
+            shifts = range(0, 32, 8 * reg.dtype.itemsize)
+            self.lanes[reg] = [f"({self.type(reg.dtype)})({word} >> {shift})" for word in words for shift in shifts]
+
+    def reinterpret(self, value: str, source: DType, target: DType) -> str:
+        if source == target:
+            return value
+        if F32 in (source, target) or F64 in (source, target):
+            return self.dialect.reinterpret(value, source, target)
+        return f"({self.type(target)}){value}"
+
+    # Instructions
+
+    def scope(self, scope: Scope) -> None:
+        for reg in scope.code:
+            if isinstance(reg.op, Fn):
+                self.function(reg, reg.op)
+            else:
+                self.instruction(reg, reg.op)
+
+    def function(self, reg: Reg, fn: Fn) -> None:
+        source = reg.args[-1].dtype
+        if fn is Fn.BITCAST and source.itemsize != reg.dtype.itemsize:
+            self.from_words(reg, self.as_words(reg.args[0]))
+        elif self.is_native(reg) and source == F32 and fn not in (Fn.CAST, Fn.BITCAST):
+            self.define_vector(reg, self.expression(reg, fn, [self.vector(arg) for arg in reg.args]))
+        else:
+            self.define(reg, [self.expression(reg, fn, lanes) for lanes in zip(*(self.lanes[a] for a in reg.args))])
+
+    def expression(self, reg: Reg, fn: Fn, args: Sequence[str]) -> str:
+        source = reg.args[-1].dtype
+        match fn:
+            case Fn.CAST if F16 in (source, reg.dtype):
+                return f"{'from' if source == F16 else 'to'}_half({args[0]})"
+            case Fn.CAST:
+                return f"({self.type(reg.dtype)}){args[0]}"
+            case Fn.BITCAST:
+                return self.reinterpret(args[0], source, reg.dtype)
+            case Fn.WHERE:
+                return f"{args[0]} ? {args[1]} : {args[2]}"
+            case Fn.NEG:
+                return f"-{args[0]}"
+            case Fn.NOT:
+                return f"{'!' if source == BOOL else '~'}{args[0]}"
+            case Fn.FMA if self.dialect.native_vectors:  # fma() is emulated, slowly, where there is no such instruction
+                return f"{args[0]} * {args[1]} + {args[2]}"
+        if fn in OPERATORS and not (fn is Fn.REM and is_float(source)):
+            if fn in COMPARISONS and args[0] == args[1]:  # compilers warn about comparing a value with itself
+                return f"{args[0]} {OPERATORS[fn]} +{args[1]}"
+            return f"{args[0]} {OPERATORS[fn]} {args[1]}"
+        return f"{LIBRARY_NAMES.get(fn, fn.value)}{self.dialect.float_suffix * (source == F32)}({', '.join(args)})"
+
+    def instruction(self, reg: Reg, op: Op) -> None:
+        args = reg.args
+        match op:
+            case Op.CONST:
+                self.lanes[reg] = [self.literal(reg.detail, reg.dtype)] * reg.lanes
+            case Op.SIZE:
+                self.define(reg, [f"n{self.kernel.sizes.index(reg.detail)}"])
+            case Op.GROUP | Op.THREAD | Op.SHUFFLE:
+                lanes = self.lanes[args[0]] if args else [""]
+                self.define(reg, [self.dialect.statements[op].format(lane, reg.detail) for lane in lanes])
+            case Op.SPLAT:
+                self.lanes[reg] = self.lanes[args[0]] * reg.lanes
+            case Op.JOIN:
+                self.lanes[reg] = [lane for arg in args for lane in self.lanes[arg]]
+                if all(arg in self.words for arg in args):
+                    self.words[reg] = [word for arg in args for word in self.words[arg]]
+            case Op.SLICE:
+                self.lanes[reg] = self.lanes[args[0]][reg.detail : reg.detail + reg.lanes]
+            case Op.LOAD:
+                self.load(reg, *args[1:])
+            case Op.STORE:
+                self.store(reg, *args[1:])
+            case Op.PREFETCH:
+                self.line(self.dialect.statements[op].format(self.pointer(reg, 0)))
+            case Op.VARIABLE | Op.READ if self.is_native(reg) and reg.dtype == F32:
+                self.define_vector(reg, self.vector(args[0]))
+            case Op.VARIABLE | Op.READ:
+                self.lanes[reg] = [self.declare(self.type(reg.dtype), lane) for lane in self.lanes[args[0]]]
+            case Op.ASSIGN if args[0] in self.vectors:
+                self.line(f"{self.vectors[args[0]]} = {self.vector(args[1])};")
+            case Op.ASSIGN:
+                self.line(" ".join(f"{a} = {b};" for a, b in zip(self.lanes[args[0]], self.lanes[args[1]])))
+            case Op.MMA:
+                self.lanes[reg] = [self.declare("float", lane) for lane in self.lanes[args[2]]]
+                operands = ", ".join(self.lanes[reg] + self.lanes[args[0]] + self.lanes[args[1]])
+                self.line(self.dialect.statements[op].format(reg.detail, operands))
+            case Op.LOOP:
+                (i,) = self.lanes[reg] = [f"i{len(self.lines)}"]
+                self.block(f"for ({self.type(reg.dtype)} {i} = 0; {i} < {self.lanes[args[0]][0]}; {i}++)", reg)
+            case Op.WHEN:
+                self.block(f"if ({self.lanes[args[0]][0]})", reg)
+            case _:
+                self.line(self.dialect.statements[op])
+                if reg.body:
+                    self.scope(reg.body)
+
+    def block(self, head: str, reg: Reg) -> None:
+        assert reg.body
+        self.line(head + " {")
+        self.depth += 1
+        self.scope(reg.body)
+        self.depth -= 1
+        self.line("}")
+
+    # Memory
+
+    def pointer(self, reg: Reg, lane: int) -> str:
+        address: Address = reg.detail
+        buffer = address.buffer
+        if buffer.fast_offset is None:
+            start = f"p{self.kernel.buffers.index(buffer)}"
+        else:
+            start = f"({self.pointer_type(buffer, buffer.dtype)})(fast + {buffer.fast_offset})"
+        return f"({start} + {self.lanes[reg.args[0]][0]} + {address.offset + lane})"
+
+    def piece(self, reg: Reg, lanes: int, predicate: Reg | None) -> int:
+        """How many lanes one access can move."""
+        address: Address = reg.detail
+        if predicate and predicate.lanes > 1:
+            return 1
+        if self.dialect.native_vectors:
+            return math.gcd(lanes, address.alignment if address.alignment * address.buffer.dtype.itemsize == 16 else 16)
+        width = math.gcd(lanes, address.alignment)
+        return width if address.buffer.dtype.itemsize <= 4 <= width * address.buffer.dtype.itemsize else 1
+
+    def load(self, reg: Reg, predicate: Reg | None = None) -> None:
+        address: Address = reg.detail
+        width, native = self.piece(reg, reg.lanes, predicate), self.dialect.native_vectors
+        dtype, count = (reg.dtype, width) if native or width == 1 else (U32, width * reg.dtype.itemsize // 4)
+        parts = []
+        for first in range(0, reg.lanes, width):
+            pointer = self.pointer(reg, first)
+            value = f"*({self.pointer_type(address.buffer, dtype, count)}){pointer}"
+            if address.alignment % width:
+                value = f"vload{width}(0, {pointer})"
+            elif address.early and self.dialect.early_load and dtype == U32:
+                value = self.dialect.early_load.format(count=count, address=pointer)
+            if predicate:
+                value = (
+                    f"{self.lanes[predicate][first % predicate.lanes]} ? {value} : {self.pack(dtype, ['0'] * count)}"
+                )
+            if native and width == reg.lanes > 1:
+                return self.define_vector(reg, value)
+            name = self.declare(self.type(dtype, count), value)
+            parts += [name] if count == 1 else [f"{name}.{f's{i:x}' if native else 'xyzw'[i]}" for i in range(count)]
+        if native or width == 1:
+            self.lanes[reg] = parts
+        else:
+            self.from_words(reg, parts)
+
+    def store(self, reg: Reg, value: Reg, predicate: Reg | None = None) -> None:
+        address: Address = reg.detail
+        width = self.piece(reg, value.lanes, predicate)
+        dtype, parts = value.dtype, self.lanes[value]
+        if width > 1 and not self.dialect.native_vectors:
+            dtype, parts = U32, self.as_words(value)
+        count = len(parts) * width // value.lanes
+        for first in range(0, value.lanes, width):
+            pointer, start = self.pointer(reg, first), first // width * count
+            whole = width == value.lanes and value in self.vectors
+            data = self.vectors[value] if whole else self.pack(dtype, parts[start : start + count])
+            statement = f"*({self.pointer_type(address.buffer, dtype, count)}){pointer} = {data};"
+            if address.alignment % width:
+                statement = f"vstore{width}({data}, 0, {pointer});"
+            self.line(f"if ({self.lanes[predicate][first % predicate.lanes]}) {statement}" if predicate else statement)

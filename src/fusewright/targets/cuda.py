@@ -1,0 +1,111 @@
+"""CUDA C without headers, and its compilation by NVRTC, which needs no GPU."""
+
+from typing import Any
+
+from fusewright import dtypes as t
+from fusewright.errors import DeviceError
+from fusewright.hardware import Hardware
+from fusewright.kernel.ir import Op
+from fusewright.targets.c import Dialect
+from fusewright.targets.opencl import TYPES as OPENCL_TYPES
+
+TYPES = OPENCL_TYPES | {t.BOOL: "bool", t.I8: "signed char", t.I64: "long long", t.U64: "unsigned long long"}
+
+PRELUDE = r"""typedef unsigned char uchar; typedef unsigned short ushort; typedef unsigned uint;
+#define INLINE static __device__ __forceinline__
+template <class To, class From> INLINE To as(From x) { union { From from; To to; } u; u.from = x; return u.to; }
+INLINE float from_half(ushort h) { float x; asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(h)); return x; }
+INLINE ushort to_half(float x) { ushort h; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(h) : "f"(x)); return h; }
+// Volatile, so that the compiler does not move these loads down to their first use.
+#define EARLY(shape, pointer, ...) asm volatile("ld.global.nc" shape ";" : __VA_ARGS__ : "l"(pointer))
+INLINE uint early1(const void* p) { uint v; EARLY(".u32 %0, [%1]", p, "=r"(v)); return v; }
+INLINE uint2 early2(const void* p) { uint2 v; EARLY(".v2.u32 {%0, %1}, [%2]", p, "=r"(v.x), "=r"(v.y)); return v; }
+INLINE uint4 early4(const void* p) {
+  uint4 v; EARLY(".v4.u32 {%0, %1, %2, %3}, [%4]", p, "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)); return v;
+}
+#define MMA(type, c0, c1, c2, c3, a0, a1, a2, a3, b0, b1) asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type \
+  ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+  : "+f"(c0), "+f"(c1), "+f"(c2), "+f"(c3) : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1))
+#define mma_float16(...) MMA("f16", __VA_ARGS__)
+#define mma_bfloat16(...) MMA("bf16", __VA_ARGS__)
+"""
+
+CUDA = Dialect(
+    prelude=PRELUDE,
+    types=TYPES,
+    header='extern "C" __global__ __launch_bounds__({threads})\nvoid {name}({parameters})',
+    fast_memory="extern __shared__ __align__(128) uchar fast[];  // {size} bytes",
+    spaces=("", ""),
+    read_only="",  # __restrict__ would let the compiler load an activation before the wait for its producer
+    float_suffix="f",
+    reinterpret=lambda value, source, target: f"as<{TYPES[target]}, {TYPES[source]}>({value})",
+    statements={
+        Op.GROUP: "blockIdx.x",
+        Op.THREAD: "threadIdx.x",
+        Op.BARRIER: "__syncthreads();",
+        Op.SHUFFLE: "__shfl_xor_sync(0xffffffffu, {0}, {1})",
+        Op.MMA: "mma_{0}({1});",
+        Op.PREFETCH: 'asm volatile("prefetch.global.L2 [%0];" :: "l"{0});',
+        Op.WAIT: 'asm volatile("griddepcontrol.wait;" ::: "memory");',
+        Op.RELEASE: 'asm volatile("griddepcontrol.launch_dependents;");',
+    },
+    native_vectors=False,
+    early_load="early{count}{address}",
+)
+
+
+def describe(capability: int, multiprocessors: int, shared_bytes: int) -> Hardware:
+    return Hardware(
+        units=multiprocessors,
+        vector_bytes=16,
+        registers=48,
+        fast_bytes=shared_bytes,
+        flops=multiprocessors * 4e11,
+        bandwidth=multiprocessors * 2.2e10,
+        launch_seconds=1.5e-6,
+        group_size=1024,
+        shares_memory=True,
+        warp=32,
+        matrix_types=(t.F16, t.BF16) if capability >= 80 else (),
+        warp_instructions=True,
+        overlaps_launches=capability >= 90,
+        math_library=True,
+        max_arguments=256,
+    )
+
+
+def _nvrtc(name: str, *arguments: Any) -> Any:
+    try:
+        from cuda.bindings import nvrtc
+
+        status, *results = getattr(nvrtc, f"nvrtc{name}")(*arguments)
+    except (ImportError, RuntimeError) as error:
+        raise DeviceError(f"NVRTC is missing ({error}); install it with: pip install 'fusewright[cuda]'") from None
+    if status and name != "CompileProgram":
+        raise DeviceError(f"NVRTC failed in {name}: {status.name}")
+    return status if name == "CompileProgram" else results[0] if len(results) == 1 else results
+
+
+def compiler_version() -> str:
+    return f"NVRTC {_nvrtc('Version')}"
+
+
+def compile_source(source: str, capability: int) -> bytes:
+    """Machine code for one compute capability (90 for 9.0), or PTX for a GPU newer than NVRTC."""
+    known = _nvrtc("GetSupportedArchs")
+    if capability < min(known):
+        raise DeviceError(f"{compiler_version()} cannot compile for sm_{capability}; use device='opencl'")
+    kind, target = ("CUBIN", f"sm_{capability}") if capability in known else ("PTX", f"compute_{max(known)}")
+    program = _nvrtc("CreateProgram", source.encode(), b"kernel.cu", 0, [], [])
+    try:
+        # Products and sums fuse only where a kernel says so, which keeps results the same on every device.
+        options = [f"-arch={target}".encode(), b"-fmad=false", b"-minimal", b"-w"]
+        failed = _nvrtc("CompileProgram", program, len(options), options)
+        kind = "ProgramLog" if failed else kind
+        result = bytearray(_nvrtc(f"Get{kind}Size", program))
+        _nvrtc(f"Get{kind}", program, result)
+        if failed:
+            raise DeviceError(f"NVRTC rejected a kernel:\n{result.decode(errors='replace')}")
+        return bytes(result)
+    finally:
+        _nvrtc("DestroyProgram", program)

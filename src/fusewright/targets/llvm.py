@@ -1,0 +1,253 @@
+"""Kernel IR as LLVM IR. A kernel is `void kernel(ptr arguments, i64 group, ptr fast_memory)`."""
+
+import struct
+
+import numpy as np
+
+from fusewright.dtypes import BOOL, F16, F32, F64, U8, DType, is_float
+from fusewright.functions import TRANSCENDENTALS, Fn
+from fusewright.kernel.ir import Address, Kernel, Op, Reg, Scope
+
+# Instructions for floats, signed integers and unsigned integers (booleans among them).
+INSTRUCTIONS = {
+    Fn.ADD: ("fadd", "add", "add"),
+    Fn.SUB: ("fsub", "sub", "sub"),
+    Fn.MUL: ("fmul", "mul", "mul"),
+    Fn.DIV: ("fdiv", "sdiv", "udiv"),
+    Fn.REM: ("frem", "srem", "urem"),
+    Fn.AND: ("", "and", "and"),
+    Fn.OR: ("", "or", "or"),
+    Fn.XOR: ("", "xor", "xor"),
+    Fn.SHL: ("", "shl", "shl"),
+    Fn.SHR: ("", "ashr", "lshr"),
+    Fn.LT: ("fcmp olt", "icmp slt", "icmp ult"),
+    Fn.LE: ("fcmp ole", "icmp sle", "icmp ule"),
+    Fn.EQ: ("fcmp oeq", "icmp eq", "icmp eq"),
+    Fn.NE: ("fcmp une", "icmp ne", "icmp ne"),
+    Fn.NEG: ("fneg", "", ""),
+}
+INTRINSICS = {Fn.FMA: "fmuladd", Fn.ABS: "fabs"} | {f: f.value for f in (Fn.SQRT, Fn.FLOOR, Fn.CEIL, Fn.TRUNC, Fn.RINT)}
+FLOAT_TYPES = {F16: "half", F32: "float", F64: "double"}
+
+
+def print_kernel(kernel: Kernel) -> str:
+    return _Printer(kernel).text()
+
+
+def _type(dtype: DType, lanes: int = 1) -> str:
+    element = FLOAT_TYPES.get(dtype, "i1" if dtype == BOOL else f"i{8 * dtype.itemsize}")
+    return element if lanes == 1 else f"<{lanes} x {element}>"
+
+
+def _mangled(dtype: DType, lanes: int) -> str:
+    return f"{f'v{lanes}' if lanes > 1 else ''}{'f' if dtype in FLOAT_TYPES else 'i'}{8 * dtype.itemsize}"
+
+
+def _literal(number: float, dtype: DType, lanes: int) -> str:
+    if dtype in FLOAT_TYPES:
+        with np.errstate(over="ignore"):
+            text = "0x" + struct.pack(">d", dtype.type(number)).hex().upper()
+    else:
+        bits = 1 if dtype == BOOL else 8 * dtype.itemsize
+        text = str((int(number) + (1 << bits - 1)) % (1 << bits) - (1 << bits - 1))
+    return text if lanes == 1 else f"splat ({_type(dtype)} {text})"
+
+
+class _Printer:
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel
+        self.names: dict[Reg, str] = {}
+        self.entry: list[str] = []
+        self.lines: list[str] = []
+        self.declarations: dict[str, None] = {}
+
+    def text(self) -> str:
+        self.scope(self.kernel.body)
+        arguments = [(f"%p{i}", "ptr") for i in range(len(self.kernel.buffers))]
+        arguments += [(f"%n{i}", "i64") for i in range(len(self.kernel.sizes))]
+        head = [f"define void @{self.kernel.name}(ptr %arguments, i64 %group, ptr %fast) nounwind #0 {{"]
+        for i, (name, kind) in enumerate(arguments):
+            head += [
+                f"  {name}.at = getelementptr i64, ptr %arguments, i64 {i}",
+                f"  {name} = load {kind}, ptr {name}.at",
+            ]
+        attributes = 'attributes #0 = { "prefer-vector-width"="512" "min-legal-vector-width"="512" }'
+        return "\n".join([*head, *self.entry, *self.lines, "  ret void", "}", attributes, *self.declarations, ""])
+
+    def value(self, instruction: str) -> str:
+        name = f"%v{len(self.lines)}"
+        self.lines.append(f"  {name} = {instruction}")
+        return name
+
+    def do(self, instruction: str) -> None:
+        self.lines.append(f"  {instruction}")
+
+    def typed(self, *regs: Reg) -> str:
+        return ", ".join(f"{_type(reg.dtype, reg.lanes)} {self.names[reg]}" for reg in regs)
+
+    def call(self, result: str, function: str, *arguments: tuple[str, str]) -> str:
+        self.declarations[f"declare {result} @{function}({', '.join(kind for kind, _ in arguments)})"] = None
+        return f"call {result} @{function}({', '.join(f'{kind} {name}' for kind, name in arguments)})"
+
+    def scope(self, scope: Scope) -> None:
+        for reg in scope.code:
+            self.names[reg] = self.function(reg, reg.op) if isinstance(reg.op, Fn) else self.instruction(reg)
+
+    def function(self, reg: Reg, fn: Fn) -> str:
+        kind, first = _type(reg.dtype, reg.lanes), reg.args[0]
+        if fn is Fn.CAST:
+            conversion = _conversion(first.dtype, reg.dtype)
+            return self.value(f"{conversion} {self.typed(first)} to {kind}") if conversion else self.names[first]
+        if fn is Fn.BITCAST:
+            return self.value(f"bitcast {self.typed(first)} to {kind}")
+        if fn is Fn.WHERE:
+            return self.value(f"select {self.typed(*reg.args)}")
+        if fn is Fn.NOT:
+            return self.value(f"xor {self.typed(first)}, {_literal(-1, reg.dtype, reg.lanes)}")
+        if fn in INTRINSICS:
+            name = f"llvm.{INTRINSICS[fn]}.{_mangled(reg.dtype, reg.lanes)}"
+            return self.value(self.call(kind, name, *((kind, self.names[arg]) for arg in reg.args)))
+        if fn in TRANSCENDENTALS:  # the rarer ones, which the process's C library has
+            element, name = _type(reg.dtype), fn.value + "f" * (reg.dtype == F32)
+            calls = [
+                self.call(element, name, *((element, self.lane(a, i)) for a in reg.args)) for i in range(reg.lanes)
+            ]
+            return self.vector(reg, [self.value(call) for call in calls])
+        instruction = INSTRUCTIONS[fn][0 if is_float(first.dtype) else 1 if first.dtype.kind == "i" else 2]
+        return self.value(", ".join([f"{instruction} {self.typed(first)}", *(self.names[a] for a in reg.args[1:])]))
+
+    def lane(self, reg: Reg, number: int) -> str:
+        return self.names[reg] if reg.lanes == 1 else self.value(f"extractelement {self.typed(reg)}, i32 {number}")
+
+    def vector(self, reg: Reg, lanes: list[str]) -> str:
+        if reg.lanes == 1:
+            return lanes[0]
+        whole = "poison"
+        for i, name in enumerate(lanes):
+            whole = self.value(
+                f"insertelement {_type(reg.dtype, reg.lanes)} {whole}, {_type(reg.dtype)} {name}, i32 {i}"
+            )
+        return whole
+
+    def shuffle(self, kind: str, a: str, b: str, picks: list[int]) -> str:
+        order = ", ".join(f"i32 {pick}" for pick in picks)
+        return self.value(f"shufflevector {kind} {a}, {kind} {b}, <{len(picks)} x i32> <{order}>")
+
+    def instruction(self, reg: Reg) -> str:
+        kind, args = _type(reg.dtype, reg.lanes), reg.args
+        match reg.op:
+            case Op.CONST:
+                return _literal(reg.detail, reg.dtype, reg.lanes)
+            case Op.SIZE:
+                return f"%n{self.kernel.sizes.index(reg.detail)}"
+            case Op.GROUP:
+                return "%group"
+            case Op.SPLAT:
+                return self.shuffle(kind, self.vector(reg, [self.names[args[0]]]), "poison", [0] * reg.lanes)
+            case Op.JOIN if len(args) == 2 and args[0].lanes == args[1].lanes > 1:
+                half = _type(reg.dtype, args[0].lanes)
+                return self.shuffle(half, self.names[args[0]], self.names[args[1]], list(range(reg.lanes)))
+            case Op.JOIN:
+                return self.vector(reg, [self.lane(arg, i) for arg in args for i in range(arg.lanes)])
+            case Op.SLICE if reg.lanes == 1:
+                return self.lane(args[0], reg.detail)
+            case Op.SLICE:
+                picks = list(range(reg.detail, reg.detail + reg.lanes))
+                return self.shuffle(_type(reg.dtype, args[0].lanes), self.names[args[0]], "poison", picks)
+            case Op.LOAD:
+                return self.load(reg, *args[1:])
+            case Op.STORE:
+                self.store(reg, *args[1:])
+            case Op.PREFETCH:  # for reading, into the second-level cache
+                hints = ("i32", "0"), ("i32", "2"), ("i32", "1")
+                self.do(self.call("void", "llvm.prefetch.p0", ("ptr", self.pointer(reg)), *hints))
+            case Op.VARIABLE:
+                name = self.slot(kind)
+                self.do(f"store {self.typed(args[0])}, ptr {name}")
+                return name
+            case Op.READ:
+                return self.value(f"load {kind}, ptr {self.names[args[0]]}")
+            case Op.ASSIGN:
+                self.do(f"store {self.typed(args[1])}, ptr {self.names[args[0]]}")
+            case Op.LOOP:
+                self.loop(reg)
+            case Op.WHEN:
+                assert reg.body
+                end = self.branch(self.names[args[0]])
+                self.scope(reg.body)
+                self.enter(end)
+            case _:
+                raise AssertionError(f"a CPU has no {reg.op}")
+        return ""
+
+    def slot(self, kind: str) -> str:
+        name = f"%s{len(self.entry)}"
+        self.entry.append(f"  {name} = alloca {kind}")
+        return name
+
+    def branch(self, condition: str) -> str:
+        """Open a block that runs if the condition holds, and return the label that follows it."""
+        label = f"b{len(self.lines)}"
+        self.lines += [f"  br i1 {condition}, label %{label}, label %{label}.end", f"{label}:"]
+        return f"{label}.end"
+
+    def enter(self, label: str) -> None:
+        self.lines += [f"  br label %{label}", f"{label}:"]
+
+    def loop(self, reg: Reg) -> None:
+        assert reg.body
+        count, position = self.names[reg.args[0]], self.slot("i64")
+        self.do(f"store i64 0, ptr {position}")
+        end = self.branch(self.value(f"icmp sgt i64 {count}, 0"))
+        self.enter(f"{end}.loop")
+        self.names[reg] = self.value(f"load i64, ptr {position}")
+        self.scope(reg.body)
+        following = self.value(f"add nuw nsw i64 {self.names[reg]}, 1")
+        self.do(f"store i64 {following}, ptr {position}")
+        more = self.value(f"icmp ne i64 {following}, {count}")
+        self.lines += [f"  br i1 {more}, label %{end}.loop, label %{end}", f"{end}:"]
+
+    def pointer(self, reg: Reg) -> str:
+        address: Address = reg.detail
+        buffer = address.buffer
+        element = _type(U8 if buffer.dtype == BOOL else buffer.dtype)
+        if buffer.fast_offset is None:
+            start, offset = f"%p{self.kernel.buffers.index(buffer)}", address.offset
+        else:
+            start, offset = "%fast", address.offset + buffer.fast_offset // buffer.dtype.itemsize
+        base = self.value(f"getelementptr {element}, ptr {start}, {self.typed(reg.args[0])}")
+        return self.value(f"getelementptr {element}, ptr {base}, i64 {offset}") if offset else base
+
+    def load(self, reg: Reg, predicate: Reg | None = None) -> str:
+        kind, pointer = _type(reg.dtype, reg.lanes), self.pointer(reg)
+        if predicate and predicate.lanes > 1:
+            name, mask = f"llvm.masked.load.{_mangled(reg.dtype, reg.lanes)}.p0", _type(BOOL, reg.lanes)
+            arguments = ("ptr", pointer), (mask, self.names[predicate]), (kind, "zeroinitializer")
+            return self.value(self.call(kind, name, *arguments))
+        if predicate:  # choosing the address, not branching, keeps an unrolled window in one basic block
+            self.declarations["@zeros = private constant [1024 x i8] zeroinitializer, align 64"] = None
+            pointer = self.value(f"select {self.typed(predicate)}, ptr {pointer}, ptr @zeros, !unpredictable !{{}}")
+        return self.value(f"load {kind}, ptr {pointer}, align 1")
+
+    def store(self, reg: Reg, value: Reg, predicate: Reg | None = None) -> None:
+        kind, pointer = _type(value.dtype, value.lanes), self.pointer(reg)
+        if predicate and predicate.lanes > 1:
+            name, mask = f"llvm.masked.store.{_mangled(value.dtype, value.lanes)}.p0", _type(BOOL, value.lanes)
+            self.do(self.call("void", name, (kind, self.names[value]), ("ptr", pointer), (mask, self.names[predicate])))
+            return
+        end = self.branch(self.names[predicate]) if predicate else None
+        self.do(f"store {self.typed(value)}, ptr {pointer}, align 1")
+        if end:
+            self.enter(end)
+
+
+def _conversion(source: DType, target: DType) -> str | None:
+    if is_float(source) and is_float(target):
+        return "fpext" if target.itemsize > source.itemsize else "fptrunc"
+    if is_float(source):
+        return "fptosi" if target.kind == "i" else "fptoui"
+    if is_float(target):
+        return "sitofp" if source.kind == "i" else "uitofp"
+    if source == BOOL or target.itemsize > source.itemsize:
+        return "sext" if source.kind == "i" else "zext"
+    return "trunc" if target.itemsize < source.itemsize else None

@@ -1,0 +1,79 @@
+"""Compiling LLVM IR to object code, and loading that code into this process."""
+
+import itertools
+import threading
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import Any
+
+import llvmlite.binding as llvm
+
+
+@dataclass(frozen=True)
+class Processor:
+    triple: str
+    name: str
+    features: frozenset[str]
+
+    @staticmethod
+    @cache
+    def host() -> "Processor":
+        features = frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
+        return Processor(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+
+    @property
+    def fingerprint(self) -> str:
+        return f"{self.triple} {self.name} {sorted(self.features)} LLVM {llvm.llvm_version_info}"
+
+    @cached_property
+    def _machine(self) -> Any:
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
+        # The name only tunes: a hypervisor can hide features that the model usually has.
+        absent = set(llvm.get_host_cpu_features()) - self.features if self.triple == llvm.get_process_triple() else ()
+        flags = ",".join([f"-{name}" for name in sorted(absent)] + [f"+{name}" for name in sorted(self.features)])
+        target = llvm.Target.from_triple(self.triple)
+        return target.create_target_machine(self.name, flags, opt=2, reloc="pic", codemodel="small")
+
+    def compile(self, source: str) -> bytes:
+        return bytes(self._machine.emit_object(self._module(source)))
+
+    def assembly(self, source: str) -> str:
+        return str(self._machine.emit_assembly(self._module(source)))
+
+    def _module(self, source: str) -> Any:
+        """Kernels arrive vectorised, unrolled and numbered, so the only pass needed puts variables in registers."""
+        module = llvm.parse_assembly(source)
+        module.triple, module.data_layout = self.triple, str(self._machine.target_data)
+        module.verify()
+        passes = llvm.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+        passes.run(module, llvm.create_pass_builder(self._machine, llvm.create_pipeline_tuning_options(speed_level=0)))
+        return module
+
+
+_library_numbers = itertools.count()
+_link_lock = threading.Lock()
+
+
+@cache
+def _jit() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return llvm.create_lljit_compiler()
+
+
+class Library:
+    """Object code mapped into this process, for as long as this object lives."""
+
+    def __init__(self, code: bytes, *exports: str, imports: dict[str, int] | None = None) -> None:
+        builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+        for name in exports:
+            builder.export_symbol(name)
+        for name, address in (imports or {}).items():
+            builder.import_symbol(name, address)
+        with _link_lock:
+            self._tracker = builder.link(_jit(), f"library{next(_library_numbers)}")
+
+    def address(self, name: str) -> int:
+        return int(self._tracker[name])

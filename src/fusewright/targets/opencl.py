@@ -1,0 +1,30 @@
+"""OpenCL C 1.2, with no extensions: 16-bit floats travel as integers and are converted by the core functions."""
+
+from fusewright import dtypes as t
+from fusewright.kernel.ir import Op
+from fusewright.targets.c import Dialect
+
+TYPES = {
+    t.BOOL: "int", t.I8: "char", t.I16: "short", t.I32: "int", t.I64: "long", t.U8: "uchar", t.U16: "ushort",
+    t.U32: "uint", t.U64: "ulong", t.F16: "ushort", t.BF16: "ushort", t.F32: "float", t.F64: "double",
+}  # fmt: skip
+
+OPENCL = Dialect(
+    prelude="""\
+float from_half(ushort bits) { return vload_half(0, (const half*)&bits); }
+ushort to_half(float x) { ushort bits; vstore_half_rte(x, 0, (half*)&bits); return bits; }
+""",
+    types=TYPES,
+    header="kernel __attribute__((reqd_work_group_size({threads}, 1, 1)))\nvoid {name}({parameters})",
+    fast_memory="local uint4 fast_words[{size} / 16]; local uchar* fast = (local uchar*)fast_words;",
+    spaces=("global ", "local "),
+    read_only="restrict ",
+    float_suffix="",
+    reinterpret=lambda value, source, target: f"as_{TYPES[target]}(({TYPES[source]}){value})",
+    statements={
+        Op.GROUP: "get_group_id(0)",
+        Op.THREAD: "get_local_id(0)",
+        Op.BARRIER: "barrier(CLK_LOCAL_MEM_FENCE);",
+    },
+    native_vectors=True,
+)

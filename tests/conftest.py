@@ -1,0 +1,60 @@
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from fusewright.devices import open_device
+from fusewright.errors import DeviceError
+
+# A device named here must work: its tests fail instead of skipping.
+REQUIRED = os.environ.get("FUSEWRIGHT_REQUIRE", "").split(",")
+DEVICES = os.environ.get("FUSEWRIGHT_DEVICES", "cpu,opencl,cuda").split(",")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FUSEWRIGHT_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+def available(name):
+    if name not in DEVICES:
+        pytest.skip(f"{name} is not in FUSEWRIGHT_DEVICES")
+    try:
+        open_device(name)
+    except DeviceError as error:
+        if name in REQUIRED:
+            raise
+        pytest.skip(str(error))
+    return name
+
+
+@pytest.fixture(params=DEVICES)
+def device(request):
+    return available(request.param)
+
+
+@pytest.fixture
+def opencl():
+    return available("opencl")
+
+
+@pytest.fixture
+def cuda():
+    return available("cuda")
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """Reference data that is kept beside the repository, not in it."""
+    folder = Path(__file__).parents[2] / "shared"
+    if not folder.is_dir():
+        pytest.skip("there is no ../shared")
+    return folder
