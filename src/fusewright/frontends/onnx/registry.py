@@ -21,10 +21,11 @@ from typing import Annotated, Any, TypeAlias, TypeVar, get_args
 
 from fusewright.dtypes import F32, I64
 from fusewright.errors import ModelError, UnsupportedError
+from fusewright.frontends.onnx import limits
 from fusewright.frontends.onnx.structure import Graph, Node
 from fusewright.frontends.onnx.tensors import Tensor
 from fusewright.graph import Value, constant, known_numbers, known_sizes
-from fusewright.index import Index
+from fusewright.index import Index, example, volume
 
 Like: TypeAlias = Annotated[Value, "only its shape and type"]
 Known: TypeAlias = Annotated[Value, "read while tracing"]
@@ -126,11 +127,16 @@ class Operator:
         return results if isinstance(results, tuple) else (results,)
 
     def _input(self, parameter: inspect.Parameter, item: Any) -> Any:
+        if item is None and parameter.annotation == Value | None:
+            return None
         if parameter.annotation in _TENSORS and not isinstance(item, Value):
             raise ModelError(f"its input {parameter.name!r} must be a tensor")
         if parameter.annotation == list[Value] and not isinstance(item, list):
             raise ModelError(f"its input {parameter.name!r} must be a sequence")
-        return _READERS[parameter.annotation](item) if parameter.annotation in _READERS else item
+        if parameter.annotation not in _READERS:
+            return item
+        limits.check_limit(f"the size of its input {parameter.name!r}", example(volume(item.shape)), limits.PARTS)
+        return _READERS[parameter.annotation](item)
 
     def _attribute(self, name: str, attribute: Any) -> Any:
         if name not in self.parameters:

@@ -19,7 +19,7 @@ from fusewright.frontends.onnx.parsing import parse_model
 from fusewright.frontends.onnx.standard import NEWEST_OPSET, inferred_types, is_implemented
 from fusewright.frontends.onnx.steps import Context, Program
 from fusewright.frontends.onnx.structure import SEED, Declared, Graph, Node
-from fusewright.frontends.onnx.tensors import Fetch, element_type
+from fusewright.frontends.onnx.tensors import Fetch, Tensor, element_type
 from fusewright.frontends.onnx.tracing import Scope
 from fusewright.graph import Value, constant
 from fusewright.runtime.source import Run, Source, TensorInfo
@@ -104,6 +104,17 @@ def _check_implemented(graph: Graph) -> None:
     ]
     if missing:
         raise UnsupportedError(f"the model uses operators that are not implemented:{''.join(missing)}")
+    _check_packed_tensors(graph)
+
+
+def _check_packed_tensors(graph: Graph) -> None:
+    nodes = list(graph.walk())
+    stored = [(n, a) for n in nodes for a in n.attributes.values() if isinstance(a, Tensor) and a.is_packed]
+    if packed := {name for node, _ in stored for name in node.outputs}:
+        graphs = [graph, *(subgraph for node in nodes for subgraph in node.subgraphs)]
+        kept = {name for n in nodes if n.op not in ("DequantizeLinear", "Cast") for name in n.inputs}
+        for name in packed & kept.union(*(g.outputs for g in graphs)):
+            raise UnsupportedError(f"{name!r} has 4-bit elements, which only DequantizeLinear and Cast can take")
 
 
 def _info(name: str, declared: Declared) -> TensorInfo:

@@ -2,6 +2,7 @@
 
 import math
 import mmap
+import re
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path, PureWindowsPath
@@ -25,6 +26,7 @@ _OTHER_TYPES = {
     20: "float8e5m2fnuz", 21: "uint4", 22: "int4", 23: "float4e2m1", 24: "float8e8m0", 25: "uint2", 26: "int2",
     27: "float6e2m3", 28: "float6e3m2",
 }  # fmt: skip
+_NIBBLES = {21: t.U8, 22: t.I8}  # 4-bit weights become bytes, which is right as long as they are only dequantized
 
 Fetch: TypeAlias = Callable[[str], Array]  # the bytes of an external file, by its stated location
 
@@ -53,18 +55,24 @@ class Tensor:
     def __init__(self, message: Message, fetch: Fetch) -> None:
         self.name, self._code = message.text(8), message.integer(2)
         self.shape = _checked_shape(message.integers(1), self.name)
-        if self._code in _OTHER_TYPES:
+        self.is_packed = self._code in _NIBBLES
+        if self._code in _OTHER_TYPES and not self.is_packed:
             return  # an error only if something uses it
-        dtype = element_type(self._code)
-        self._data = self._bytes(message, dtype, fetch)
-        if self._data.size != (needed := math.prod(self.shape) * dtype.itemsize):
+        count = math.prod(self.shape)
+        self._size = -(-count // 2) if self.is_packed else count * self._dtype.itemsize
+        self._data = self._bytes(message, self._dtype, fetch)
+        if self._data.size != self._size:
             raise ModelError(
-                f"tensor {self.name!r} holds {self._data.size} bytes, but {dtype}{list(self.shape)} takes {needed}"
+                f"tensor {self.name!r} holds {self._data.size} bytes, but shape {list(self.shape)} takes {self._size}"
             )
+
+    @property
+    def _dtype(self) -> DType:
+        return _NIBBLES[self._code] if self.is_packed else element_type(self._code)
 
     def _bytes(self, message: Message, dtype: DType, fetch: Fetch) -> Array:
         if message.integer(14):
-            return self._external({entry.text(1): entry.text(2) for entry in message.messages(13)}, dtype, fetch)
+            return self._external({entry.text(1): entry.text(2) for entry in message.messages(13)}, fetch)
         if 9 in message:
             return np.frombuffer(message.blob(9), t.U8)
         if dtype in (t.F32, t.F64):
@@ -72,19 +80,23 @@ class Tensor:
         numbers = message.integers({t.I64: 7, t.U32: 11, t.U64: 11}.get(dtype, 5))
         return numbers.astype(f"u{dtype.itemsize}").view(t.U8)
 
-    def _external(self, entries: dict[str, str], dtype: DType, fetch: Fetch) -> Array:
-        location, offset = entries.get("location", ""), entries.get("offset", "0")
-        if not (offset.isdecimal() and len(offset) < 20):
-            raise ModelError(f"tensor {self.name!r} has the offset {offset!r} in its external data; expected a number")
-        data, end = fetch(location), int(offset) + math.prod(self.shape) * dtype.itemsize
+    def _external(self, entries: dict[str, str], fetch: Fetch) -> Array:
+        location, offset, length = (entries.get(key, "") for key in ("location", "offset", "length"))
+        if not re.fullmatch("[0-9]{,19} [0-9]{,19}", f"{offset} {length}"):
+            raise ModelError(f"the offset {offset!r} and length {length!r} of tensor {self.name!r} must be counts")
+        data, start = fetch(location), int(offset or 0)
+        end = start + int(length or self._size)
         if end > data.size:
             raise ModelError(
                 f"external data {location!r} is too short: tensor {self.name!r} ends at byte {end} of {data.size}"
             )
-        return data[int(offset) : end]
+        return data[start:end]
 
     def array(self) -> Array:
-        dtype = element_type(self._code)
+        dtype = self._dtype
+        if self.is_packed:  # shifting down from the top of a byte extends the sign
+            pairs = np.stack([self._data << 4, self._data], axis=-1).view(dtype) >> 4
+            return pairs.reshape(-1)[: math.prod(self.shape)].reshape(self.shape)
         return (self._data != 0 if dtype == t.BOOL else self._data.view(dtype)).reshape(self.shape)
 
     @cached_property
@@ -97,7 +109,7 @@ class SparseTensor(Tensor):
 
     def __init__(self, message: Message, fetch: Fetch) -> None:
         self._values, self._indices = Tensor(message.message(1), fetch), Tensor(message.message(2), fetch)
-        self.name = self._values.name
+        self.name, self.is_packed = self._values.name, self._values.is_packed
         self.shape = _checked_shape(message.integers(3), self.name)
 
     def array(self) -> Array:

@@ -9,7 +9,7 @@ from fusewright.frontends.onnx import limits
 from fusewright.frontends.onnx.registry import Item, operator_for
 from fusewright.frontends.onnx.standard import standard_body
 from fusewright.frontends.onnx.structure import Graph, Node, blaming
-from fusewright.graph import Origin, Value, originating
+from fusewright.graph import Origin, Stage, Value, originating
 from fusewright.index import example, volume
 
 
@@ -43,5 +43,7 @@ class Scope:
         for name, result in zip(node.outputs, results):
             if isinstance(result, Value):
                 limits.check_limit("the rank of its result", result.rank, limits.RANK)
-                limits.check_limit("the size of its result", example(volume(result.shape)), limits.ELEMENTS)
+                folded = result.stage is Stage.CONSTANT and node.op != "Constant"
+                most = limits.FOLDED_ELEMENTS if folded else limits.ELEMENTS
+                limits.check_limit("the number of elements in its result", example(volume(result.shape)), most)
             self.items[name] = result

@@ -2,9 +2,11 @@
 
 from fusewright.frontends.onnx.ops import (  # noqa: F401 (importing a family registers its operators)
     arithmetic,
+    attention,
     control,
     detection,
     linear,
+    microsoft,
     normalization,
     pooling,
     quantization,

@@ -1,0 +1,179 @@
+"""The attention operators of onnxruntime's domain. ONNX's own Attention is expanded from its function body."""
+
+import math
+
+from fusewright.dtypes import I64
+from fusewright.errors import ModelError, UnsupportedError
+from fusewright.frontends.onnx.ops.shapes import split_by
+from fusewright.frontends.onnx.registry import Ints, Size, operator
+from fusewright.functions import Fn
+from fusewright.graph import Value, apply, cast
+from fusewright.graph import views as v
+from fusewright.index import Index, at_most, equal, fixed
+from fusewright.operators.elementwise import clip, where
+from fusewright.operators.indexing import positions, select, take
+from fusewright.operators.linear import matmul
+from fusewright.operators.reductions import softmax, widened
+
+
+def _heads(x: Value, count: Index) -> Value:
+    """[batch, time, heads * width] -> [batch, heads, time, width]"""
+    return x if x.rank == 4 else v.move_axis(v.reshape(x, (*x.shape[:2], count, x.shape[2] // count)), 2, 1)
+
+
+def _joined(x: Value) -> Value:
+    return v.reshape(v.move_axis(x, 1, 2), (x.shape[0], x.shape[2], x.shape[1] * x.shape[3]))
+
+
+def _shared_product(a: Value, b: Value) -> Value:
+    """Several neighbouring heads of `a` may share one of `b`: they are just more rows."""
+    batch, heads, rows, depth = a.shape
+    product = matmul(v.reshape(a, (batch, b.shape[1], heads // b.shape[1] * rows, depth)), b)
+    return v.reshape(product, (batch, heads, rows, b.shape[3]))
+
+
+def _scores(q: Value, k: Value, scale: float) -> Value:
+    return widened(_shared_product(q, v.move_axis(k, 2, 3))) * (scale or fixed(q.shape[3]) ** -0.5)
+
+
+def _attended(scores: Value, values: Value) -> Value:
+    return _joined(_shared_product(cast(softmax(scores), values.dtype), values))
+
+
+@operator("com.microsoft.MultiHeadAttention")
+def multi_head_attention(
+    q: Value,
+    k: Value | None = None,
+    values: Value | None = None,
+    bias: Value | None = None,
+    mask: Value | None = None,
+    score_bias: Value | None = None,
+    past_k: Value | None = None,
+    past_values: Value | None = None,
+    *unimplemented: Value | None,
+    num_heads: int,
+    scale: float = 0.0,
+    unidirectional: bool = False,
+    mask_filter_value: float = -10000.0,
+) -> tuple[Value, Value, Value]:
+    if not (k and values) or any(unimplemented) or (mask and mask.rank == 1 and not equal(mask.shape[0], q.shape[0])):
+        raise UnsupportedError("packed inputs, shared cache buffers and masks with start positions are not implemented")
+    if bias:
+        parts = split_by(bias, 0, [q.shape[2], q.shape[2], bias.shape[0] - 2 * q.shape[2]])
+        q, k, values = (x + part if x.rank == 3 else x for x, part in zip((q, k, values), parts))
+    q, k, values = (_heads(x, num_heads) for x in (q, k, values))
+    if past_k and past_values:
+        k, values = v.concat([past_k, k], 2), v.concat([past_values, values], 2)
+    scores = _scores(q, k, scale)
+    key, query = positions(scores, 3), positions(scores, 2)
+    if mask:
+        spread = v.expand_dims(mask, range(1, 5 - mask.rank))
+        scores = where(key < spread if mask.rank == 1 else spread > 0, scores, scores + mask_filter_value)
+    if unidirectional:
+        scores = where(key <= query + (k.shape[2] - q.shape[2]), scores, -math.inf)
+    return _attended(scores + score_bias if score_bias else scores, values), k, values
+
+
+@operator("com.microsoft.Attention")
+def attention(
+    x: Value,
+    w: Value,
+    bias: Value | None = None,
+    mask: Value | None = None,
+    past: Value | None = None,
+    score_bias: Value | None = None,
+    *,
+    num_heads: int,
+    qkv_hidden_sizes: Ints = (),
+    scale: float = 0.0,
+    unidirectional: bool = False,
+    mask_filter_value: float = -10000.0,
+) -> tuple[Value, Value | None]:
+    q, k, values = split_by(matmul(x, w) + bias if bias else matmul(x, w), 2, qkv_hidden_sizes or [w.shape[1] // 3] * 3)
+    pasts = [select(past, 0, side) if past else None for side in range(2)]
+    y, k, values = multi_head_attention(
+        q, k, values, None, mask, score_bias, *pasts,
+        num_heads=num_heads, scale=scale, unidirectional=unidirectional, mask_filter_value=mask_filter_value,
+    )  # fmt: skip
+    return y, v.concat([v.expand_dims(k, 0), v.expand_dims(values, 0)]) if k.shape == values.shape else None
+
+
+def _rotated(x: Value, places: Value, cosines: Value, sines: Value, interleaved: bool) -> Value:
+    """Turn pairs of each head's leading channels by the angles of their token's place, given as [batch, time]."""
+    cos, sin = (v.expand_dims(take(table, places), 1) for table in (cosines, sines))
+    half = cosines.shape[1]
+    a, b = (v.section(x, 3, side, half, 2) if interleaved else v.section(x, 3, side * half, half) for side in range(2))
+    axis = 4 if interleaved else 3
+    pairs = v.concat([v.expand_dims(a * cos - b * sin, axis), v.expand_dims(b * cos + a * sin, axis)], axis)
+    return v.concat([v.reshape(pairs, (*x.shape[:3], 2 * half)), v.section(x, 3, 2 * half, x.shape[3] - 2 * half)], 3)
+
+
+@operator("com.microsoft.RotaryEmbedding")
+def rotary_embedding(
+    x: Value,
+    places: Value,
+    cosines: Value,
+    sines: Value,
+    *,
+    interleaved: bool = False,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    scale: float = 1.0,
+) -> Value:
+    heads = _heads(x, num_heads or x.shape[-1] // (2 * cosines.shape[1]))
+    if places.rank < 2:  # the place of the first token
+        places = places + v.reshape(positions(heads, 2), (1, heads.shape[2]))
+    turned = _rotated(heads, places, cosines, sines, interleaved)
+    return turned if x.rank == 4 else _joined(turned)
+
+
+@operator("com.microsoft.GroupQueryAttention")
+def group_query_attention(
+    q: Value,
+    k: Value | None = None,
+    values: Value | None = None,
+    past_k: Value | None = None,
+    past_values: Value | None = None,
+    last: Value | None = None,
+    total: Size | None = None,
+    cosines: Value | None = None,
+    sines: Value | None = None,
+    *unimplemented: Value | None,
+    num_heads: int,
+    kv_num_heads: int,
+    scale: float = 0.0,
+    softcap: float = 0.0,
+    local_window_size: int = -1,
+    do_rotary: bool = False,
+    rotary_interleaved: bool = False,
+) -> tuple[Value, Value, Value]:
+    """`last` holds the place of each sequence's last token. New tokens follow the valid old ones in the cache, which
+    grows to `total` unless it has that much room already."""
+    if any(unimplemented):
+        raise UnsupportedError("its inputs after sin_cache are not implemented")
+    if not last or total is None:
+        raise ModelError("its input 'seqlens_k' or 'total_sequence_length' is missing")
+    if not (k and values):
+        width = q.shape[2] // (num_heads + 2 * kv_num_heads)
+        q, k, values = split_by(q, 2, [num_heads * width, kv_num_heads * width, kv_num_heads * width])
+    q, k, values = _heads(q, num_heads), _heads(k, kv_num_heads), _heads(values, kv_num_heads)
+    batch, _, new, _ = q.shape
+    first = v.reshape(apply(Fn.MAX, cast(last, I64) + (1 - new), 0), (batch, 1, 1, 1))
+    places = first + positions(q, 2)
+    if do_rotary and cosines and sines:
+        q, k = (_rotated(x, v.reshape(places, (batch, new)), cosines, sines, rotary_interleaved) for x in (q, k))
+    if past_k and past_values:
+        k, values = _appended(past_k, k, first, total), _appended(past_values, values, first, total)
+    scores = _scores(q, k, scale)
+    scores = apply(Fn.TANH, scores / softcap) * softcap if softcap else scores
+    age = places - positions(scores, 3)
+    visible = (age >= 0) & (age < local_window_size) if local_window_size > 0 else age >= 0
+    return _attended(where(visible, scores, -math.inf), values), k, values
+
+
+def _appended(past: Value, new: Value, first: Value, total: Index) -> Value:
+    shape = v.replaced(past.shape, 2, total if at_most(past.shape[2], total) else past.shape[2])
+    old = v.pad(past, [(0, 0), (0, 0), (0, shape[2] - past.shape[2]), (0, 0)])
+    offset = positions(old, 2) - first
+    fresh = v.gather(new, shape, lambda p: (p[0], p[1], clip(offset, 0, new.shape[2] - 1), p[3]))
+    return where(offset < 0, old, where(offset < new.shape[2], fresh, 0))
