@@ -4,8 +4,10 @@ from collections.abc import Callable, Sequence
 
 from fusewright.fusion.goal import Goal
 from fusewright.graph import Value
+from fusewright.passes.empty import drop_empty
 from fusewright.passes.long_rows import split_long_rows
 from fusewright.passes.operands import arrange_operands
+from fusewright.passes.quantized import use_integers
 from fusewright.passes.repeats import share_repeats
 from fusewright.passes.siblings import merge_siblings
 from fusewright.passes.winograd import use_winograd
@@ -13,6 +15,8 @@ from fusewright.passes.winograd import use_winograd
 Pass = Callable[[Sequence[Value], Goal], Sequence[Value]]
 
 PASSES: tuple[Pass, ...] = (
+    drop_empty,
+    use_integers,  # early, while the graph still has the form that the quantization operators gave it
     share_repeats,
     merge_siblings,  # after share_repeats, which makes their common operand one value
     use_winograd,

@@ -18,10 +18,10 @@ import numpy as np
 
 from fusewright.dtypes import F32, I16, I32, U8, DType, is_integer, limits
 from fusewright.functions import Fn
+from fusewright.fusion.goal import Goal
 from fusewright.graph import Stage, Value, apply, cast, constant, known, rewrite, scalar
 from fusewright.graph import primitives as p
 from fusewright.graph.views import reshape
-from fusewright.hardware import Hardware
 from fusewright.index import bounds, inside, variables, volume
 from fusewright.operators.elementwise import clip
 from fusewright.operators.reductions import reduce
@@ -34,8 +34,8 @@ SAME_SCALE = 1e-6  # converters round the product of two scales in their own way
 Types: TypeAlias = tuple[DType, DType]
 
 
-def use_integers(outputs: Sequence[Value], hardware: Hardware) -> list[Value]:
-    byte_dot = next((types for types in sorted(hardware.dots, key=str) if types[0].itemsize == 1), None)
+def use_integers(outputs: Sequence[Value], goal: Goal) -> list[Value]:
+    byte_dot = next((types for types in sorted(goal.hardware.dots, key=str) if types[0].itemsize == 1), None)
     return rewrite(outputs, partial(_rule, byte_dot))
 
 

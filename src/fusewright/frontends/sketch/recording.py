@@ -4,7 +4,7 @@ Values are numbered in the order they appear: inputs, constants, then each call'
 """
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import astuple
 from typing import Any, Self
 
@@ -12,11 +12,12 @@ import numpy as np
 import xxhash
 
 import fusewright.frontends.sketch.ops  # noqa: F401 (fills the table of operators)
-from fusewright.dtypes import Array, as_dtype
-from fusewright.errors import ModelError
+from fusewright.dtypes import U8, Array, as_dtype
+from fusewright.errors import ModelError, UnsupportedError
 from fusewright.frontends.sketch.arguments import leaves
+from fusewright.frontends.sketch.sizes import named_size
 from fusewright.frontends.sketch.tensor import OPERATORS, Call, KernelRequest, Tensor, blaming
-from fusewright.graph import Origin, Value, constant, originating
+from fusewright.graph import Origin, Value, originating, placeholder
 from fusewright.graph.primitives import Constant
 from fusewright.graph.requests import TileSettings
 from fusewright.index import Expr, Index, substitute, variables
@@ -25,13 +26,20 @@ from fusewright.runtime.source import Source, TensorInfo
 
 
 class Recording(Source):
-    def __init__(self, script: dict[str, Any], arrays: Sequence[Array], models: Sequence[Source]) -> None:
-        self.script, self.arrays, self.models = script, arrays, models
+    def __init__(self, script: dict[str, Any], constants: Sequence[Constant], models: Sequence[Source]) -> None:
+        self.script, self.constants, self.models = script, constants, models
         self.inputs, self.outputs = (
-            {name: TensorInfo(shape and tuple(shape), as_dtype(dtype)) for name, shape, dtype, *_ in script[side]}
+            {
+                name: TensorInfo(None if shape is None else tuple(shape), as_dtype(dtype))
+                for name, shape, dtype, *_ in script[side]
+            }
             for side in ("inputs", "outputs")
         )
-        self.digest = xxhash.xxh3_128_hexdigest(json.dumps(script).encode())
+        self.digest = xxhash.xxh3_128_hexdigest(json.dumps([script, self.parts_digests]).encode())
+
+    @property
+    def parts_digests(self) -> list[str]:
+        return [op.digest for op in self.constants] + [model.digest for model in self.models]
 
     @classmethod
     def of(cls, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> Self:
@@ -76,17 +84,19 @@ class Recording(Source):
             steps.append(step)
             numbers[call], count = count, count + call.results
         script = {
-            "inputs": [[name, list(x.shape), x.dtype.name] for name, x in inputs.items()],
-            "constants": [[op.array.shape, op.array.dtype.name, op.digest] for op in constants],
-            "models": [model.digest for model in models],
+            "inputs": [[name, _plain(x.shape), x.dtype.name] for name, x in inputs.items()],
+            "constants": [[op.array.shape, op.array.dtype.name] for op in constants],
+            "models": len(models),
             "kernels": [encode(request.settings) for request in requests],
             "steps": steps,
-            "outputs": [[name, list(x.shape), x.dtype.name, encode(x)] for name, x in outputs.items()],
+            "outputs": [[name, _plain(x.shape), x.dtype.name, encode(x)] for name, x in outputs.items()],
         }
-        return cls(script, [op.array for op in constants], models)
+        return cls(script, constants, models)
 
     def trace(self, inputs: Mapping[str, Value]) -> dict[str, Value]:
-        values = [inputs[name] for name in self.inputs] + [constant(array) for array in self.arrays]
+        values = [inputs[name] for name in self.inputs] + [
+            Value(op, (), op.array.shape, op.array.dtype) for op in self.constants
+        ]
         sizes: dict[str, Index] = {}
         for info, x in zip(self.inputs.values(), values):
             sizes |= {name: size for name, size in zip(info.shape or (), x.shape) if isinstance(name, str)}
@@ -119,6 +129,43 @@ class Recording(Source):
             with originating(origin), blaming(f"{origin.op} {origin.name!r}"):
                 values += leaves(operator.function(**arguments))
         return {name: decode(value) for name, _, _, value in self.script["outputs"]}
+
+    def lasting(self) -> dict[str, Array]:
+        """The whole model as arrays of bytes, from which `restore` makes it again."""
+        parts = {"script": np.frombuffer(json.dumps(self.script).encode(), U8)}
+        parts |= {f"constant{n}": op.array.reshape(-1).view(U8) for n, op in enumerate(self.constants)}
+        for number, model in enumerate(self.models):
+            parts |= {f"model{number}.{key}": part for key, part in model.lasting().items()}  # type: ignore[attr-defined]
+        return parts
+
+
+def restore(parts: Mapping[str, Array], restore_model: Callable[[Mapping[str, Array]], Source]) -> Recording:
+    """The recording that gave these parts as its `lasting` form. `restore_model` does the same for what it calls."""
+    try:
+        script = json.loads(bytes(parts["script"]))
+        if unknown := sorted({step["op"] for step in script["steps"]} - OPERATORS.keys()):
+            raise UnsupportedError(f"the saved sketch uses the operators {unknown}; load it with a newer Fusewright")
+        constants = [
+            Constant(parts[f"constant{n}"].view(as_dtype(dtype)).reshape(shape))
+            for n, (shape, dtype) in enumerate(script["constants"])
+        ]
+        models = [
+            restore_model({key.split(".", 1)[1]: part for key, part in parts.items() if key.startswith(f"model{n}.")})
+            for n in range(script["models"])
+        ]
+        recording = Recording(script, constants, models)
+        recording.trace({name: open_input(name, info) for name, info in recording.inputs.items()})
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        raise ModelError(f"the saved sketch is damaged: {error!r}") from None
+    return recording
+
+
+def open_input(name: str, info: TensorInfo) -> Value:
+    return placeholder(name, tuple(named_size(n) if isinstance(n, str) else n for n in info.shape or ()), info.dtype)
+
+
+def _plain(shape: Sequence[int | str]) -> list[int | str]:
+    return [str(size) if isinstance(size, str) else size for size in shape]
 
 
 def _already_a_value(x: Any, _: bool) -> Value:

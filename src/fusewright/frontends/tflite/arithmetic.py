@@ -16,6 +16,7 @@ from fusewright.operators import elementwise as e
 from fusewright.operators import linear, pooling, reductions
 from fusewright.operators.indexing import arg_reduce
 from fusewright.operators.resize import resize_image
+from fusewright.operators.transposed import convolve_transposed
 
 PADDING_SAME = 0
 
@@ -169,6 +170,23 @@ def depthwise_conv_2d(options: Options, x: Value, w: Value, bias: Value | None =
 
 
 @builtin()
+def transpose_conv(options: Options, shape: Value, w: Value, x: Value, bias: Value | None = None) -> Value:
+    """It crops what the convolution that it transposes would pad."""
+    _, *extents, _ = known_sizes(shape)
+    window = _window(options, tuple(extents), w.shape[1:3])
+    cropping = [
+        (before, (size - 1) * stride + taps - before - wanted)
+        for size, wanted, taps, stride, (before, _) in zip(
+            x.shape[1:], extents, window.size, window.stride, window.padding
+        )
+    ]
+    filters = permute(w, (3, 1, 2, 0))
+    return _finished(
+        options, convolve_transposed(x, filters, stride=window.stride, cropping=cropping, dilation=(1, 1)), bias
+    )
+
+
+@builtin()
 def fully_connected(options: Options, x: Value, w: Value, bias: Value | None = None) -> Value:
     if options["WeightsFormat"]:
         raise UnsupportedError("shuffled weights are not implemented; convert the model without that option")
@@ -197,8 +215,9 @@ def _resize(options: Options, x: Value, size: Value, *, bilinear: bool) -> Value
         raise UnsupportedError("align_corners together with half_pixel_centers is not implemented; set one of them")
     mode = "align_corners" if options["AlignCorners"] else "half_pixel" if options["HalfPixelCenters"] else "asymmetric"
     height, width = known_sizes(size)
-    return resize_image(x, (height, width), mode, bilinear=bilinear)
+    result = resize_image(x, (height, width), mode, bilinear=bilinear)
+    return result if result.dtype == x.dtype else apply(Fn.FLOOR, result + 0.5)
 
 
-builtin("RESIZE_BILINEAR", ties_away=True)(partial(_resize, bilinear=True))
+builtin("RESIZE_BILINEAR", reads=Reads.MATCHED)(partial(_resize, bilinear=True))
 builtin("RESIZE_NEAREST_NEIGHBOR", reads=Reads.MATCHED)(partial(_resize, bilinear=False))

@@ -7,6 +7,7 @@ import xxhash
 from fusewright.dtypes import Array
 from fusewright.errors import ModelError, UnsupportedError
 from fusewright.frontends.tflite import arithmetic, movement  # noqa: F401 (they fill the table of operators)
+from fusewright.frontends.tflite.fixed_point import fixed_point_sum
 from fusewright.frontends.tflite.parsing import ABSENT, Node, Tensor, parse
 from fusewright.frontends.tflite.registry import OPERATORS, Reads
 from fusewright.graph import Origin, Value, cast, constant, originating
@@ -59,9 +60,16 @@ class TfliteSource(Source):
                 raise ModelError(f"{origin.op} {origin.name!r} has wrong operands or options ({error})") from error
         return {name: values[number] for name, number in self._output_numbers.items()}
 
+    def lasting(self) -> dict[str, Array]:
+        """The whole model as arrays of bytes, from which `restore` makes it again."""
+        return {"tflite": self._data}
+
     def _apply(self, node: Node, values: Mapping[int, Value]) -> list[Value]:
         operator, tensors = OPERATORS[node.op], self._graph.tensors
         targets = [tensors[number] for number in node.outputs]
+        present = [(values[number], tensors[number]) for number in node.inputs if number != ABSENT]
+        if total := fixed_point_sum(node, present, targets[0]):
+            return [total]
 
         def operand(number: int) -> Value:
             x, tensor = values[number], tensors[number]
@@ -75,6 +83,10 @@ class TfliteSource(Source):
         if operator.reads is Reads.REAL:
             return [_stored(x, target, operator.ties_away) for x, target in zip(listed, targets, strict=True)]
         return [cast(x, target.dtype) for x, target in zip(listed, targets, strict=True)]
+
+
+def restore(parts: Mapping[str, Array]) -> TfliteSource:
+    return TfliteSource(parts["tflite"])
 
 
 def _real(x: Value, tensor: Tensor) -> Value:

@@ -1,0 +1,154 @@
+"""Writing a model in Python."""
+
+import operator
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from fusewright.api.load import read
+from fusewright.api.model import Model
+from fusewright.devices import open_device
+from fusewright.dtypes import BF16, F16, F32, Array, as_dtype
+from fusewright.errors import Error, ModelError, UnsupportedError
+from fusewright.frontends.sketch.ops import layers
+from fusewright.frontends.sketch.recording import Recording, open_input
+from fusewright.frontends.sketch.tensor import Tensor, as_tensor, blaming
+from fusewright.fusion.goal import Goal
+from fusewright.graph import placeholder
+from fusewright.index.guards import TYPICAL_SIZE
+from fusewright.operators.weight_formats import WeightFormat
+from fusewright.runtime.compiler import compile_graph
+from fusewright.runtime.options import Options
+from fusewright.runtime.plan import Plan
+from fusewright.runtime.source import TensorInfo
+
+
+class Sketch:
+    """A model under construction: declare inputs, apply operators to them, and name the results that are wanted."""
+
+    def __init__(self) -> None:
+        self._inputs: dict[str, Tensor] = {}
+        self._outputs: dict[str, Tensor] = {}
+
+    def input(self, name: str, shape: Sequence[int | str], dtype: Any = "float32") -> Tensor:
+        """A new input. A string in `shape` is a symbolic size, and stands for the same number wherever it occurs."""
+        with blaming(f"input {name!r}"):
+            _check_name(name, self._inputs)
+            tensor = Tensor(open_input(name, TensorInfo(_declared(shape), as_dtype(dtype))), self)
+        self._inputs[name] = tensor
+        return tensor
+
+    def output(self, name: str, value: Any) -> Tensor:
+        """Have a value stored and returned. It may still feed later operators."""
+        with blaming(f"output {name!r}"):
+            _check_name(name, self._outputs)
+            try:
+                tensor = as_tensor(value)
+            except (TypeError, ValueError):
+                raise ModelError(f"it must be a sketch value or an array, not {value!r:.80}") from None
+            if tensor.owner not in (self, None):
+                raise ModelError("its value belongs to another sketch")
+        self._outputs[name] = tensor
+        return tensor
+
+    def record(self) -> Recording:
+        """The sketch as it is now. Later additions do not change the result."""
+        if not self._outputs:
+            raise ModelError("the sketch has no outputs; name one with sketch.output(name, value)")
+        return Recording.of(self._inputs, self._outputs)
+
+    def compile(self, **options: Any) -> Model:
+        """The options are `device`, `precision`, `fuse`, `tune` and `threads`."""
+        return Model(self.record(), Options(**options))
+
+    def validate(self, *, sizes: Mapping[str, int] | None = None, **options: Any) -> list[str]:
+        """What would keep `compile` from working with these options; nothing is built or allocated to find out.
+
+        `sizes` gives values to symbolic sizes. The others are taken at a typical value.
+        """
+        try:
+            self._plan(sizes or {}, Options(**options))
+        except _UntypicalError:
+            return []
+        except Error as error:
+            return [str(error)]
+        return []
+
+    def _plan(self, sizes: Mapping[str, int], options: Options) -> Plan:
+        recording, device = self.record(), open_device(options.device, options.threads)
+        inputs = {
+            name: placeholder(
+                name, tuple(sizes.get(n, TYPICAL_SIZE) if isinstance(n, str) else n for n in x.shape), x.dtype
+            )
+            for name, x in self._inputs.items()
+        }
+        try:
+            results = recording.trace(inputs)
+        except ModelError as error:
+            guessed = any(isinstance(n, str) and n not in sizes for x in self._inputs.values() for n in x.shape)
+            raise (_UntypicalError(str(error)) if guessed else error) from None
+        goal = Goal(device.hardware, options.narrow_type, options.fuse)
+        return compile_graph(list(inputs.values()), results, device, goal)[0]
+
+
+class _UntypicalError(ModelError):
+    """The operators, which were each valid for some sizes, are not for the ones that were guessed."""
+
+
+def _check_name(name: str, taken: Mapping[str, Tensor]) -> None:
+    if not isinstance(name, str) or not name:
+        raise ModelError("a name must be a string that is not empty")
+    if name in taken:
+        raise ModelError("the sketch already has one of that name")
+
+
+def _declared(shape: Sequence[int | str]) -> tuple[int | str, ...]:
+    try:
+        sizes = tuple(str(size) if isinstance(size, str) else operator.index(size) for size in shape)
+    except TypeError:
+        sizes = (-1,)
+    if isinstance(shape, str) or any(
+        size == "" or size[0] in "#@" if isinstance(size, str) else size < 0 for size in sizes
+    ):
+        raise ModelError(f"a shape holds integers from 0 up and names of sizes, such as ('rows', 384), not {shape!r}")
+    return sizes
+
+
+def call(path: str | os.PathLike[str], inputs: Mapping[str, Any]) -> dict[str, Tensor]:
+    """A model file as an operator, which fuses with its neighbours: a dict of values in, a dict of values out."""
+    model = read(path)
+    if model.steps(lambda _: dict) is not None:
+        raise UnsupportedError(f"{path} has control flow or data-dependent sizes; load it as a model of its own")
+    typed = {name: as_tensor(x, model.inputs[name].dtype) if name in model.inputs else x for name, x in inputs.items()}
+    outputs: dict[str, Tensor] = layers.call(model, typed)
+    return outputs
+
+
+def weight_format(
+    input_shape: Sequence[int | str],
+    weight_shape: Sequence[int],
+    dtype: Any,
+    *,
+    device: str = "auto",
+    fast_math: bool = False,
+    **conv_options: Any,
+) -> str | None:
+    """The format in which a convolution reads changing weights fastest, or None if it reads none. Nothing is built.
+
+    With `fast_math`, float32 weights may be packed as bfloat16, where the device multiplies that type faster.
+    """
+    hardware, sketch = open_device(device).hardware, Sketch()
+    layers.conv2d(sketch.input("x", input_shape, dtype), sketch.input("w", weight_shape, dtype), **conv_options)
+    plain = conv_options.get("layout", "NHWC") == "NHWC" and conv_options.get("groups", 1) == 1
+    if not plain or (dtype := as_dtype(dtype)) not in (F32, F16, BF16):
+        return None
+    if fast_math and dtype == F32 and BF16 in hardware.matrix_types:
+        return str(WeightFormat(8, 4, bfloat16=True))
+    return str(WeightFormat(8, 8) if dtype in hardware.matrix_types else WeightFormat(hardware.lanes(F32)))
+
+
+def pack_weights(w: Any, format: str) -> Array:
+    """OHWI weights in a fixed format, to feed to `conv2d(..., weight_format=format, out_channels=len(w))`."""
+    return WeightFormat.named(format).pack(np.asarray(w))

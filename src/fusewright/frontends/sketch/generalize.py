@@ -1,0 +1,88 @@
+"""One recording with symbolic sizes, from recordings of one function at several fixed sizes.
+
+A function is only ever traced with plain integers for sizes, so it may use them in any way it likes. Where the traces
+then differ in nothing but numbers that follow the inputs' sizes, they are one program.
+"""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from itertools import combinations_with_replacement
+from math import prod
+from typing import Any
+
+from fusewright.frontends.sketch.recording import Recording
+from fusewright.frontends.sketch.sizes import named_size
+from fusewright.index import Index, substitute, volume
+from fusewright.index.expr import to_json
+
+Numbers = tuple[int, ...]  # the sizes of all inputs, then the integers among the arguments of all calls
+
+
+def _with_numbers(script: dict[str, Any], size: Callable[[int], Any], argument: Callable[[int], Any]) -> dict[str, Any]:
+    def visit(x: Any) -> Any:
+        if isinstance(x, dict) and x.keys() <= {"dict", "slice"}:
+            return {
+                tag: {k: visit(v) for k, v in body.items()} if tag == "dict" else visit(body) for tag, body in x.items()
+            }
+        return [visit(item) for item in x] if isinstance(x, list) else argument(x) if type(x) is int else x
+
+    return script | {
+        "inputs": [[name, [size(n) for n in shape], dtype] for name, shape, dtype in script["inputs"]],
+        "steps": [step | {"arguments": visit(step["arguments"])} for step in script["steps"]],
+        "outputs": [[name, None, *rest] for name, _, *rest in script["outputs"]],
+    }
+
+
+def dissect(recording: Recording) -> tuple[str, Numbers]:
+    """What stays of a recording without its integers, and those."""
+    numbers: list[int] = []
+    form = _with_numbers(recording.script, numbers.append, numbers.append)
+    return json.dumps([form, recording.parts_digests]), tuple(numbers)
+
+
+class Pattern:
+    """Each number of a recording as an expression of symbolic sizes."""
+
+    def __init__(self, expressions: Sequence[Index], sizes: int) -> None:
+        self.expressions, self.sizes = expressions, sizes
+
+    @staticmethod
+    def of(recording: Recording, seen: Sequence[Numbers]) -> "Pattern | None":
+        """The pattern that all of `seen` follow, if there is one."""
+        columns = list(zip(*seen))
+        count = sum(len(info.shape or ()) for info in recording.inputs.values())
+        changing = dict.fromkeys(column for column in columns[:count] if len(set(column)) > 1)
+        symbols = {column: named_size(f"size{number}") for number, column in enumerate(changing)}
+        expressions = []
+        for column in columns:
+            found = symbols.get(column) or next(_explanations(column, symbols), None)
+            if found is None:
+                return None
+            expressions.append(found)
+        return Pattern(expressions, count)
+
+    def covers(self, numbers: Numbers) -> bool:
+        sizes = {str(e): n for e, n in zip(self.expressions[: self.sizes], numbers) if not isinstance(e, int)}
+        return substitute(self.expressions, sizes) == numbers
+
+    def applied_to(self, recording: Recording) -> Recording:
+        remaining = iter(self.expressions)
+
+        def written(spell: Callable[[Index], Any]) -> Callable[[int], Any]:
+            return lambda _: x if isinstance(x := next(remaining), int) else spell(x)
+
+        script = _with_numbers(recording.script, written(str), written(lambda x: {"size": to_json(x)}))
+        return Recording(script, recording.constants, recording.models)
+
+
+def _explanations(column: Numbers, symbols: dict[Numbers, Any]) -> Iterator[Index]:
+    """A constant, a multiple of a product of sizes, or a size plus a constant."""
+    for degree in range(4):
+        for factors in combinations_with_replacement(symbols, degree):
+            products = [prod(factor[row] for factor in factors) for row in range(len(column))]
+            multiple = column[-1] // (products[-1] or 1)
+            if all(number == multiple * product for number, product in zip(column, products)):
+                yield multiple * volume(symbols[factor] for factor in factors)
+    for sizes, symbol in symbols.items():
+        if len({number - size for number, size in zip(column, sizes)}) == 1:
+            yield symbol + (column[0] - sizes[0])
