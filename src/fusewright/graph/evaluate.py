@@ -1,4 +1,4 @@
-"""The meaning of each primitive, in NumPy. It folds constants and is the reference for tests; models never run on it."""
+"""The meaning of each primitive, in NumPy. It folds constants and is the reference for tests, and runs no model."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -50,7 +50,7 @@ def convert(array: Array, dtype: DType) -> Array:
         least, greatest = limits(dtype)
         wide = np.nan_to_num(array.astype(F64), nan=0)
         fits = np.clip(wide, least, np.nextafter(float(greatest + 1), 0)).astype(dtype)
-        return np.where(wide >= float(greatest), dtype.type(greatest), fits)
+        return np.asarray(np.where(wide >= float(greatest), dtype.type(greatest), fits))
     return array.astype(dtype)
 
 
@@ -102,6 +102,8 @@ def _compute(value: Value, shape: tuple[int, ...], operands: Sequence[Array]) ->
             return _view(value.op, shape, operands[0])
         case p.Concat(axis):
             return np.concatenate(operands, axis)
+        case p.Gather() if 0 in shape:
+            return np.empty(shape, operands[0].dtype)
         case p.Gather(source):
             given = iter(operands[1:])
             try:
@@ -177,4 +179,4 @@ def _strided(view: p.View, shape: tuple[int, ...], array: Array) -> Array | None
                     return None
     if array.dtype == object:
         return None
-    return np.lib.stride_tricks.as_strided(array[(*first, ...)], shape, strides, writeable=False)
+    return np.lib.stride_tricks.as_strided(array[tuple(first)], shape, strides, writeable=False)

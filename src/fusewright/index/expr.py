@@ -227,7 +227,8 @@ def minimum(a: Index, b: Index) -> Index:
         return a
     if never_negative(a - b):
         return b
-    return _operation("min", a, b, *map(min, bounds(a), bounds(b)), top=b)
+    lo, hi = map(min, bounds(a), bounds(b))
+    return _operation("min", a, b, lo, hi, top=b)
 
 
 def maximum(a: Index, b: Index) -> Index:
@@ -357,10 +358,17 @@ def fold(x: Index, leaf: Callable[[Var], Any], operations: Mapping[str, Callable
 def substitute(indices: Iterable[Index], values: Mapping[str, Index]) -> tuple[Index, ...]:
     """Replace variables by name, all at once."""
 
-    def leaf(var: Var) -> Index:
-        return values[var.name] if var.name in values else Expr({(var,): 1})
+    def replaced(x: Index) -> Index:
+        used = tuple((var.name, values[var.name]) for var in variables(x) if var.name in values)
+        return _substituted(x, used) if used else recombine(x)
 
-    return tuple(recombine(fold(x, leaf)) for x in indices)
+    return tuple(map(replaced, indices))
+
+
+@lru_cache(maxsize=1 << 14)
+def _substituted(x: Index, pairs: tuple[tuple[str, Index], ...]) -> Index:
+    values = dict(pairs)
+    return recombine(fold(x, lambda var: values.get(var.name, Expr({(var,): 1}))))
 
 
 def to_json(x: Index) -> Any:

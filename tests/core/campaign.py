@@ -1,0 +1,82 @@
+"""Many random graphs, in a worker process that may crash or hang without ending the search.
+
+cd tests && python -m core.campaign cpu 0 20000
+"""
+
+import argparse
+import multiprocessing
+import traceback
+from collections import Counter
+
+import numpy as np
+from core.differential import check
+from core.graphs import Recipe
+
+from fusewright.devices import open_device
+
+PATIENCE = 600  # seconds for one graph
+
+
+def serve(connection, name, threads):
+    device = open_device(name, threads)
+    while recipe := connection.recv():
+        try:
+            balls = check(recipe, device)
+        except Exception as error:
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            connection.send(f"{type(error).__name__} in {place.name}:{place.lineno}: {str(error)[:400]}")
+        else:
+            # A graph counts as tight if its bounds would show a 5% error in most elements.
+            loose = [np.mean(b.radius > 0.05 * np.abs(b.centre.astype(float)) + 1e-6) for b in balls if b.radius.size]
+            connection.send(bool(np.mean(loose or 0) < 0.5))
+
+
+class Worker:
+    def __init__(self, *device):
+        self.device, self.process = device, None
+
+    def outcome(self, recipe):
+        """What went wrong, as text; otherwise whether the check was tight."""
+        if self.process is None:
+            self.connection, theirs = multiprocessing.Pipe()
+            self.process = multiprocessing.Process(target=serve, args=(theirs, *self.device), daemon=True)
+            self.process.start()
+            theirs.close()
+        self.connection.send(recipe)
+        try:
+            if self.connection.poll(PATIENCE):
+                return self.connection.recv()
+            self.process.kill()
+        except EOFError:
+            pass
+        process, self.process = self.process, None
+        process.join()
+        return f"the worker ended with code {process.exitcode}"
+
+    def shrunk(self, recipe, fault):
+        for shorter in recipe.shorter():
+            if isinstance(found := self.outcome(shorter), str):
+                return self.shrunk(shorter, found)
+        return recipe, fault
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("device")
+    parser.add_argument("first", type=int)
+    parser.add_argument("count", type=int)
+    parser.add_argument("--threads", type=int)
+    options = parser.parse_args()
+    worker, tally = Worker(options.device, options.threads), Counter()
+    for done, number in enumerate(range(options.first, options.first + options.count), 1):
+        outcome = worker.outcome(recipe := Recipe.numbered(number))
+        tally["failed" if isinstance(outcome, str) else "tight" if outcome else "loose"] += 1
+        if isinstance(outcome, str):
+            print(*worker.shrunk(recipe, outcome), sep="\n    ", flush=True)
+        if done % 100 == 0 or done == options.count:
+            print(f"{done} graphs: {dict(tally)}", flush=True)
+    raise SystemExit(tally["failed"] > 0)
+
+
+if __name__ == "__main__":
+    main()
