@@ -5,9 +5,12 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
+from fusewright.api import container
+from fusewright.api.hub import HubFile
 from fusewright.api.model import Model
+from fusewright.api.saving import Saved, open_saved
 from fusewright.errors import ModelError, UnsupportedError
 from fusewright.runtime.options import Options
 from fusewright.runtime.source import Source
@@ -15,55 +18,50 @@ from fusewright.runtime.source import Source
 if TYPE_CHECKING:
     import onnx
 
+Location: TypeAlias = "str | os.PathLike[str] | onnx.ModelProto"
 
-def load(
-    model: str | os.PathLike[str] | onnx.ModelProto,
-    *,
-    extra_outputs: Sequence[str] = (),
-    trusted: bool = False,
-    **options: Any,
-) -> Model:
-    """Compile an ONNX or TFLite file, `hf://OWNER/REPO/PATH` or an `onnx.ModelProto`.
+
+def load(model: Location, *, extra_outputs: Sequence[str] = (), trusted: bool = False, **options: Any) -> Model:
+    """Compile an ONNX, TFLite or .fw file, `hf://OWNER/REPO/PATH` or an `onnx.ModelProto`.
 
     The options are `device`, `precision`, `fuse`, `tune` and `threads`. `extra_outputs` names intermediate values of an
-    ONNX model to return as well.
+    ONNX model to return as well. Only if a .fw file is `trusted` is the native code in it run.
     """
-    settings = Options(**options)
-    return Model(read(model, extra_outputs), settings)
+    Options(**options)  # a mistake in them should not wait for a download
+    source, saved_options, cache = open_model(model, extra_outputs, trusted)
+    return Model(source, Options(**saved_options | options), cache=cache)
 
 
-def read(model: str | os.PathLike[str] | onnx.ModelProto, extra_outputs: Sequence[str] = ()) -> Source:
-    """The format is told from the content."""
-    from fusewright.frontends import onnx
+def read(model: Location, extra_outputs: Sequence[str] = ()) -> Source:
+    return open_model(model, extra_outputs).source
 
+
+def open_model(model: Location, extra_outputs: Sequence[str] = (), trusted: bool = False) -> Saved:
+    """The format is told from the content. Each front end is imported only when it is needed."""
     if not isinstance(model, str | os.PathLike):
         if not hasattr(model, "SerializeToString"):
             raise ModelError(f"a model is a path or an onnx.ModelProto, not a {type(model).__name__}")
-        return onnx.read(model, extra_outputs=extra_outputs)
-    path = locate(model)
+        return _open_onnx(model, extra_outputs)
+    remote = HubFile.at(model)
+    path = remote.download() if remote else Path(model)
     try:
         with path.open("rb") as file:
-            head = file.read(8)
-    except OSError as error:
-        raise ModelError(f"cannot read {path}: {error.strerror}") from None
-    if head[4:] == b"TFL3":
-        from fusewright.frontends import tflite
-
-        return tflite.read(path)
-    return onnx.read(path, extra_outputs=extra_outputs)
-
-
-def locate(model: str | os.PathLike[str]) -> Path:
-    if not (isinstance(model, str) and model.startswith("hf://")):
-        return Path(model)
-    parts = model.removeprefix("hf://").split("/", 2)
-    if len(parts) < 3:
-        raise ModelError(f"{model!r} names no file; write hf://OWNER/REPO/PATH")
-    try:
-        from huggingface_hub import hf_hub_download
-    except ImportError:
-        raise UnsupportedError("hf:// needs huggingface_hub; install it with: pip install 'fusewright[hub]'") from None
-    try:
-        return Path(hf_hub_download("/".join(parts[:2]), parts[2]))
+            head = file.read(len(container.MAGIC))
     except (OSError, ValueError) as error:
-        raise ModelError(f"cannot download {model}: {error}") from None
+        raise ModelError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
+    if head != container.MAGIC and head[4:] != b"TFL3":
+        return _open_onnx(path, extra_outputs, remote)
+    if extra_outputs:
+        raise UnsupportedError(f"extra_outputs needs an ONNX file, and {path} is not one")
+    if head == container.MAGIC:
+        return open_saved(path, trusted)
+    from fusewright.frontends import tflite
+
+    return Saved(tflite.read(path), {}, None)
+
+
+def _open_onnx(model: Path | onnx.ModelProto, extra_outputs: Sequence[str], remote: HubFile | None = None) -> Saved:
+    from fusewright.frontends import onnx
+
+    download = remote.download_beside if remote else None
+    return Saved(onnx.read(model, extra_outputs=extra_outputs, download=download), {}, None)

@@ -1,19 +1,22 @@
 """A compiled model."""
 
+import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from fusewright.api import arguments
+from fusewright.api import arguments, saving
 from fusewright.api.plan import PlanInfo, describe
 from fusewright.devices import open_device
-from fusewright.devices.base import Argument, Device, DeviceArray, Program
+from fusewright.devices.base import Argument, Device, DeviceArray, Program, Spec
 from fusewright.dtypes import Array
 from fusewright.errors import InputError, UnsupportedError
 from fusewright.graph import NotKnownError
+from fusewright.runtime.cache import Cache
 from fusewright.runtime.function import MAX_PROGRAMS, Binding, Function, Session
 from fusewright.runtime.options import Options
 from fusewright.runtime.source import Run, Source, TensorInfo
@@ -24,14 +27,16 @@ _observer: ContextVar[list[tuple[Binding, list[Array]]] | None] = ContextVar("ob
 class Model:
     """Made by `load` and `Sketch.compile`."""
 
-    def __init__(self, source: Source, options: Options, device: Device | None = None) -> None:
+    def __init__(
+        self, source: Source, options: Options, device: Device | None = None, cache: Cache | None = None
+    ) -> None:
         self.source, self.options = source, options
         self._device = device or open_device(options.device, options.threads)
         self.device: str = self._device.name
         self.inputs: dict[str, TensorInfo] = dict(source.inputs)
         self.outputs: dict[str, TensorInfo] = dict(source.outputs)
         self._types = [(name, info.dtype) for name, info in self.inputs.items()]
-        self._function = Function(source, Session(self._device, options))
+        self._function = Function(source, Session(self._device, options, cache))
         self._elsewhere: dict[Device, Function] = {}  # in the contexts of callers' arrays
         self._steps = source.steps(lambda piece, session=self._function.session: _piece(Function(piece, session)))  # type: ignore[misc]
         self._ready: dict[tuple[object, ...], tuple[Program, list[str]]] = {}  # for calls already seen and checked
@@ -56,7 +61,8 @@ class Model:
         the call returns without waiting."""
         if type(inputs) is not dict or len(inputs) != len(self._types):
             arguments.check_names(inputs, self.inputs)
-        arrays, key = [], []
+        arrays: list[Any] = []
+        key: list[object] = []
         for name, dtype in self._types:
             if name not in inputs:
                 arguments.check_names(inputs, self.inputs)
@@ -67,9 +73,9 @@ class Model:
                     key += array.strides, array.home
             arrays.append(array)
             key.append(array.shape)
-        if out is None and workspace is None and (ready := self._ready.get((stream is None, *key))):
-            if stream is None or self._device.home_of(stream) is self._device:
-                return dict(zip(ready[1], ready[0](arrays, None, None, stream)))
+        ready = self._ready.get((stream is None, *key)) if out is None and workspace is None else None
+        if ready and (stream is None or self._device.home_of(stream) is self._device):
+            return dict(zip(ready[1], ready[0](arrays, None, None, stream)))
         return self._run_checked(arrays, (stream is None, *key), out, workspace, stream)
 
     def _run_checked(
@@ -120,7 +126,7 @@ class Model:
         on_host = [x.home.download(x, stream) if isinstance(x, DeviceArray) else x for x in arrays]
         results = steps(dict(zip(self.inputs, on_host)))
         for name, target in own.items():
-            arguments.check_output(name, target, arguments.Spec(results[name].shape, results[name].dtype))
+            arguments.check_output(name, target, Spec(results[name].shape, results[name].dtype))
             target[...] = results[name]  # type: ignore[index]
         return results | dict(out)
 
@@ -155,10 +161,23 @@ class Model:
             inputs = {name: np.ones(shape, dtype) for (name, dtype), shape in zip(self._types, listed)}
         return describe([binding for binding, _ in self._observe(inputs)], self._device)
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one .fw file: the model, its tuning, and the kernels for all sizes that it has run or planned."""
+        saving.save(Path(path), self.source, self._function.session)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle holds the model and its options. Whoever loads it compiles for their own device."""
+        return _unpickled, (self.source.lasting(), self.options)
+
     def profile(self, inputs: Mapping[str, Any]) -> list[float]:
         """Seconds for each kernel of `plan(inputs=inputs)`."""
-        executor = self._function.session.executor
-        return [t for binding, arrays in self._observe(inputs) for t in executor.time(binding.job, arrays)]
+        return self.timed_plan(inputs)[1]
+
+    def timed_plan(self, inputs: Mapping[str, Any]) -> tuple[PlanInfo, list[float]]:
+        """`plan` and `profile` of one and the same run, which matters where random numbers decide sizes."""
+        executor, seen = self._function.session.executor, self._observe(inputs)
+        seconds = [t for binding, arrays in seen for t in executor.time(binding.job, arrays)]
+        return describe([binding for binding, _ in seen], self._device), seconds
 
     def _observe(self, inputs: Mapping[str, Any]) -> list[tuple[Binding, list[Array]]]:
         arguments.check_names(inputs, self.inputs)
@@ -196,6 +215,10 @@ class Model:
             shapes.append(tuple(map(int, shape)))
         arguments.check_shapes(shapes, self.inputs)
         return shapes
+
+
+def _unpickled(parts: Mapping[str, Array], options: Options) -> Model:
+    return Model(saving.restore(parts), options)
 
 
 def _piece(function: Function) -> Run:

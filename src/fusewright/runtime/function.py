@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any
+from weakref import WeakSet
 
 from fusewright.devices.base import Argument, Device, DeviceArray, Executor, Job, Program
 from fusewright.dtypes import Array
@@ -19,7 +20,7 @@ from fusewright.runtime.compiler import compile_graph
 from fusewright.runtime.loader import Loaded, Loader
 from fusewright.runtime.options import Options
 from fusewright.runtime.plan import Plan, Sizes
-from fusewright.runtime.signature import Call, History, Signature, trace_inputs
+from fusewright.runtime.signature import Call, History, Signature, decode_calls, trace_inputs
 from fusewright.runtime.source import Source
 from fusewright.runtime.tuner import Tuner
 
@@ -40,8 +41,9 @@ class Binding:
 class Session:
     """What the functions of one model share."""
 
-    def __init__(self, device: Device, options: Options) -> None:
-        self.device, self.options, self.cache = device, options, Cache()
+    def __init__(self, device: Device, options: Options, cache: Cache | None = None) -> None:
+        self.device, self.options, self.cache = device, options, cache or Cache()
+        self.functions: WeakSet[Function] = WeakSet()
         self.goal = Goal(device.hardware, options.narrow_type, options.fuse)
         self.loader = Loader(device, self.cache)
         self.executor: Executor = device.executor()
@@ -55,12 +57,23 @@ class Function:
         self.names = list(source.inputs)
         self.history = History()
         self.variants: list[tuple[Signature, Loaded]] = []
+        self.calls: list[Call] = []  # that led to the variants
         self.bindings: dict[object, Binding] = {}
         self.key = key_of(compiler_digest(), session.device.fingerprint, session.goal, source.digest)
         entry = session.cache.get("plans", self.key)
         self.read: list[int] = (
             [] if entry is None else json.loads(entry.tobytes())
         )  # inputs whose elements tracing needs
+        session.functions.add(self)
+        if (calls := session.cache.get("calls", self.key)) is not None:  # only a saved model brings any
+            self.foresee(decode_calls(calls.tobytes()))
+
+    def foresee(self, calls: Sequence[Call]) -> None:
+        """Have the variants that these calls led to in another session."""
+        for call in calls:
+            self.read = sorted({*self.read, *(number for number, _ in call.elements)})
+            if call not in self.calls:
+                self._new_variant(call)
 
     def binding(self, arrays: Sequence[Argument], out: Sequence[Strides | None] = (), stream: Any = None) -> Binding:
         while True:
@@ -115,6 +128,7 @@ class Function:
         loaded = self.session.loader.load(plan) if plan and self._as_tuned(plan) else None
         loaded = loaded or self._compile(signature, call, key)
         self.variants = [*self.variants[1 - MAX_VARIANTS :], (signature, loaded)]
+        self.calls = [*self.calls[1 - MAX_VARIANTS :], call]
         return loaded, sizes
 
     def _as_tuned(self, plan: Plan) -> bool:

@@ -72,7 +72,8 @@ class Loader:
                 if key not in self.weights and not self._load_weight(key, recipes or {}):
                     return None
             functions: dict[str, Any] = {}
-            for code, names in zip(codes, plan.modules.values()):
+            for number, (code, names) in enumerate(zip(codes, plan.modules.values())):
+                log.info("preparing kernel %d of %d", number + 1, len(codes), extra={"progress": (number, len(codes))})
                 functions.update(zip(names, self.device.load(code.result(), names)))
         finally:
             pool.shutdown(cancel_futures=True)

@@ -4,9 +4,10 @@ The first sizes that a model sees get kernels of their own. A size that has chan
 class of sizes that are alike. The same goes for the elements of an input that tracing had to read.
 """
 
+import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import astuple, dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -53,6 +54,19 @@ class Call:
         return self.ranks, len(self.numbers), self.strides, self.elements
 
 
+def encode_calls(calls: Sequence[Call]) -> bytes:
+    return json.dumps([astuple(call) for call in calls], default=bytes.hex).encode()
+
+
+def decode_calls(data: bytes) -> list[Call]:
+    def call(ranks: list[int], numbers: list[int], strides: list[Any], elements: list[Any]) -> Call:
+        steps = tuple(own and Strides(own[0], tuple(own[1])) for own in strides)
+        read = tuple((number, None if text is None else bytes.fromhex(text)) for number, text in elements)
+        return Call(tuple(ranks), tuple(numbers), steps, read)
+
+    return [call(*fields) for fields in json.loads(data)]
+
+
 @dataclass(frozen=True)
 class Signature:
     form: object
@@ -85,7 +99,7 @@ class History:
         changing |= {
             i for i, (a, b) in enumerate(zip(self.first.setdefault(kind, call.numbers), call.numbers)) if a != b
         }
-        # Equal sizes share a symbol, which is how the graph learns that they are equal. 0 and 1 broadcast, so stay fixed.
+        # Equal sizes share a symbol, so the graph knows that they are equal. 0 and 1 broadcast, so stay fixed.
         symbols: dict[int, Symbol] = {}
         numbers = tuple(
             symbols.setdefault(n, Symbol(f"s{len(symbols)}", *size_class(n))) if i in changing and 2 <= n < 2**31 else n

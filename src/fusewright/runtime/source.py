@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from fusewright.dtypes import Array, DType
+from fusewright.errors import UnsupportedError
 from fusewright.graph import Value
 
 Run: TypeAlias = Callable[[Mapping[str, Array]], dict[str, Array]]
@@ -43,3 +44,7 @@ class Source(ABC):
         """For a model that is not one graph (loops, sizes that depend on data): a function that runs it, from a dict
         of arrays to a dict of arrays. `compile(source)` gives such a function for each of its pieces."""
         return None
+
+    def lasting(self) -> dict[str, Array]:
+        """The whole model as arrays of bytes, in a form that every later release will read."""
+        raise UnsupportedError("this kind of model cannot be saved; export it to ONNX and load that")

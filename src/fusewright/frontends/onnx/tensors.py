@@ -122,8 +122,8 @@ class SparseTensor(Tensor):
 class Folder:
     """The external data beside a model, mapped into memory."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Path, download: Callable[[str], object] | None = None) -> None:
+        self._path, self._download = path, download
         self._stamps: dict[Path, tuple[int, int, int]] = {}
 
     def fetch(self, location: str) -> Array:
@@ -132,6 +132,8 @@ class Folder:
         if not stated.parts or stated.anchor or ".." in stated.parts or "\0" in location:
             raise ModelError(f"the location {location!r} of external data leaves the model's folder")
         path = self._path.joinpath(*stated.parts)
+        if self._download:
+            self._download(stated.as_posix())
         try:
             if not path.is_file():
                 raise ModelError(f"external data {location!r} is missing: expected the file {path}")

@@ -1,0 +1,3 @@
+from fusewright.cli import main
+
+raise SystemExit(main())

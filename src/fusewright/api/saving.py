@@ -1,0 +1,56 @@
+"""What a saved model consists of.
+
+Its `source/` parts are the model as it was given, and every later release reads them. The others are cache entries,
+which only the release and the kind of device that made them will ever ask for.
+"""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fusewright.api import container
+from fusewright.dtypes import Array
+from fusewright.errors import ModelError
+from fusewright.runtime.bundle import Bundle, gather
+from fusewright.runtime.function import Session
+from fusewright.runtime.source import Source
+
+_SOURCE = "source/"
+_HARMLESS = _SOURCE, "tuning/"  # a tuning entry only names one of the schedules that the compiler itself offers
+_KEPT_OPTIONS = "precision", "fuse"  # the others describe a machine, not a model
+
+
+class Saved(NamedTuple):
+    """A model, with the options and the cache entries that its file brought along."""
+
+    source: Source
+    options: dict[str, Any]
+    cache: Bundle | None
+
+
+def save(path: Path, source: Source, session: Session) -> None:
+    facts = {name: getattr(session.options, name) for name in _KEPT_OPTIONS}
+    container.write(path, facts, {_SOURCE + name: part for name, part in source.lasting().items()} | gather(session))
+
+
+def open_saved(path: Path, trusted: bool) -> Saved:
+    facts, parts = container.read(path, lambda name: trusted or name.startswith(_HARMLESS))
+    lasting = {name.removeprefix(_SOURCE): part for name, part in parts.items() if name.startswith(_SOURCE)}
+    return Saved(restore(lasting), {name: facts[name] for name in _KEPT_OPTIONS if name in facts}, Bundle(parts))
+
+
+def restore(parts: Mapping[str, Array]) -> Source:
+    """The source whose `lasting` form this is."""
+    if "script" in parts:
+        from fusewright.frontends.sketch import recording
+
+        return recording.restore(parts, restore)
+    if "tflite" in parts:
+        from fusewright.frontends.tflite import source
+
+        return source.restore(parts)
+    if "model" in parts:
+        from fusewright.frontends import onnx
+
+        return onnx.restore(parts)
+    raise ModelError("the saved file holds no model")

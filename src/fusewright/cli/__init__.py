@@ -1,0 +1,31 @@
+"""The `fusewright` command."""
+
+import os
+import sys
+from argparse import Namespace
+from collections.abc import Sequence
+
+from fusewright.cli.parser import parser
+from fusewright.cli.progress import reporting
+from fusewright.cli.text import printable
+from fusewright.errors import DeviceError, Error
+
+BAD_REQUEST, DEVICE_FAILED, INTERRUPTED, BROKEN_PIPE = 2, 3, 130, 141
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """The exit status. Besides those above it is 0 for success, and 1 where `check` finds a difference."""
+    arguments = parser().parse_args(argv, Namespace(notes=[]))  # notes say what a command had to assume
+    try:
+        with reporting(arguments.verbose):
+            outcome = arguments.command(arguments)
+        print(printable("\n".join([*arguments.notes, outcome.text])), flush=True)
+        return int(outcome.status)
+    except Error as error:
+        print(printable("\n".join([*arguments.notes, f"error: {error}"])), file=sys.stderr)
+        return DEVICE_FAILED if isinstance(error, DeviceError) else BAD_REQUEST
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except BrokenPipeError:  # as under `head`; Python would complain once more when it flushes at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return BROKEN_PIPE

@@ -1,0 +1,95 @@
+"""`fusewright bench`."""
+
+import json
+import logging
+import time
+from argparse import Namespace
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from fusewright.api.model import Model
+from fusewright.cli.floors import timed_plan
+from fusewright.cli.request import inputs_for, read_model
+from fusewright.cli.text import Outcome, counted, duration, size, summary, table
+from fusewright.devices import open_device
+from fusewright.dtypes import Array
+
+log = logging.getLogger(__name__)
+
+LEAST_RUNS = 5
+
+
+def bench(arguments: Namespace) -> Outcome:
+    """Time a model: its start-up by stage, its latency, and each kernel."""
+    stages: dict[str, float] = {}
+
+    @contextmanager
+    def stage(name: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        stages[name] = (time.perf_counter() - start) * 1e3
+
+    with stage("read"):
+        saved, options = read_model(arguments)
+    inputs = inputs_for(saved.source.inputs, arguments)
+    with stage("open device"):
+        device = open_device(options.device, options.threads)
+    with stage("compile"):
+        model = Model(saved.source, options, device, saved.cache)
+        model.plan(inputs=inputs)
+    with stage("first run"):
+        model.run(inputs)
+    compilations, samples = model.compilations, _latencies(model, inputs, arguments.seconds)
+    plan, timings = timed_plan(model, inputs)
+    least, median, slow = np.percentile(samples, [0, 50, 90]) * 1e3
+    result = {
+        "model": arguments.model,
+        "device": model.device,
+        "description": device.description,
+        "inputs": {name: array.shape for name, array in inputs.items()},
+        "startup_ms": stages,
+        "compilations": compilations,
+        "latency_ms": {"median": median, "min": least, "p90": slow},
+        "runs": len(samples),
+        "workspace_bytes": plan.workspace_bytes,
+        "kernels": [
+            {"name": kernel.name, "ops": kernel.ops, "ms": timing.seconds * 1e3, "floor_ms": timing.floor * 1e3}
+            for kernel, timing in zip(plan.kernels, timings)
+        ],
+    }
+    if not arguments.json:
+        return Outcome(_in_words(result))
+    result["notes"], arguments.notes = arguments.notes, []
+    return Outcome(json.dumps(result, indent=2))
+
+
+def _latencies(model: Model, inputs: Mapping[str, Array], seconds: float) -> list[float]:
+    samples: list[float] = []
+    log.info("timing runs")
+    end = time.perf_counter() + seconds
+    while (start := time.perf_counter()) < end or len(samples) < LEAST_RUNS:
+        model.run(inputs)
+        samples.append(time.perf_counter() - start)
+    return samples
+
+
+def _in_words(result: Mapping[str, Any]) -> str:
+    def times(milliseconds: Mapping[str, float]) -> str:
+        return ", ".join(f"{name} {duration(own / 1e3)}" for name, own in milliseconds.items())
+
+    kernels = result["kernels"]
+    total = sum(kernel["ms"] for kernel in kernels) or 1
+    rows = [
+        (n, duration(k["ms"] / 1e3), f"{k['ms'] / total:.1%}", duration(k["floor_ms"] / 1e3), summary(k["ops"]))
+        for n, k in enumerate(kernels)
+    ]
+    overview = [
+        ("device", f"{result['device']}: {result['description']}"),
+        ("start-up", times(result["startup_ms"]) + ("" if result["compilations"] else " (compiled before)")),
+        ("latency", f"{times(result['latency_ms'])} over {result['runs']} runs"),
+        ("plan", f"{counted(len(kernels), 'kernel')}, {size(result['workspace_bytes'])} of workspace"),
+    ]
+    return f"{table([('kernel', 'time', 'share', 'floor', 'operators'), *rows], '>>>><')}\n\n{table(overview, '<<')}"

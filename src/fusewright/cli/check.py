@@ -1,0 +1,149 @@
+"""`fusewright check`: the kernels against the graph evaluated in float64 by NumPy."""
+
+import logging
+from argparse import Namespace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+
+from fusewright.api.arguments import check_names
+from fusewright.api.model import Model
+from fusewright.cli.arrays import read_arrays
+from fusewright.cli.request import by_name, model_and_inputs
+from fusewright.cli.text import Outcome, table, typed
+from fusewright.dtypes import BF16, F16, F64, I8, U8, Array, DType, is_float
+from fusewright.graph import NotKnownError, Stage, Value, constant, placeholder, topological, users_of
+from fusewright.graph.evaluate import evaluate
+from fusewright.runtime.cache import key_of
+from fusewright.runtime.options import Options
+from fusewright.runtime.source import Source, TensorInfo
+
+log = logging.getLogger(__name__)
+
+TOLERANCE = 1e-4
+ROUNDED_TOLERANCES: dict[DType | None, float] = {F16: 1e-2, BF16: 5e-2, I8: 5e-2, U8: 5e-2}  # where floats become these
+
+
+def check(arguments: Namespace) -> Outcome:
+    """Compare a model with a reference, and name the first value that differs."""
+    model, inputs = model_and_inputs(arguments)
+    checker = Checker(model.options, arguments.tolerance)
+    if arguments.expected:
+        expected = by_name(read_arrays(arguments.expected), list(model.outputs))
+        check_names(expected, model.outputs, str(arguments.expected), partial=True)
+        checker.compare(model.run(inputs), expected, checker.tolerance_for([]))
+    else:
+        model.run(inputs)  # which finds any fault in the inputs
+        typed_inputs = {name: inputs[name].astype(info.dtype) for name, info in model.inputs.items()}
+        steps = model.source.steps(lambda piece: partial(checker.check, piece))
+        (steps or partial(checker.check, model.source))(typed_inputs)
+    verdict = checker.fault or f"ok: the results on {model.device} match the reference"
+    return Outcome(f"{table(checker.rows.values(), '<<<')}\n{verdict}".lstrip(), int(bool(checker.fault)))
+
+
+@dataclass
+class Checker:
+    options: Options
+    tolerance: float | None
+    rows: dict[str, tuple[str, str, str]] = field(default_factory=dict)
+    fault: str | None = None
+
+    def tolerance_for(self, values: Sequence[Value]) -> float:
+        if self.tolerance is not None:
+            return self.tolerance
+        rounded = {x.dtype for x in values if any(is_float(operand.dtype) for operand in x.operands)}
+        return max(ROUNDED_TOLERANCES.get(dtype, TOLERANCE) for dtype in {self.options.narrow_type, *rounded})
+
+    def compare(self, found: Mapping[str, Array], expected: Mapping[str, Array], tolerance: float) -> list[str]:
+        """The names of the outputs that differ."""
+        errors = {name: relative_error(found[name], array) for name, array in expected.items()}
+        for name, error in errors.items():
+            shape = typed(found[name].dtype, found[name].shape)
+            self.rows[name] = name, shape, f"relative error {error:.1e} (tolerance {tolerance:g})"
+        differing = [name for name, error in errors.items() if error > tolerance]
+        for name in differing[:1]:
+            self.fault = f"FAILED: output {name!r} differs{_where(found[name], expected[name])}"
+        return differing
+
+    def check(self, source: Source, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        """One graph. A model with host steps has several, and each is given what the kernels before it computed."""
+        found: dict[str, Array] = Model(source, self.options).run(inputs)
+        if self.fault is None:
+            log.info("evaluating the reference")
+            results = _trace(source, inputs)
+            expected = dict(zip(results, evaluate(list(results.values()), inputs, exact=True)))
+            tolerance = self.tolerance_for(topological(results.values()))
+            for name in self.compare(found, expected, tolerance)[:1]:
+                self.fault = f"{self.fault}\n{self._first_fault(source, inputs, results, name, tolerance)}"
+        return found
+
+    def _first_fault(
+        self, source: Source, inputs: Mapping[str, Array], results: Mapping[str, Value], output: str, tolerance: float
+    ) -> str:
+        """Bisect. Each trial compiles only what one value depends on, so the fusion before it stays as it was."""
+        values, wrong, where = _operator_results(results), results[output], ""
+        suspects = set(values)
+        while ancestors := [x for x in topological([wrong])[:-1] if x in suspects]:
+            log.info("searching %d values for the first that differs", len(ancestors))
+            trial = ancestors[len(ancestors) // 2]
+            probe = _Probe(source, values.index(trial), trial)
+            (found,) = Model(probe, self.options).run(inputs).values()
+            (expected,) = evaluate([trial], inputs, exact=True)
+            if relative_error(found, expected) > tolerance:
+                wrong, where = trial, _where(found, expected)
+            else:
+                suspects -= set(topological([trial]))
+        return f"the first value that differs is the result of {wrong.origin.op} {wrong.origin.name!r}{where}"
+
+
+class _Probe(Source):
+    """A model whose only output is the result of one of its operators."""
+
+    def __init__(self, source: Source, number: int, like: Value) -> None:
+        self._source, self._number = source, number
+        self.inputs, self.outputs = source.inputs, {"probe": TensorInfo(None, like.dtype)}
+        self.digest = key_of(source.digest, "probe", number)
+
+    def trace(self, inputs: Mapping[str, Value]) -> dict[str, Value]:
+        return {"probe": _operator_results(self._source.trace(inputs))[self._number]}
+
+
+def _operator_results(results: Mapping[str, Value]) -> list[Value]:
+    """The values that one source operator hands to another."""
+    values = topological(results.values())
+    users = users_of(values)
+    computed = (x for x in values if x.stage is Stage.RUN and x.operands)
+    return [x for x in computed if any(user.origin != x.origin for user in users[x])]
+
+
+def _trace(source: Source, arrays: Mapping[str, Array]) -> dict[str, Value]:
+    given = {name: placeholder(name, arrays[name].shape, info.dtype) for name, info in source.inputs.items()}
+    while True:
+        try:
+            return source.trace(given)
+        except NotKnownError as error:
+            given |= {name: constant(arrays[name]) for name in error.inputs}
+
+
+def _differences(found: Array, expected: Array) -> Array:
+    a, b = found.astype(F64), expected.astype(F64)
+    with np.errstate(all="ignore"):
+        same = (a == b) | (np.isnan(a) & np.isnan(b)) | (a == b.astype(found.dtype)) & np.isinf(a)  # an overflow
+        return np.where(same, 0, np.nan_to_num(np.abs(a - b), nan=np.inf, posinf=np.inf))
+
+
+def relative_error(found: Array, expected: Array) -> float:
+    """The norm of the difference over that of the expected values. Infinities and NaNs must match."""
+    if found.shape != expected.shape:
+        return np.inf
+    scale = np.linalg.norm(np.nan_to_num(expected.astype(F64), posinf=0, neginf=0))
+    return float(np.linalg.norm(_differences(found, expected)) / (scale or 1))
+
+
+def _where(found: Array, expected: Array) -> str:
+    if found.shape != expected.shape:
+        return f": its shape is {list(found.shape)}, expected {list(expected.shape)}"
+    worst = np.unravel_index(_differences(found, expected).argmax(), found.shape)
+    return f", most at {list(map(int, worst))}: {float(found[worst]):.7g}, expected {float(expected[worst]):.7g}"

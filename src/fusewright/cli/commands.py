@@ -1,0 +1,78 @@
+"""The short commands."""
+
+import logging
+import shutil
+from argparse import Namespace
+
+import numpy as np
+
+from fusewright.cli.arrays import write_arrays
+from fusewright.cli.request import model_and_inputs
+from fusewright.cli.text import Outcome, counted, size, table, typed
+from fusewright.devices import all_devices, open_device
+from fusewright.dtypes import Array
+from fusewright.errors import InputError
+from fusewright.runtime.cache import Cache
+
+log = logging.getLogger(__name__)
+
+SHOWN_ELEMENTS = 6
+CACHE_KINDS = "kernels", "plans", "tuning", "weights"
+
+
+def run(arguments: Namespace) -> Outcome:
+    """Run a model once, and print or save its outputs."""
+    model, inputs = model_and_inputs(arguments)
+    log.info("running")
+    outputs = model.run(inputs)
+    text = table([(name, typed(x.dtype, x.shape), _glimpse(x)) for name, x in outputs.items()], "<<<")
+    if arguments.output:
+        write_arrays(arguments.output, outputs)
+        text += f"\nwrote {arguments.output}"
+    return Outcome(text)
+
+
+def _glimpse(array: Array) -> str:
+    first = [f"{x:.5g}" if isinstance(x, float) else str(x) for x in array.flat[:SHOWN_ELEMENTS].tolist()]
+    if array.size <= SHOWN_ELEMENTS:
+        return " ".join(first)
+    wide = array.astype(np.float64)
+    with np.errstate(all="ignore"):
+        return f"{' '.join(first)} ...  (min {wide.min():.5g}, mean {wide.mean():.5g}, max {wide.max():.5g})"
+
+
+def compile_model(arguments: Namespace) -> Outcome:
+    """Compile a model for its input shapes, and save it as one .fw file."""
+    model, inputs = model_and_inputs(arguments)
+    kernels = counted(len(model.plan(inputs=inputs).kernels), "kernel")
+    log.info("saving")
+    model.save(arguments.output)
+    return Outcome(f"wrote {arguments.output} ({size(arguments.output.stat().st_size)}): {kernels} for {model.device}")
+
+
+def devices(_: Namespace) -> Outcome:
+    """List the devices of this machine, and what the missing kinds need."""
+    (found, problems), default = all_devices(), open_device("auto").name
+    rows = [(device.name, device.description + " (default)" * (device.name == default)) for device in found]
+    return Outcome("\n".join([table(rows, "<<"), *(f"not available: {problem}" for problem in problems)]))
+
+
+def cache(arguments: Namespace) -> Outcome:
+    """Show or clear the cache of compiled kernels, plans, tuning and packed weights."""
+    folder = Cache().folder
+    try:
+        if arguments.action == "clear":
+            for kind in CACHE_KINDS:  # and nothing else: the folder may be one that its owner keeps other things in
+                if (folder / kind).exists():
+                    shutil.rmtree(folder / kind)
+        sizes = {kind: [entry.stat().st_size for entry in folder.glob(f"{kind}/*")] for kind in CACHE_KINDS}
+    except OSError as error:
+        raise InputError(f"cannot {arguments.action} the cache in {folder}: {error}") from None
+    rows = [(kind, counted(len(own), "file"), size(sum(own))) for kind, own in sizes.items()]
+    return Outcome(f"{folder}\n{table(rows, '<>>')}")
+
+
+def version(_: Namespace) -> Outcome:
+    from importlib import metadata
+
+    return Outcome(f"fusewright {metadata.version('fusewright')}")

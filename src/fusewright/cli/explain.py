@@ -1,0 +1,47 @@
+"""`fusewright explain`."""
+
+from argparse import Namespace
+from pathlib import Path
+from textwrap import TextWrapper
+
+from fusewright.api.plan import PlanInfo
+from fusewright.cli.arrays import writing
+from fusewright.cli.floors import timed_plan
+from fusewright.cli.report import page
+from fusewright.cli.request import model_and_inputs
+from fusewright.cli.text import Outcome, counted, size, typed
+
+
+def explain(arguments: Namespace) -> Outcome:
+    """Show what fused into which kernel, why each boundary is there, and the memory that a run takes."""
+    model, inputs = model_and_inputs(arguments)
+    if arguments.html:
+        plan, timings = timed_plan(model, inputs)
+        with writing(arguments.html):
+            arguments.html.write_text(page(Path(arguments.model).name, model, inputs, plan, timings), "utf-8")
+        parts = [f"wrote {arguments.html}"]
+    else:
+        plan = model.plan(inputs=inputs)
+        parts = [_kernel(plan, number) for number in range(len(plan.kernels))]
+    if arguments.source:
+        parts += {kernel.name: f"---- {kernel.name} ----\n{kernel.source}" for kernel in plan.kernels}.values()
+    tensors = f"{counted(len(plan.auxiliary), 'intermediate tensor')} ({size(sum(x.size for x in plan.auxiliary))})"
+    parts.append(f"{counted(plan.operators, 'operator')} in {counted(len(plan.kernels), 'kernel')} on {model.device}")
+    parts.append(f"memory: {tensors} in a workspace of {size(plan.workspace_bytes)}")
+    return Outcome("\n".join(parts))
+
+
+def _kernel(plan: PlanInfo, number: int) -> str:
+    kernel = plan.kernels[number]
+    written = [typed(tensor.dtype, tensor.shape) for tensor in plan.auxiliary if tensor.kernels[:1] == (number,)]
+    facts = {
+        "fuses": " ".join(kernel.ops),
+        "nodes": " to ".join(dict.fromkeys(kernel.nodes[:1] + kernel.nodes[-1:])),
+        "writes": ", ".join(written + ["an output"] * len(kernel.outputs)),
+        "boundary": plan.boundary(number),
+    }
+    lines = [f"{number:>4}  {kernel.name}"]
+    for label, fact in facts.items():
+        start = f"      {label:<10}"
+        lines += TextWrapper(120, start, " " * len(start), break_long_words=False, break_on_hyphens=False).wrap(fact)
+    return "\n".join(lines)

@@ -1,0 +1,87 @@
+"""The commands and their flags."""
+
+from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
+from collections.abc import Callable
+from pathlib import Path
+
+from fusewright.cli import commands
+from fusewright.cli.bench import bench
+from fusewright.cli.check import check
+from fusewright.cli.explain import explain
+from fusewright.cli.text import Outcome
+from fusewright.runtime.options import PRECISIONS
+
+
+def parser() -> ArgumentParser:
+    root = ArgumentParser(prog="fusewright", description="Compile, run and inspect neural networks.")
+    root.add_argument("--version", action="store_const", dest="command", const=commands.version, help="print it")
+    root.set_defaults(command=lambda _: Outcome(root.format_help().rstrip()), verbose=False)
+    subparsers = root.add_subparsers(title="commands", metavar="COMMAND")
+
+    def add(name: str, command: Callable[[Namespace], Outcome], takes_model: bool = True) -> ArgumentParser:
+        purpose = (command.__doc__ or "").partition("\n")[0]
+        own = subparsers.add_parser(name, help=purpose, description=purpose)
+        own.set_defaults(command=command)
+        if takes_model:
+            _add_model(own)
+        return own
+
+    own = add("run", commands.run)
+    own.add_argument("-o", "--output", type=Path, metavar="FILE.npz", help="save the outputs")
+
+    own = add("bench", bench)
+    own.add_argument("--seconds", type=float, default=1.0, help="how long to time runs for (default: 1)")
+    own.add_argument("--json", action="store_true", help="print JSON, with times in milliseconds")
+
+    own = add("explain", explain)
+    own.add_argument("--source", action="store_true", help="print each kernel's generated source too")
+    own.add_argument("--html", type=Path, metavar="FILE", help="time the kernels, and write a self-contained page")
+
+    own = add("check", check)
+    own.add_argument("--expected", type=Path, metavar="FILE.npz", help="compare with these outputs instead")
+    own.add_argument("--tolerance", type=float, help="of the relative error (default: by the model's types)")
+
+    own = add("compile", commands.compile_model)
+    own.add_argument("-o", "--output", type=Path, metavar="FILE.fw", required=True)
+
+    add("devices", commands.devices, takes_model=False)
+
+    own = add("cache", commands.cache, takes_model=False)
+    own.add_argument("action", nargs="?", choices=["show", "clear"], default="show")
+    return root
+
+
+def _add_model(parser: ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="an ONNX, TFLite or .fw file, or hf://OWNER/REPO/PATH")
+    parser.add_argument("-v", "--verbose", action="store_true", help="log what the compiler does")
+
+    group = parser.add_argument_group("inputs", "Without files, the inputs are seeded random numbers.")
+    group.add_argument("-i", "--input", action="extend", nargs="+", default=[], metavar="NAME=FILE.npy")
+    group.add_argument("--inputs", type=Path, metavar="FILE.npz", help="several inputs, by name")
+    shapes = "the shape of a random input, or the value of a named size"
+    group.add_argument(
+        "--shape", action="extend", nargs="+", default=[], type=_shape, metavar="NAME=1x128", help=shapes
+    )
+    group.add_argument("--seed", type=_whole, default=0, help="of the random inputs")
+
+    # An option that is not given is left out, so that a .fw file can supply it.
+    group = parser.add_argument_group("options", argument_default=SUPPRESS)
+    group.add_argument("-d", "--device", help="auto (the default), cpu, opencl[:N] or cuda[:N]")
+    group.add_argument("--precision", choices=list(filter(None, PRECISIONS)), help="of stored float32 tensors")
+    group.add_argument("--fuse", action=BooleanOptionalAction, help="without it, each operator is a kernel")
+    group.add_argument("--tune", action=BooleanOptionalAction, help="time schedules and remember the winners")
+    group.add_argument("--threads", type=int, metavar="N", help="on the CPU (default: all usable cores)")
+    group.add_argument("--trusted", action="store_true", default=False, help="run the native code in a .fw file")
+
+
+def _whole(text: str) -> int:
+    if not text.strip().isdecimal():
+        raise ArgumentTypeError(f"{text!r} is not a whole number")
+    return int(text)
+
+
+def _shape(text: str) -> tuple[str, tuple[int, ...]]:
+    name, equals, sizes = text.rpartition("=")
+    if not equals:
+        raise ArgumentTypeError(f"{text!r} has no '='; write it as NAME=1x128")
+    return name, tuple(map(_whole, sizes.lower().replace(",", "x").split("x") if sizes else ()))

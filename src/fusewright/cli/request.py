@@ -1,0 +1,124 @@
+"""The model and the inputs that a command line asks for."""
+
+import logging
+from argparse import Namespace
+from collections.abc import Mapping, Sequence
+from dataclasses import fields
+from pathlib import Path
+
+import numpy as np
+
+from fusewright.api.arguments import check_names, check_shapes
+from fusewright.api.load import open_model
+from fusewright.api.model import Model
+from fusewright.api.saving import Saved
+from fusewright.cli.arrays import read_arrays
+from fusewright.cli.text import typed
+from fusewright.dtypes import BOOL, Array, DType, is_float, limits
+from fusewright.errors import InputError
+from fusewright.runtime.options import Options
+from fusewright.runtime.source import TensorInfo
+
+log = logging.getLogger(__name__)
+
+FIRST_SIZE, OTHER_SIZE = 1, 128  # for open sizes that nothing gives: a batch, and a length
+
+
+def read_model(arguments: Namespace) -> tuple[Saved, Options]:
+    log.info("reading the model")
+    saved = open_model(arguments.model, trusted=arguments.trusted)
+    given = {field.name: getattr(arguments, field.name) for field in fields(Options) if field.name in arguments}
+    return saved, Options(**saved.options | given)
+
+
+def model_and_inputs(arguments: Namespace) -> tuple[Model, dict[str, Array]]:
+    """The inputs are made first, so that a mistake in them does not wait for the compiler."""
+    saved, options = read_model(arguments)
+    inputs = inputs_for(saved.source.inputs, arguments)
+    return Model(saved.source, options, cache=saved.cache), inputs
+
+
+def inputs_for(expected: Mapping[str, TensorInfo], arguments: Namespace) -> dict[str, Array]:
+    if not (arguments.input or arguments.inputs):
+        random = np.random.default_rng(arguments.seed)
+        shapes = _shapes(expected, arguments.shape)
+        inputs = {name: _random(random, shapes[name], info.dtype) for name, info in expected.items()}
+        if inputs:
+            arguments.notes.append(f"using random inputs (seed {arguments.seed}): {listed(inputs)}")
+        return inputs
+    if arguments.shape:
+        raise InputError("--shape is for random inputs; those in files have their own shapes")
+    inputs = by_name(read_arrays(arguments.inputs), list(expected)) if arguments.inputs else {}
+    inputs |= dict(_named_file(text, list(expected)) for text in arguments.input)
+    check_names(inputs, expected)
+    check_shapes([inputs[name].shape for name in expected], expected)
+    return {name: inputs[name] for name in expected}
+
+
+def listed(arrays: Mapping[str, Array]) -> str:
+    return ", ".join(f"{name} {typed(array.dtype, array.shape)}" for name, array in arrays.items())
+
+
+def by_name(arrays: Mapping[str | None, Array], names: Sequence[str]) -> dict[str, Array]:
+    """Arrays that were saved without names take the model's, in order."""
+    if list(arrays) in ([None], [f"arr_{number}" for number in range(len(arrays))]) and not arrays.keys() & set(names):
+        if len(arrays) != len(names):
+            raise InputError(f"the file has {len(arrays)} unnamed arrays, but the model's names are {list(names)}")
+        return dict(zip(names, arrays.values()))
+    return {str(name): array for name, array in arrays.items()}
+
+
+def _named_file(text: str, names: Sequence[str]) -> tuple[str, Array]:
+    """NAME=FILE, where both may hold an = themselves, or only FILE for a model with one input."""
+    name = max((name for name in names if text.startswith(f"{name}=")), key=len, default=None)
+    if name is not None:
+        path = text[len(name) + 1 :]
+    elif len(names) == 1 and ("=" not in text or Path(text).exists()):
+        name, path = names[0], text
+    else:
+        raise InputError(f"--input {text!r} names no input; write NAME=FILE.npy, with a name from {list(names)}")
+    arrays = read_arrays(Path(path).expanduser())  # not every shell expands a ~ after an =
+    if len(arrays) != 1 and name not in arrays:
+        raise InputError(f"{path} holds {list(arrays)}, but nothing named {name!r}")
+    return name, arrays[name] if name in arrays else next(iter(arrays.values()))
+
+
+def _shapes(
+    expected: Mapping[str, TensorInfo], requests: Sequence[tuple[str, tuple[int, ...]]]
+) -> dict[str, tuple[int, ...]]:
+    symbols = list(dict.fromkeys(n for info in expected.values() for n in info.shape or () if isinstance(n, str)))
+    shapes: dict[str, tuple[int, ...]] = {}
+    sizes: dict[int | str, int] = {}
+    for name, shape in requests:
+        if name in expected:
+            shapes[name] = shape
+            sizes |= zip(expected[name].shape or (), shape)
+        elif name in symbols and len(shape) == 1:
+            sizes[name] = shape[0]
+        else:
+            raise InputError(f"--shape {name!r} is neither an input {list(expected)} nor one named size {symbols}")
+    for name, info in expected.items():
+        if name not in shapes:
+            if info.shape is None:
+                raise InputError(f"the model does not state the shape of {name!r}; give it as --shape {name}=1x128")
+            shapes[name] = tuple(
+                sizes.setdefault(n, OTHER_SIZE if axis else FIRST_SIZE) if isinstance(n, str) else n
+                for axis, n in enumerate(info.shape)
+            )
+    check_shapes([shapes[name] for name in expected], expected)
+    return shapes
+
+
+def _random(random: np.random.Generator, shape: tuple[int, ...], dtype: DType) -> Array:
+    """Bytes are usually pixels, and take any value. Wider integers are indices, lengths or masks, so they are 0 or 1,
+    and the first is 1."""
+    try:
+        if is_float(dtype):
+            return np.asarray(random.random(shape)).astype(dtype)
+        if dtype.itemsize == 1 and dtype != BOOL:
+            return np.asarray(random.integers(*limits(dtype), shape, dtype, endpoint=True))
+        array = np.asarray(random.integers(0, 2, shape)).astype(dtype)
+    except (MemoryError, ValueError):
+        raise InputError(f"an input of shape {list(shape)} does not fit in memory") from None
+    array.flat[:1] = 1
+    return array

@@ -1,0 +1,63 @@
+"""Plain text for the terminal. It has no markup, so no name in a model can be taken for any."""
+
+import sys
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from fusewright.dtypes import DType
+
+
+class Outcome(NamedTuple):
+    """What a command prints, and its exit status."""
+
+    text: str
+    status: int = 0
+
+
+def printable(text: str) -> str:
+    """With control characters, and any that the terminal's encoding lacks, written as escapes."""
+    encoding = sys.stdout.encoding or "ascii"
+    lines = (line if line.isprintable() else _escaped(line) for line in text.split("\n"))
+    return "\n".join(lines).encode(encoding, "backslashreplace").decode(encoding)
+
+
+def _escaped(line: str) -> str:
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
+
+
+def table(rows: Iterable[Sequence[object]], alignment: str) -> str:
+    """`alignment` holds a < or a > for each column."""
+    cells = [[_escaped(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells)]
+    return "\n".join(
+        "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, alignment, widths)).rstrip()
+        for row in cells
+    )
+
+
+def duration(seconds: float) -> str:
+    return _scaled(seconds * 1e6, 1000, ("us", "ms", "s"))
+
+
+def size(count: float) -> str:
+    return _scaled(count, 1024, ("B", "KiB", "MiB", "GiB"))
+
+
+def _scaled(number: float, step: int, units: Sequence[str]) -> str:
+    while number >= 999.5 and len(units) > 1:
+        number, units = number / step, units[1:]
+    return f"{number:.{3 if number < 999.5 else 12}g} {units[0]}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def typed(dtype: DType, shape: Sequence[int | str]) -> str:
+    return f"{dtype}[{', '.join(map(str, shape))}]"
+
+
+def summary(ops: Sequence[str]) -> str:
+    """Conv, Add x2, Relu"""
+    return ", ".join(op if count == 1 else f"{op} x{count}" for op, count in Counter(ops).items()) or "(a copy)"
