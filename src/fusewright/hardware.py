@@ -20,14 +20,19 @@ class Hardware:
     group_size: int = 1  # most threads in a work-group; 1 on a CPU, where a group is a task for one core
     shares_memory: bool = False  # a group's threads exchange data quickly; not so where local memory is emulated
     warp: int = 1  # threads that can shuffle values among themselves
+    shuffles: bool = False  # it has the instruction for that; otherwise the values go through shared memory
     matrix_types: tuple[DType, ...] = ()  # operand types of the 16x8x16 matrix instruction
     dots: frozenset[tuple[DType, DType]] = frozenset()  # integer types whose 32-bit words one instruction multiplies
-    warp_instructions: bool = False  # without them, shuffles and matrix steps are spelled out in shared memory
+    block_matrices: bool = False  # four warps can multiply 64 rows at once, straight from shared memory
+    warp_instructions: bool = False  # without them, matrix steps are spelled out in shared memory
     overlaps_launches: bool = False  # a kernel can start, and fetch its weights, before the previous one ends
     math_library: bool = False  # has fast exp and log of its own
     converts_half: bool = True  # has instructions between float16 and float32
     float64: bool = True
     max_arguments: int = 120
+    image_rows: int = 0  # most rows of an image; 0 if there are no images
+    image_pixels: int = 0  # most pixels of an image that is one line over a buffer
+    images_over_buffers: bool = False  # an image with rows can lie over a buffer too, and so takes no more memory
 
     @property
     def threaded(self) -> bool:

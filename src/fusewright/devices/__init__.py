@@ -4,14 +4,20 @@ import re
 from contextlib import suppress
 
 from fusewright.devices.base import Device
+from fusewright.devices.opencl.profiles import PROFILES, AbsentDevice
 from fusewright.errors import DeviceError, InputError
 
 
 def open_device(name: str = "auto", threads: int | None = None) -> Device:
     """Each kind is imported only when asked for: loading a GPU driver is slow, and spoils `fork`."""
-    match = re.fullmatch(r"auto|cpu|(opencl|cuda)(?::(\d+))?", name) if isinstance(name, str) else None
+    profiles = "|".join(PROFILES)
+    spelling = rf"auto|cpu|{profiles}|(opencl|cuda(?!.*@))(?::(\d+))?(?:@({profiles}))?"
+    match = re.fullmatch(spelling, name) if isinstance(name, str) else None
     if not match:
-        raise DeviceError(f"there is no device {name!r}; use 'auto', 'cpu', 'opencl' or 'cuda', the last two with ':N'")
+        raise DeviceError(
+            f"there is no device {name!r}; use 'auto', 'cpu', 'opencl' or 'cuda', the last two with ':N', "
+            f"or a profile, alone or after 'opencl@': {', '.join(PROFILES)}"
+        )
     if threads is not None and (not isinstance(threads, int) or not 1 <= threads <= 1024):
         raise InputError(f"threads is {threads!r}; it must be a whole number from 1 to 1024")
     kind, number = match[1], int(match[2] or 0)
@@ -22,7 +28,9 @@ def open_device(name: str = "auto", threads: int | None = None) -> Device:
     if kind == "opencl":
         from fusewright.devices.opencl.device import OpenCLDevice
 
-        return OpenCLDevice.open(number)
+        return OpenCLDevice.open(number, match[3])
+    if name in PROFILES:
+        return AbsentDevice(name)
     for gpu in ("cuda", "opencl") if name == "auto" else ():
         with suppress(DeviceError):
             if (device := open_device(gpu)).is_gpu:

@@ -38,6 +38,7 @@ class Launch:
     fast_bytes: int
     buffers: tuple[Operand, ...]
     sizes: tuple[int, ...]
+    images: Sequence[tuple[int, str, int]] = ()  # of the buffers read as images: position, element type and width
 
 
 class Spec(NamedTuple):
@@ -116,6 +117,10 @@ class Device(ABC):
 
     @abstractmethod
     def executor(self) -> Executor: ...
+
+    def most_threads(self, function: Any) -> int:
+        """The largest work-group of a loaded kernel, which its registers can keep below the device's."""
+        return self.hardware.group_size
 
     def adopt(self, array: Any, stream: Any) -> DeviceArray:
         """Describe an array that is not in host memory."""

@@ -46,7 +46,7 @@ class Builder:
         self.open = [self.root]
         self.after_wait: Scope | None = None
         self.buffers: list[Buffer] = []
-        self.fast_bytes = 0
+        self.fast_bytes, self.resident = 0, 0
         self.exchanges: dict[Any, Buffer] = {}
         self._symbols: dict[str, Reg] = {}
         self._names: dict[Reg, str] = {}
@@ -157,13 +157,22 @@ class Builder:
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
-        """The part of a kernel that depends on earlier kernels. Loads of constants move out of it, to before the wait."""
+        """The part of a kernel that depends on earlier kernels. Loads of constants move to before the wait."""
         if not self.hardware.overlaps_launches:
             yield
             return
         with self._nested(Op.WAIT, ()):
             self.after_wait = self.scope
             yield
+
+    @contextmanager
+    def before_wait(self) -> Iterator[None]:
+        """For work on constants that should be under way while the previous kernel ends."""
+        scope, opened = self.scope, self.open
+        if scope is self.after_wait:
+            self.scope, self.open = self.root, [self.root]
+        yield
+        self.scope, self.open = scope, opened
 
     def release(self) -> None:
         """Let the next kernel start. Too early, and it takes registers and bandwidth from this one."""
@@ -194,7 +203,7 @@ class Builder:
         return self.index_type if max(-lo, hi) < 2**31 - 1 else I64
 
     def index(self, x: Index, dtype: DType | None = None) -> Reg:
-        """The value of an index expression. Terms are added from the outermost scope in, so partial sums are hoisted."""
+        """The value of an index expression. Terms are added outermost first, so partial sums are hoisted."""
         dtype = dtype or self._type_for(x)
         if not isinstance(x, Expr):
             return self.const(x, dtype)
@@ -247,8 +256,9 @@ class Builder:
         self.buffers.append(Buffer(dtype, constant))
         return self.buffers[-1]
 
-    def fast(self, dtype: DType, count: int) -> Buffer:
+    def fast(self, dtype: DType, count: int, alignment: int = FAST_ALIGNMENT) -> Buffer:
         """An array that the threads of one group share."""
+        self.fast_bytes += -self.fast_bytes % alignment
         buffer = Buffer(dtype, written=True, fast_offset=self.fast_bytes)
         self.fast_bytes += -(-count * dtype.itemsize // FAST_ALIGNMENT) * FAST_ALIGNMENT
         return buffer
@@ -256,10 +266,11 @@ class Builder:
     def finish(self, name: str) -> Kernel:
         self.root.prune(set())
         code = list(self.root.walk())
-        used = {reg.detail.buffer for reg in code if reg.op in (Op.LOAD, Op.STORE, Op.PREFETCH)}
+        used = {reg.detail.buffer for reg in code if reg.op in (Op.LOAD, Op.TEXEL, Op.STORE, Op.PREFETCH)}
+        used |= {reg.detail[1].buffer for reg in code if reg.op is Op.COPY}
         buffers = tuple(buffer for buffer in self.buffers if buffer in used)
         sizes = tuple(sorted({reg.detail for reg in code if reg.op is Op.SIZE}))
-        return Kernel(name, buffers, sizes, self.root, self.groups, self.threads, self.fast_bytes)
+        return Kernel(name, buffers, sizes, self.root, self.groups, self.threads, self.fast_bytes, self.resident)
 
 
 def uniform(mask: Mask) -> Mask:

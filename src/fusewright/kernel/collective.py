@@ -1,6 +1,6 @@
 """What threads do together. Every thread of the group must reach each of these, equally often."""
 
-from fusewright.dtypes import BOOL, F32, I32, U32, DType
+from fusewright.dtypes import BOOL, F32, I32, DType
 from fusewright.functions import Fn
 from fusewright.index import Index
 from fusewright.kernel.builder import Builder, lane
@@ -24,7 +24,7 @@ def across_threads(k: Builder, fn: Fn, x: Reg, count: int, stride: int = 1) -> R
     """
     if x.dtype == BOOL:
         return convert(k, across_threads(k, fn, k.cast(x, I32), count, stride), BOOL)
-    shuffles = k.hardware.warp_instructions and x.dtype.itemsize == 4 and k.threads % k.hardware.warp == 0
+    shuffles = k.hardware.shuffles and x.dtype.itemsize == 4 and k.threads % k.hardware.warp == 0
     while shuffles and count > 1 and stride < k.hardware.warp:
         x = call(k, fn, x, k.here(Op.SHUFFLE, (x,), x.dtype, x.lanes, stride))
         count, stride = count // 2, stride * 2
@@ -50,27 +50,60 @@ def _publish(k: Builder, x: Reg) -> Buffer:
     return k.exchanges[key]
 
 
-def matrix_step(k: Builder, upper: Reg, lower: Reg, column: Reg, sums: Reg, dtype: DType) -> Reg:
+def matrix_step(k: Builder, a: Reg, b: Reg, sums: Reg, dtype: DType) -> Reg:
     """One warp's [16, 16] x [16, 8] product of 16-bit floats, added to `sums`.
 
-    Thread 4*g + t gives depths 4*t to 4*t + 3, as two 32-bit words, of rows g (`upper`) and g + 8 (`lower`) and of
-    column g. It gets columns 2*t and 2*t + 1 of row g, then of row g + 8. The instruction numbers the depths in
-    another order, but in the same one for both operands, so the sums are the same.
+    Thread 4*g + t has two pairs of depths, each one 32-bit word. Of `a` it gives the first pair of rows g and g + 8,
+    and then the second pair of both; of `b`, both pairs of column g. It gets columns 2*t and 2*t + 1 of row g, and
+    then of row g + 8. Which depths a thread has does not matter, as long as they are the same for both operands.
     """
     if k.hardware.warp_instructions:
-        rows = k.join([k.slice(half, word) for word in (0, 1) for half in (upper, lower)])
-        return k.here(Op.MMA, (rows, column, sums), F32, 4, dtype)
-    board = _publish(k, k.join([upper, lower, column, column]))
+        return k.here(Op.MMA, (a, b, sums), F32, 4, dtype)
+    board = _publish(k, k.join([a, b, b]))
     warp, g, t = k.thread // 32 * 32, k.thread % 32 // 4, k.thread % 4
-
-    def depths(line: Index, quarter: Index, word: int) -> Reg:
-        words = load(k, board, (warp + line * 4 + quarter) * 8 + word + lane(2))
-        return convert(k, k.bitcast(k.bitcast(words, U32), dtype), F32)
-
     total = k.variable(sums)
     for quarter in k.loop(4):
-        products = [
-            k.apply(Fn.MUL, depths(g, quarter, w), depths(2 * t + c, quarter, 4)) for w in (0, 2) for c in (0, 1)
-        ]
-        k.assign(total, k.apply(Fn.ADD, k.read(total), k.join([across_lanes(k, Fn.ADD, x) for x in products])))
+        for pair in k.loop(2):
+
+            def depths(line: Index, word: Index) -> Reg:
+                return convert(k, k.bitcast(load(k, board, (warp + line * 4 + quarter) * 8 + word), dtype), F32)  # noqa: B023
+
+            rows, columns = [depths(g, 2 * pair + i) for i in (0, 1)], [depths(2 * t + i, 4 + pair) for i in (0, 1)]
+            products = [across_lanes(k, Fn.ADD, k.apply(Fn.MUL, row, column)) for row in rows for column in columns]
+            k.assign(total, k.apply(Fn.ADD, k.read(total), k.join(products)))
     return k.read(total)
+
+
+SLAB_DEPTH = 64  # a slab is rows of this many 16-bit floats, and starts on a multiple of 1024 bytes
+
+
+def slab_address(k: Builder, row: Index, vector: Index) -> Index:
+    """Where 16 bytes of a slab lie. Each of 8 rows has them in another order, so a column of them spans all banks."""
+    return row * SLAB_DEPTH + k.symbol(k.apply(Fn.XOR, k.index(vector), k.index(row % 8)), 8) * 8
+
+
+def block_matrix_step(k: Builder, sums: Reg, slabs: Buffer, a: Index, b: Index) -> None:
+    """Four warps add a [64, 64] x [n, 64]^T product to the variable `sums`, which has n / 2 lanes.
+
+    `a` and `b` are where two slabs start. For each 8 columns in turn, thread 4*g + t of warp w has columns 2*t and
+    2*t + 1 of row 16*w + g, and then of row 16*w + g + 8. The sums are ready only after `await_matrices`.
+    """
+    if k.hardware.warp_instructions:
+        starts = [k.index(start * slabs.dtype.itemsize + (slabs.fast_offset or 0)) for start in (a, b)]
+        k.here(Op.BLOCK_MMA, (sums, *starts), detail=slabs.dtype)
+        return
+    row, column = k.thread % 128 // 32 * 16 + k.thread % 32 // 4, k.thread % 4 * 2
+    for vector in k.loop(8):
+
+        def depths(start: Index, line: Index) -> Reg:
+            return convert(k, load(k, slabs, start + slab_address(k, line, vector) + lane(8)), F32)  # noqa: B023
+
+        places = [(row + i // 2 % 2 * 8, column + i // 4 * 8 + i % 2) for i in range(sums.lanes)]
+        products = [across_lanes(k, Fn.ADD, k.apply(Fn.MUL, depths(a, i), depths(b, j))) for i, j in places]
+        k.assign(sums, k.apply(Fn.ADD, k.read(sums), k.join(products)))
+
+
+def await_matrices(k: Builder, sums: Reg, pending: int) -> None:
+    """Wait for all steps of `block_matrix_step` but the latest `pending`."""
+    if k.hardware.warp_instructions:
+        k.here(Op.BLOCK_WAIT, (sums,), detail=pending)

@@ -26,6 +26,7 @@ class Op(Enum):
 
     LOAD = auto()  # (base, [predicate]); detail: an Address. Gives 0 where the predicate is false
     STORE = auto()  # (base, value, [predicate]); detail: an Address
+    TEXEL = auto()  # (predicate, x, [y]); detail: an Address of an image. One pixel as float32, or zeros
     PREFETCH = auto()  # (base); detail: an Address, which may lie outside its buffer
 
     VARIABLE = auto()  # (initial value)
@@ -40,8 +41,18 @@ class Op(Enum):
     SHUFFLE = auto()  # (value); detail: bits to flip in the thread's number
     MMA = auto()  # (a, b, sums); detail: the operand type
 
+    # These go on in the background, in batches.
+    COPY = auto()  # (target base, source base, [predicate]); detail: both Addresses. 16 bytes, or zeros
+    COPY_COMMIT = auto()
+    COPY_WAIT = auto()  # detail: how many batches may still be under way
+    BLOCK_MMA = auto()  # (variable, offset of a, offset of b in fast memory); detail: the operand type. One batch
+    BLOCK_WAIT = auto()  # (variable); detail: how many batches may still be under way
+
+
+PIXEL = 4  # elements
 
 EFFECTS = frozenset({Op.STORE, Op.PREFETCH, Op.ASSIGN, Op.BARRIER, Op.WAIT, Op.RELEASE})
+EFFECTS |= {Op.COPY, Op.COPY_COMMIT, Op.COPY_WAIT, Op.BLOCK_MMA, Op.BLOCK_WAIT}
 _COSTS: dict[Op | Fn, float] = {Op.CONST: 0, Op.READ: 0, Op.ASSIGN: 0, Fn.DIV: 4, Fn.REM: 5, Op.STORE: 2}
 
 
@@ -53,6 +64,7 @@ class Buffer:
     constant: bool = False  # no kernel writes it
     written: bool = False
     fast_offset: int | None = None
+    image_width: int | None = None  # if it is read as an image: pixels in a row, or 0 if all are in one line
 
 
 @dataclass(frozen=True)
@@ -62,7 +74,6 @@ class Address:
     buffer: Buffer
     offset: int
     alignment: int
-    early: bool = False  # a load that is meant to be under way before the kernel waits
 
 
 @dataclass(eq=False, slots=True)
@@ -117,3 +128,4 @@ class Kernel:
     groups: Index
     threads: int
     fast_bytes: int
+    resident: int = 0  # groups that must fit on one unit together, which limits their registers; 0 leaves it open

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Callable, Sequence
 
-from fusewright.dtypes import BOOL, U8
+from fusewright.dtypes import BOOL, F32, I32, U8
 from fusewright.functions import Fn
 from fusewright.index import Index, Mask, common_factor, impossible, substitute
 from fusewright.index.expr import terms_of
 from fusewright.kernel.builder import Builder, lane, lanes_of, uniform
-from fusewright.kernel.ir import Address, Buffer, Op, Reg
+from fusewright.kernel.ir import PIXEL, Address, Buffer, Op, Reg
 
 BUFFER_ALIGNMENT = 16  # bytes; the runtime guarantees it wherever a target relies on it
 
@@ -33,8 +33,10 @@ def load(k: Builder, buffer: Buffer, address: Index, mask: Mask = ()) -> Reg:
     width = lanes_of(address, *mask)
     if lanes_of(address - lane(width)) > 1:
         return by_halves(k, (address, *mask), lambda part: load(k, buffer, part[0], part[1:]))
+    if buffer.image_width is not None:
+        return _from_image(k, buffer, address, mask)
     early = buffer.constant and k.scope is k.after_wait
-    base, where = _locate(k, buffer, address - lane(width), early)
+    base, where = _locate(k, buffer, address - lane(width))
     args = (base, k.holds(mask)) if mask else (base,)
     dtype = U8 if buffer.dtype == BOOL else buffer.dtype
     if buffer.written:
@@ -42,6 +44,23 @@ def load(k: Builder, buffer: Buffer, address: Index, mask: Mask = ()) -> Reg:
     else:
         value = k.emit(Op.LOAD, args, dtype, width, where, floor=0 if early else k.scope.depth)
     return k.apply(Fn.NE, value, 0) if buffer.dtype == BOOL else value
+
+
+def _from_image(k: Builder, image: Buffer, address: Index, mask: Mask) -> Reg:
+    """Neighbouring elements as float32. Those of one pixel share one read, even if they are asked for one by one."""
+    width = lanes_of(address, *mask)
+    pixel, channel = (address - lane(width)) // PIXEL, (address - lane(width)) % PIXEL
+    if width > 1 and (not isinstance(channel, int) or channel + width > PIXEL or lanes_of(*mask) > 1):
+        return by_halves(k, (address, *mask), lambda part: load(k, image, part[0], part[1:]))
+    position = (pixel % image.image_width, pixel // image.image_width) if image.image_width else (pixel,)
+    args = k.holds(mask), *(k.cast(k.index(coordinate), I32) for coordinate in position)
+    texel = k.emit(Op.TEXEL, args, F32, PIXEL, Address(image, 0, PIXEL), floor=k.scope.depth)
+    if isinstance(channel, int):
+        return k.slice(texel, channel, width)
+    element = k.slice(texel, 0)
+    for number in range(1, PIXEL):
+        element = k.apply(Fn.WHERE, k.holds((channel - number,)), k.slice(texel, number), element)
+    return element
 
 
 def store(k: Builder, buffer: Buffer, address: Index, value: Reg, mask: Mask = ()) -> None:
@@ -59,13 +78,39 @@ def store(k: Builder, buffer: Buffer, address: Index, value: Reg, mask: Mask = (
     k.here(Op.STORE, (base, value, k.holds(mask)) if mask else (base, value), detail=where)
 
 
+def store_in_background(k: Builder, buffer: Buffer, address: Index, value: Reg) -> None:
+    """A store to fast memory that is sure to be done only after `await_stores`. What was merely loaded then goes there
+    directly, without passing through registers."""
+    source = value.detail if value.op is Op.LOAD else None
+    whole = source and value.lanes * value.dtype.itemsize == BUFFER_ALIGNMENT and source.alignment == value.lanes
+    if not (source and whole and k.hardware.warp_instructions) or source.buffer.written or value.args[-1].lanes > 1:
+        store(k, buffer, address, value)
+        return
+    base, where = _locate(k, buffer, address - lane(value.lanes))
+    k.here(Op.COPY, (base, *value.args), detail=(where, source))
+
+
+def commit_stores(k: Builder) -> None:
+    """End a batch of background stores."""
+    if k.hardware.warp_instructions:
+        k.here(Op.COPY_COMMIT)
+
+
+def await_stores(k: Builder, pending: int) -> None:
+    """Make all threads' batches visible, except the latest `pending`."""
+    if k.hardware.warp_instructions:
+        k.here(Op.COPY_WAIT, detail=pending)
+    k.barrier()
+
+
 def prefetch(k: Builder, buffer: Buffer, address: Index) -> None:
-    base, where = _locate(k, buffer, address)
-    k.here(Op.PREFETCH, (base,), detail=where)
+    if buffer.image_width is None:
+        base, where = _locate(k, buffer, address)
+        k.here(Op.PREFETCH, (base,), detail=where)
 
 
-def _locate(k: Builder, buffer: Buffer, address: Index, early: bool = False) -> tuple[Reg, Address]:
+def _locate(k: Builder, buffer: Buffer, address: Index) -> tuple[Reg, Address]:
     """The constant part of an address stays apart, so that neighbouring accesses share one register."""
     offset = terms_of(address).get((), 0)
     alignment = math.gcd(common_factor(address), BUFFER_ALIGNMENT // buffer.dtype.itemsize)
-    return k.index(address - offset), Address(buffer, offset, alignment, early)
+    return k.index(address - offset), Address(buffer, offset, alignment)

@@ -95,7 +95,7 @@ def assemble(
         )
         traffic += sum(volume(x.value.shape) * x.dtype.itemsize for x in draft.arguments if isinstance(x, Weight))
         launch = draft.groups, draft.threads, draft.fast_bytes, tuple(map(slot, draft.arguments)), draft.sizes
-        return Step(draft.name, *launch, origins, chain.stages[0].reason, arithmetic_of(chain), traffic)
+        return Step(draft.name, *launch, origins, chain.stages[0].reason, arithmetic_of(chain), traffic, draft.images)
 
     kernels = [(chain, draft) for chain, draft in kernels if draft.groups != 0 and draft.arguments]
     steps = tuple(step(*kernel, origins) for kernel, origins in zip(kernels, origins_of([c for c, _ in kernels])))

@@ -25,6 +25,7 @@ class Draft:
     fast_bytes: int
     arguments: tuple[Argument, ...]
     sizes: tuple[str, ...]
+    images: tuple[tuple[int, str, int], ...]  # as in `Launch`
 
     def moved(self, values: dict[Value, Value]) -> "Draft":
         """The same kernel on the values of an identical chain."""
@@ -54,6 +55,7 @@ def write(schedule: Schedule, device: Device) -> Draft:
         kernel.fast_bytes,
         listed,
         kernel.sizes,
+        tuple((i, b.dtype.name, b.image_width) for i, b in enumerate(kernel.buffers) if b.image_width is not None),
     )
 
 

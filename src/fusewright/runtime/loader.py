@@ -40,6 +40,7 @@ class Loaded:
                 step.fast_bytes,
                 tuple(operand(*buffer) for buffer in step.buffers),
                 tuple(sizes[name] for name in step.sizes),
+                step.images,
             )
             for step in plan.steps
             if (groups := value_of(step.groups, sizes)) > 0

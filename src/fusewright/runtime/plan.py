@@ -40,6 +40,7 @@ class Step:
     reason: str  # why it is not part of an earlier kernel
     flops: Index
     bytes: Index
+    images: tuple[tuple[int, str, int], ...] = ()  # as in `Launch`
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,9 @@ class Plan:
 
         def step(fields: dict[str, Any]) -> Step:
             buffers = tuple((Role(role), number) for role, number in fields["buffers"])
-            return Step(**fields | {"buffers": buffers, "origins": tuple(map(tuple, fields["origins"]))})
+            fields |= {"buffers": buffers, "origins": tuple(map(tuple, fields["origins"]))}
+            fields["images"] = tuple(map(tuple, fields["images"]))
+            return Step(**fields)
 
         def expression(fields: dict[str, Any]) -> Any:
             return from_json(fields["@"]) if isinstance(fields.get("@"), list) else fields

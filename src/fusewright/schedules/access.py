@@ -14,6 +14,7 @@ from fusewright.index import Index, Mask, Point, at, impossible, inside, maximum
 from fusewright.kernel import math, memory
 from fusewright.kernel.builder import lanes_of, uniform
 from fusewright.kernel.ir import Buffer, Op, Reg
+from fusewright.schedules.images import image_operands
 from fusewright.schedules.tensors import Faults, Location, Tensors
 
 Known = Mapping[Value, Reg]  # the anchors' results at the point being computed
@@ -37,6 +38,7 @@ def tail_of(mask: Mask) -> Mask:
 class Access:
     def __init__(self, tensors: Tensors, group: Group) -> None:
         self.k, self.tensors, self.group = tensors.k, tensors, group
+        tensors.through_images |= image_operands(group, tensors.context)
         self.set_aside: dict[Value, Location] = {}  # members that an earlier pass over the row has kept
         self._computed: dict[tuple[Value, Point, Mask], Reg] = {}
 

@@ -1,8 +1,9 @@
 """What the contraction schedules share: operand access, the epilogue, and splitting the depth among threads."""
 
+from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 
 from fusewright.dtypes import DType, arithmetic
 from fusewright.functions import Fn
@@ -14,15 +15,18 @@ from fusewright.kernel import math, memory
 from fusewright.kernel.builder import Builder, lane
 from fusewright.kernel.ir import Reg
 from fusewright.schedules.access import Access, Result
-from fusewright.schedules.base import Block, RowSchedule
-from fusewright.schedules.tensors import Context, Packing, Weight
+from fusewright.schedules.base import Block, RowSchedule, waves
+from fusewright.schedules.images import weight_image
+from fusewright.schedules.tensors import Context, Digit, Packing, Weight
+
+EARLY_EPILOGUE = 64  # results of one thread, up to which there are registers to load their other operands early
 
 
 class Product:
     """A group's contraction as [batch] x M x K x N."""
 
     def __init__(self, group: Group, context: Context) -> None:
-        (self.anchor,) = group.anchors
+        (self.anchor,), self.hardware = group.anchors, context.hardware
         op = self.anchor.op
         assert isinstance(op, Contract)
         self.lhs, self.rhs = self.anchor.operands
@@ -35,9 +39,10 @@ class Product:
         self.operand_type = context.operand_type(self.rhs)
         self.packed = self.rhs.stage is Stage.CONSTANT
 
-    def weight(self, width: int, run: int = 1) -> tuple[Weight, Packing]:
-        packing = Packing(self.batch, fixed(self.k), fixed(self.n), width, run)
-        return Weight(self.rhs, self.operand_type, packing), packing
+    def weight(self, width: int, run: int = 1, digits: tuple[Digit, ...] = ()) -> tuple[Weight, Packing]:
+        packing = Packing(self.batch, fixed(self.k), fixed(self.n), width, run, digits)
+        image_width = weight_image(self.anchor, self.operand_type, packing, self.hardware)
+        return Weight(self.rhs, self.operand_type, packing, image_width), packing
 
 
 @dataclass(frozen=True)
@@ -62,11 +67,12 @@ class Contraction(RowSchedule):
 
 @dataclass(frozen=True)
 class Fragment:
-    """One thread's sums for neighbouring columns of one row, counted from the corner of the block."""
+    """Neighbouring columns of one row that one thread has the sums of, counted from the corner of the block."""
 
     row: Index
     column: Index
-    sums: Reg
+    width: int
+    owned: Mask = ()
 
 
 @dataclass(frozen=True)
@@ -76,15 +82,22 @@ class Cooperative(Contraction):
     split: int
 
     @property
-    def block_columns(self) -> int:
-        raise NotImplementedError
+    @abstractmethod
+    def block_columns(self) -> int: ...
 
-    def multiply(self, k: Builder, access: Access, block: Block, first_column: Index) -> list[Fragment]:
-        raise NotImplementedError
+    @abstractmethod
+    def fragments(self, k: Builder) -> list[Fragment]: ...
+
+    @abstractmethod
+    def multiply(self, k: Builder, access: Access, block: Block, first_column: Index) -> list[Reg]:
+        """The sums for each of the thread's fragments."""
 
     @property
     def column_blocks(self) -> Index:
         return ceil_div(self.product.n, self.block_columns)
+
+    def block_seconds(self) -> float:
+        return self.seconds() / max(1, waves(self.groups, self.hardware))
 
     @cached_property
     def pitch(self) -> int:
@@ -98,7 +111,7 @@ class Cooperative(Contraction):
         return k.thread // (self.threads // self.split)
 
     def depth_steps(self, k: Builder, step: int, unroll: int) -> Iterator[tuple[Index, Index | None]]:
-        """This thread's steps through the depth: where each starts and, unless it is sure to be whole, the depth's end."""
+        """This thread's steps: where each starts and, unless it is sure to be whole, where the depth ends."""
         depth = self.product.k
         rounds, stride = depth // (step * self.split), step * self.split
         chunk = next(n for n in range(unroll, 0, -1) if rounds % n == 0 or n == 1) if rounds != 0 else 1
@@ -122,62 +135,64 @@ class Cooperative(Contraction):
         return self.operand(access, product.lhs, row + unflatten(depth, product.depth), before(end, depth), dtype)
 
     def packed(
-        self, access: Access, width: int, run: int, batch: Point, depth: Index, column: Index, end: Index | None
+        self, access: Access, weight: Weight, batch: Point, depth: Index, column: Index, end: Index | None, lanes: int
     ) -> Reg:
-        weight, packing = self.product.weight(width, run)
-        padded_columns, padded_depth = -(-packing.columns // width) * width, -(-packing.depth // run) * run
-        mask = () if padded_columns % self.block_columns == 0 else (padded_columns - 1 - column,)
+        """The packed weights from one element on."""
+        packing = weight.packing
+        assert packing
+        padded_columns, padded_depth = (digit.unit * digit.base for digit in packing.order[:2])
+        mask: Mask = () if padded_columns % self.block_columns == 0 else (padded_columns - 1 - column,)
         mask += before(None if end is None else padded_depth, depth)
-        return memory.load(access.k, access.tensors.buffer(weight), packing.address(batch, depth, column), mask)
+        address = packing.address(batch, depth, column) + lane(lanes)
+        return memory.load(access.k, access.tensors.buffer(weight), address, mask)
 
     def emit_block(self, k: Builder, access: Access, block: Block) -> None:
-        partials = k.fast(self.product.sum_type, self.partial_bytes // self.product.sum_type.itemsize)
-        own = (
-            [block.column_block]
-            if block.column_block is not None
-            else k.loop(self.column_blocks, self.column_blocks in (1, 2))
-        )
-        for column_block in own:
-            first = column_block * self.block_columns
-            fragments = self.multiply(k, access, block, first)
+        dtype, own = self.product.sum_type, self.fragments(k)
+        final = own if self.split == 1 else self.shares(k)
+        partials = k.fast(dtype, self.partial_bytes // dtype.itemsize)
+        every = block.column_block is None
+        for number in k.loop(self.column_blocks if every else 1, unroll=self.column_blocks == 2):
+            first = (number + (block.column_block or 0)) * self.block_columns
+            if sum(fragment.width for fragment in final) <= EARLY_EPILOGUE:
+                # Only the loads of this rehearsal stay. They are then under way during the product, not after it.
+                zeros = [k.const(0, dtype, fragment.width) for fragment in final]
+                self.finish(Access(access.tensors, self.group), block, first, final, zeros)
+            sums = self.multiply(k, access, block, first)
             if block.last_stage:
                 k.release()
-            if self.split == 1:
-                self.finish(access, block, first, fragments)
-                continue
-            for fragment in fragments:
-                address = (self.part(k) * self.block_rows + fragment.row) * self.pitch + fragment.column
-                memory.store(k, partials, address + lane(fragment.sums.lanes), fragment.sums)
-            k.barrier()
-            cells = self.block_rows * self.block_columns
-            width = next(n for n in (4, 2, 1) if self.block_columns % n == 0 and (cells >= n * self.threads or n <= 2))
-            totals, guards = [], []
-            for turn in range(-(-cells // (width * self.threads))):
-                cell = turn * self.threads + k.thread
-                guards.append(unproven([cells // width - 1 - cell]))
-                row, column = unflatten(
-                    minimum(cell, cells // width - 1) * width, (self.block_rows, self.block_columns)
-                )
-                addresses = [(i * self.block_rows + row) * self.pitch + column + lane(width) for i in range(self.split)]
-                total, *others = [memory.load(k, partials, address) for address in addresses]
-                for other in others:
-                    total = math.call(k, Fn.ADD, total, other)
-                totals.append(Fragment(row, column, total))
-            self.finish(access, block, first, totals, guards)
-            if block.column_block is None:
+            if self.split > 1:
+                for fragment, partial in zip(own, sums):
+                    memory.store(k, partials, self.partial_address(self.part(k), fragment), partial)
+                k.barrier()
+                parts = [[memory.load(k, partials, self.partial_address(i, f)) for i in range(self.split)] for f in final]
+                sums = [reduce(lambda a, b: math.call(k, Fn.ADD, a, b), terms) for terms in parts]
+            access.store(self.finish(access, block, first, final, sums))
+            if self.split > 1 and every and self.column_blocks != 1:
                 k.barrier()
 
+    def partial_address(self, part: Index, fragment: Fragment) -> Index:
+        return (part * self.block_rows + fragment.row) * self.pitch + fragment.column + lane(fragment.width)
+
+    def shares(self, k: Builder) -> list[Fragment]:
+        """The block dealt out among all threads, to add up the parts."""
+        shape = self.block_rows, self.block_columns
+        elements = shape[0] * shape[1]
+        width = next(n for n in (4, 2, 1) if shape[1] % n == 0 and (elements >= n * self.threads or n <= 2))
+        last = elements // width - 1
+        cells = [turn * self.threads + k.thread for turn in range(last // self.threads + 1)]
+        corners = [unflatten(minimum(cell, last) * width, shape) for cell in cells]
+        return [Fragment(row, column, width, unproven([last - cell])) for (row, column), cell in zip(corners, cells)]
+
     def finish(
-        self, access: Access, block: Block, first: Index, fragments: Sequence[Fragment], owned: Sequence[Mask] = ()
-    ) -> None:
+        self, access: Access, block: Block, first: Index, fragments: Sequence[Fragment], sums: Sequence[Reg]
+    ) -> list[Result]:
         """All loads of the epilogue come before its stores, which they could not otherwise overtake."""
         ready = []
-        for number, fragment in enumerate(fragments):
+        for fragment, total in zip(fragments, sums, strict=True):
             row, exists = block.row(fragment.row, 0)
-            column = first + fragment.column + lane(fragment.sums.lanes)
-            mask = exists + (owned[number] if owned else ())
-            ready += self.results(access, row, column, fragment.sums, mask, self.column_mask(column))
-        access.store(ready)
+            column = first + fragment.column + lane(fragment.width)
+            ready += self.results(access, row, column, total, exists + fragment.owned, self.column_mask(column))
+        return ready
 
 
 def before(end: Index | None, position: Index) -> Mask:

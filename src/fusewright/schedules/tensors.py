@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from fusewright.graph import Stage, Value, digest
 from fusewright.graph.evaluate import evaluate
 from fusewright.index import Index, Point, Shape, fixed, flatten, volume
 from fusewright.kernel.builder import Builder
-from fusewright.kernel.ir import Buffer
+from fusewright.kernel.ir import PIXEL, Buffer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,30 +28,47 @@ class Context(Goal):
         return value.dtype if given else self.operand_type(value)
 
 
+class Digit(NamedTuple):
+    """One digit of a column's number, or of a depth's: `number // unit % base`."""
+
+    of_depth: bool
+    unit: int
+    base: int
+
+
 @dataclass(frozen=True)
 class Packing:
-    """A right-hand side as [batch, columns / width, depth / run, width, run], padded with zeros."""
+    """A right-hand side as [batch, columns / width, depth / run, width, run], padded with zeros.
+
+    `digits` can put the elements within one block of `width` by `run` in another order.
+    """
 
     batch: Shape
     depth: int
     columns: int
     width: int
     run: int = 1
+    digits: tuple[Digit, ...] = ()
 
     @property
-    def shape(self) -> Shape:
-        return volume(self.batch), -(-self.columns // self.width), -(-self.depth // self.run), self.width, self.run
+    def order(self) -> tuple[Digit, ...]:
+        panels, runs = -(-self.columns // self.width), -(-self.depth // self.run)
+        inner = self.digits or (Digit(False, 1, self.width), Digit(True, 1, self.run))
+        return Digit(False, self.width, panels), Digit(True, self.run, runs), *inner
 
     def address(self, batch: Point, depth: Index, column: Index) -> Index:
-        point = flatten(batch, self.batch), column // self.width, depth // self.run, column % self.width
-        return flatten((*point, depth % self.run), self.shape)
+        quotients = [(depth if digit.of_depth else column) // digit.unit for digit in self.order]
+        point = quotients[:2] + [quotient % digit.base for quotient, digit in zip(quotients[2:], self.order[2:])]
+        return flatten((*batch, *point), (*self.batch, *(digit.base for digit in self.order)))
 
     def arrange(self, array: Array) -> Array:
-        batch, panels, runs, width, run = map(fixed, self.shape)
-        matrices = array.reshape(batch, self.depth, self.columns)
-        if matrices.shape[1:] != (runs * run, panels * width):
-            matrices = np.pad(matrices, ((0, 0), (0, runs * run - self.depth), (0, panels * width - self.columns)))
-        return matrices.reshape(batch, runs, run, panels, width).transpose(0, 3, 1, 4, 2)
+        matrices = array.reshape(fixed(volume(self.batch)), self.depth, self.columns)
+        if self.depth % self.run or self.columns % self.width:
+            matrices = np.pad(matrices, ((0, 0), (0, -self.depth % self.run), (0, -self.columns % self.width)))
+        batch_step, depth_step, column_step = matrices.strides
+        steps = [digit.unit * (depth_step if digit.of_depth else column_step) for digit in self.order]
+        shape = len(matrices), *(digit.base for digit in self.order)
+        return np.lib.stride_tricks.as_strided(matrices, shape, (batch_step, *steps))
 
 
 @dataclass(frozen=True)
@@ -60,14 +78,16 @@ class Weight:
     value: Value
     dtype: DType
     packing: Packing | None = None
+    image_width: int | None = None  # pixels in a row, if it is read as an image
 
     @property
     def key(self) -> str:
-        return digest(self.value, repr((self.dtype, self.packing)))
+        return digest(self.value, repr((self.dtype, self.packing, self.image_width)))
 
     def array(self) -> Array:
         array = narrow(evaluate([self.value])[0], self.dtype)
-        return np.ascontiguousarray(self.packing.arrange(array) if self.packing else array)
+        array = np.ascontiguousarray(self.packing.arrange(array) if self.packing else array)
+        return np.pad(array.ravel(), (0, -array.size % (self.image_width * PIXEL))) if self.image_width else array
 
 
 @dataclass(frozen=True)
@@ -92,14 +112,17 @@ class Tensors:
         self.buffers: dict[Argument, Buffer] = {}
         self.in_fast_memory: dict[Value, Location] = {}
         self.not_needed_outside: set[Value] = set()
+        self.through_images: set[Value] = set()
 
     def buffer(self, argument: Argument) -> Buffer:
         if argument not in self.buffers:
             match argument:
                 case Value():
                     self.buffers[argument] = self.k.argument(self.context.stored_type(argument))
+                    self.buffers[argument].image_width = 0 if argument in self.through_images else None
                 case Weight():
                     self.buffers[argument] = self.k.argument(argument.dtype, constant=True)
+                    self.buffers[argument].image_width = argument.image_width
                 case Faults():
                     self.buffers[argument] = self.k.argument(I32)
         return self.buffers[argument]

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fusewright.dtypes import BOOL, F16, F32, F64, U8, U16, U32, U64, DType, is_float
+from fusewright.dtypes import BOOL, F16, F32, F64, I32, U8, U16, U32, U64, DType, is_float
 from fusewright.functions import COMPARISONS, Fn
 from fusewright.kernel.ir import Address, Buffer, Kernel, Op, Reg, Scope
 
@@ -27,7 +27,7 @@ class Dialect:
 
     prelude: str
     types: Mapping[DType, str]
-    header: str  # {name}, {threads}, {parameters}
+    header: str  # {name}, {threads}, {resident}, {parameters}
     fast_memory: str  # declares the bytes `fast`: {size}
     spaces: tuple[str, str]  # qualifiers of pointers to global and to fast memory
     read_only: str  # qualifier of a pointer whose memory nothing writes while the kernel runs
@@ -35,7 +35,8 @@ class Dialect:
     reinterpret: Callable[[str, DType, DType], str]  # between a float and an integer of one size
     statements: Mapping[Op, str]
     native_vectors: bool
-    early_load: str | None = None  # {count}, {address}: 32-bit words, loaded where the source says
+    images: tuple[str, str] = ("", "")  # types of the parameters that are images of one and of two dimensions
+    block_step: Callable[[Reg, Sequence[str], Sequence[str]], str] | None = None  # given its sums and its offsets
 
 
 def print_kernel(kernel: Kernel, dialect: Dialect) -> str:
@@ -58,9 +59,11 @@ class _Printer:
         self.scope(kernel.body)
         parameters = [
             f"{self.pointer_type(b, b.dtype)} {'' if b.written else dialect.read_only}p{i}"
+            if b.image_width is None
+            else f"{dialect.images[b.image_width > 0]} p{i}"
             for i, b in enumerate(kernel.buffers)
         ] + [f"{dialect.types[np.dtype('i8')]} n{i}" for i in range(len(kernel.sizes))]
-        header = dialect.header.format(name=kernel.name, threads=kernel.threads, parameters=", ".join(parameters))
+        header = dialect.header.format(name=kernel.name, threads=kernel.threads, resident=kernel.resident, parameters=", ".join(parameters))
         return "\n".join([header + " {", *self.lines, "}", ""])
 
     def line(self, text: str) -> None:
@@ -202,6 +205,10 @@ class _Printer:
                 self.lanes[reg] = self.lanes[args[0]][reg.detail : reg.detail + reg.lanes]
             case Op.LOAD:
                 self.load(reg, *args[1:])
+            case Op.TEXEL:
+                image, (present, *position) = reg.detail.buffer, (self.lanes[arg][0] for arg in args)
+                pixel = self.dialect.statements[op].format(f"p{self.kernel.buffers.index(image)}", self.pack(I32, position))
+                self.define_vector(reg, f"{present} ? {pixel} : {self.pack(F32, ['0'] * reg.lanes)}")
             case Op.STORE:
                 self.store(reg, *args[1:])
             case Op.PREFETCH:
@@ -218,13 +225,18 @@ class _Printer:
                 self.lanes[reg] = [self.declare("float", lane) for lane in self.lanes[args[2]]]
                 operands = ", ".join(self.lanes[reg] + self.lanes[args[0]] + self.lanes[args[1]])
                 self.line(self.dialect.statements[op].format(reg.detail, operands))
+            case Op.COPY:
+                target, source = (self.address(where, base, 0) for where, base in zip(reg.detail, args))
+                self.line(self.dialect.statements[op].format(target, source, self.lanes[args[2]][0] if args[2:] else 1))
+            case Op.BLOCK_MMA | Op.BLOCK_WAIT if self.dialect.block_step:
+                self.line(self.dialect.block_step(reg, self.lanes[args[0]], [self.lanes[x][0] for x in args[1:]]))
             case Op.LOOP:
                 (i,) = self.lanes[reg] = [f"i{len(self.lines)}"]
                 self.block(f"for ({self.type(reg.dtype)} {i} = 0; {i} < {self.lanes[args[0]][0]}; {i}++)", reg)
             case Op.WHEN:
                 self.block(f"if ({self.lanes[args[0]][0]})", reg)
             case _:
-                self.line(self.dialect.statements[op])
+                self.line(self.dialect.statements[op].format(reg.detail))
                 if reg.body:
                     self.scope(reg.body)
 
@@ -239,13 +251,15 @@ class _Printer:
     # Memory
 
     def pointer(self, reg: Reg, lane: int) -> str:
-        address: Address = reg.detail
+        return self.address(reg.detail, reg.args[0], lane)
+
+    def address(self, address: Address, base: Reg, lane: int) -> str:
         buffer = address.buffer
         if buffer.fast_offset is None:
             start = f"p{self.kernel.buffers.index(buffer)}"
         else:
             start = f"({self.pointer_type(buffer, buffer.dtype)})(fast + {buffer.fast_offset})"
-        return f"({start} + {self.lanes[reg.args[0]][0]} + {address.offset + lane})"
+        return f"({start} + {self.lanes[base][0]} + {address.offset + lane})"
 
     def piece(self, reg: Reg, lanes: int, predicate: Reg | None) -> int:
         """How many lanes one access can move."""
@@ -267,8 +281,6 @@ class _Printer:
             value = f"*({self.pointer_type(address.buffer, dtype, count)}){pointer}"
             if address.alignment % width:
                 value = f"vload{width}(0, {pointer})"
-            elif address.early and self.dialect.early_load and dtype == U32:
-                value = self.dialect.early_load.format(count=count, address=pointer)
             if predicate:
                 value = (
                     f"{self.lanes[predicate][first % predicate.lanes]} ? {value} : {self.pack(dtype, ['0'] * count)}"

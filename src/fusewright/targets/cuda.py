@@ -1,11 +1,12 @@
 """CUDA C without headers, and its compilation by NVRTC, which needs no GPU."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from fusewright import dtypes as t
 from fusewright.errors import DeviceError
 from fusewright.hardware import Hardware
-from fusewright.kernel.ir import Op
+from fusewright.kernel.ir import Op, Reg
 from fusewright.targets.c import Dialect
 from fusewright.targets.opencl import TYPES as OPENCL_TYPES
 
@@ -16,13 +17,12 @@ PRELUDE = r"""typedef unsigned char uchar; typedef unsigned short ushort; typede
 template <class To, class From> INLINE To as(From x) { union { From from; To to; } u; u.from = x; return u.to; }
 INLINE float from_half(ushort h) { float x; asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(h)); return x; }
 INLINE ushort to_half(float x) { ushort h; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(h) : "f"(x)); return h; }
-// Volatile, so that the compiler does not move these loads down to their first use.
-#define EARLY(shape, pointer, ...) asm volatile("ld.global.nc" shape ";" : __VA_ARGS__ : "l"(pointer))
-INLINE uint early1(const void* p) { uint v; EARLY(".u32 %0, [%1]", p, "=r"(v)); return v; }
-INLINE uint2 early2(const void* p) { uint2 v; EARLY(".v2.u32 {%0, %1}, [%2]", p, "=r"(v.x), "=r"(v.y)); return v; }
-INLINE uint4 early4(const void* p) {
-  uint4 v; EARLY(".v4.u32 {%0, %1, %2, %3}, [%4]", p, "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)); return v;
+INLINE uint shared_address(const void* p) { return (uint)__cvta_generic_to_shared(p); }
+INLINE void copy16(void* to, const void* from, bool valid) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" :: "r"(shared_address(to)), "l"(from), "r"(valid ? 16 : 0));
 }
+// Describes rows of 128 bytes in the 128-byte swizzle: the address, and 1024 bytes from one 8 rows to the next.
+INLINE unsigned long long slab(const void* p) { return 0x4000004000010000ull | (shared_address(p) & 0x3ffff) >> 4; }
 #define MMA(type, c0, c1, c2, c3, a0, a1, a2, a3, b0, b1) asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type \
   ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
   : "+f"(c0), "+f"(c1), "+f"(c2), "+f"(c3) : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1))
@@ -30,11 +30,25 @@ INLINE uint4 early4(const void* p) {
 #define mma_bfloat16(...) MMA("bf16", __VA_ARGS__)
 """
 
+
+def _block_step(reg: Reg, sums: Sequence[str], offsets: Sequence[str]) -> str:
+    """Every sum is an operand of the wait too, so that the compiler reads none of them before it."""
+    count, outputs = len(sums), ", ".join(f'"+f"({name})' for name in sums)
+    if reg.op is Op.BLOCK_WAIT:
+        return f'asm volatile("wgmma.wait_group.sync.aligned {reg.detail};" : {outputs} :: "memory");'
+    kind, registers = "f16" if reg.detail == t.F16 else "bf16", ", ".join(f"%{i}" for i in range(count))
+    multiply = f"wgmma.mma_async.sync.aligned.m64n{2 * count}k16.f32.{kind}.{kind} {{{registers}}}"
+    steps = "".join(f"{multiply}, %{count + 2 * i}, %{count + 2 * i + 1}, 1, 1, 1, 0, 0; " for i in range(4))
+    slabs = ", ".join(f'"l"(slab(fast + {offset}) + {2 * i})' for i in range(4) for offset in offsets)
+    batch = f"wgmma.fence.sync.aligned; {steps}wgmma.commit_group.sync.aligned;"
+    return f'asm volatile("{batch}" : {outputs} : {slabs} : "memory");'
+
+
 CUDA = Dialect(
     prelude=PRELUDE,
     types=TYPES,
-    header='extern "C" __global__ __launch_bounds__({threads})\nvoid {name}({parameters})',
-    fast_memory="extern __shared__ __align__(128) uchar fast[];  // {size} bytes",
+    header='extern "C" __global__ __launch_bounds__({threads}, {resident})\nvoid {name}({parameters})',
+    fast_memory="extern __shared__ __align__(1024) uchar fast[];  // {size} bytes",
     spaces=("", ""),
     read_only="",  # __restrict__ would let the compiler load an activation before the wait for its producer
     float_suffix="f",
@@ -45,12 +59,15 @@ CUDA = Dialect(
         Op.BARRIER: "__syncthreads();",
         Op.SHUFFLE: "__shfl_xor_sync(0xffffffffu, {0}, {1})",
         Op.MMA: "mma_{0}({1});",
+        Op.COPY: "copy16({0}, {1}, {2});",
+        Op.COPY_COMMIT: 'asm volatile("cp.async.commit_group;");',
+        Op.COPY_WAIT: 'asm volatile("cp.async.wait_group {0}; fence.proxy.async.shared::cta;" ::: "memory");',
         Op.PREFETCH: 'asm volatile("prefetch.global.L2 [%0];" :: "l"{0});',
         Op.WAIT: 'asm volatile("griddepcontrol.wait;" ::: "memory");',
         Op.RELEASE: 'asm volatile("griddepcontrol.launch_dependents;");',
     },
     native_vectors=False,
-    early_load="early{count}{address}",
+    block_step=_block_step,
 )
 
 
@@ -66,7 +83,9 @@ def describe(capability: int, multiprocessors: int, shared_bytes: int) -> Hardwa
         group_size=1024,
         shares_memory=True,
         warp=32,
+        shuffles=True,
         matrix_types=(t.F16, t.BF16) if capability >= 80 else (),
+        block_matrices=capability == 90,
         warp_instructions=True,
         overlaps_launches=capability >= 90,
         math_library=True,
@@ -96,6 +115,7 @@ def compile_source(source: str, capability: int) -> bytes:
     if capability < min(known):
         raise DeviceError(f"{compiler_version()} cannot compile for sm_{capability}; use device='opencl'")
     kind, target = ("CUBIN", f"sm_{capability}") if capability in known else ("PTX", f"compute_{max(known)}")
+    target += "a" * (capability == 90)  # the variant that has wgmma
     program = _nvrtc("CreateProgram", source.encode(), b"kernel.cu", 0, [], [])
     try:
         # Products and sums fuse only where a kernel says so, which keeps results the same on every device.

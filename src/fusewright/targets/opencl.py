@@ -1,4 +1,6 @@
-"""OpenCL C 1.2, with no extensions: 16-bit floats travel as integers and are converted by the core functions."""
+"""OpenCL C 1.2. It needs no extension: 16-bit floats travel as integers and are converted by the core functions."""
+
+from dataclasses import replace
 
 from fusewright import dtypes as t
 from fusewright.kernel.ir import Op
@@ -25,6 +27,19 @@ ushort to_half(float x) { ushort bits; vstore_half_rte(x, 0, (half*)&bits); retu
         Op.GROUP: "get_group_id(0)",
         Op.THREAD: "get_local_id(0)",
         Op.BARRIER: "barrier(CLK_LOCAL_MEM_FENCE);",
+        Op.TEXEL: "read_imagef({0}, {1})",
     },
     native_vectors=True,
+    images=("read_only image1d_buffer_t", "read_only image2d_t"),
 )
+
+SHUFFLES = {  # by extension, the preferred one first
+    "cl_intel_subgroups": "intel_sub_group_shuffle_xor({0}, {1}u)",
+    "cl_khr_subgroup_shuffle": "sub_group_shuffle_xor({0}, {1}u)",
+}
+
+
+def dialect(extensions: frozenset[str]) -> Dialect:
+    """With the instructions that these extensions add."""
+    shuffle = next(({Op.SHUFFLE: call} for extension, call in SHUFFLES.items() if extension in extensions), {})
+    return replace(OPENCL, statements={**OPENCL.statements, **shuffle})

@@ -1,94 +1,68 @@
 """An OpenCL device within one context: ours, or the one that a caller's arrays belong to."""
 
+import tempfile
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
 from functools import cache, cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from fusewright.devices.base import Device, DeviceArray, Executor, strides_of
 from fusewright.devices.memory import as_bytes
+from fusewright.devices.opencl.driver import cl, devices, reporting, traits_of
+from fusewright.devices.opencl.profiles import PROFILES
 from fusewright.dtypes import Array
 from fusewright.errors import DeviceError, InputError
 from fusewright.hardware import Hardware
 from fusewright.kernel.ir import Kernel
-from fusewright.targets.c import print_kernel
-from fusewright.targets.opencl import OPENCL
-
-try:
-    import pyopencl as cl
-    import pyopencl.array
-except ImportError:
-    raise DeviceError("OpenCL needs pyopencl; install it with: pip install 'fusewright[opencl]'") from None
-
-
-@contextmanager
-def reporting(action: str) -> Iterator[None]:
-    try:
-        yield
-    except cl.Error as error:
-        raise DeviceError(f"OpenCL failed to {action}: {error}") from None
-
-
-def describe(device: Any) -> Hardware:
-    is_cpu, units = bool(device.type & cl.device_type.CPU), device.max_compute_units
-    real_local_memory = device.local_mem_type == cl.device_local_mem_type.LOCAL
-    return Hardware(
-        units=units,
-        vector_bytes=16,
-        registers=32 if real_local_memory else 16,
-        fast_bytes=min(device.local_mem_size, 64 * 1024) - 256,  # drivers keep a little for themselves
-        flops=units * (4e10 if is_cpu else 3e11),
-        bandwidth=units * (1e10 if is_cpu else 1.5e10),
-        launch_seconds=2e-5 if is_cpu else 4e-6,
-        group_size=max(2, min(256, device.max_work_group_size, device.max_work_item_sizes[0])),
-        shares_memory=real_local_memory,
-        math_library=True,
-        float64=bool(device.double_fp_config),
-        max_arguments=min(120, device.max_parameter_size // 8 - 8),
-    )
-
-
-@cache
-def _devices() -> list[Any]:
-    """GPUs first, so that number 0 is the one most likely wanted."""
-    found = []
-    with suppress(cl.Error):
-        for platform in cl.get_platforms():
-            with suppress(cl.Error):
-                found += platform.get_devices()
-    return sorted(found, key=lambda device: not device.type & cl.device_type.GPU)
 
 
 class OpenCLDevice(Device):
+    """It keeps within the limits of `profile` as well as its own. Schedules take it for `hardware`, if that is given."""
+
     kernels_per_module = 16  # drivers take long to start each build
     compiles_in_parallel = True
-    prelude = OPENCL.prelude
 
-    def __init__(self, number: int, context: Any = None, hardware: Hardware | None = None) -> None:
-        self.number, self.device = number, _devices()[number]
+    def __init__(
+        self, number: int, context: Any = None, hardware: Hardware | None = None, profile: str | None = None
+    ) -> None:
+        self.number, self.profile, self.device = number, profile, devices()[number]
         device, platform = self.device, self.device.platform
-        self.name = f"opencl:{number}" if number else "opencl"
-        self.description = f"{device.name.strip()} ({platform.name})"
-        self.fingerprint = f"{platform.name} {platform.version} {device.name} {device.version} {device.driver_version}"
-        self.hardware = hardware or describe(device)
+        self.actual = traits_of(device)
+        self.traits = PROFILES[profile].imposed_on(self.actual) if profile else self.actual
+        self.name = "opencl" + (f":{number}" if number else "") + (f"@{profile}" if profile else "")
+        self.description, self.alignment = self.traits.name, self.traits.alignment
+        self.hardware, self.prelude = hardware or self.traits.hardware, self.traits.dialect.prelude
         self.is_gpu = bool(device.type & cl.device_type.GPU)
-        self.alignment = max(16, device.mem_base_addr_align // 8)
+        self.options = self._build_options()
+        # Some drivers name their release only in the device's version.
+        versions = platform.version, device.version, device.driver_version
+        self.fingerprint = " ".join([self.actual.name, *versions, *self.options])
         if context:
             self.context = context
         self._in_other_contexts: dict[Any, OpenCLDevice] = {}
 
     @staticmethod
     @cache
-    def open(number: int) -> "OpenCLDevice":
-        if number >= len(_devices()):
+    def open(number: int, profile: str | None = None) -> "OpenCLDevice":
+        if number >= len(devices()):
             raise DeviceError(
-                f"there is no OpenCL device {number}: {len(_devices())} found; install your GPU's OpenCL driver, "
+                f"there is no OpenCL device {number}: {len(devices())} found; install your GPU's OpenCL driver, "
                 "or PoCL to run on the CPU (pip install 'pyopencl[pocl]')"
             )
-        return OpenCLDevice(number)
+        return OpenCLDevice(number, profile=profile)
+
+    def _build_options(self) -> list[str]:
+        options = ["-w"]
+        if self.device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
+            options.append("-cl-fp32-correctly-rounded-divide-sqrt")
+        if not self.traits.denormals:
+            options.append("-cl-denorms-are-zero")
+        if "cl_khr_subgroup_shuffle" in self.traits.extensions and "cl_intel_subgroups" not in self.traits.extensions:
+            options.append("-cl-std=CL3.0" if self.device.version.startswith("OpenCL 3") else "-cl-std=CL2.0")
+        return options
 
     @cached_property
     def context(self) -> Any:
@@ -100,30 +74,44 @@ class OpenCLDevice(Device):
         return cl.CommandQueue(self.context, self.device)
 
     def print(self, kernel: Kernel) -> str:
-        return print_kernel(kernel, OPENCL)
+        return self.traits.print(kernel)
 
     def compile(self, sources: Sequence[str]) -> bytes:
-        exact = self.device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
-        options = ["-w"] + ["-cl-fp32-correctly-rounded-divide-sqrt"] * bool(exact)
-        with reporting("build a kernel"), warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
-            program = cl.Program(self.context, "\n".join([self.prelude, *sources]))
-            program.build(options, [self.device], cache_dir=False)
+        source = "\n".join([self.prelude, *sources])
+        try:
+            with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
+                program = cl.Program(self.context, source).build(self.options, [self.device], cache_dir=False)
             return bytes(program.binaries[program.devices.index(self.device)])
+        except cl.Error as error:
+            folder = Path(tempfile.mkdtemp(prefix="fusewright-"))
+            (folder / "kernels.cl").write_text(source)
+            (folder / "build.log").write_text(f"{self.fingerprint}\n{error}\n")
+            raise DeviceError(
+                f"the driver of {self.description} failed to build a kernel; the source is in {folder / 'kernels.cl'} "
+                f"and the log in {folder / 'build.log'}; please report both, and meanwhile try fuse=False or device='cpu'"
+            ) from None
 
     def load(self, code: bytes, names: Sequence[str]) -> list[Any]:
         with reporting("load a kernel"), warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
-            program = cl.Program(self.context, [self.device], [code]).build()
-        return [(program, name) for name in names]
+            program = cl.Program(self.context, [self.device], [code]).build(self.options)
+            return [cl.Kernel(program, name) for name in names]
 
-    def allocate(self, size: int) -> Any:
+    def most_threads(self, function: Any) -> int:
+        return int(function.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, self.device))
+
+    def allocate(self, size: int, flags: int = cl.mem_flags.READ_WRITE, content: Array | None = None) -> Any:
+        if size > self.traits.max_allocation:
+            raise DeviceError(
+                f"one tensor needs {size} bytes, but {self.description} allocates at most {self.traits.max_allocation} "
+                "at once; use a smaller batch, or precision='float16'"
+            )
         with reporting(f"allocate {size} bytes"):
-            return cl.Buffer(self.context, cl.mem_flags.READ_WRITE, max(size, 1))
+            return cl.Buffer(self.context, flags, max(size, 1), content)
 
     def upload(self, array: Array) -> Any:
         if not array.size:
             return self.allocate(0)
-        with reporting(f"allocate {array.nbytes} bytes"):
-            return cl.Buffer(self.context, cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR, hostbuf=as_bytes(array))
+        return self.allocate(array.nbytes, cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR, as_bytes(array))
 
     def executor(self) -> Executor:
         from fusewright.devices.opencl.executor import OpenCLExecutor
@@ -141,11 +129,11 @@ class OpenCLDevice(Device):
         if context == self.context:
             return self
         if context not in self._in_other_contexts:
-            self._in_other_contexts[context] = OpenCLDevice(self.number, context, self.hardware)
+            self._in_other_contexts[context] = OpenCLDevice(self.number, context, self.hardware, self.profile)
         return self._in_other_contexts[context]
 
     def adopt(self, array: Any, stream: Any) -> DeviceArray:
-        if not isinstance(array, pyopencl.array.Array):
+        if not isinstance(array, cl.array.Array):
             raise InputError(f"it is on another kind of device, but the model runs on {self.name}")
         size = array.dtype.itemsize
         if array.offset % size or any(stride % size for stride in array.strides):

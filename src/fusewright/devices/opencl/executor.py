@@ -6,15 +6,14 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from importlib.resources import files
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-import pyopencl as cl
-import pyopencl.array
 
 from fusewright.devices.base import Argument, DeviceArray, Executor, Job, Program, Role
-from fusewright.devices.memory import as_bytes
-from fusewright.devices.opencl.device import OpenCLDevice, reporting
+from fusewright.devices.opencl.device import OpenCLDevice
+from fusewright.devices.opencl.driver import cl, reporting
+from fusewright.devices.opencl.memory import Borrowing, Copying, Mapping, arenas, image_of
 from fusewright.dtypes import Array
 from fusewright.errors import DeviceError, InputError
 from fusewright.targets.native import Library, Processor
@@ -31,22 +30,30 @@ def _native() -> tuple[Callable[[int, int], int], Library]:
     return lambda queue, table: enqueue_all(opencl.clEnqueueNDRangeKernel, queue, table), library
 
 
+def _is_borrowed(buffer: Any) -> bool:
+    """Whether holding on to a buffer would keep a caller's host array alive."""
+    return getattr(buffer, "hostbuf", None) is not None
+
+
 class OpenCLExecutor(Executor):
     """Runs share the workspace, so each is ordered after the one before, on whichever queue that was."""
 
     def __init__(self, device: OpenCLDevice) -> None:
         self.device = device
         self.lock = threading.Lock()
-        self.buffers: dict[object, Any] = {}
+        self.copying, traits = Copying(device), device.traits
+        sharing = Borrowing if traits.core_vector_bytes else Mapping
+        self.sharing = sharing(device) if traits.unified_memory else self.copying
+        self.weight_images: dict[Any, Any] = {}
         self.last_queue: Any = None
         self.fault: str | None = None  # of the runs that nobody has checked yet
         self.faults = device.allocate(4)
         cl.enqueue_copy(device.queue, self.faults, np.zeros(1, np.int32))
 
-    def buffer(self, purpose: object, size: int) -> Any:
-        if purpose not in self.buffers or self.buffers[purpose].size < size:
-            self.buffers[purpose] = self.device.allocate(size)
-        return self.buffers[purpose]
+    def weight_image(self, buffer: Any, dtype: str, width: int) -> Any:
+        if buffer not in self.weight_images:
+            self.weight_images[buffer] = image_of(self.device, buffer, dtype, width)
+        return self.weight_images[buffer]
 
     def prepare(self, job: Job) -> Program:
         with reporting("prepare a run"):
@@ -82,18 +89,37 @@ class OpenCLExecutor(Executor):
             self.last_queue.finish()
 
 
+class _Use(NamedTuple):
+    """An argument that is bound when a run says which memory it means."""
+
+    kernel: Any
+    position: int
+    piece: tuple[int, int] | None  # offset and size within an arena of the workspace
+    image: tuple[str, int] | None
+
+
 class _Program:
     def __init__(self, executor: OpenCLExecutor, job: Job) -> None:
         self.executor, self.job = executor, job
-        self.kernels = [cl.Kernel(*launch.function) for launch in job.launches]
-        self.uses: dict[tuple[Role, int], list[tuple[Any, int, int, int]]] = {}
+        # A kernel object holds its arguments, so each launch needs its own.
+        self.kernels = [cl.Kernel(launch.function.program, launch.function.function_name) for launch in job.launches]
+        pieces = {(x.where, x.size) for launch in job.launches for x in launch.buffers if x.role is Role.WORKSPACE}
+        self.arenas = arenas(pieces, executor.device.traits.max_allocation)
+        self.uses: dict[tuple[Role, int], list[_Use]] = {}
         for kernel, launch in zip(self.kernels, job.launches):
+            images = {position: (dtype, width) for position, dtype, width in launch.images}
             for position, (role, where, size) in enumerate(launch.buffers):
-                if role in (Role.WEIGHT, Role.FAULTS):
-                    kernel.set_arg(position, executor.faults if role is Role.FAULTS else where)
+                image = images.get(position)
+                if role is Role.FAULTS or (role is Role.WORKSPACE and not size):
+                    kernel.set_arg(position, executor.faults)  # for an empty tensor, any buffer will do
+                elif role is Role.WEIGHT:
+                    kernel.set_arg(position, executor.weight_image(where, *image) if image else where)
+                elif role is Role.WORKSPACE:
+                    number = next(n for n, a in enumerate(self.arenas) if a.start <= where <= a.stop - size)
+                    piece = where - self.arenas[number].start, size
+                    self.uses.setdefault((role, number), []).append(_Use(kernel, position, piece, image))
                 else:
-                    slot = role, 0 if role is Role.WORKSPACE else where
-                    self.uses.setdefault(slot, []).append((kernel, position, where, size))
+                    self.uses.setdefault((role, where), []).append(_Use(kernel, position, None, image))
             for position, size in enumerate(launch.sizes, len(launch.buffers)):
                 kernel.set_arg(position, np.int64(size))
         rows = [
@@ -107,12 +133,14 @@ class _Program:
         slot = role, number
         if slot in self.bound and self.bound[slot][0] is buffer and self.bound[slot][1] == start:
             return
-        pieces: dict[tuple[int, int], Any] = {}
-        for kernel, position, offset, size in self.uses.get(slot, ()):
-            if role is Role.WORKSPACE and size and (offset, size) not in pieces:
-                pieces[offset, size] = buffer.get_sub_region(start + offset, size)
-            kernel.set_arg(position, pieces.get((offset, size), buffer))
-        self.bound[slot] = buffer, start, list(pieces.values())
+        pieces: dict[tuple[int, int] | None, Any] = {None: buffer}
+        views = []
+        for kernel, position, piece, image in self.uses.get(slot, ()):
+            if piece and piece not in pieces:
+                pieces[piece] = buffer.get_sub_region(start + piece[0], piece[1])
+            views.append(image_of(self.executor.device, pieces[piece], *image) if image else pieces[piece])
+            kernel.set_arg(position, views[-1])
+        self.bound[slot] = buffer, start, [*views, *pieces.values()]
 
     def __call__(
         self,
@@ -136,18 +164,18 @@ class _Program:
             if earlier:
                 cl.enqueue_barrier(queue, earlier)
             executor.last_queue, executor.fault = queue, job.fault or executor.fault
-            if workspace is None:
-                self.bind(Role.WORKSPACE, 0, executor.buffer(Role.WORKSPACE, job.workspace_bytes))
-            else:
-                self.bind(Role.WORKSPACE, 0, workspace.memory, workspace.span[1])
-            uploads = [self.feed(queue, number, x, wait=stays) for number, x in enumerate(inputs)]
+            for number, arena in enumerate(self.arenas):
+                if workspace is None:
+                    self.bind(Role.WORKSPACE, number, executor.copying.buffer((Role.WORKSPACE, number), len(arena)))
+                else:
+                    self.bind(Role.WORKSPACE, number, workspace.memory, workspace.span[1] + arena.start)
+            transfers = [self.feed(queue, number, x, stays) for number, x in enumerate(inputs)]
             outputs = [self.place(queue, number, own, stays) for number, own in enumerate(out)]
             if status := _native()[0](queue.int_ptr, self.table_address):
                 raise DeviceError(f"OpenCL failed to launch a kernel: {cl.status_code.to_string(status, '%d')}")
             for number, output in enumerate(outputs):
                 if isinstance(output, np.ndarray) and output.size:
-                    source = self.bound[Role.OUTPUT, number][0]
-                    uploads.append(cl.enqueue_copy(queue, as_bytes(output), source, is_blocking=False))
+                    transfers.append(self.way(output).fetch(queue, self.bound[Role.OUTPUT, number][0], output))
             if not stays or any(isinstance(output, np.ndarray) for output in outputs):
                 executor.finish()
             else:
@@ -155,20 +183,29 @@ class _Program:
                 queue.flush()
                 for output in outputs:
                     output.add_event(done)
+            self.bound = {slot: bound for slot, bound in self.bound.items() if not _is_borrowed(bound[0])}
         return outputs
 
-    def feed(self, queue: Any, number: int, x: Argument, wait: bool) -> Any:
+    def way(self, array: Array) -> Copying:
+        return self.executor.sharing if self.executor.sharing.suits(array) else self.executor.copying
+
+    def feed(self, queue: Any, number: int, x: Argument, stays: bool) -> Any:
         if isinstance(x, DeviceArray):
             return self.bind(Role.INPUT, number, x.memory)
-        buffer = self.executor.buffer((Role.INPUT, number), x.nbytes)
+        way = self.executor.copying if stays else self.way(x)  # the caller may change x as soon as the call returns
+        buffer = way.buffer_for((Role.INPUT, number), x, cl.mem_flags.READ_ONLY)
         self.bind(Role.INPUT, number, buffer)
-        return cl.enqueue_copy(queue, buffer, as_bytes(x), is_blocking=wait) if x.size else None
+        transfer = way.send(queue, buffer, x) if x.size else None
+        return transfer.wait() if stays and transfer else transfer
 
     def place(self, queue: Any, number: int, own: Argument | None, stays: bool) -> Any:
         spec = self.job.outputs[number]
         if isinstance(own, DeviceArray) or (own is None and stays):
-            array = pyopencl.array.empty(queue, *spec) if own is None else own.original
+            array = cl.array.empty(queue, *spec) if own is None else own.original
             self.bind(Role.OUTPUT, number, array.base_data)
             return array
-        self.bind(Role.OUTPUT, number, self.executor.buffer((Role.OUTPUT, number), spec.nbytes))
-        return np.empty(*spec) if own is None else own
+        array = np.empty(*spec) if own is None else own
+        self.bind(
+            Role.OUTPUT, number, self.way(array).buffer_for((Role.OUTPUT, number), array, cl.mem_flags.READ_WRITE)
+        )
+        return array

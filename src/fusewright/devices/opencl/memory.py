@@ -1,0 +1,107 @@
+"""Workspaces in pieces, images over buffers, and the ways that host arrays reach kernels."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from fusewright.devices.memory import as_bytes
+from fusewright.devices.opencl.device import OpenCLDevice
+from fusewright.devices.opencl.driver import cl
+from fusewright.dtypes import F16, U8, Array, as_dtype
+from fusewright.kernel.ir import PIXEL
+from fusewright.kernel.memory import BUFFER_ALIGNMENT
+
+LEAST_SHARED_BYTES = 64 * 1024  # less is copied sooner than the driver can map it
+
+
+def arenas(pieces: Iterable[tuple[int, int]], limit: int) -> list[range]:
+    """Stretches of a workspace, none longer than `limit` unless one piece is, that hold each (offset, size) whole.
+
+    They may overlap: tensors share bytes to save room, never to pass data on, so each can be an allocation of its own.
+    """
+    found: list[range] = []
+    for offset, size in sorted(pieces):
+        if found and offset + size - found[-1].start <= limit:
+            found[-1] = range(found[-1].start, max(found[-1].stop, offset + size))
+        else:
+            found.append(range(offset, offset + size))
+    return found
+
+
+def image_of(device: OpenCLDevice, buffer: Any, dtype: str, width: int) -> Any:
+    """A buffer's floats as rows of `width` pixels or, if that is 0, as one line of them."""
+    element = as_dtype(dtype)
+    channel = cl.channel_type.HALF_FLOAT if element == F16 else cl.channel_type.FLOAT
+    made_as = device.context, cl.mem_flags.READ_ONLY, cl.ImageFormat(cl.channel_order.RGBA, channel)
+    pixel_bytes, alignment = PIXEL * element.itemsize, device.actual.pitch_alignment
+    pixels, description = buffer.size // pixel_bytes, cl.ImageDescriptor()
+    if not width:
+        description.image_type = cl.mem_object_type.IMAGE1D_BUFFER
+        description.shape = (min(pixels, device.actual.image_buffer_pixels),)
+    elif alignment and width % alignment == 0:
+        description.image_type = cl.mem_object_type.IMAGE2D
+        description.shape, description.pitches = (width, pixels // width), (width * pixel_bytes,)
+    else:  # only weights come in rows, so one copy serves every run
+        image = cl.create_image(*made_as, (width, pixels // width))
+        cl.enqueue_copy(device.queue, image, buffer, offset=0, origin=(0, 0), region=image.shape).wait()
+        return image
+    description.buffer = buffer
+    return cl.Image(*made_as, desc=description)
+
+
+class Copying:
+    """Host arrays are copied to and from buffers that serve run after run."""
+
+    flags = cl.mem_flags.READ_WRITE
+
+    def __init__(self, device: OpenCLDevice) -> None:
+        self.device = device
+        self.buffers: dict[object, Any] = {}
+
+    def buffer(self, purpose: object, size: int) -> Any:
+        if purpose not in self.buffers or self.buffers[purpose].size < size:
+            self.buffers[purpose] = self.device.allocate(size, self.flags)
+        return self.buffers[purpose]
+
+    def buffer_for(self, purpose: object, array: Array, access: int) -> Any:
+        return self.buffer(purpose, array.nbytes)
+
+    def send(self, queue: Any, buffer: Any, array: Array) -> Any:
+        """This and `fetch` give an object to hold until the queue has finished; letting it go may wait."""
+        return cl.enqueue_copy(queue, buffer, as_bytes(array), is_blocking=False)
+
+    def fetch(self, queue: Any, buffer: Any, array: Array) -> Any:
+        return cl.enqueue_copy(queue, as_bytes(array), buffer, is_blocking=False)
+
+    def suits(self, array: Array) -> bool:
+        return array.nbytes >= LEAST_SHARED_BYTES
+
+
+class Mapping(Copying):
+    """For a GPU that shares the host's memory: the host writes and reads the buffers in place."""
+
+    flags = cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR
+
+    def send(self, queue: Any, buffer: Any, array: Array) -> None:
+        view, _ = cl.enqueue_map_buffer(queue, buffer, cl.map_flags.WRITE_INVALIDATE_REGION, 0, array.nbytes, U8)
+        np.copyto(view, as_bytes(array))
+        view.base.release(queue)
+
+    def fetch(self, queue: Any, buffer: Any, array: Array) -> None:
+        view, _ = cl.enqueue_map_buffer(queue, buffer, cl.map_flags.READ, 0, array.nbytes, U8)
+        np.copyto(as_bytes(array), view)  # costs nothing if they are the same memory
+        view.base.release(queue)
+
+
+class Borrowing(Mapping):
+    """For a device that is the host's own processor: kernels work on the caller's arrays."""
+
+    def buffer_for(self, purpose: object, array: Array, access: int) -> Any:
+        return cl.Buffer(self.device.context, access | cl.mem_flags.USE_HOST_PTR, hostbuf=as_bytes(array))
+
+    def send(self, queue: Any, buffer: Any, array: Array) -> None:
+        """It is there already."""
+
+    def suits(self, array: Array) -> bool:
+        return super().suits(array) and array.ctypes.data % BUFFER_ALIGNMENT == 0

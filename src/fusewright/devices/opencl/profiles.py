@@ -1,0 +1,132 @@
+"""GPUs as public `clinfo` listings describe them, and a stand-in that plans for one without being able to run."""
+
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from fusewright.devices.base import Device, Executor, Job, Program
+from fusewright.devices.opencl.traits import Traits
+from fusewright.dtypes import Array
+from fusewright.errors import DeviceError
+from fusewright.kernel.ir import Kernel
+
+KIB, MIB, GIB = 2**10, 2**20, 2**30
+
+# Counts of units are typical of each part, and only guide the cost model.
+PROFILES = {
+    "mali-g610": Traits(
+        name="Mali-G610",
+        units=4,
+        max_group=1024,
+        max_allocation=8 * GIB,
+        image_side=65536,
+        pitch_alignment=64,
+        extensions=frozenset({"cl_arm_integer_dot_product_int8"}),
+    ),
+    "mali-g52": Traits(name="Mali-G52", units=2, max_group=384, max_allocation=GIB),
+    "mali-t860": Traits(
+        name="Mali-T860", units=4, max_group=256, max_allocation=GIB, image_side=65536, pitch_alignment=16, float64=True
+    ),
+    "adreno-650": Traits(
+        name="Adreno 650",
+        units=3,
+        max_group=1024,
+        real_local_memory=True,
+        max_allocation=952 * MIB,
+        image_side=16384,
+        pitch_alignment=64,
+        denormals=False,
+    ),
+    "adreno-750": Traits(
+        name="Adreno 750",
+        units=6,
+        max_group=1024,
+        real_local_memory=True,
+        max_allocation=GIB,
+        image_side=16384,
+        pitch_alignment=64,
+        denormals=False,
+        extensions=frozenset({"cl_khr_integer_dot_product"}),
+    ),
+    "intel-xe": Traits(
+        name="Intel Xe-LP",
+        units=24,
+        max_group=512,
+        local_bytes=64 * KIB,
+        real_local_memory=True,
+        max_allocation=GIB,
+        parameter_bytes=2048,
+        image_side=16384,
+        pitch_alignment=4,
+        extensions=frozenset({"cl_intel_subgroups", "cl_khr_subgroup_shuffle", "cl_khr_integer_dot_product"}),
+    ),
+    "radeon-7900": Traits(
+        name="Radeon RX 7900 XTX",
+        units=48,
+        max_group=256,
+        local_bytes=64 * KIB,
+        real_local_memory=True,
+        max_allocation=20 * GIB,
+        image_side=16384,
+        pitch_alignment=256,
+        float64=True,
+        unified_memory=False,
+    ),
+    "rusticl-adreno": Traits(
+        name="Adreno 643 under rusticl",
+        units=9999,  # as the driver claims
+        max_group=1024,
+        max_allocation=2 * GIB,
+        parameter_bytes=4096,
+        alignment=512,
+        image_side=16384,
+        denormals=False,
+        extensions=frozenset({"cl_khr_integer_dot_product"}),
+    ),
+}
+
+
+class AbsentDevice(Device):
+    """Gives plans and source, and needs neither a driver nor pyopencl."""
+
+    is_gpu = True
+
+    def __init__(self, name: str) -> None:
+        self.name, self.traits = name, PROFILES[name]
+        self.description, self.fingerprint = f"{self.traits.name} (profile only)", f"absent {self.traits.name}"
+        self.hardware, self.alignment = self.traits.hardware, self.traits.alignment
+        self.prelude = self.traits.dialect.prelude
+
+    def print(self, kernel: Kernel) -> str:
+        return self.traits.print(kernel)
+
+    def compile(self, sources: Sequence[str]) -> bytes:
+        return b""
+
+    def load(self, code: bytes, names: Sequence[str]) -> list[Any]:
+        return list(names)
+
+    def upload(self, array: Array) -> None:
+        """There is nowhere to put it."""
+
+    def executor(self) -> Executor:
+        return _Refusing(self.name)
+
+
+class _Refusing(Executor):
+    def __init__(self, profile: str) -> None:
+        self.profile = profile
+
+    def refuse(self, *_: object) -> NoReturn:
+        raise DeviceError(
+            f"device {self.profile!r} is a profile, which can plan but not run; "
+            f"use 'opencl@{self.profile}' to run within its limits on this machine"
+        )
+
+    def prepare(self, job: Job) -> Program:
+        return self.refuse
+
+    def time(self, job: Job, inputs: Sequence[Array]) -> list[float]:
+        self.refuse()
+
+    def synchronize(self) -> None:
+        """Nothing ever runs."""

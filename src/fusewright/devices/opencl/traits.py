@@ -1,0 +1,96 @@
+"""What an OpenCL driver says about a device, and what that means for schedules."""
+
+from dataclasses import dataclass, replace
+
+from fusewright.errors import UnsupportedError
+from fusewright.hardware import Hardware
+from fusewright.kernel.ir import Kernel
+from fusewright.targets.c import Dialect, print_kernel
+from fusewright.targets.opencl import SHUFFLES, dialect
+
+ARGUMENT_BYTES = 8
+RESERVED_LOCAL_BYTES = 256  # drivers keep a little for themselves
+LEAST_SUBGROUP = 8  # compilers choose the width kernel by kernel, and none that shuffles goes below this
+
+
+@dataclass(frozen=True, kw_only=True)
+class Traits:
+    """The defaults are those of a plain mobile GPU."""
+
+    name: str
+    units: int
+    max_group: int
+    local_bytes: int = 32 * 1024
+    real_local_memory: bool = False
+    max_allocation: int
+    parameter_bytes: int = 1024
+    alignment: int = 128  # bytes, of the start of a sub-buffer
+    image_side: int = 0  # pixels; 0 without images
+    image_buffer_pixels: int = 65536  # of a one-dimensional image over a buffer
+    pitch_alignment: int = 0  # pixels, of a two-dimensional image over a buffer; 0 if it cannot have one
+    float64: bool = False
+    denormals: bool = True
+    unified_memory: bool = True
+    extensions: frozenset[str] = frozenset()
+    subgroup: int = LEAST_SUBGROUP
+    core_vector_bytes: int = 0  # if the device is a CPU
+
+    def imposed_on(self, actual: "Traits") -> "Traits":
+        """These limits on top of those of the device that really runs the kernels."""
+        return replace(
+            self,
+            name=f"{self.name} profile on {actual.name}",
+            max_group=min(self.max_group, actual.max_group),
+            local_bytes=min(self.local_bytes, actual.local_bytes),
+            max_allocation=min(self.max_allocation, actual.max_allocation),
+            parameter_bytes=min(self.parameter_bytes, actual.parameter_bytes),
+            alignment=max(self.alignment, actual.alignment),
+            image_side=min(self.image_side, actual.image_side),
+            image_buffer_pixels=min(self.image_buffer_pixels, actual.image_buffer_pixels),
+            float64=self.float64 and actual.float64,
+            extensions=self.extensions & actual.extensions,
+            subgroup=min(self.subgroup, actual.subgroup),
+        )
+
+    @property
+    def dialect(self) -> Dialect:
+        return dialect(self.extensions)
+
+    @property
+    def hardware(self) -> Hardware:
+        units = self.units if self.units < 1024 else 8  # a driver that does not know may claim 9999
+        shuffles = not self.extensions.isdisjoint(SHUFFLES)
+        gpu = Hardware(
+            units=units,
+            vector_bytes=16,
+            registers=32 if self.real_local_memory else 16,
+            fast_bytes=min(self.local_bytes, 64 * 1024) - RESERVED_LOCAL_BYTES,
+            flops=units * 3e11,
+            bandwidth=units * 1.5e10,
+            launch_seconds=4e-6,
+            group_size=max(2, 1 << min(256, self.max_group).bit_length() - 1),
+            shares_memory=self.real_local_memory,
+            warp=self.subgroup if shuffles else 1,
+            shuffles=shuffles,
+            math_library=True,
+            float64=self.float64,
+            max_arguments=min(120, self.parameter_bytes // ARGUMENT_BYTES - 8),
+            image_rows=self.image_side,
+            image_pixels=self.image_buffer_pixels if self.image_side else 0,
+            images_over_buffers=self.pitch_alignment > 0,
+        )
+        return gpu
+
+    def print(self, kernel: Kernel) -> str:
+        """Refuses what the driver would, in plainer words."""
+        if kernel.fast_bytes > self.local_bytes:
+            raise UnsupportedError(
+                f"kernel {kernel.name} needs {kernel.fast_bytes} bytes of local memory, but {self.name} has "
+                f"{self.local_bytes}; compile with fuse=False"
+            )
+        if (needed := ARGUMENT_BYTES * (len(kernel.buffers) + len(kernel.sizes))) > self.parameter_bytes:
+            raise UnsupportedError(
+                f"kernel {kernel.name} needs {needed} bytes of arguments, but {self.name} takes "
+                f"{self.parameter_bytes}; compile with fuse=False"
+            )
+        return print_kernel(kernel, self.dialect)
