@@ -50,7 +50,7 @@ def limits(dtype: DType) -> tuple[Any, Any]:
     if dtype == BOOL:
         return False, True
     if is_float(dtype):
-        greatest = float(ml_dtypes.finfo(dtype).max)
+        greatest = float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
         return -greatest, greatest
     return int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
 

@@ -20,6 +20,7 @@ from fusewright.index import (
     example,
     impossible,
     maximum,
+    substitute,
     unproven,
     variable,
     variables,
@@ -227,6 +228,8 @@ class Builder:
                 return self._symbols[atom.name]
             return self.emit(Op.SIZE, (), self._type_for(from_terms({(atom,): 1})), detail=atom.name)
         assert isinstance(atom, Operation)
+        if (numbers := _in_each_lane(from_terms({(atom,): 1}))) is not None:
+            return self.join([self.const(n, self._type_for(from_terms({(atom,): 1}))) for n in numbers])
         left, right = atom.left, atom.right
         if atom.kind in ("min", "max"):
             dtype = max(self._type_for(left), self._type_for(right))
@@ -245,6 +248,9 @@ class Builder:
         """Whether every condition is >= 0: one boolean if the lanes must agree, else a vector of them."""
         tests = []
         for condition in uniform(mask):
+            if (numbers := _in_each_lane(condition)) is not None:
+                tests.append(self.join([self.const(n >= 0, BOOL) for n in numbers]))
+                continue
             offset = condition.terms.get((), 0) if isinstance(condition, Expr) else 0
             dtype = self._type_for(condition) if abs(offset) < 2**31 else I64
             tests.append(self.apply(Fn.LE, -offset, self.index(condition - offset, dtype)))
@@ -271,6 +277,13 @@ class Builder:
         buffers = tuple(buffer for buffer in self.buffers if buffer in used)
         sizes = tuple(sorted({reg.detail for reg in code if reg.op is Op.SIZE}))
         return Kernel(name, buffers, sizes, self.root, self.groups, self.threads, self.fast_bytes, self.resident)
+
+
+def _in_each_lane(x: Index) -> list[int] | None:
+    """The values of what depends on the lane number alone. Left to fold them, LLVM gets vectors of 9 wrong."""
+    if [var.name for var in variables(x)] != ["@lane"]:
+        return None
+    return [example(substitute([x], {"@lane": number})[0]) for number in range(lanes_of(x))]
 
 
 def uniform(mask: Mask) -> Mask:

@@ -39,6 +39,7 @@ class Op(Enum):
     WAIT = auto()  # its body runs once the previous kernel's stores are visible
     RELEASE = auto()  # the next kernel may start
     SHUFFLE = auto()  # (value); detail: bits to flip in the thread's number
+    DOT = auto()  # (a, b, sums): each sum plus the products of the integers in two words; detail: their types
     MMA = auto()  # (a, b, sums); detail: the operand type
 
     # These go on in the background, in batches.

@@ -101,8 +101,8 @@ def narrow(k: Builder, x: Reg, dtype: DType) -> Reg:
     if dtype not in HALVES or x.dtype == dtype or _widened_from(x, dtype):
         return convert(k, x, dtype)
     x = convert(k, x, F32)
-    finite = k.apply(Fn.LT, k.apply(Fn.ABS, x), math.inf)
-    return convert(k, k.apply(Fn.WHERE, finite, clamp(k, x, *limits(dtype)), x), dtype)
+    # What is added is lost in the rounding, unless x is infinite.
+    return convert(k, k.apply(Fn.FMA, x, 2.0**-126, clamp(k, x, *limits(dtype))), dtype)
 
 
 def _widen(k: Builder, x: Reg) -> Reg:

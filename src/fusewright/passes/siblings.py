@@ -80,7 +80,7 @@ class _Family:
         other = user.operands[user.operands[0] is value]
         source = axes_of(other.shape)
         if isinstance(other.op, p.View) and not other.op.valid:
-            other, source = other.operands[0], other.op.source
+            source, other = other.op.source, other.operands[0]
         if other.stage is not Stage.CONSTANT or any(var.name != f"#{value.rank - 1}" for var in variables(*source)):
             return None
         if other.dtype != value.dtype:

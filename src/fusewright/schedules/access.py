@@ -3,6 +3,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 from fusewright.dtypes import HALVES, I32, I64, U64, DType, arithmetic
 from fusewright.functions import Fn
@@ -113,10 +114,10 @@ class Access:
     def _read(self, location: Location, point: Point, mask: Mask, dtype: DType) -> Reg:
         address = location.address(point)
         if lanes_of(address) == 1 and (width := lanes_of(*mask)) > 1:
-            # All lanes want the same element: it is there if the first lane or the last may read it.
-            first, last = (substitute(uniform(mask), {"@lane": number}) for number in (0, width - 1))
-            if all(isinstance(a - b, int) for a, b in zip(first, last)):
-                mask = tuple(map(maximum, first, last))
+            # All lanes want the same element: it is there if any lane may read it.
+            by_lane = list(zip(*(substitute(uniform(mask), {"@lane": number}) for number in range(width))))
+            if all(isinstance(other - first, int) for first, *others in by_lane for other in others):
+                mask = tuple(reduce(maximum, conditions) for conditions in by_lane)
         return math.convert(self.k, memory.load(self.k, location.buffer, address, mask), dtype)
 
     def _filled(self, x: Reg, condition: Mask, loaded_under: Mask, fill: float) -> Reg:

@@ -7,9 +7,11 @@ from fusewright.graph import primitives as p
 from fusewright.schedules.base import Schedule
 from fusewright.schedules.chained import chained_schedules
 from fusewright.schedules.contraction import Product
+from fusewright.schedules.dots import dot_schedules
 from fusewright.schedules.matrix_unit import fragment_schedules
 from fusewright.schedules.register_tile import panel_schedules, tile_schedules
 from fusewright.schedules.serial import Scanning, Scattering
+from fusewright.schedules.slabs import slab_schedules
 from fusewright.schedules.sweep_space import sweeps
 from fusewright.schedules.tensors import Context
 
@@ -23,10 +25,12 @@ def candidates(chain: Chain, context: Context) -> Sequence[Schedule]:
         return [(Scanning if isinstance(group.kind, p.Scan) else Scattering)(context, group)]
     elif not isinstance(group.kind, p.Contract):
         return sweeps(group, context)
+    elif (product := Product(group, context)).dot and product.operand_type not in hardware.matrix_types:
+        found = dot_schedules(group, context)
     elif not hardware.threaded:
         found = panel_schedules(group, context)
     elif Product(group, context).operand_type in hardware.matrix_types:
-        found = fragment_schedules(group, context)
+        found = (*fragment_schedules(group, context), *slab_schedules(group, context))
     else:
         found = tile_schedules(group, context)
     return sorted(found, key=lambda schedule: schedule.seconds())

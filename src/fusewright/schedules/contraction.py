@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
 
-from fusewright.dtypes import DType, arithmetic
+from fusewright.dtypes import I32, DType, arithmetic
 from fusewright.functions import Fn
 from fusewright.fusion.group import Group
 from fusewright.graph import Stage, Value
@@ -18,8 +18,6 @@ from fusewright.schedules.access import Access, Result
 from fusewright.schedules.base import Block, RowSchedule, waves
 from fusewright.schedules.images import weight_image
 from fusewright.schedules.tensors import Context, Digit, Packing, Weight
-
-EARLY_EPILOGUE = 64  # results of one thread, up to which there are registers to load their other operands early
 
 
 class Product:
@@ -38,6 +36,10 @@ class Product:
         self.sum_type = arithmetic(self.anchor.dtype)
         self.operand_type = context.operand_type(self.rhs)
         self.packed = self.rhs.stage is Stage.CONSTANT
+        types = self.lhs.dtype, self.rhs.dtype
+        self.dot = types if types in self.hardware.dots and self.sum_type == I32 else None
+        self.run = 4 // self.rhs.dtype.itemsize if self.dot else 1  # depths that one multiply-add takes
+        self.words = ceil_div(self.k, self.run)
 
     def weight(self, width: int, run: int = 1, digits: tuple[Digit, ...] = ()) -> tuple[Weight, Packing]:
         packing = Packing(self.batch, fixed(self.k), fixed(self.n), width, run, digits)
@@ -96,6 +98,11 @@ class Cooperative(Contraction):
     def column_blocks(self) -> Index:
         return ceil_div(self.product.n, self.block_columns)
 
+    @property
+    def spare_registers(self) -> int:
+        """For each operand of the epilogue, while the product is being computed."""
+        return 32
+
     def block_seconds(self) -> float:
         return self.seconds() / max(1, waves(self.groups, self.hardware))
 
@@ -153,18 +160,22 @@ class Cooperative(Contraction):
         every = block.column_block is None
         for number in k.loop(self.column_blocks if every else 1, unroll=self.column_blocks == 2):
             first = (number + (block.column_block or 0)) * self.block_columns
-            if sum(fragment.width for fragment in final) <= EARLY_EPILOGUE:
+            early = sum(fragment.width for fragment in final) <= self.spare_registers
+            if early:
                 # Only the loads of this rehearsal stay. They are then under way during the product, not after it.
                 zeros = [k.const(0, dtype, fragment.width) for fragment in final]
                 self.finish(Access(access.tensors, self.group), block, first, final, zeros)
             sums = self.multiply(k, access, block, first)
             if block.last_stage:
                 k.release()
+                k.after_wait = k.after_wait if early else None  # nor is there room for its constants
             if self.split > 1:
                 for fragment, partial in zip(own, sums):
                     memory.store(k, partials, self.partial_address(self.part(k), fragment), partial)
                 k.barrier()
-                parts = [[memory.load(k, partials, self.partial_address(i, f)) for i in range(self.split)] for f in final]
+                parts = [
+                    [memory.load(k, partials, self.partial_address(i, f)) for i in range(self.split)] for f in final
+                ]
                 sums = [reduce(lambda a, b: math.call(k, Fn.ADD, a, b), terms) for terms in parts]
             access.store(self.finish(access, block, first, final, sums))
             if self.split > 1 and every and self.column_blocks != 1:

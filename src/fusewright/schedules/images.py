@@ -63,6 +63,6 @@ def _problem(dtype: DType, pixels: int, most_pixels: int) -> str | None:
 
 def _refuse(anchor: Value, problem: str) -> NoReturn:
     raise UnsupportedError(
-        f"{anchor.origin.op} {anchor.origin.name!r}: the right-hand side cannot be read as an image, because {problem}; "
+        f"{anchor.origin.op} {anchor.origin.name!r}: the right-hand side cannot be read as an image: {problem}; "
         "use rhs_image=False"
     )

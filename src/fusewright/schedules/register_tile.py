@@ -35,7 +35,7 @@ K_UNROLL = 4
 
 class RegisterTile:
     def __init__(self, k: Builder, product: Product, rows: int, widths: Sequence[int]) -> None:
-        self.k = k
+        self.k, self.dot = k, product.dot
         self.sums = [[k.variable(k.const(0, product.sum_type, width)) for width in widths] for _ in range(rows)]
 
     def add_outer_product(self, column: Callable[[int], Reg], row: Sequence[Reg]) -> None:
@@ -44,7 +44,11 @@ class RegisterTile:
         for i, sums in enumerate(self.sums):
             a = column(i)
             for total, b in zip(sums, row):
-                k.assign(total, math.call(k, Fn.FMA, a, b, k.read(total)))
+                if self.dot:
+                    operands = k.splat(a, total.lanes), k.splat(b, total.lanes), k.read(total)
+                    k.assign(total, k.emit(Op.DOT, operands, total.dtype, total.lanes, self.dot))
+                else:
+                    k.assign(total, math.call(k, Fn.FMA, a, b, k.read(total)))
 
 
 @dataclass(frozen=True)
@@ -72,7 +76,7 @@ class Panels(Contraction):
 
     def block_seconds(self) -> float:
         hardware, product = self.hardware, self.product
-        depth, rows = example(product.k), min(self.block_rows, -(-example(product.m) // self.m0) * self.m0)
+        depth, rows = example(product.words), min(self.block_rows, -(-example(product.m) // self.m0) * self.m0)
         # A step takes its multiply-adds, or its loads, or the latency of one multiply-add: whichever is longest.
         step = max(self.m0 * self.vectors, (self.m0 + self.vectors) * 1.15, 8.5) + 0.3
         multiplying = rows / self.m0 * self.panels * (depth * step + 8 * self.m0 * self.vectors + 30)
@@ -132,9 +136,9 @@ class Panels(Contraction):
         product = self.product
         if not product.packed or not isinstance(size, int) or example(product.k * product.n) < 16384:
             return
-        weight, packing = product.weight(self.n0)
-        pace = -(-self.n0 // self.tiles)
-        start = packing.address(block.batch, 0, column + self.n0) + (tile * product.k + depth) * pace
+        weight, packing = product.weight(self.n0, product.run)
+        pace = -(-self.n0 // self.tiles) * product.run
+        start = packing.address(block.batch, 0, column + self.n0) + (tile * product.words + depth) * pace
         for offset in range(0, size * pace, CACHE_LINE // product.operand_type.itemsize):
             memory.prefetch(k, access.tensors.buffer(weight), start + offset)
 
@@ -149,7 +153,8 @@ class Panels(Contraction):
                 depth = (*point, k.symbol(k.index(start), product.depth[-1]))
                 columns = unflatten(lane(self.lanes), product.columns)
                 where = batch + depth if side == 0 else batch[: len(product.batch)] + depth + columns
-                element = self.operand(probe, product.anchor.operands[side], where, (), product.sum_type)
+                operand = product.anchor.operands[side]
+                element = self.operand(probe, operand, where, (), operand.dtype if product.dot else product.sum_type)
                 divides = any(reg.op in (Fn.DIV, Fn.REM) for reg in k.scope.code)
                 return element.op is Op.LOAD and len(element.args) == 1 and not divides
         return False
@@ -209,7 +214,8 @@ def panel_shapes(product: Product, context: Context) -> Iterator[tuple[int, int]
     lanes, columns = hardware.lanes(product.sum_type), example(product.n)
 
     def tallest(vectors: int) -> int:
-        return min(8, (hardware.registers - vectors - 1) // vectors)
+        spare = 2 if product.run == 2 else 1  # a dot product of pairs leaves the addition to a second instruction
+        return min(8, (hardware.registers - vectors - spare) // vectors)
 
     def cost(vectors: int) -> float:
         loads_per_product = 1 / vectors + 1 / tallest(vectors)
@@ -220,13 +226,13 @@ def panel_shapes(product: Product, context: Context) -> Iterator[tuple[int, int]
     choices = range(1, 3 if hardware.registers <= 16 and columns > 24 * 4 else 4 if hardware.registers <= 16 else 5)
     vectors = min(choices, key=cost)
     for m0 in range(1, tallest(vectors) + 1):
-        if m0 <= bounds(product.m)[1] and (m0 >= 4 or example(product.m) < 8):
+        if m0 <= bounds(product.m)[1] and (m0 >= min(4, tallest(vectors)) or example(product.m) < 8):
             yield m0, vectors
 
 
 def panel_schedules(group: Group, context: Context) -> Iterator[Panels]:
     product = Product(group, context)
-    lanes, depth_bytes = context.hardware.lanes(product.sum_type), 4 * max(1, example(product.k))
+    lanes, depth_bytes = context.hardware.lanes(product.sum_type), 4 * max(1, example(product.words))
     for m0, vectors in panel_shapes(product, context):
         all_tiles, all_panels = (
             max(1, -(-example(product.m) // m0)),
@@ -270,37 +276,39 @@ class Tiles(Cooperative):
     def width(self) -> int:
         return next(n for n in (4, 2, 1) if self.n0 % n == 0)
 
-    def multiply(self, k: Builder, access: Access, block: Block, first_column: Index) -> list[Fragment]:
-        product, dtype = self.product, self.product.sum_type
+    def fragments(self, k: Builder) -> list[Fragment]:
+        """Neighbouring threads take neighbouring vectors, so that together they read and write whole lines."""
         _, y, x = unflatten(k.thread, (self.split, self.down, self.across))
-        rows = [block.row(y * self.m0 + i, 0)[0] for i in range(self.m0)]
-        # Neighbouring threads take neighbouring vectors, so that together they read and write whole lines.
         columns = [(j * self.across + x) * self.width for j in range(self.n0 // self.width)]
-        tile = RegisterTile(k, product, self.m0, [self.width] * len(columns))
+        return [Fragment(y * self.m0 + i, column, self.width) for i in range(self.m0) for column in columns]
+
+    def multiply(self, k: Builder, access: Access, block: Block, first_column: Index) -> list[Reg]:
+        product, dtype, fragments, vectors = (
+            self.product,
+            self.product.sum_type,
+            self.fragments(k),
+            self.n0 // self.width,
+        )
+        rows = [block.row(fragment.row, 0)[0] for fragment in fragments[::vectors]]
+        tile = RegisterTile(k, product, self.m0, [self.width] * vectors)
 
         def rhs(depth: Index, column: Index, end: Index | None) -> Reg:
             if product.packed:
-                return math.convert(k, self.packed(access, self.PANEL, 1, block.batch, depth, column, end), dtype)
-            return self.rhs(access, block.batch, depth, column, end, dtype)
+                weight, _ = product.weight(self.PANEL)
+                return math.convert(k, self.packed(access, weight, block.batch, depth, column, end, self.width), dtype)
+            return self.rhs(access, block.batch, depth, column + lane(self.width), end, dtype)
 
         for start, end in self.depth_steps(k, self.k0, max(1, min(4, 256 // (self.m0 * self.n0 * self.k0)))):
             a = [self.lhs(access, row, start + lane(self.k0), end, dtype) for row in rows]
             for depth in range(self.k0):
-                b = [rhs(start + depth, first_column + column + lane(self.width), end) for column in columns]
+                b = [rhs(start + depth, first_column + fragment.column, end) for fragment in fragments[:vectors]]
                 tile.add_outer_product(lambda i: k.slice(a[i], depth), b)  # noqa: B023
-        return [
-            Fragment(y * self.m0 + i, column, k.read(total))
-            for i, sums in enumerate(tile.sums)
-            for column, total in zip(columns, sums)
-        ]
-
-    def block_seconds(self) -> float:
-        return self.seconds() / max(1, waves(self.groups, self.hardware))
+        return [k.read(total) for sums in tile.sums for total in sums]
 
     def seconds(self) -> float:
         hardware, warps = self.hardware, -(-self.threads // 32)
         resident = max(1, waves(self.groups, hardware))
-        rounds = -(-example(self.product.k) // (self.k0 * self.split))
+        rounds = -(-example(self.product.words) // (self.k0 * self.split))
         loads = self.m0 + self.n0 // self.width * self.k0
         issue = self.m0 * self.n0 * self.k0 + 3 * loads + 8
         if not hardware.shares_memory:  # no warps to speak of: arithmetic and loads, and a preference for small groups
@@ -312,7 +320,7 @@ class Tiles(Cooperative):
                 * 1e-9
             )
         lines = self.m0 * min(self.down, max(1, 32 // self.across)) + loads * max(1, min(self.across, 32) // 8)
-        traffic = (self.block_rows + self.block_columns) * example(self.product.k) * 4 / 48
+        traffic = (self.block_rows + self.block_columns) * example(self.product.words) * 4 / 48
         busy = resident * max(rounds * warps * max(issue / 4, lines), traffic)
         at_once = max(1, min(resident, 65536 // (self.threads * (self.m0 * self.n0 + 4 * loads + 24))))
         waiting = -(-resident // at_once) * (
@@ -324,7 +332,7 @@ class Tiles(Cooperative):
 
 def tile_schedules(group: Group, context: Context) -> Iterator[Tiles]:
     product, hardware = Product(group, context), context.hardware
-    rows, columns, depth = (max(1, example(extent)) for extent in (product.m, product.n, product.k))
+    rows, columns, depth = (max(1, example(extent)) for extent in (product.m, product.n, product.words))
     k0 = next(n for n in (4, 2, 1) if common_factor(product.depth[-1]) % n == 0 or len(product.depth) == 1)
     splits = (1, 2, 4, 8, 16, 32) if hardware.shares_memory else (1,)
     for m0, n0 in ((1, 1), (1, 4), (2, 4), (4, 4), (8, 4), (4, 8), (8, 8)):

@@ -60,13 +60,13 @@ class Axes:
         kind = group.kind
         whole = (x for x, place in group.places.items() if x.shape == group.domain and x in group.stored)
         model = group.anchors[0].operands[0] if isinstance(kind, p.Reduce) else next(whole, next(iter(group.places)))
-        order = [axis for axis in context.layouts.order(group.anchors[0] if isinstance(kind, p.Transform) else model)]
-        order = [axis for axis in order if group.domain[axis] != 1]
+        layout = context.layouts.order(group.anchors[0] if isinstance(kind, p.Transform) else model)
+        order = [axis for axis in layout if group.domain[axis] != 1]
         special = kind.axes if isinstance(kind, p.Reduce | p.Transform) else ()
         kept = tuple(axis for axis in order if axis not in special)
         reduced = tuple(axis for axis in order if axis in special) if isinstance(kind, p.Reduce) else ()
         return Axes(
-            group.domain, kept, reduced, special if isinstance(kind, p.Transform) else (), (order or [None])[-1]
+            group.domain, kept, reduced, special if isinstance(kind, p.Transform) else (), order[-1] if order else None
         )
 
     def shape(self, axes: Sequence[int]) -> Shape:
@@ -224,7 +224,7 @@ class Cells(Sweep, Schedule):
         where = dict(zip(self.outer, rows)) | self.axes.locate(column, self.axes.kept[len(self.outer) :])
         cells = [(where, exists)]
         if self.repeat > 1:
-            # The last tile moves back to end at the edge, and does not store the rows it has in common with the one before.
+            # The last tile moves back to end at the edge, and does not store the rows it shares with the one before.
             axis, own = self.outer[-1], rows[-1] * self.repeat
             extent = self.axes.domain[axis]
             start = own if extent % self.repeat == 0 else k.opaque(minimum(own, extent - self.repeat))

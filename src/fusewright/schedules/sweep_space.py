@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from fusewright.dtypes import F32, arithmetic
 from fusewright.fusion.group import Group
 from fusewright.graph import Stage
+from fusewright.graph.primitives import Gather
 from fusewright.index import Index, bounds, common_factor, example
 from fusewright.schedules.sweep import Axes, Cells, Rows
 from fusewright.schedules.tensors import Context
@@ -62,8 +63,10 @@ def _cells(group: Group, context: Context, axes: Axes, span: int) -> Iterator[Ce
     windowed = bool(outer) and 1 < length <= 64 and len(group.anchors) == 1
     shortest = bounds(axes.domain[outer[-1]])[0] if windowed else 1
     if not hardware.threaded:
-        if not windowed and not axes.mixed:  # independent vectors hide the latency of each step
+        gathers = sum(isinstance(x.op, Gather) for x in (*group.places, *group.inlined))  # each is written lane by lane
+        if not windowed and not axes.mixed and gathers < 4:  # independent vectors hide the latency of each step
             width *= min(4 if axes.reduced else 2, power_above(example(columns) // width + 1) // 2 or 1)
+            width = min(width, hardware.max_lanes)
         waste = {n: -(-shortest // n) * (n + 1) for n in range(1, min(shortest, hardware.registers // 2 - 1) + 1)}
         repeat = min(waste, key=waste.__getitem__, default=1)
         single = Cells(context, group, span, width, repeat, 1)
@@ -114,7 +117,7 @@ def row_stage(group: Group, context: Context, rows: int, threads: int, span: int
     width = _width(group, context, extent)
     if not context.hardware.threaded:
         width *= min(4, power_above(example(extent) // width + 1) // 2 or 1)
-        return Rows(context, group, span, width, 1, 1, rows)
+        return Rows(context, group, span, min(width, context.hardware.max_lanes), 1, 1, rows)
     teams = min(rows, threads)
     while width > 1 and width * threads // teams > example(extent):
         width //= 2

@@ -9,9 +9,10 @@ import numpy as np
 from fusewright.dtypes import I32, Array, DType, narrow
 from fusewright.fusion.goal import Goal
 from fusewright.fusion.layout import Layouts
-from fusewright.graph import Stage, Value, digest
+from fusewright.graph import Stage, Value, digest, topological
 from fusewright.graph.evaluate import evaluate
-from fusewright.index import Index, Point, Shape, fixed, flatten, volume
+from fusewright.graph.primitives import View
+from fusewright.index import Index, Point, Shape, example, fixed, flatten, volume
 from fusewright.kernel.builder import Builder
 from fusewright.kernel.ir import PIXEL, Buffer
 
@@ -83,6 +84,12 @@ class Weight:
     @property
     def key(self) -> str:
         return digest(self.value, repr((self.dtype, self.packing, self.image_width)))
+
+    @property
+    def peak_bytes(self) -> int:
+        """Of the largest value that `array` has to hold. Views mostly share their operand's memory."""
+        held = [x for x in topological([self.value]) if x is self.value or not isinstance(x.op, View)]
+        return max(example(volume(x.shape)) * x.dtype.itemsize for x in held)
 
     def array(self) -> Array:
         array = narrow(evaluate([self.value])[0], self.dtype)

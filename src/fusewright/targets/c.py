@@ -1,6 +1,6 @@
 """Kernel IR as C. OpenCL C and CUDA C are two `Dialect` tables over this printer.
 
-A vector is held as one C expression per lane. Where the dialect has vector types, float32 arithmetic uses them.
+A vector is held as one C expression per lane. Where the dialect has vector types, arithmetic uses them.
 """
 
 import math
@@ -35,6 +35,7 @@ class Dialect:
     reinterpret: Callable[[str, DType, DType], str]  # between a float and an integer of one size
     statements: Mapping[Op, str]
     native_vectors: bool
+    whole_loads: bool = False  # one access moves a vector of any width and alignment, as on a CPU
     images: tuple[str, str] = ("", "")  # types of the parameters that are images of one and of two dimensions
     block_step: Callable[[Reg, Sequence[str], Sequence[str]], str] | None = None  # given its sums and its offsets
 
@@ -63,7 +64,9 @@ class _Printer:
             else f"{dialect.images[b.image_width > 0]} p{i}"
             for i, b in enumerate(kernel.buffers)
         ] + [f"{dialect.types[np.dtype('i8')]} n{i}" for i in range(len(kernel.sizes))]
-        header = dialect.header.format(name=kernel.name, threads=kernel.threads, resident=kernel.resident, parameters=", ".join(parameters))
+        header = dialect.header.format(
+            name=kernel.name, threads=kernel.threads, resident=kernel.resident, parameters=", ".join(parameters)
+        )
         return "\n".join([header + " {", *self.lines, "}", ""])
 
     def line(self, text: str) -> None:
@@ -124,6 +127,9 @@ class _Printer:
             return self.words[reg]
         if reg.dtype.itemsize == 4:
             return [self.reinterpret(lane, reg.dtype, U32) for lane in self.lanes[reg]]
+        if reg in self.vectors and (words := reg.lanes * reg.dtype.itemsize // 4) in (1, *VECTOR_WIDTHS):
+            whole = f"as_{self.type(U32, words)}({self.vectors[reg]})"
+            return [f"{whole}.s{i:x}" for i in range(words)] if words > 1 else [whole]
         count, bits = 4 // reg.dtype.itemsize, 8 * reg.dtype.itemsize
         unsigned = self.type(U16 if bits == 16 else U8)
         fields = [f"(uint)({unsigned}){lane} << {i % count * bits}" for i, lane in enumerate(self.lanes[reg])]
@@ -157,10 +163,23 @@ class _Printer:
         source = reg.args[-1].dtype
         if fn is Fn.BITCAST and source.itemsize != reg.dtype.itemsize:
             self.from_words(reg, self.as_words(reg.args[0]))
-        elif self.is_native(reg) and source == F32 and fn not in (Fn.CAST, Fn.BITCAST):
-            self.define_vector(reg, self.expression(reg, fn, [self.vector(arg) for arg in reg.args]))
+        elif self.is_native(reg) and not (fn is Fn.CAST and F16 in (source, reg.dtype)):
+            self.define_vector(reg, self.vector_expression(reg, fn, [self.vector(arg) for arg in reg.args]))
         else:
             self.define(reg, [self.expression(reg, fn, lanes) for lanes in zip(*(self.lanes[a] for a in reg.args))])
+
+    def vector_expression(self, reg: Reg, fn: Fn, args: list[str]) -> str:
+        """Vectors never convert implicitly, and the lanes of a mask are as wide as those it comes from or selects."""
+        source, kind = reg.args[-1].dtype, self.type(reg.dtype, reg.lanes)
+        odd_mask = source != BOOL and source.itemsize != 4
+        if fn is Fn.BITCAST or (fn is Fn.CAST and {source, reg.dtype} == {I32, U32}):
+            return f"as_{kind}({args[0]})"
+        if fn is Fn.CAST:
+            return f"convert_{kind}({'-' * (source == BOOL)}{args[0]})"
+        if fn is Fn.WHERE and odd_mask:
+            args[0] = f"convert_{self.type(np.dtype(f'i{source.itemsize}'), reg.lanes)}({args[0]})"
+        text = self.expression(reg, fn, args)
+        return f"convert_{kind}({text})" if fn in COMPARISONS and odd_mask else text
 
     def expression(self, reg: Reg, fn: Fn, args: Sequence[str]) -> str:
         source = reg.args[-1].dtype
@@ -207,13 +226,13 @@ class _Printer:
                 self.load(reg, *args[1:])
             case Op.TEXEL:
                 image, (present, *position) = reg.detail.buffer, (self.lanes[arg][0] for arg in args)
-                pixel = self.dialect.statements[op].format(f"p{self.kernel.buffers.index(image)}", self.pack(I32, position))
+                pixel = self.dialect.statements[op].format(self.kernel.buffers.index(image), self.pack(I32, position))
                 self.define_vector(reg, f"{present} ? {pixel} : {self.pack(F32, ['0'] * reg.lanes)}")
             case Op.STORE:
                 self.store(reg, *args[1:])
             case Op.PREFETCH:
                 self.line(self.dialect.statements[op].format(self.pointer(reg, 0)))
-            case Op.VARIABLE | Op.READ if self.is_native(reg) and reg.dtype == F32:
+            case Op.VARIABLE | Op.READ if self.is_native(reg):
                 self.define_vector(reg, self.vector(args[0]))
             case Op.VARIABLE | Op.READ:
                 self.lanes[reg] = [self.declare(self.type(reg.dtype), lane) for lane in self.lanes[args[0]]]
@@ -221,8 +240,11 @@ class _Printer:
                 self.line(f"{self.vectors[args[0]]} = {self.vector(args[1])};")
             case Op.ASSIGN:
                 self.line(" ".join(f"{a} = {b};" for a, b in zip(self.lanes[args[0]], self.lanes[args[1]])))
+            case Op.DOT:
+                operands = zip(*(self.lanes[arg] for arg in args))
+                self.define(reg, [self.dialect.statements[op].format(*lanes) for lanes in operands])
             case Op.MMA:
-                self.lanes[reg] = [self.declare("float", lane) for lane in self.lanes[args[2]]]
+                self.lanes[reg] = [self.declare(self.type(reg.dtype), lane) for lane in self.lanes[args[2]]]
                 operands = ", ".join(self.lanes[reg] + self.lanes[args[0]] + self.lanes[args[1]])
                 self.line(self.dialect.statements[op].format(reg.detail, operands))
             case Op.COPY:
@@ -267,7 +289,8 @@ class _Printer:
         if predicate and predicate.lanes > 1:
             return 1
         if self.dialect.native_vectors:
-            return math.gcd(lanes, address.alignment if address.alignment * address.buffer.dtype.itemsize == 16 else 16)
+            aligned = address.alignment * address.buffer.dtype.itemsize == 16 and not self.dialect.whole_loads
+            return math.gcd(lanes, address.alignment if aligned else 16)
         width = math.gcd(lanes, address.alignment)
         return width if address.buffer.dtype.itemsize <= 4 <= width * address.buffer.dtype.itemsize else 1
 

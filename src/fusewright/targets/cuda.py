@@ -17,6 +17,7 @@ PRELUDE = r"""typedef unsigned char uchar; typedef unsigned short ushort; typede
 template <class To, class From> INLINE To as(From x) { union { From from; To to; } u; u.from = x; return u.to; }
 INLINE float from_half(ushort h) { float x; asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(h)); return x; }
 INLINE ushort to_half(float x) { ushort h; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(h) : "f"(x)); return h; }
+INLINE int dot4(uint a, uint b, int c) { asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b)); return c; }
 INLINE uint shared_address(const void* p) { return (uint)__cvta_generic_to_shared(p); }
 INLINE void copy16(void* to, const void* from, bool valid) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" :: "r"(shared_address(to)), "l"(from), "r"(valid ? 16 : 0));
@@ -58,6 +59,7 @@ CUDA = Dialect(
         Op.THREAD: "threadIdx.x",
         Op.BARRIER: "__syncthreads();",
         Op.SHUFFLE: "__shfl_xor_sync(0xffffffffu, {0}, {1})",
+        Op.DOT: "dot4({0}, {1}, {2})",
         Op.MMA: "mma_{0}({1});",
         Op.COPY: "copy16({0}, {1}, {2});",
         Op.COPY_COMMIT: 'asm volatile("cp.async.commit_group;");',
@@ -85,6 +87,7 @@ def describe(capability: int, multiprocessors: int, shared_bytes: int) -> Hardwa
         warp=32,
         shuffles=True,
         matrix_types=(t.F16, t.BF16) if capability >= 80 else (),
+        dots=frozenset({(t.I8, t.I8)}),
         block_matrices=capability == 90,
         warp_instructions=True,
         overlaps_launches=capability >= 90,

@@ -27,7 +27,8 @@ ushort to_half(float x) { ushort bits; vstore_half_rte(x, 0, (half*)&bits); retu
         Op.GROUP: "get_group_id(0)",
         Op.THREAD: "get_local_id(0)",
         Op.BARRIER: "barrier(CLK_LOCAL_MEM_FENCE);",
-        Op.TEXEL: "read_imagef({0}, {1})",
+        Op.PREFETCH: "prefetch({0}, 1);",
+        Op.TEXEL: "read_imagef(p{0}, {1})",
     },
     native_vectors=True,
     images=("read_only image1d_buffer_t", "read_only image2d_t"),
@@ -37,9 +38,25 @@ SHUFFLES = {  # by extension, the preferred one first
     "cl_intel_subgroups": "intel_sub_group_shuffle_xor({0}, {1}u)",
     "cl_khr_subgroup_shuffle": "sub_group_shuffle_xor({0}, {1}u)",
 }
+DOTS = {  # of four signed bytes
+    "cl_khr_integer_dot_product": "dot(as_char4({0}), as_char4({1})) + {2}",
+    "cl_arm_integer_dot_product_int8": "arm_dot(as_char4({0}), as_char4({1})) + {2}",
+}
 
 
-def dialect(extensions: frozenset[str]) -> Dialect:
+def dialect(extensions: frozenset[str], on_cpu: bool = False) -> Dialect:
     """With the instructions that these extensions add."""
     shuffle = next(({Op.SHUFFLE: call} for extension, call in SHUFFLES.items() if extension in extensions), {})
-    return replace(OPENCL, statements={**OPENCL.statements, **shuffle})
+    dot = next(({Op.DOT: call} for extension, call in DOTS.items() if extension in extensions), {})
+    return replace(OPENCL, statements={**OPENCL.statements, **shuffle, **dot}, whole_loads=on_cpu)
+
+
+def spilling(plain: Dialect) -> Dialect:
+    """For a kernel that needs more fast memory than there is: each group gets a stretch of a last, extra buffer."""
+    return replace(
+        plain,
+        header=plain.header.replace("{parameters}", "{parameters}, global uchar* spilled"),
+        fast_memory="global uchar* fast = spilled + get_group_id(0) * {size};",
+        spaces=("global ", "global "),
+        statements={**plain.statements, Op.BARRIER: "barrier(CLK_GLOBAL_MEM_FENCE);"},
+    )

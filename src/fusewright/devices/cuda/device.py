@@ -70,7 +70,8 @@ class CudaDevice(Device):
         return CudaDevice(number)
 
     def attribute(self, name: str) -> int:
-        return int(check(cu.cuDeviceGetAttribute(cu.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"], self.handle)))
+        attribute = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(check(cu.cuDeviceGetAttribute(attribute, self.handle)))
 
     @cached_property
     def context(self) -> Context:

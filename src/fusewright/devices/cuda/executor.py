@@ -6,12 +6,11 @@ import weakref
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
-from statistics import median
 from typing import Any
 
 import numpy as np
 
-from fusewright.devices.base import Argument, DeviceArray, Executor, Job, Program, Role
+from fusewright.devices.base import Argument, DeviceArray, Executor, Job, Launch, Program, Role
 from fusewright.devices.cuda.device import CudaDevice
 from fusewright.devices.cuda.driver import LEGACY_STREAM, check, cu, stream_handle
 from fusewright.devices.cuda.memory import Block, CudaArray
@@ -196,9 +195,14 @@ class CudaExecutor(Executor):
                 check(cu.cuEventSynchronize(end))
                 return float(check(cu.cuEventElapsedTime(start, end))) * 1e-3
 
+            def repeated(launch: Launch, count: int) -> float:
+                graph = Graph(self, replace(job, launches=(launch,) * count), addresses)
+                return min(replay(graph) for _ in range(2))
+
             for launch in job.launches:
-                few, many = (Graph(self, replace(job, launches=(launch,) * count), addresses) for count in (4, 24))
-                seconds.append(median((replay(many) - replay(few)) / 20 for _ in range(3)))
+                few = repeated(launch, 2)
+                more = max(1, min(24, int(2e-4 / few)))
+                seconds.append((repeated(launch, 2 + more) - few) / more)
             self.faults.value = 0
             cu.cuEventDestroy(start), cu.cuEventDestroy(end)
         return seconds

@@ -1,0 +1,144 @@
+"""Large contractions of 16-bit floats: slabs of both operands stream through a ring in shared memory, from where the
+matrix units read them, while the copies for later steps are already under way."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import product as combinations
+
+from fusewright.dtypes import F32
+from fusewright.fusion.group import Group
+from fusewright.index import Index, ceil_div, example, unflatten
+from fusewright.kernel import memory
+from fusewright.kernel.builder import Builder, lane
+from fusewright.kernel.collective import SLAB_DEPTH, await_matrices, block_matrix_step, slab_address
+from fusewright.kernel.ir import Reg
+from fusewright.schedules.access import Access
+from fusewright.schedules.base import Block, waves
+from fusewright.schedules.contraction import Cooperative, Fragment, Product
+from fusewright.schedules.tensors import Context
+
+CREW = 128  # threads that multiply 64 rows together
+PANEL = 32  # columns of packed weights that lie together
+
+
+@dataclass(frozen=True)
+class Slabs(Cooperative):
+    crews: int
+    columns: int
+    ring: int  # steps that shared memory holds
+
+    @property
+    def threads(self) -> int:
+        return CREW * self.crews
+
+    @property
+    def block_rows(self) -> int:
+        return 64 * self.crews
+
+    @property
+    def block_columns(self) -> int:
+        return self.columns
+
+    @property
+    def step_elements(self) -> int:
+        return (self.block_rows + self.columns) * SLAB_DEPTH
+
+    @property
+    def ring_bytes(self) -> int:
+        return self.ring * self.step_elements * 2
+
+    @property
+    def resident(self) -> int:
+        """Groups on one unit. While one finishes its results, another keeps the matrix units busy."""
+        registers = self.columns // 2 + 56
+        return max(1, min(self.hardware.fast_bytes // self.ring_bytes, 65536 // (self.threads * registers)))
+
+    @property
+    def spare_registers(self) -> int:
+        return 64 if self.resident == 1 or self.groups in range(self.hardware.units) else 32
+
+    def fragments(self, k: Builder) -> list[Fragment]:
+        warp, g, t = unflatten(k.thread, (self.threads // 32, 8, 4))
+        return [Fragment(warp * 16 + g + i, j + t * 8, 8) for j in range(0, self.columns, 32) for i in (0, 8)]
+
+    def multiply(self, k: Builder, access: Access, block: Block, first_column: Index) -> list[Reg]:
+        product, dtype = self.product, self.product.operand_type
+        slabs = k.fast(dtype, self.ring * self.step_elements, alignment=1024)
+        steps, end = ceil_div(product.k, SLAB_DEPTH), None if product.k % SLAB_DEPTH == 0 else product.k
+        line, vector = unflatten(k.thread, (self.threads // 8, 8))
+        k.resident = min(self.resident, waves(self.groups, self.hardware) + (self.columns <= 64))
+
+        def put(step: Index, number: Index, element: Reg) -> None:
+            address = step % self.ring * self.step_elements + slab_address(k, number, vector) + lane(8)
+            memory.store_in_background(k, slabs, address, k.splat(element, 8))
+
+        def fetch_lhs(step: Index) -> None:
+            for first in range(0, self.block_rows, self.threads // 8):
+                depth = step * SLAB_DEPTH + vector * 8 + lane(8)
+                put(step, first + line, self.lhs(access, block.row(first + line, 0)[0], depth, end, dtype))
+
+        def fetch_rhs(step: Index) -> None:
+            for first in range(0, self.columns, self.threads // 8):
+                # Columns are dealt to the lines so that each thread ends up with 8 neighbours: one wide store.
+                panel, tile, t, odd = unflatten(first + line, (self.columns // 32, 4, 4, 2))
+                column, depth = first_column + panel * 32 + t * 8 + tile * 2 + odd, step * SLAB_DEPTH + vector * 8
+                if product.packed:
+                    element = self.packed(
+                        access, product.weight(PANEL, SLAB_DEPTH)[0], block.batch, depth, column, None, 8
+                    )
+                else:
+                    element = self.rhs(access, block.batch, depth + lane(8), column, end, dtype)
+                put(step, self.block_rows + first + line, element)
+
+        # With room to spare, a step's product may still be running while the next one is started.
+        all_at_once = isinstance(steps, int) and steps <= self.ring
+        lag = int(self.ring >= 4 or all_at_once)
+        ahead = self.ring if all_at_once else self.ring - 1 - lag
+        early = product.packed and isinstance(steps, int)
+        with k.before_wait():
+            for step in range(min(ahead, example(steps)) if early else 0):
+                fetch_rhs(step)
+        for step in range(ahead):
+            for _ in k.when((steps - 1 - step,)):
+                fetch_lhs(step)
+                if not early:
+                    fetch_rhs(step)
+            memory.commit_stores(k)
+        sums = k.variable(k.const(0, F32, self.columns // 2))
+        for step in k.loop(steps, unroll=all_at_once):
+            memory.await_stores(k, ahead - 1)
+            start = step % self.ring * self.step_elements
+            block_matrix_step(
+                k, sums, slabs, start + k.thread // CREW * 64 * SLAB_DEPTH, start + self.block_rows * SLAB_DEPTH
+            )
+            for _ in k.when((steps - 1 - step - ahead,)):
+                fetch_lhs(step + ahead)
+                fetch_rhs(step + ahead)
+            memory.commit_stores(k)
+            await_matrices(k, sums, lag)
+        await_matrices(k, sums, 0)
+        totals = k.read(sums)
+        return [
+            k.join([k.slice(totals, panel + tile * 4 + half, 2) for tile in range(4)])
+            for panel in range(0, totals.lanes, 16)
+            for half in (0, 2)
+        ]
+
+    def seconds(self) -> float:
+        groups, steps = max(1, waves(self.groups, self.hardware)), -(-example(self.product.k) // SLAB_DEPTH)
+        together = min(groups, self.resident)
+        step = max(self.block_rows * self.columns / 30, self.step_elements * 2 / 48)
+        finishing = self.block_rows * self.columns / 8
+        alone = 1500 + steps * max(step, 700 / max(1, self.ring - 2) + 100) + finishing
+        return max(groups * (steps * step + finishing), -(-groups // together) * alone) / 1.7e9 * 1.1
+
+
+def slab_schedules(group: Group, context: Context) -> Iterator[Slabs]:
+    product, hardware = Product(group, context), context.hardware
+    rows, columns, steps = example(product.m), example(product.n), ceil_div(product.k, SLAB_DEPTH)
+    for crews, width in combinations((1, 2), (32, 64, 96, 128, 192, 256)) if hardware.block_matrices else ():
+        if rows > 32 * crews and width < 2 * columns and CREW * crews <= hardware.group_size:
+            for ring in sorted({min(n, steps) if isinstance(steps, int) else n for n in (3, 4, 6, 8)} - {0}):
+                schedule = Slabs(context, group, product, 1, crews, width, ring)
+                if schedule.ring_bytes <= hardware.fast_bytes:
+                    yield schedule
