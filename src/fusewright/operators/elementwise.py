@@ -88,7 +88,7 @@ def floor_divide(a: Operand, b: Operand) -> Value:
     rest, quotient = apply(Fn.REM, a, b), apply(Fn.DIV, a, b)
     if is_float(quotient.dtype):
         # floor(a / b) would be one too high where the quotient rounds up to an integer, as in 1 // 0.1.
-        quotient = where(is_finite(quotient), apply(Fn.RINT, (a - rest) / b), quotient)
+        quotient = where(apply(Fn.EQ, b, 0), quotient, apply(Fn.RINT, (a - rest) / b))
     return quotient if rest.dtype.kind == "u" else where(_truncated_too_high(rest, b), quotient - 1, quotient)
 
 
@@ -179,7 +179,7 @@ def hypotenuse(a: Operand, b: Operand) -> Value:
     x, y = apply(Fn.ABS, x), apply(Fn.ABS, y)
     long, short = apply(Fn.MAX, x, y), apply(Fn.MIN, x, y)
     ratio = where(apply(Fn.EQ, short, long), 1, short / long)
-    return cast(long * apply(Fn.SQRT, 1 + ratio * ratio), dtype)
+    return cast(where(is_infinite(x) | is_infinite(y), math.inf, long * apply(Fn.SQRT, 1 + ratio * ratio)), dtype)
 
 
 def require_float(x: Value, role: str) -> Value:

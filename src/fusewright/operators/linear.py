@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from fusewright.dtypes import BOOL, I32, DType, is_float
+from fusewright.dtypes import BOOL, I32, DType, is_float, is_integer
 from fusewright.errors import ModelError
 from fusewright.functions import Fn
 from fusewright.graph import Stage, Value, broadcast_shapes, broadcast_to, cast, result_type
@@ -17,6 +17,9 @@ def contract(a: Value, b: Value, batch: int, depth: int, dtype: DType | None = N
 
     8-bit operands stay as they are, so that a kernel can use dot-product instructions on them.
     """
+    narrow = dtype or result_type(a, b)
+    if is_integer(narrow) and narrow.itemsize < 4:  # wrapping commutes with sums and products
+        return cast(contract(cast(a, narrow), cast(b, narrow), batch, depth, I32), narrow)
     if not (dtype == I32 and a.dtype.itemsize == b.dtype.itemsize == 1):
         common = result_type(a, b)
         if common == BOOL:

@@ -164,10 +164,11 @@ def resize_image(x: Value, size: Shape, mode: str, *, bilinear: bool) -> Value:
     """[N, H, W, C] at another height and width, as ACL and TFLite define it."""
     if x.rank != 4 or not all(at_most(1, extent) for extent in (*size, *x.shape[1:3])):
         raise ModelError(f"cannot resize {x} to {list(size)}: it takes a 4-D image, and sizes of at least 1")
+    y = widened(x) if bilinear else x
     for axis, count in enumerate(size, 1):
         samples = sampling(mode, x.shape[axis], count)
-        x = interpolate(x, axis, samples, LINEAR) if bilinear else _nearest_in_float32(x, axis, samples, mode)
-    return x
+        y = interpolate(y, axis, samples, LINEAR) if bilinear else _nearest_in_float32(y, axis, samples, mode)
+    return cast(y, to_float(x).dtype) if bilinear else y
 
 
 def _nearest_in_float32(x: Value, axis: int, samples: Sampling, mode: str) -> Value:

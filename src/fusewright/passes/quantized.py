@@ -147,9 +147,13 @@ class Centred:
         return Centred(x, zero, views)
 
     def widened(self, dtype: DType) -> Value:
-        wide = cast(self.stored, I16 if dtype == I16 else I32)
-        centred = wide if self.zero_point(wide.dtype) == 0 else wide - cast(self.zero, wide.dtype)
-        return _seen_through(cast(centred, dtype), self.views)
+        """The zero point is subtracted by the kernel that computes the stored values, in as few bits as possible. Masked
+        loads then give the padding, and only the widening is left to the reader."""
+        zero, stored = self.zero_point(self.stored.dtype), self.stored
+        narrow = stored.dtype if zero == 0 else U8 if zero == limits(stored.dtype)[0] else I16
+        narrow = I16 if dtype == I16 else narrow
+        centred = _unshifted(stored, zero) or cast(stored, I16) - cast(self.zero, I16)
+        return cast(_seen_through(cast(stored if zero == 0 else centred, narrow), self.views), dtype)
 
     def shift(self, dtype: DType) -> int:
         """What flipping the top bit adds, if that is how the stored values become `dtype`."""
@@ -183,9 +187,18 @@ def _plus(sums: Value, offset: Value) -> Value:
     return sums + offset
 
 
-def _nearest_integer(x: Value, offset: Value) -> Value:
-    bits = Value(p.Elementwise(Fn.BITCAST), (x + ROUNDER,), x.shape, I32)
-    return bits + (offset - ROUNDER_BITS)
+def _rounded_bits(x: Value) -> Value:
+    """ROUNDER_BITS plus the nearest integer. A conversion to 8 or 16 bits drops the former."""
+    return Value(p.Elementwise(Fn.BITCAST), (x + ROUNDER,), x.shape, I32)
+
+
+def _unshifted(stored: Value, zero_point: int | None) -> Value | None:
+    """What `_requantized` had before it added this zero point, if that is where a value comes from."""
+    if not _is(stored, Fn.CAST) or not _is(total := stored.operands[0], Fn.ADD):
+        return None
+    bits, offset = total.operands
+    rounded = _is(bits, Fn.BITCAST) and _is(bits.operands[0], Fn.ADD) and scalar(bits.operands[0].operands[1]) == ROUNDER
+    return bits if rounded and zero_point is not None and scalar(offset) == zero_point else None
 
 
 def _scaled_sum(value: Value) -> Scaled | None:
@@ -245,7 +258,7 @@ def _window_sum(axes: tuple[int, ...], lhs: Value, rhs: Value) -> Value | None:
         return None
     dtype = F32 if largest < ROUNDER_RANGE else I32
     sums = reduce(Fn.ADD, x.widened(dtype) * w.widened(dtype), axes, keepdims=True)
-    return Scaled(sums if dtype == I32 else _nearest_integer(sums, constant(0, I32)), a.scale * b.scale).value
+    return Scaled(sums if dtype == I32 else _rounded_bits(sums) + -ROUNDER_BITS, a.scale * b.scale).value
 
 
 def _biased(product: Value, addend: Value) -> Value | None:
@@ -281,7 +294,7 @@ def _requantized(real: Value, scale: Value, zero_point: int, dtype: DType) -> Va
     if not sums:
         return None
     steps = clip(Scaled(sums.integers, sums.scale / scale).value, lo, hi)
-    return cast(_nearest_integer(steps, constant(zero_point, I32)), dtype)
+    return cast(_rounded_bits(steps) + zero_point, dtype)
 
 
 def _rearranged(real: Value, scale: Value, zero_point: int, dtype: DType) -> Value | None:

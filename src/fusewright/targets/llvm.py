@@ -4,7 +4,7 @@ import struct
 
 import numpy as np
 
-from fusewright.dtypes import BOOL, F16, F32, F64, U8, DType, is_float
+from fusewright.dtypes import BOOL, F16, F32, F64, I8, I16, U8, DType, is_float
 from fusewright.functions import TRANSCENDENTALS, Fn
 from fusewright.kernel.ir import Address, Kernel, Op, Reg, Scope
 
@@ -27,6 +27,14 @@ INSTRUCTIONS = {
     Fn.NEG: ("fneg", "", ""),
 }
 INTRINSICS = {Fn.FMA: "fmuladd", Fn.ABS: "fabs"} | {f: f.value for f in (Fn.SQRT, Fn.FLOOR, Fn.CEIL, Fn.TRUNC, Fn.RINT)}
+DOTS = {  # by the left operand's type and the number of sums; none of them saturates
+    (I16, 4): "llvm.x86.sse2.pmadd.wd",
+    (I16, 8): "llvm.x86.avx2.pmadd.wd",
+    (I16, 16): "llvm.x86.avx512.pmaddw.d.512",
+    (U8, 8): "llvm.x86.avx512.vpdpbusd.256",
+    (U8, 16): "llvm.x86.avx512.vpdpbusd.512",
+    (I8, 4): "llvm.aarch64.neon.sdot.v4i32.v16i8",
+}
 FLOAT_TYPES = {F16: "half", F32: "float", F64: "double"}
 
 
@@ -154,6 +162,8 @@ class _Printer:
             case Op.SLICE:
                 picks = list(range(reg.detail, reg.detail + reg.lanes))
                 return self.shuffle(_type(reg.dtype, args[0].lanes), self.names[args[0]], "poison", picks)
+            case Op.DOT:
+                return self.dot(reg)
             case Op.LOAD:
                 return self.load(reg, *args[1:])
             case Op.STORE:
@@ -179,6 +189,14 @@ class _Printer:
             case _:
                 raise AssertionError(f"a CPU has no {reg.op}")
         return ""
+
+    def dot(self, reg: Reg) -> str:
+        kind, sums, element = _type(reg.dtype, reg.lanes), self.names[reg.args[2]], reg.detail[0]
+        narrow = _type(element, reg.lanes * 4 // element.itemsize)
+        operands = [(narrow, self.value(f"bitcast {self.typed(words)} to {narrow}")) for words in reg.args[:2]]
+        if element == I16:
+            return self.value(f"add {kind} {sums}, {self.value(self.call(kind, DOTS[I16, reg.lanes], *operands))}")
+        return self.value(self.call(kind, DOTS[element, reg.lanes], (kind, sums), *operands))
 
     def slot(self, kind: str) -> str:
         name = f"%s{len(self.entry)}"

@@ -1,0 +1,94 @@
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import fusewright as fw
+import references
+
+
+def test_attention(device, rng):
+    @fw.jit(device=device)
+    def attend(q, k, v):
+        return fw.softmax(q @ k.mT * 0.125) @ v
+
+    q, k, v = rng.normal(size=(3, 2, 20, 16)).astype(np.float32)
+    assert_allclose(attend(q, k, v=v), references.softmax(q @ k.mT * 0.125) @ v, atol=1e-5)
+    assert len(attend.model(q, k, v).plan().kernels) == 1
+
+
+def test_it_is_traced_once_for_each_signature():
+    traced = []
+
+    @fw.jit(device="cpu")
+    def scaled(x, factor):
+        traced.append(factor)
+        return x * factor
+
+    x = np.int32([1, 2])
+    for factor in (1, 1.0, True, 0.0, -0.0) * 2:
+        found, expected = scaled(x, factor), (x * factor).astype(np.float32 if type(factor) is float else np.int32)
+        assert found.dtype == expected.dtype and found.tobytes() == expected.tobytes()
+    assert scaled(np.float64(x), 1).dtype == np.float64
+    assert len(traced) == 6
+
+
+def test_arguments_and_results_may_be_nested():
+    @fw.jit(device="cpu")
+    def step(state, *, change):
+        return {"sum": state["a"][0] + change, "rest": [state["a"][1], "label"]}
+
+    a, b = np.float32([1]), np.float32([2])
+    result = step({"a": (a, b)}, change=b)
+    assert result["sum"] == 3 and result["rest"] == [2, "label"]
+
+
+def test_sizes_that_change_share_one_model(rng):
+    weights = rng.normal(size=(4, 4))
+
+    def heads(xp, x):
+        batch, length, _ = x.shape
+        split = xp.reshape(x, (batch * length, 2, 4)) @ weights
+        return xp.reshape(split, (batch, length, 8))[:, : length - 1] / length
+
+    compiled, models = fw.jit(lambda x: heads(fw, x), device="cpu"), set()
+    for length in range(17, 40):
+        x = rng.normal(size=(3, length, 8)).astype(np.float32)
+        assert_allclose(compiled(x), heads(np, x), atol=1e-6)
+        models.add(compiled.model(x))
+    assert sum(model.compilations for model in models) <= 3
+
+
+def test_a_function_may_use_sizes_in_any_way():
+    def odd(xp, x):
+        n = len(x)
+        return xp.roll(x, n // 2 if n != 6 else 1) * (n**0.5 if n > 7 else n) + np.arange(n * (n == 5) + (n != 5))
+
+    compiled = fw.jit(lambda x: odd(fw, x), device="cpu")
+    for n in (2, 4, 8, 6, 5, 3, 9, 4):
+        x = np.arange(n, dtype=np.float32)
+        assert_allclose(compiled(x), odd(np, x), rtol=1e-6)
+
+
+def test_compiled_functions_compose_and_bind():
+    double = fw.jit(lambda x: x * 2, device="cpu")
+
+    class Layer:
+        offset = np.float32([1, 2])
+
+        @fw.jit(device="cpu")
+        def forward(self, x):
+            return double(x) + self.offset
+
+    assert_array_equal(Layer().forward(np.float32([3, 4])), [7, 10])
+
+
+def test_torch_tensors_are_arrays():
+    torch = pytest.importorskip("torch")
+    assert_array_equal(fw.jit(fw.relu, device="cpu")(torch.tensor([-1.0, 2.0])), [0, 2])
+
+
+def test_mistakes_are_named():
+    with pytest.raises(fw.InputError, match="hashable"):
+        fw.jit(lambda x, options: x, device="cpu")(np.ones(1), {1})
+    with pytest.raises(fw.ModelError, match="no sketch value"):
+        fw.jit(lambda x: None, device="cpu")(np.ones(1))

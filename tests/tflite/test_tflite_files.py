@@ -1,0 +1,72 @@
+import numpy as np
+import pytest
+
+import fusewright as fw
+from fusewright.frontends.tflite.source import TfliteSource
+from fusewright.graph import placeholder
+from tflite_models import Tensor, build, run_litert
+
+X = Tensor(np.zeros((1, 5, 5, 2), np.int8), True, 0.5, 3)
+WEIGHTS, BIAS = Tensor(np.ones((2, 3, 3, 2), np.int8), False, [0.1, 0.2]), Tensor(np.int32([1, 2]), False, [0.05, 0.1])
+CONVOLUTION = build("CONV_2D", [X, WEIGHTS, BIAS], [X], "Conv2D", strideH=1, strideW=1)
+
+
+def load(tmp_path, content):
+    (path := tmp_path / "model.bin").write_bytes(content)
+    return fw.load(path, device="cpu")
+
+
+def test_inputs_state_their_quantization(tmp_path):
+    (info,) = load(tmp_path, CONVOLUTION).inputs.values()
+    assert (info.shape, info.dtype, info.quantization.scale, info.quantization.zero_point) == ((1, 5, 5, 2), "int8", 0.5, 3)
+
+
+def test_what_is_not_implemented_is_refused_by_name(tmp_path):
+    with pytest.raises(fw.UnsupportedError, match="UNIDIRECTIONAL_SEQUENCE_LSTM"):
+        load(tmp_path, build("UNIDIRECTIONAL_SEQUENCE_LSTM", [X], [X]))
+    with pytest.raises(fw.UnsupportedError, match="COMPLEX64"):
+        load(tmp_path, build("ABS", [Tensor(np.zeros(2, np.complex64), True)], [X]))
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_damaged_file_raises_only_our_errors(rng):
+    original = np.frombuffer(CONVOLUTION, np.uint8)
+    damaged = [original[:length] for length in range(0, len(original), 5)]
+    for place in range(len(original)):
+        damaged.append(original.copy())
+        damaged[-1][place] = rng.choice([0, 1, 2, 127, 128, 255])
+    refused = 0
+    for data in damaged:
+        try:
+            source = TfliteSource(data)
+            sizes = {name: tuple(2 if isinstance(n, str) else n for n in x.shape) for name, x in source.inputs.items()}
+            source.trace({name: placeholder(name, sizes[name], x.dtype) for name, x in source.inputs.items()})
+        except fw.Error:
+            refused += 1
+    assert refused > len(damaged) // 4
+
+
+def figure():
+    """A drawing of a person, near enough to one for the network to be sure of it."""
+    y, x = np.mgrid[:192, :192]
+    image = np.full((192, 192, 3), (205, 215, 220), np.uint8)
+    skin, shirt, trousers, dark = (215, 160, 130), (170, 40, 40), (40, 50, 110), (40, 30, 25)
+    strokes = [((88, 105), (78, 175), 8, trousers), ((104, 105), (116, 175), 8, trousers), ((96, 62), (96, 96), 17, shirt)]
+    strokes += [((80, 54), (60, 80), 6, shirt), ((60, 80), (52, 106), 4, skin), ((112, 54), (136, 70), 6, shirt)]
+    strokes += [((136, 70), (150, 46), 4, skin), ((96, 22), (96, 24), 12, dark), ((96, 28), (96, 34), 10, skin)]
+    strokes += [((91, 28), (92, 28), 1.5, dark), ((100, 28), (101, 28), 1.5, dark), ((93, 38), (99, 38), 1, shirt)]
+    for (x0, y0), (x1, y1), radius, colour in strokes:
+        along = np.clip(((x - x0) * (x1 - x0) + (y - y0) * (y1 - y0)) / ((x1 - x0) ** 2 + (y1 - y0) ** 2), 0, 1)
+        image[np.hypot(x - x0 - along * (x1 - x0), y - y0 - along * (y1 - y0)) <= radius] = colour
+    return image[None]
+
+
+def test_movenet_finds_the_pose_that_litert_finds(device, shared):
+    path = shared / "data/movenet_lightning_int8.tflite"
+    model = fw.load(path, device=device)
+    assert len(model.plan().kernels) <= 90
+    (found,) = model.run(dict.fromkeys(model.inputs, figure())).values()
+    (expected,) = run_litert(path.read_bytes(), [figure()], "AUTO")
+    confident = expected[..., 2] > 0.5
+    assert confident.sum() >= 8
+    assert abs(found - expected)[confident][:, :2].max() <= 0.025
