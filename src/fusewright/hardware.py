@@ -22,11 +22,12 @@ class Hardware:
     warp: int = 1  # threads that can shuffle values among themselves
     shuffles: bool = False  # it has the instruction for that; otherwise the values go through shared memory
     matrix_types: tuple[DType, ...] = ()  # operand types of the 16x8x16 matrix instruction
-    dots: frozenset[tuple[DType, DType]] = frozenset()  # integer types whose 32-bit words one instruction multiplies
+    dots: tuple[tuple[DType, DType], ...] = ()  # integer types whose 32-bit words one instruction multiplies
     block_matrices: bool = False  # four warps can multiply 64 rows at once, straight from shared memory
     warp_instructions: bool = False  # without them, matrix steps are spelled out in shared memory
     overlaps_launches: bool = False  # a kernel can start, and fetch its weights, before the previous one ends
     math_library: bool = False  # has fast exp and log of its own
+    quick_math: bool = False  # has instructions for 2^x and 1/x, and for a max and min that NaN passes through
     converts_half: bool = True  # has instructions between float16 and float32
     float64: bool = True
     max_arguments: int = 120

@@ -62,9 +62,9 @@ def link(groups: Sequence[Group], outputs: Sequence[Value], hardware: Hardware, 
         for value in group.inputs:
             readers[value].append(group)
     following: dict[Group, Group] = {}
-    for group in groups if fuse else ():
+    for group in groups:
         first = min((r for value in group.stored for r in readers[value]), key=lambda r: r.key, default=None)
-        if first and first not in following.values() and _same_rows(group, first):
+        if first and _may_link(group, first, fuse) and first not in following.values() and _same_rows(group, first):
             following[group] = first
 
     chains: dict[Group, tuple[Group, ...]] = {}
@@ -77,7 +77,7 @@ def link(groups: Sequence[Group], outputs: Sequence[Value], hardware: Hardware, 
             run.append(following[run[-1]])
         options = [tuple(run[:length]) for length in range(2, len(run) + 1)]
         legal = [stages for stages in options if _closed(stages, readers) and _fits(stages, hardware)]
-        best = max([(group,), *legal], key=lambda stages: _saving(stages, hardware))
+        best = max([(group,), *legal], key=lambda stages: len(stages) if group.kernels else _saving(stages, hardware))
         chains[best[-1]] = best
         taken.update(best)
 
@@ -86,6 +86,13 @@ def link(groups: Sequence[Group], outputs: Sequence[Value], hardware: Hardware, 
         return tuple(x for x in values if x in outputs or any(reader not in stages for reader in readers[x]))
 
     return [Chain(chains[group], stored(chains[group])) for group in groups if group in chains]
+
+
+def _may_link(producer: Group, consumer: Group, fuse: bool) -> bool:
+    """A kernel that the user has declared links within itself, and a product with a given tile stands alone."""
+    if producer.kernels or consumer.kernels:
+        return producer.kernels == consumer.kernels
+    return fuse and not any(anchor.origin.tile for anchor in (*producer.anchors, *consumer.anchors))
 
 
 def _same_rows(producer: Group, consumer: Group) -> bool:
@@ -147,6 +154,8 @@ def _saving(stages: tuple[Group, ...], hardware: Hardware) -> float:
     and each of them reads all the weights."""
     if len(stages) == 1:
         return 0
+    if hardware.threaded and not hardware.shares_memory:
+        return -1  # where local memory is emulated, passing a value through it is a trip through memory too
     rank = row_axes(stages[0]) or 0
     blocks = -(-_size(stages[0].domain[:rank]) // least_rows(stages, hardware))
     gain = sum(2 * _size(x.shape) * x.dtype.itemsize for x in Chain(stages, ()).passed) / hardware.bandwidth

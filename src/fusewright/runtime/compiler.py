@@ -1,10 +1,11 @@
 """The whole pipeline: graph, passes, fusion, schedules, source, plan."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fusewright.devices.base import Device, Role
 from fusewright.fusion.chains import Chain, link
+from fusewright.fusion.demands import check_demands
 from fusewright.fusion.goal import Goal
 from fusewright.fusion.layout import Layouts
 from fusewright.fusion.partition import partition
@@ -43,13 +44,16 @@ def compile_graph(
     goal: Goal,
     choose: Choose = best_estimates,
     strides: Mapping[str, Strides] | None = None,
+    refused: Mapping[str, int] | None = None,
 ) -> tuple[Plan, dict[str, Weight]]:
+    """`refused` has, by name, the most threads of kernels that the driver found too large."""
     outputs = {}
     for name, value in zip(results, optimize(list(results.values()), goal)):
         with originating(value.origin):  # even an input, a constant or a second name for a result is written out
             outputs[name] = Value(Copy((strides or {}).get(name)), (value,), value.shape, value.dtype)
     roots = list(outputs.values())
     chains = link(partition(roots, goal.hardware, goal.fuse), roots, goal.hardware, goal.fuse)
+    check_demands(chains)
     context = Context(
         goal.hardware, goal.precision, goal.fuse, layouts=Layouts(topological(roots)), outputs=frozenset(roots)
     )
@@ -58,9 +62,17 @@ def compile_graph(
     keys = [structure_of(chain, own, context) for chain, own in zip(chains, values)]
     models = {key: number for number, key in reversed(list(enumerate(keys)))}
     problems = [Problem(key, chains[number], candidates(chains[number], context)) for key, number in models.items()]
-    written = {problem.key: write(schedule, device) for problem, schedule in zip(problems, choose(problems))}
+    written = {p.key: _accepted(s, p.chain, device, refused or {}) for p, s in zip(problems, choose(problems))}
     drafts = [written[key].moved(dict(zip(values[models[key]], own))) for key, own in zip(keys, values)]
     return assemble(list(zip(chains, drafts)), inputs, outputs, context, device)
+
+
+def _accepted(schedule: Schedule, chain: Chain, device: Device, refused: Mapping[str, int]) -> Draft:
+    draft = write(schedule, device)
+    while draft.name in refused:
+        smaller = replace(schedule.hardware, group_size=1 << refused[draft.name].bit_length() - 1)
+        draft = write(candidates(chain, replace(schedule.context, hardware=smaller))[0], device)
+    return draft
 
 
 def assemble(

@@ -152,10 +152,17 @@ class Function:
                     raise
                 raise SizeError(f"{error}; the inputs are {dict(zip(self.names, placeholders))}") from None
             strides = {name: own for name, own in zip(results, call.strides[len(self.names) :]) if own}
-            plan, recipes = compile_graph(placeholders, results, session.device, session.goal, tuner, strides)
-            plan = replace(plan, tuning=tuner.remembered)
-            loaded = session.loader.load(plan, recipes)
-        assert loaded
+            refused: dict[str, int] = {}
+            while True:
+                device, goal = session.device, session.goal
+                plan, recipes = compile_graph(placeholders, results, device, goal, tuner, strides, refused)
+                plan = replace(plan, tuning=tuner.remembered)
+                loaded = session.loader.load(plan, recipes)
+                assert loaded
+                if not (oversized := loaded.oversized(device)):
+                    break
+                log.info("scheduling again with smaller work-groups: %s", oversized)
+                refused |= oversized
         loaded = replace(loaded, plan=replace(plan, guards=tuple(assumed)))
         session.cache.put("plans", key, loaded.plan.encode())
         session.compilations += 1

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from fusewright.devices.base import Device, Job, Launch, Operand, Role
+from fusewright.devices.memory import require_room
+from fusewright.errors import DeviceError
 from fusewright.runtime.cache import Cache, compiler_digest, key_of
 from fusewright.runtime.plan import Plan, Sizes, value_of
 from fusewright.runtime.workspace import pack
@@ -21,6 +23,11 @@ class Loaded:
     plan: Plan
     functions: dict[str, Any]
     weights: list[Any]
+
+    def oversized(self, device: Device) -> dict[str, int]:
+        """The kernels whose work-groups the driver would refuse, each with the most threads that it allows."""
+        limits = {name: device.most_threads(function) for name, function in self.functions.items()}
+        return {step.kernel: limits[step.kernel] for step in self.plan.steps if step.threads > limits[step.kernel]}
 
     def job(self, sizes: Sizes) -> Job:
         plan = self.plan
@@ -73,16 +80,23 @@ class Loader:
                 if key not in self.weights and not self._load_weight(key, recipes or {}):
                     return None
             functions: dict[str, Any] = {}
-            for number, (code, names) in enumerate(zip(codes, plan.modules.values())):
+            for number, (code, (key, names)) in enumerate(zip(codes, plan.modules.items())):
                 log.info("preparing kernel %d of %d", number + 1, len(codes), extra={"progress": (number, len(codes))})
-                functions.update(zip(names, self.device.load(code.result(), names)))
+                module = code.result()
+                try:
+                    functions.update(zip(names, self.device.load(module, names)))
+                except DeviceError as error:  # a driver can change without saying so, and disown what it built
+                    log.info("compiling again: %s", error)
+                    functions.update(zip(names, self.device.load(self._compile(key, plan), names)))
         finally:
             pool.shutdown(cancel_futures=True)
         return Loaded(plan, functions, [self.weights[key] for key in plan.weights])
 
     def machine_code(self, key: str, plan: Plan) -> bytes:
-        if (cached := self.cache.get("kernels", key)) is not None:
-            return cached.tobytes()
+        cached = self.cache.get("kernels", key)
+        return self._compile(key, plan) if cached is None else cached.tobytes()
+
+    def _compile(self, key: str, plan: Plan) -> bytes:
         log.debug("compiling %s", plan.modules[key])
         code = self.device.compile([plan.sources[name] for name in plan.modules[key]])
         self.cache.put("kernels", key, code)
@@ -93,6 +107,7 @@ class Loader:
         if (array := self.cache.get("weights", entry)) is None:
             if key not in recipes:
                 return False
+            require_room(recipes[key].peak_bytes, f"computing the constant {recipes[key].value}")
             array = recipes[key].array()
             self.cache.put("weights", entry, array)
         self.weights[key] = self.device.upload(array)

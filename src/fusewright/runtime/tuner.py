@@ -61,6 +61,9 @@ class Tuner:
         )
         loaded = Loader(self.device, self.cache).load(plan, recipes)
         assert loaded
+        if oversized := loaded.oversized(self.device):
+            accepted = [schedule for schedule, draft in zip(schedules, drafts) if draft.name not in oversized]
+            return self.race(replace(problem, schedules=accepted or schedules[:1]))
         symbols = variables(*(x for value in values_of(chain) for x in (*value.shape, *value.op.indices)))
         job = loaded.job({var.name: var.example or 0 for var in symbols})
         random, executor = np.random.default_rng(0), self.device.executor()

@@ -8,8 +8,11 @@ from fusewright.schedules.base import Schedule
 from fusewright.schedules.chained import chained_schedules
 from fusewright.schedules.contraction import Product
 from fusewright.schedules.dots import dot_schedules
+from fusewright.schedules.given_tile import given_schedules
 from fusewright.schedules.matrix_unit import fragment_schedules
+from fusewright.schedules.mobile import mobile_schedules
 from fusewright.schedules.register_tile import panel_schedules, tile_schedules
+from fusewright.schedules.resident import resident_schedules
 from fusewright.schedules.serial import Scanning, Scattering
 from fusewright.schedules.slabs import slab_schedules
 from fusewright.schedules.sweep_space import sweeps
@@ -20,17 +23,21 @@ def candidates(chain: Chain, context: Context) -> Sequence[Schedule]:
     group, hardware = chain.stages[0], context.hardware
     found: Iterable[Schedule]
     if len(chain.stages) > 1:
-        found = chained_schedules(chain, context)
+        found = resident_schedules(chain, context) or chained_schedules(chain, context)
     elif isinstance(group.kind, p.Scan | p.Scatter):
         return [(Scanning if isinstance(group.kind, p.Scan) else Scattering)(context, group)]
     elif not isinstance(group.kind, p.Contract):
         return sweeps(group, context)
+    elif tile := group.anchors[0].origin.tile:
+        found = given_schedules(group, context, tile)
     elif (product := Product(group, context)).dot and product.operand_type not in hardware.matrix_types:
         found = dot_schedules(group, context)
     elif not hardware.threaded:
         found = panel_schedules(group, context)
     elif Product(group, context).operand_type in hardware.matrix_types:
         found = (*fragment_schedules(group, context), *slab_schedules(group, context))
+    elif not hardware.shares_memory:
+        return mobile_schedules(group, context)
     else:
         found = tile_schedules(group, context)
     return sorted(found, key=lambda schedule: schedule.seconds())

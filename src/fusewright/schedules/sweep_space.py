@@ -1,6 +1,7 @@
 """The sweeps worth considering for a group, likeliest first."""
 
 from collections.abc import Iterator
+from math import gcd
 
 from fusewright.dtypes import F32, arithmetic
 from fusewright.fusion.group import Group
@@ -74,13 +75,14 @@ def _cells(group: Group, context: Context, axes: Axes, span: int) -> Iterator[Ce
         yield Cells(context, group, span, width, repeat, _rows_per_task(example(single.groups), elements, context))
         return
     wanted = hardware.units * THREADS_PER_UNIT
+    sizes = {min(n, hardware.group_size) for n in (64, 128, 256)}
     options = []
     for lanes in {width, max(1, width // 2), max(1, width // 4)}:
         vectors = example(axes.size(axes.kept)) // lanes
         teams = [n for n in (1, 4, 8, 16, 32) if n == 1 or (2 * n <= length > 16 and hardware.shares_memory)]
-        for repeat in (n for n in (1, 2, 4, 7) if n <= shortest and n * lanes <= 32):
-            for team, threads in ((team, threads) for team in teams for threads in (64, 128, 256)):
-                if team < threads <= hardware.group_size and (team == 1 or repeat == 1):
+        for repeat in (n for n in (1, 2, 4, 7) if n <= shortest and n * lanes <= (32 if hardware.shares_memory else 8)):
+            for team, threads in ((team, threads) for team in teams for threads in sizes):
+                if team < threads and (team == 1 or repeat == 1):
                     crowd = vectors // repeat * team
                     serial = -(-length // team) * (repeat + 2) * (lanes + 3) + 40 * (team > 1) + 60
                     estimate = serial * (1 + 2 * crowd / wanted) * (1 + 0.02 * abs(threads.bit_length() - 8))
@@ -96,9 +98,11 @@ def _rows(group: Group, context: Context, axes: Axes, span: int) -> Iterator[Row
         return
     width = _width(group, context, axes.size(axes.reduced[-span:]))
     vectors = -(-length // width)
+    # Exchanging results through emulated local memory is worth it only for a very long row.
+    largest = hardware.group_size if hardware.shares_memory else 16 if length > 4096 else hardware.warp
     options = []
     for team in (1 << bits for bits in range(11)):
-        if team <= min(hardware.group_size, power_above(vectors)) and (team <= 16 or hardware.shares_memory):
+        if team <= min(hardware.group_size, power_above(vectors), largest):
             turns = -(-vectors // team)
             serial = turns * (width + 4) * (1 if turns * width <= 64 else 2) + 3 * team.bit_length() + 30 * (team > 32)
             scattered = 2 if team * width < 32 and team < vectors else 1
@@ -110,7 +114,7 @@ def _rows(group: Group, context: Context, axes: Axes, span: int) -> Iterator[Row
 
 
 def row_stage(group: Group, context: Context, rows: int, threads: int, span: int | None = None) -> Rows:
-    """The sweep for a block of `rows` and a group of `threads`; on a GPU, both are powers of two."""
+    """The sweep for a block of `rows` and a group of `threads`; which is a power of two."""
     axes = Axes.of(group, context)
     span = span or len(axes.reduced)
     extent = axes.size(axes.reduced[-span:])
@@ -118,7 +122,7 @@ def row_stage(group: Group, context: Context, rows: int, threads: int, span: int
     if not context.hardware.threaded:
         width *= min(4, power_above(example(extent) // width + 1) // 2 or 1)
         return Rows(context, group, span, min(width, context.hardware.max_lanes), 1, 1, rows)
-    teams = min(rows, threads)
+    teams = gcd(rows, threads)
     while width > 1 and width * threads // teams > example(extent):
         width //= 2
     return Rows(context, group, span, width, threads // teams, teams, rows // teams)

@@ -17,8 +17,9 @@ OPERATORS = {
     Fn.ADD: "+", Fn.SUB: "-", Fn.MUL: "*", Fn.DIV: "/", Fn.REM: "%", Fn.AND: "&", Fn.OR: "|", Fn.XOR: "^",
     Fn.SHL: "<<", Fn.SHR: ">>", Fn.LT: "<", Fn.LE: "<=", Fn.EQ: "==", Fn.NE: "!=",
 }  # fmt: skip
-LIBRARY_NAMES = {Fn.ABS: "fabs", Fn.REM: "fmod"}
+LIBRARY_NAMES = {Fn.ABS: "fabs", Fn.REM: "fmod", Fn.MAX: "greater", Fn.MIN: "lesser"}
 VECTOR_WIDTHS = (2, 4, 8, 16)
+PERIODIC = Fn.SIN, Fn.COS, Fn.TAN  # called lane by lane: in PoCL's vector forms, one huge lane spoils the small ones
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Dialect:
     reinterpret: Callable[[str, DType, DType], str]  # between a float and an integer of one size
     statements: Mapping[Op, str]
     native_vectors: bool
-    whole_loads: bool = False  # one access moves a vector of any width and alignment, as on a CPU
+    loose_vectors: bool = False  # the prelude has types such as `loose_float8`, which need no alignment
     images: tuple[str, str] = ("", "")  # types of the parameters that are images of one and of two dimensions
     block_step: Callable[[Reg, Sequence[str], Sequence[str]], str] | None = None  # given its sums and its offsets
 
@@ -67,7 +68,7 @@ class _Printer:
         header = dialect.header.format(
             name=kernel.name, threads=kernel.threads, resident=kernel.resident, parameters=", ".join(parameters)
         )
-        return "\n".join([header + " {", *self.lines, "}", ""])
+        return "\n".join([header, *self.lines, "}", ""])
 
     def line(self, text: str) -> None:
         self.lines.append("  " * self.depth + text)
@@ -82,7 +83,8 @@ class _Printer:
 
     def pointer_type(self, buffer: Buffer, dtype: DType, lanes: int = 1) -> str:
         space = self.dialect.spaces[buffer.fast_offset is not None]
-        return f"{space}{'' if buffer.written else 'const '}{self.type(U8 if dtype == BOOL else dtype, lanes)}*"
+        kind = "loose_" * (self.dialect.loose_vectors and lanes > 1) + self.type(U8 if dtype == BOOL else dtype, lanes)
+        return f"{space}{'' if buffer.written else 'const '}{kind}*"
 
     def literal(self, number: float, dtype: DType) -> str:
         if dtype not in (F32, F64):
@@ -163,7 +165,7 @@ class _Printer:
         source = reg.args[-1].dtype
         if fn is Fn.BITCAST and source.itemsize != reg.dtype.itemsize:
             self.from_words(reg, self.as_words(reg.args[0]))
-        elif self.is_native(reg) and not (fn is Fn.CAST and F16 in (source, reg.dtype)):
+        elif self.is_native(reg) and fn not in PERIODIC and not (fn is Fn.CAST and F16 in (source, reg.dtype)):
             self.define_vector(reg, self.vector_expression(reg, fn, [self.vector(arg) for arg in reg.args]))
         else:
             self.define(reg, [self.expression(reg, fn, lanes) for lanes in zip(*(self.lanes[a] for a in reg.args))])
@@ -240,7 +242,7 @@ class _Printer:
                 self.line(f"{self.vectors[args[0]]} = {self.vector(args[1])};")
             case Op.ASSIGN:
                 self.line(" ".join(f"{a} = {b};" for a, b in zip(self.lanes[args[0]], self.lanes[args[1]])))
-            case Op.DOT:
+            case Op.DOT | Op.EXP2 | Op.RECIPROCAL:
                 operands = zip(*(self.lanes[arg] for arg in args))
                 self.define(reg, [self.dialect.statements[op].format(*lanes) for lanes in operands])
             case Op.MMA:
@@ -289,7 +291,7 @@ class _Printer:
         if predicate and predicate.lanes > 1:
             return 1
         if self.dialect.native_vectors:
-            aligned = address.alignment * address.buffer.dtype.itemsize == 16 and not self.dialect.whole_loads
+            aligned = address.alignment * address.buffer.dtype.itemsize == 16 and not self.dialect.loose_vectors
             return math.gcd(lanes, address.alignment if aligned else 16)
         width = math.gcd(lanes, address.alignment)
         return width if address.buffer.dtype.itemsize <= 4 <= width * address.buffer.dtype.itemsize else 1
@@ -302,7 +304,7 @@ class _Printer:
         for first in range(0, reg.lanes, width):
             pointer = self.pointer(reg, first)
             value = f"*({self.pointer_type(address.buffer, dtype, count)}){pointer}"
-            if address.alignment % width:
+            if address.alignment % width and not self.dialect.loose_vectors:
                 value = f"vload{width}(0, {pointer})"
             if predicate:
                 value = (
@@ -329,6 +331,6 @@ class _Printer:
             whole = width == value.lanes and value in self.vectors
             data = self.vectors[value] if whole else self.pack(dtype, parts[start : start + count])
             statement = f"*({self.pointer_type(address.buffer, dtype, count)}){pointer} = {data};"
-            if address.alignment % width:
+            if address.alignment % width and not self.dialect.loose_vectors:
                 statement = f"vstore{width}({data}, 0, {pointer});"
             self.line(f"if ({self.lanes[predicate][first % predicate.lanes]}) {statement}" if predicate else statement)

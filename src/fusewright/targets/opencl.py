@@ -17,7 +17,7 @@ float from_half(ushort bits) { return vload_half(0, (const half*)&bits); }
 ushort to_half(float x) { ushort bits; vstore_half_rte(x, 0, (half*)&bits); return bits; }
 """,
     types=TYPES,
-    header="kernel __attribute__((reqd_work_group_size({threads}, 1, 1)))\nvoid {name}({parameters})",
+    header="kernel __attribute__((reqd_work_group_size({threads}, 1, 1)))\nvoid {name}({parameters}) {{",
     fast_memory="local uint4 fast_words[{size} / 16]; local uchar* fast = (local uchar*)fast_words;",
     spaces=("global ", "local "),
     read_only="restrict ",
@@ -34,6 +34,17 @@ ushort to_half(float x) { ushort bits; vstore_half_rte(x, 0, (half*)&bits); retu
     images=("read_only image1d_buffer_t", "read_only image2d_t"),
 )
 
+# Compilers for CPUs take a third less time over these than over `vload8`, which they must first inline and merge.
+LOOSE_VECTORS = """\
+#define LOOSE(type, n) typedef type##n loose_##type##n __attribute__((aligned(1)));
+#define EVERY_LOOSE(type) LOOSE(type, 2) LOOSE(type, 4) LOOSE(type, 8) LOOSE(type, 16)
+EVERY_LOOSE(char) EVERY_LOOSE(short) EVERY_LOOSE(int) EVERY_LOOSE(long) EVERY_LOOSE(float)
+EVERY_LOOSE(uchar) EVERY_LOOSE(ushort) EVERY_LOOSE(uint) EVERY_LOOSE(ulong)
+#ifdef cl_khr_fp64
+EVERY_LOOSE(double)
+#endif
+"""
+
 SHUFFLES = {  # by extension, the preferred one first
     "cl_intel_subgroups": "intel_sub_group_shuffle_xor({0}, {1}u)",
     "cl_khr_subgroup_shuffle": "sub_group_shuffle_xor({0}, {1}u)",
@@ -48,7 +59,8 @@ def dialect(extensions: frozenset[str], on_cpu: bool = False) -> Dialect:
     """With the instructions that these extensions add."""
     shuffle = next(({Op.SHUFFLE: call} for extension, call in SHUFFLES.items() if extension in extensions), {})
     dot = next(({Op.DOT: call} for extension, call in DOTS.items() if extension in extensions), {})
-    return replace(OPENCL, statements={**OPENCL.statements, **shuffle, **dot}, whole_loads=on_cpu)
+    extended = replace(OPENCL, statements={**OPENCL.statements, **shuffle, **dot})
+    return replace(extended, prelude=OPENCL.prelude + LOOSE_VECTORS, loose_vectors=True) if on_cpu else extended
 
 
 def spilling(plain: Dialect) -> Dialect:

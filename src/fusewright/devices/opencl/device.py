@@ -20,7 +20,7 @@ from fusewright.kernel.ir import Kernel
 
 
 class OpenCLDevice(Device):
-    """It keeps within the limits of `profile` as well as its own. Schedules take it for `hardware`, if that is given."""
+    """It keeps within the limits of `profile` as well as its own. Schedules see `hardware`, if that is given."""
 
     kernels_per_module = 16  # drivers take long to start each build
     compiles_in_parallel = True
@@ -37,6 +37,8 @@ class OpenCLDevice(Device):
         self.hardware, self.prelude = hardware or self.traits.hardware, self.traits.dialect.prelude
         self.is_gpu = bool(device.type & cl.device_type.GPU)
         self.options = self._build_options()
+        # Asked for a binary, PoCL generates every kernel's code, and then again at its launch. It has its own cache.
+        self.loads_source = bool(self.actual.core_vector_bytes and cl.characterize.has_src_build_cache(device))
         # Some drivers name their release only in the device's version.
         versions = platform.version, device.version, device.driver_version
         self.fingerprint = " ".join([self.actual.name, *versions, *self.options])
@@ -79,22 +81,27 @@ class OpenCLDevice(Device):
     def compile(self, sources: Sequence[str]) -> bytes:
         source = "\n".join([self.prelude, *sources])
         try:
-            with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
-                program = cl.Program(self.context, source).build(self.options, [self.device], cache_dir=False)
-            return bytes(program.binaries[program.devices.index(self.device)])
+            program = self._build(source)
+            return source.encode() if self.loads_source else bytes(program.binaries[program.devices.index(self.device)])
         except cl.Error as error:
             folder = Path(tempfile.mkdtemp(prefix="fusewright-"))
             (folder / "kernels.cl").write_text(source)
             (folder / "build.log").write_text(f"{self.fingerprint}\n{error}\n")
             raise DeviceError(
                 f"the driver of {self.description} failed to build a kernel; the source is in {folder / 'kernels.cl'} "
-                f"and the log in {folder / 'build.log'}; please report both, and meanwhile try fuse=False or device='cpu'"
+                f"and the log in {folder / 'build.log'}; please report them, and try fuse=False or device='cpu'"
             ) from None
 
     def load(self, code: bytes, names: Sequence[str]) -> list[Any]:
-        with reporting("load a kernel"), warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
-            program = cl.Program(self.context, [self.device], [code]).build(self.options)
+        with reporting("load a kernel"):
+            program = (
+                self._build(code.decode(errors="replace")) if self.loads_source else self._build([self.device], [code])
+            )
             return [cl.Kernel(program, name) for name in names]
+
+    def _build(self, *origin: Any) -> Any:
+        with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
+            return cl.Program(self.context, *origin).build(self.options, [self.device], cache_dir=False)
 
     def most_threads(self, function: Any) -> int:
         return int(function.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, self.device))

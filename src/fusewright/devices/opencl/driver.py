@@ -10,7 +10,8 @@ from fusewright.errors import DeviceError
 
 try:
     import pyopencl as cl
-    import pyopencl.array  # noqa: F401 (for `cl.array`)
+    import pyopencl.array
+    import pyopencl.characterize
 except ImportError:
     raise DeviceError("OpenCL needs pyopencl; install it with: pip install 'fusewright[opencl]'") from None
 

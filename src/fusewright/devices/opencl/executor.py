@@ -57,10 +57,10 @@ class OpenCLExecutor(Executor):
 
     def prepare(self, job: Job) -> Program:
         with reporting("prepare a run"):
-            return _Program(self, job)
+            return _Program(self, job, self.sharing)
 
     def time(self, job: Job, inputs: Sequence[Array]) -> list[float]:
-        program = _Program(self, job)
+        program = _Program(self, job, self.copying)  # whose buffers outlast the run
         program(inputs, None, None, None)
         queue = cl.CommandQueue(self.device.context, self.device.device, cl.command_queue_properties.PROFILING_ENABLE)
         rounds = []
@@ -99,12 +99,12 @@ class _Use(NamedTuple):
 
 
 class _Program:
-    def __init__(self, executor: OpenCLExecutor, job: Job) -> None:
-        self.executor, self.job = executor, job
+    def __init__(self, executor: OpenCLExecutor, job: Job, sharing: Copying) -> None:
+        self.executor, self.job, self.sharing, traits = executor, job, sharing, executor.device.traits
         # A kernel object holds its arguments, so each launch needs its own.
         self.kernels = [cl.Kernel(launch.function.program, launch.function.function_name) for launch in job.launches]
         pieces = {(x.where, x.size) for launch in job.launches for x in launch.buffers if x.role is Role.WORKSPACE}
-        self.arenas = arenas(pieces, executor.device.traits.max_allocation)
+        self.arenas = arenas(pieces, traits.max_allocation)
         self.uses: dict[tuple[Role, int], list[_Use]] = {}
         for kernel, launch in zip(self.kernels, job.launches):
             images = {position: (dtype, width) for position, dtype, width in launch.images}
@@ -122,6 +122,12 @@ class _Program:
                     self.uses.setdefault((role, where), []).append(_Use(kernel, position, None, image))
             for position, size in enumerate(launch.sizes, len(launch.buffers)):
                 kernel.set_arg(position, np.int64(size))
+        spilling = [(k, launch) for k, launch in zip(self.kernels, job.launches) if traits.spills(launch.fast_bytes)]
+        self.spilled = executor.copying.buffer(
+            "spilled", max((x.groups * x.fast_bytes for _, x in spilling), default=0)
+        )
+        for kernel, launch in spilling:
+            kernel.set_arg(len(launch.buffers) + len(launch.sizes), self.spilled)
         rows = [
             (k.int_ptr, launch.groups * launch.threads, launch.threads) for k, launch in zip(self.kernels, job.launches)
         ]
@@ -187,7 +193,7 @@ class _Program:
         return outputs
 
     def way(self, array: Array) -> Copying:
-        return self.executor.sharing if self.executor.sharing.suits(array) else self.executor.copying
+        return self.sharing if self.sharing.suits(array) else self.executor.copying
 
     def feed(self, queue: Any, number: int, x: Argument, stays: bool) -> Any:
         if isinstance(x, DeviceArray):

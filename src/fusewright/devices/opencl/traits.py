@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass, replace
 
+from fusewright.dtypes import I8
 from fusewright.errors import UnsupportedError
 from fusewright.hardware import Hardware
 from fusewright.kernel.ir import Kernel
 from fusewright.targets.c import Dialect, print_kernel
-from fusewright.targets.opencl import SHUFFLES, dialect
+from fusewright.targets.opencl import DOTS, SHUFFLES, dialect, spilling
 
 ARGUMENT_BYTES = 8
 RESERVED_LOCAL_BYTES = 256  # drivers keep a little for themselves
@@ -54,7 +55,7 @@ class Traits:
 
     @property
     def dialect(self) -> Dialect:
-        return dialect(self.extensions)
+        return dialect(self.extensions, bool(self.core_vector_bytes))
 
     @property
     def hardware(self) -> Hardware:
@@ -72,6 +73,7 @@ class Traits:
             shares_memory=self.real_local_memory,
             warp=self.subgroup if shuffles else 1,
             shuffles=shuffles,
+            dots=() if self.extensions.isdisjoint(DOTS) else ((I8, I8),),
             math_library=True,
             float64=self.float64,
             max_arguments=min(120, self.parameter_bytes // ARGUMENT_BYTES - 8),
@@ -79,18 +81,32 @@ class Traits:
             image_pixels=self.image_buffer_pixels if self.image_side else 0,
             images_over_buffers=self.pitch_alignment > 0,
         )
-        return gpu
+        if not self.core_vector_bytes:
+            return gpu
+        # A CPU runs the threads of a group one after another, so it does best with one thread and wide vectors.
+        return replace(
+            gpu,
+            vector_bytes=self.core_vector_bytes,
+            registers=32 if self.core_vector_bytes == 64 else 16,
+            fast_bytes=min(self.local_bytes // 2, 512 * 1024),  # on a CPU, schedules take it as a size to aim at
+            flops=units * self.core_vector_bytes * 2.8e9,
+            launch_seconds=1e-5,
+            group_size=1,
+            warp=1,
+            shuffles=False,
+            math_library=False,
+            converts_half=False,
+            max_lanes=16,
+        )
+
+    def spills(self, fast_bytes: int) -> bool:
+        return fast_bytes > self.local_bytes - RESERVED_LOCAL_BYTES
 
     def print(self, kernel: Kernel) -> str:
-        """Refuses what the driver would, in plainer words."""
-        if kernel.fast_bytes > self.local_bytes:
-            raise UnsupportedError(
-                f"kernel {kernel.name} needs {kernel.fast_bytes} bytes of local memory, but {self.name} has "
-                f"{self.local_bytes}; compile with fuse=False"
-            )
-        if (needed := ARGUMENT_BYTES * (len(kernel.buffers) + len(kernel.sizes))) > self.parameter_bytes:
+        spills = self.spills(kernel.fast_bytes)
+        if (needed := ARGUMENT_BYTES * (len(kernel.buffers) + len(kernel.sizes) + spills)) > self.parameter_bytes:
             raise UnsupportedError(
                 f"kernel {kernel.name} needs {needed} bytes of arguments, but {self.name} takes "
                 f"{self.parameter_bytes}; compile with fuse=False"
             )
-        return print_kernel(kernel, self.dialect)
+        return print_kernel(kernel, spilling(self.dialect) if spills else self.dialect)
