@@ -38,7 +38,8 @@ class Model:
         self._types = [(name, info.dtype) for name, info in self.inputs.items()]
         self._function = Function(source, Session(self._device, options, cache))
         self._elsewhere: dict[Device, Function] = {}  # in the contexts of callers' arrays
-        self._steps = source.steps(lambda piece, session=self._function.session: _piece(Function(piece, session)))  # type: ignore[misc]
+        session = self._function.session  # the steps must not refer to the model, or only the collector would free it
+        self._steps = source.steps(lambda piece: on_host_arrays(Function(piece, session)))
         self._ready: dict[tuple[object, ...], tuple[Program, list[str]]] = {}  # for calls already seen and checked
         if self._steps is None and (shapes := self._fixed_shapes()) is not None:
             with suppress(NotKnownError):
@@ -221,7 +222,9 @@ def _unpickled(parts: Mapping[str, Array], options: Options) -> Model:
     return Model(saving.restore(parts), options)
 
 
-def _piece(function: Function) -> Run:
+def on_host_arrays(function: Function) -> Run:
+    """For arrays that need no checking, such as those between the pieces of a model."""
+
     def run(inputs: Mapping[str, Array]) -> dict[str, Array]:
         arrays = [np.require(inputs[name], info.dtype, "C") for name, info in function.source.inputs.items()]
         binding = function.binding(arrays)

@@ -9,16 +9,17 @@ from functools import partial
 import numpy as np
 
 from fusewright.api.arguments import check_names
-from fusewright.api.model import Model
+from fusewright.api.model import on_host_arrays
 from fusewright.cli.arrays import read_arrays
 from fusewright.cli.request import by_name, model_and_inputs
 from fusewright.cli.text import Outcome, table, typed
+from fusewright.devices import open_device
 from fusewright.dtypes import BF16, F16, F64, I8, U8, Array, DType, is_float
 from fusewright.graph import NotKnownError, Stage, Value, constant, placeholder, topological, users_of
 from fusewright.graph.evaluate import evaluate
 from fusewright.runtime.cache import key_of
-from fusewright.runtime.options import Options
-from fusewright.runtime.source import Source, TensorInfo
+from fusewright.runtime.function import Function, Session
+from fusewright.runtime.source import Source
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +30,9 @@ ROUNDED_TOLERANCES: dict[DType | None, float] = {F16: 1e-2, BF16: 5e-2, I8: 5e-2
 def check(arguments: Namespace) -> Outcome:
     """Compare a model with a reference, and name the first value that differs."""
     model, inputs = model_and_inputs(arguments)
-    checker = Checker(model.options, arguments.tolerance)
+    checker = Checker(
+        Session(open_device(model.options.device, model.options.threads), model.options), arguments.tolerance
+    )
     if arguments.expected:
         expected = by_name(read_arrays(arguments.expected), list(model.outputs))
         check_names(expected, model.outputs, str(arguments.expected), partial=True)
@@ -45,7 +48,7 @@ def check(arguments: Namespace) -> Outcome:
 
 @dataclass
 class Checker:
-    options: Options
+    session: Session
     tolerance: float | None
     rows: dict[str, tuple[str, str, str]] = field(default_factory=dict)
     fault: str | None = None
@@ -54,7 +57,7 @@ class Checker:
         if self.tolerance is not None:
             return self.tolerance
         rounded = {x.dtype for x in values if any(is_float(operand.dtype) for operand in x.operands)}
-        return max(ROUNDED_TOLERANCES.get(dtype, TOLERANCE) for dtype in {self.options.narrow_type, *rounded})
+        return max(ROUNDED_TOLERANCES.get(dtype, TOLERANCE) for dtype in {self.session.options.narrow_type, *rounded})
 
     def compare(self, found: Mapping[str, Array], expected: Mapping[str, Array], tolerance: float) -> list[str]:
         """The names of the outputs that differ."""
@@ -69,7 +72,7 @@ class Checker:
 
     def check(self, source: Source, inputs: Mapping[str, Array]) -> dict[str, Array]:
         """One graph. A model with host steps has several, and each is given what the kernels before it computed."""
-        found: dict[str, Array] = Model(source, self.options).run(inputs)
+        found = on_host_arrays(Function(source, self.session))(inputs)
         if self.fault is None:
             log.info("evaluating the reference")
             results = _trace(source, inputs)
@@ -88,8 +91,7 @@ class Checker:
         while ancestors := [x for x in topological([wrong])[:-1] if x in suspects]:
             log.info("searching %d values for the first that differs", len(ancestors))
             trial = ancestors[len(ancestors) // 2]
-            probe = _Probe(source, values.index(trial), trial)
-            (found,) = Model(probe, self.options).run(inputs).values()
+            (found,) = on_host_arrays(Function(_Probe(source, values.index(trial)), self.session))(inputs).values()
             (expected,) = evaluate([trial], inputs, exact=True)
             if relative_error(found, expected) > tolerance:
                 wrong, where = trial, _where(found, expected)
@@ -101,9 +103,9 @@ class Checker:
 class _Probe(Source):
     """A model whose only output is the result of one of its operators."""
 
-    def __init__(self, source: Source, number: int, like: Value) -> None:
+    def __init__(self, source: Source, number: int) -> None:
         self._source, self._number = source, number
-        self.inputs, self.outputs = source.inputs, {"probe": TensorInfo(None, like.dtype)}
+        self.inputs, self.outputs = source.inputs, {}
         self.digest = key_of(source.digest, "probe", number)
 
     def trace(self, inputs: Mapping[str, Value]) -> dict[str, Value]:

@@ -1,7 +1,6 @@
 """The short commands."""
 
 import logging
-import shutil
 from argparse import Namespace
 
 import numpy as np
@@ -12,12 +11,11 @@ from fusewright.cli.text import Outcome, counted, size, table, typed
 from fusewright.devices import all_devices, open_device
 from fusewright.dtypes import Array
 from fusewright.errors import InputError
-from fusewright.runtime.cache import Cache
+from fusewright.runtime.cache import KINDS, Cache
 
 log = logging.getLogger(__name__)
 
 SHOWN_ELEMENTS = 6
-CACHE_KINDS = "kernels", "plans", "tuning", "weights"
 
 
 def run(arguments: Namespace) -> Outcome:
@@ -59,17 +57,18 @@ def devices(_: Namespace) -> Outcome:
 
 def cache(arguments: Namespace) -> Outcome:
     """Show or clear the cache of compiled kernels, plans, tuning and packed weights."""
-    folder = Cache().folder
+    disk = Cache()
     try:
         if arguments.action == "clear":
-            for kind in CACHE_KINDS:  # and nothing else: the folder may be one that its owner keeps other things in
-                if (folder / kind).exists():
-                    shutil.rmtree(folder / kind)
-        sizes = {kind: [entry.stat().st_size for entry in folder.glob(f"{kind}/*")] for kind in CACHE_KINDS}
+            disk.clear()
+        entries = disk.entries()
     except OSError as error:
-        raise InputError(f"cannot {arguments.action} the cache in {folder}: {error}") from None
+        raise InputError(f"cannot {arguments.action} the cache in {disk.folder}: {error}") from None
+    sizes = {kind: [entry.size for entry in entries if entry.kind == kind] for kind in KINDS}
     rows = [(kind, counted(len(own), "file"), size(sum(own))) for kind, own in sizes.items()]
-    return Outcome(f"{folder}\n{table(rows, '<>>')}")
+    return Outcome(
+        f"{disk.folder}\n{table(rows, '<>>')}\nkept below {size(disk.limit)}; FUSEWRIGHT_CACHE_BYTES changes that"
+    )
 
 
 def version(_: Namespace) -> Outcome:

@@ -54,6 +54,6 @@ def workspace(plan: PlanInfo) -> Markup:
 
 
 def _chart(plan: PlanInfo, caption: str, *shapes: Markup) -> Markup:
-    cursor = tag("rect", x=-1, y=0, width=1, height=HEIGHT, class_="cursor")
+    cursor = tag("rect", x=-2, y=0, width=1, height=HEIGHT, class_="cursor")
     picture = tag("svg", *shapes, cursor, viewBox=f"0 0 {len(plan.kernels) or 1} {HEIGHT}", preserveAspectRatio="none")
     return tag("figure", tag("figcaption", caption), picture)

@@ -1,0 +1,52 @@
+import os
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import onnx
+import pytest
+
+import fusewright as fw
+
+ROOT = Path(__file__).parents[2]
+
+# Stands for an installation without extras.
+WITHOUT_EXTRAS = """
+import sys
+sys.modules.update(dict.fromkeys(["torch", "pyopencl", "cuda", "huggingface_hub", "onnxruntime"]))
+import fusewright.cli
+assert fusewright.__file__.startswith(sys.argv[1])
+model = sys.argv[2]
+commands = ["explain", model, "--html", "page.html"], ["run", model, "--device", "opencl"], ["run", "hf://a/b/c"]
+print([fusewright.cli.main(command) for command in commands])
+"""
+
+
+def test_the_wheel_works_outside_the_checkout_without_extras(tmp_path, layers):
+    builders = pytest.importorskip("hatchling.builders.wheel")
+    (wheel,) = builders.WheelBuilder(str(ROOT)).build(directory=str(tmp_path), versions=["standard"])
+    with zipfile.ZipFile(wheel) as archive:
+        archive.extractall(site := tmp_path / "site")
+    assert (site / "fusewright/py.typed").exists()
+    command = [sys.executable, "-c", WITHOUT_EXTRAS, site, layers]
+    environment = os.environ | {"PYTHONPATH": str(site)}
+    finished = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert finished.stdout.endswith("[0, 3, 2]\n"), finished.stderr
+    assert "[opencl]" in finished.stderr and "[hub]" in finished.stderr
+
+
+def test_external_data_is_downloaded_with_its_model(layers, feed, tmp_path, monkeypatch):
+    hub = pytest.importorskip("huggingface_hub")
+    remote, local, asked = tmp_path / "remote", tmp_path / "local", []
+    for folder in (remote, local):
+        (folder / "onnx").mkdir(parents=True)
+    onnx.save(onnx.load(layers), remote / "onnx/m.onnx", save_as_external_data=True, location="data", size_threshold=0)
+
+    def download(repository, path, revision):
+        asked.append((repository, revision, path))
+        return (remote / path).rename(local / path)
+
+    monkeypatch.setattr(hub, "hf_hub_download", download)
+    assert fw.load("hf://owner/repo@v2/onnx/m.onnx", device="cpu").run(feed())["y"].shape == (3, 4)
+    assert asked == [("owner/repo", "v2", "onnx/m.onnx"), ("owner/repo", "v2", "onnx/data")]
