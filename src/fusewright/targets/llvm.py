@@ -155,6 +155,8 @@ class _Printer:
             case Op.JOIN if len(args) == 2 and args[0].lanes == args[1].lanes > 1:
                 half = _type(reg.dtype, args[0].lanes)
                 return self.shuffle(half, self.names[args[0]], self.names[args[1]], list(range(reg.lanes)))
+            case Op.JOIN if reg.dtype == BOOL and all(arg.op is Op.CONST and arg.lanes == 1 for arg in args):
+                return self.hidden_mask([bool(arg.detail) for arg in args])
             case Op.JOIN:
                 return self.vector(reg, [self.lane(arg, i) for arg in args for i in range(arg.lanes)])
             case Op.SLICE if reg.lanes == 1:
@@ -235,6 +237,13 @@ class _Printer:
             start, offset = "%fast", address.offset + buffer.fast_offset // buffer.dtype.itemsize
         base = self.value(f"getelementptr {element}, ptr {start}, {self.typed(reg.args[0])}")
         return self.value(f"getelementptr {element}, ptr {base}, i64 {offset}") if offset else base
+
+    def hidden_mask(self, lanes: list[bool]) -> str:
+        """A constant that LLVM cannot see through: on x86 it can turn a masked load into a whole one, where it finds
+        late that a register's worth of the mask is off."""
+        name, kind = "@mask" + "".join(str(int(on)) for on in lanes), f"<{len(lanes)} x i32>"
+        self.declarations[f"{name} = private constant {kind} <{', '.join(f'i32 {-on}' for on in lanes)}>"] = None
+        return self.value(f"icmp slt {kind} {self.value(f'load volatile {kind}, ptr {name}')}, zeroinitializer")
 
     def load(self, reg: Reg, predicate: Reg | None = None) -> str:
         kind, pointer = _type(reg.dtype, reg.lanes), self.pointer(reg)
