@@ -1,0 +1,198 @@
+"""Operators against onnxruntime, where ONNX's node tests do not reach: older opsets, sizes past one block or run,
+symbolic sizes, and onnxruntime's own domain."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+from onnx import TensorProto, helper
+from onnx_models import assert_like_onnxruntime, floats, integers, one_node, parsed
+
+import fusewright as fw
+from fusewright.frontends.onnx.catalog import page
+
+f32, i32, u8, i8 = np.float32, np.int32, np.uint8, np.int8
+
+
+def weights(*shape):
+    return list(floats(*shape) / 2)
+
+
+def codes(*shape, dtype=u8):
+    return integers(0, 100, *shape, dtype=dtype)
+
+
+def boxes(*shape):
+    corner = floats(*shape, 2) * 4
+    return np.concatenate([corner, corner + 3 + floats(*shape, 2)], -1)
+
+
+OLDER_OPSETS = {
+    "softmax over all later axes": one_node("Softmax", floats(2, 3, 5), opset=11),
+    "log-softmax over all later axes": one_node("LogSoftmax", floats(2, 3, 5), opset=7, axis=0),
+    "hardmax over all later axes": one_node("Hardmax", floats(2, 3, 5), opset=11),
+    "clip by attributes": one_node("Clip", floats(9), opset=7, min=-0.5),
+    "slice by attributes": one_node("Slice", floats(4, 6), opset=9, starts=[1], ends=[-1], axes=[1]),
+    "pad by attributes": one_node("Pad", floats(2, 3), opset=10, pads=[1, 0, 0, 2], value=1.5),
+    "split by attribute": one_node("Split", floats(7, 2), opset=11, outputs=2, split=[3, 4]),
+    "squeeze by attribute": one_node("Squeeze", floats(1, 3, 1), opset=11, axes=[-1]),
+    "sum by attribute": one_node("ReduceSum", floats(2, 3, 4), opset=11, axes=[0, 2], keepdims=0),
+    "top-k by attribute": one_node("TopK", floats(3, 9), opset=9, outputs=2, k=2),
+    "upsample by attribute": one_node("Upsample", floats(1, 2, 3, 3), opset=7, scales=[1.0, 1.0, 2.0, 3.0]),
+    "upsample linearly": one_node("Upsample", floats(1, 2, 3, 3), list(f32([1, 1, 2, 2])), opset=9, mode="linear"),
+    "first resize, shrinking": one_node("Resize", floats(1, 1, 5, 7), list(f32([1, 1, 0.6, 0.6])), opset=10),
+    "dropout": one_node("Dropout", floats(5), opset=7, ratio=0.3),
+    "unshifted regions": one_node("RoiAlign", floats(2, 3, 9, 9), abs(boxes(3)), integers(0, 2, 3), opset=10),
+}
+
+LARGER = {
+    "long running sum": one_node("CumSum", integers(-9, 9, 2, 3001), np.int64(1), exclusive=1, reverse=1),
+    "running sum across rows": one_node("CumSum", floats(2, 5, 19), np.int64(1)),
+    "few of many": one_node("TopK", integers(0, 50, 3, 700).astype(f32), [5], outputs=2),
+    "two runs": one_node("TopK", floats(2, 50), [9], outputs=2),
+    "many of many": one_node("TopK", floats(333, 2), [100], outputs=2, axis=0, largest=0),
+    "64-bit keys": one_node("TopK", integers(-(2**40), 2**40, 90), [90], outputs=2),
+    "unique": one_node("Unique", integers(-20, 20, 150), outputs=4, sorted=0),
+    "non-zero": one_node("NonZero", integers(0, 2, 7, 11, 23) > 0),
+    "repeated places": one_node(
+        "ScatterElements", floats(50, 9), integers(-50, 50, 200, 9), floats(200, 9), reduction="add"
+    ),
+    "fewer indices": one_node("ScatterElements", floats(4, 5), np.array([[1, 3], [0, 2]]), floats(2, 2), axis=1),
+    "scattered rows": one_node("ScatterND", floats(300, 301), integers(0, 300, 9, 1), floats(9, 301), reduction="max"),
+    "transposed convolution": one_node(
+        "ConvTranspose", floats(2, 6, 5, 4), weights(6, 2, 3, 5), weights(6),
+        strides=[2, 3], pads=[1, 2, 0, 1], dilations=[2, 1], output_padding=[1, 0], group=3,
+    ),
+    "upsampling audio": one_node("ConvTranspose", floats(1, 8, 21), weights(8, 4, 16), strides=[8], pads=[4, 4]),
+    "einsum": one_node("Einsum", floats(2, 3, 4), floats(4, 5, 5), floats(2, 5), equation="...ij,jkk,...k->i..."),
+    "determinant": one_node("Det", floats(3, 5, 5)),
+    "places of maxima": one_node("MaxPool", floats(2, 3, 6, 7), outputs=2, kernel_shape=[3, 2], pads=[1, 0, 1, 1]),
+    "suppression": one_node("NonMaxSuppression", boxes(2, 150), floats(2, 3, 150), [11], [f32(0.3)], [f32(0.5)]),
+    "nothing to keep": one_node("NonMaxSuppression", boxes(1, 5), floats(1, 2, 5), [3], [f32(0.3)], [f32(99)]),
+    "adaptive regions": one_node(
+        "RoiAlign", floats(2, 5, 12, 9), boxes(6) + 3, integers(0, 2, 6), output_height=2, output_width=3
+    ),
+    "lstm": one_node(
+        "LSTM", floats(19, 3, 5), weights(2, 16, 5), weights(2, 16, 4), weights(2, 32), i32([19, 7, 1]),
+        floats(2, 3, 4), outputs=3, hidden_size=4, direction="bidirectional",
+    ),
+    "gru": one_node(
+        "GRU", floats(11, 2, 3), weights(1, 15, 3), weights(1, 15, 5), weights(1, 30),
+        outputs=2, hidden_size=5, direction="reverse", linear_before_reset=1,
+    ),
+    "rnn": one_node(
+        "RNN", floats(3, 2, 3), weights(2, 4, 3), weights(2, 4, 4),
+        outputs=2, hidden_size=4, direction="bidirectional", activations=["Relu", "Tanh"], clip=0.7,
+    ),
+}  # fmt: skip
+
+_Q = f32(0.05), u8(30)
+_WITH_SUM = {"outputs": ["y", "", "", "sum"]}
+MICROSOFT = {
+    "BiasGelu": ([floats(2, 8), weights(8)], {}),
+    "FastGelu": ([floats(2, 8), weights(8)], {}),
+    "QuickGelu": ([floats(9)], {}),
+    "FusedMatMul": ([floats(2, 4, 3), floats(2, 5, 4)], {"alpha": 0.5, "transA": 1, "transB": 1}),
+    "FusedConv": ([floats(1, 2, 5, 5), weights(3, 2, 3, 3)], {"activation": "Clip", "activation_params": [0.0, 1.0]}),
+    "SkipLayerNormalization": ([floats(2, 3, 8), floats(2, 3, 8), weights(8), weights(8), weights(8)], _WITH_SUM),
+    "SkipSimplifiedLayerNormalization": ([floats(2, 3, 8), floats(2, 3, 8), weights(8)], _WITH_SUM),
+    "EmbedLayerNormalization": (
+        [codes(2, 3, dtype=i32), i32([[0, 1, 1]] * 2), weights(100, 8), weights(9, 8), weights(2, 8), weights(8),
+         weights(8), i32([[1, 1, 0], [1, 0, 0]])], {"outputs": 2},
+    ),
+    "DynamicQuantizeMatMul": ([floats(3, 8), list(codes(8, 5)), list(abs(floats(5))), list(codes(5)), weights(5)], {}),
+    "MatMulNBits": (
+        [floats(3, 40), list(integers(0, 256, 5, 3, 8, dtype=u8)), weights(15), list(integers(0, 256, 10, dtype=u8))],
+        {"K": 40, "N": 5, "bits": 4, "block_size": 16},
+    ),
+    "QLinearAdd": ([codes(9), *_Q, codes(9), f32(0.031), u8(5), f32(0.073), u8(9)], {}),
+    "QLinearMul": ([codes(9), *_Q, codes(9), f32(0.031), u8(5), f32(0.073), u8(9)], {}),
+    "QLinearSigmoid": ([codes(9), *_Q, f32(1 / 256), u8(0)], {}),
+    "QLinearGlobalAveragePool": ([codes(1, 3, 5, 5), *_Q, f32(0.031), u8(5)], {}),
+    "QLinearConcat": ([f32(0.031), u8(5), codes(3), *_Q, codes(2), f32(0.031), u8(5)], {"axis": 0}),
+    "QGemm": ([codes(2, 8), *_Q, list(codes(3, 8)), *_Q, list(codes(3, dtype=i32)), f32(0.71), u8(99)], {"transB": 1}),
+    "Attention": ([floats(2, 5, 8), weights(8, 24), weights(24), i32([5, 2])], {"num_heads": 2}),
+    "MultiHeadAttention": (
+        [floats(2, 3, 8), floats(2, 5, 8), floats(2, 5, 8), weights(24), i32([[1, 1, 1, 0, 1]] * 2),
+         floats(2, 2, 3, 5)],
+        {"num_heads": 2},
+    ),
+    "RotaryEmbedding": ([floats(2, 3, 16), integers(0, 9, 2, 3), weights(9, 4), weights(9, 4)], {"interleaved": 1}),
+    "GroupQueryAttention": (
+        [floats(2, 1, 64), floats(2, 1, 32), floats(2, 1, 32), floats(2, 2, 5, 16), floats(2, 2, 5, 16), i32([5, 3]),
+         np.array(6, i32), weights(9, 8), weights(9, 8)],
+        {"num_heads": 4, "kv_num_heads": 2, "do_rotary": 1, "local_window_size": 3, "outputs": 3},
+    ),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", OLDER_OPSETS)
+def test_an_operator_means_what_its_opset_says(name):
+    assert_like_onnxruntime("cpu", *OLDER_OPSETS[name])
+
+
+@pytest.mark.parametrize("name", LARGER)
+def test_operators_at_larger_sizes(name):
+    assert_like_onnxruntime("cpu", *LARGER[name])
+
+
+@pytest.mark.parametrize("name", ["long running sum", "repeated places", "scattered rows", "two runs"])
+def test_scans_scatters_and_sorts_on_every_device(device, name):
+    assert_like_onnxruntime(device, *LARGER[name])
+
+
+@pytest.mark.parametrize("name", MICROSOFT)
+def test_operators_of_onnxruntimes_domain(name):
+    operands, attributes = MICROSOFT[name]
+    assert_like_onnxruntime("cpu", *one_node(f"com.microsoft.{name}", *operands, **attributes))
+
+
+@pytest.mark.parametrize("name", ["running sum across rows", "few of many", "non-zero", "upsampling audio"])
+def test_sizes_can_become_symbolic(name):
+    model, feed = LARGER[name]
+    assert_like_onnxruntime("cpu", model, *({"x0": feed["x0"][..., cut:]} for cut in (0, 1, 3)))
+
+
+@pytest.mark.parametrize("place", [[0, 5], [-6, 0], [1, -4]])
+def test_a_scatter_out_of_range_is_reported(device, place):
+    model, feed = one_node("ScatterND", floats(5, 3), np.array([[4, 2]]), floats(1))
+    loaded = assert_like_onnxruntime(device, model, feed)
+    with pytest.raises(fw.InputError, match="ScatterND"):
+        loaded.run(feed | {"x1": np.array([place])})
+
+
+def test_four_bit_weights_can_be_dequantized():
+    model = parsed(
+        "(float[2, 4] x) => (float[2, 3] y) { w = DequantizeLinear<axis = 0, block_size = 2>(q, s) y = MatMul(x, w) }",
+        s=floats(2, 3),
+    )
+    model.graph.initializer.append(helper.make_tensor("q", TensorProto.INT4, [4, 3], range(-8, 4)))
+    assert_like_onnxruntime("cpu", model, {"x": floats(2, 4)})
+    model.graph.output.append(helper.make_tensor_value_info("q", TensorProto.INT8, [4, 3]))
+    with pytest.raises(fw.UnsupportedError, match="4-bit"):
+        fw.load(model)
+
+
+def test_random_numbers_have_their_distribution_and_differ_between_nodes_and_runs(device):
+    model = parsed("""(float[n] x) => (float[n] a, float[n] b, float[n] u, float[n] coins, float[n] seeded) {
+        a = RandomNormalLike<mean = 1.0, scale = 2.0>(x)  b = RandomNormalLike(x)  coins = Bernoulli(x)
+        u = RandomUniformLike<low = -1.0, high = 3.0>(x)  seeded = RandomUniformLike<seed = 7.0>(x) }""")
+    loaded, x = fw.load(model, device=device), np.full(100_000, 0.25, f32)
+    first, second = loaded.run({"x": x}), loaded.run({"x": x})
+    # Each bound is over six standard errors.
+    np.testing.assert_allclose(np.quantile(first["a"], [0.1587, 0.5, 0.8413]), [-1, 1, 3], atol=0.06)
+    np.testing.assert_allclose(np.quantile(first["u"], [0, 0.25, 0.5, 1]), [-1, 0, 1, 3], atol=0.04)
+    assert abs(first["coins"].mean() - 0.25) < 0.01
+    series = [first["a"], first["b"], np.roll(first["a"], 1), second["a"], first["u"]]
+    assert abs(np.corrcoef(series) - np.eye(len(series))).max() < 0.02
+    np.testing.assert_array_equal(first["seeded"], second["seeded"])
+
+
+def test_multinomial_follows_the_softmax():
+    model, feed = one_node("Multinomial", np.log(f32([[1, 2, 5]])), sample_size=50_000)
+    (drawn,) = fw.load(model, device="cpu").run(feed)["y0"]
+    np.testing.assert_allclose(np.bincount(drawn) / drawn.size, [1 / 8, 2 / 8, 5 / 8], atol=0.015)
+
+
+def test_the_list_of_operators_is_current():
+    assert (Path(__file__).parents[2] / "docs" / "operators.md").read_text() == page()

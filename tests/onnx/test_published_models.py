@@ -1,0 +1,69 @@
+"""Models as their publishers ship them, against onnxruntime. They are downloaded from Hugging Face."""
+
+import shutil
+import subprocess
+import wave
+
+import numpy as np
+import pytest
+from onnx_models import FULL, assert_like_onnxruntime, integers, reference_session
+
+import fusewright as fw
+
+pytestmark = pytest.mark.skipif(not FULL, reason="downloads models; set FUSEWRIGHT_FULL_TESTS=1")
+
+
+def download(repository, file):
+    return pytest.importorskip("huggingface_hub").hf_hub_download(repository, file)
+
+
+def sentence(length):
+    ones = np.ones((1, length), np.int64)
+    return {"input_ids": integers(1000, 20000, 1, length), "attention_mask": ones, "token_type_ids": 0 * ones}
+
+
+def test_minilm_compiles_a_few_times_for_a_hundred_lengths(device):
+    lengths = np.random.default_rng(0).permutation(np.arange(3, 300))[: 100 if device == "cpu" else 4]
+    path = download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    assert assert_like_onnxruntime(device, path, *map(sentence, lengths), atol=1e-4).compilations <= 6
+
+
+def test_quantized_minilm(device):
+    path, feed = download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"), sentence(40)
+    (found,), (expected,) = fw.load(path, device=device).run(feed).values(), reference_session(path).run(None, feed)
+    # One rounding that falls the other way is amplified by every later layer, so single elements cannot be compared.
+    assert np.corrcoef(found.ravel(), expected.ravel())[0, 1] > 0.99
+
+
+def test_piper_without_noise(device):
+    path = download("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
+    scales = np.float32([0, 1, 0])
+    feeds = [{"input": integers(1, 60, 1, n), "input_lengths": np.array([n]), "scales": scales} for n in (30, 41)]
+    assert_like_onnxruntime(device, path, *feeds, atol=1e-3)
+
+
+@pytest.mark.skipif(not shutil.which("espeak-ng"), reason="needs espeak-ng")
+def test_whisper_transcribes_speech(device, tmp_path):
+    processor = pytest.importorskip("transformers").WhisperProcessor.from_pretrained("openai/whisper-tiny")
+    words = "The weather is very nice today."
+    subprocess.run(["espeak-ng", "-v", "en-us", "-s", "130", "-w", tmp_path / "speech.wav", words], check=True)
+    with wave.open(str(tmp_path / "speech.wav")) as file:
+        sound, rate = np.frombuffer(file.readframes(file.getnframes()), np.int16) / 32768, file.getframerate()
+    sound = np.interp(np.arange(0, sound.size, rate / 16000), np.arange(sound.size), sound)
+    encoder, decoder = (
+        fw.load(download("Xenova/whisper-tiny", f"onnx/{name}.onnx"), device=device)
+        for name in ("encoder_model", "decoder_model_merged")
+    )
+    features = processor(sound, sampling_rate=16000, return_tensors="np").input_features
+    state = {name: np.zeros((1, 6, 0, 64), np.float32) for name in decoder.inputs if name.startswith("past")}
+    state["encoder_hidden_states"] = encoder.run({"input_features": features})["last_hidden_state"]
+    prompt = ["<|startoftranscript|>", "<|en|>", "<|transcribe|>", "<|notimestamps|>"]
+    tokens = processor.tokenizer.convert_tokens_to_ids(prompt)
+    while tokens[-1] != processor.tokenizer.eos_token_id and len(tokens) < 30:
+        cached = len(tokens) > len(prompt)
+        outputs = decoder.run(state | {"input_ids": [tokens[-1:] if cached else tokens], "use_cache_branch": [cached]})
+        tokens.append(int(outputs["logits"][0, -1].argmax()))
+        grown = (name for name in outputs if name.startswith("present") and not (cached and "encoder" in name))
+        state |= {name.replace("present", "past_key_values"): outputs[name] for name in grown}
+    assert processor.decode(tokens, skip_special_tokens=True).strip() == words
+    assert decoder.compilations <= 4
