@@ -1,11 +1,20 @@
 """Host memory."""
 
+import os
+
 import numpy as np
 
 from fusewright.dtypes import Array
 from fusewright.errors import DeviceError
 
 CACHE_LINE = 64
+HOST_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def require_room(size: int, purpose: str) -> None:
+    """The system would grant more memory than it has, and then kill the process for using it."""
+    if size > HOST_BYTES:
+        raise DeviceError(f"{purpose} would take {size:,} bytes, but the host has {HOST_BYTES:,}; use smaller sizes")
 
 
 def aligned_bytes(size: int) -> Array:

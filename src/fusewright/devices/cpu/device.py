@@ -14,8 +14,8 @@ import numpy as np
 
 from fusewright.devices.base import Device, Executor, Job, Program, Role
 from fusewright.devices.cpu.pool import MAX_ARGUMENTS, Pool, driver
-from fusewright.devices.memory import CACHE_LINE, aligned_bytes, as_bytes
-from fusewright.dtypes import Array
+from fusewright.devices.memory import CACHE_LINE, HOST_BYTES, aligned_bytes, as_bytes, require_room
+from fusewright.dtypes import I8, I16, U8, Array
 from fusewright.errors import DeviceError, InputError
 from fusewright.hardware import Hardware
 from fusewright.kernel.ir import Kernel
@@ -26,6 +26,8 @@ from fusewright.targets.native import Library, Processor
 def describe(processor: Processor, cores: int, cache_bytes: int) -> Hardware:
     features = processor.features
     vector_bytes = 64 if {"avx512f", "avx512vl", "avx512bw"} <= features else 32 if "avx2" in features else 16
+    vnni = {64: "avx512vnni", 32: "avxvnni"}.get(vector_bytes)
+    dots = {"sse2": (I16, I16), vnni: (U8, I8), "dotprod": (I8, I8)}
     return Hardware(
         units=cores,
         vector_bytes=vector_bytes,
@@ -34,6 +36,7 @@ def describe(processor: Processor, cores: int, cache_bytes: int) -> Hardware:
         flops=cores * vector_bytes * 2.8e9,
         bandwidth=cores * 1.4e10,
         launch_seconds=1e-6,
+        dots=tuple(types for feature, types in dots.items() if feature in features),
         converts_half=bool({"f16c", "neon"} & features),
         max_arguments=MAX_ARGUMENTS // 4,
     )
@@ -94,6 +97,7 @@ class CpuExecutor(Executor):
         pool, run, spare, specs = Pool.of(self.threads), driver(), self.spare, job.outputs
         pack = struct.Struct(f"{6 + len(job.inputs) + len(specs)}Q").pack
         arrays, everything, empty = 2 + len(job.inputs) + len(specs), private_bytes + job.workspace_bytes, np.empty
+        total_bytes = everything + sum(spec.nbytes for spec in specs)
         # The workspace follows the private bytes in our own block, or starts the caller's.
         tables = _steps(job, private_bytes), _steps(job, 0)
         own_steps, callers_steps = (table.ctypes.data for table in tables)
@@ -101,12 +105,16 @@ class CpuExecutor(Executor):
         def program(
             inputs: Sequence[Array], out: Sequence[Array | None] | None, workspace: Any, stream: Any
         ) -> list[Array]:
+            if total_bytes > HOST_BYTES:
+                supplied = sum(array.nbytes for array in (*(out or ()), workspace) if array is not None)
+                require_room(total_bytes - supplied, f"outputs of {[list(s.shape) for s in specs]} and their workspace")
             try:
-                outputs = [empty(shape, dtype) for shape, dtype in specs]
+                if out:
+                    outputs = [empty(*spec) if own is None else own for spec, own in zip(specs, out)]
+                else:
+                    outputs = [empty(shape, dtype) for shape, dtype in specs]
             except (MemoryError, ValueError):
                 raise DeviceError(f"the host has no room for outputs of {[list(s.shape) for s in specs]}") from None
-            if out:
-                outputs = [new if own is None else own for new, own in zip(outputs, out)]
             try:
                 block = spare.pop()
             except IndexError:

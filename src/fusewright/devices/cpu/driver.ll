@@ -3,6 +3,9 @@
 ; The calling thread leads: it publishes one kernel at a time, as a range of tasks for each thread. A thread works
 ; through its own range, which keeps it on the rows it wrote last, and then through the others'. So nobody ever waits
 ; for a thread that is asleep or has lost its core, only for tasks that are under way.
+;
+; The leader gives up the GIL, and takes it back once a second to let Python handle signals. If a handler raises, as that
+; of Ctrl-C does, the remaining tasks are skipped and the call returns with the exception set.
 
 %Seat = type { i64, i64, i64, ptr, [12 x i64] }  ; tasks left, end of the range, asleep, the lock it sleeps on
 %Pool = type {
@@ -13,13 +16,47 @@
 }
 %Step = type { ptr, i64, i64, [0 x { i64, i64 }] }  ; kernel, tasks, arguments, and each as a base and an offset
 %Call = type { ptr, ptr, i64, i64, [0 x ptr] }      ; pool, steps, fast bytes, arrays, and each array object
+%Watch = type { ptr, i64, i1 }                      ; Python's thread state, the second of the last look, cancelled
 
 declare i32 @PyThread_acquire_lock(ptr, i32)
 declare void @PyThread_release_lock(ptr)
+declare ptr @PyEval_SaveThread()
+declare void @PyEval_RestoreThread(ptr)
+declare i32 @PyErr_CheckSignals()
 declare i32 @sched_yield()
+declare i64 @time(ptr)
 
-define internal void @work(ptr %pool, i64 %self) {
+define internal void @skip(ptr %arguments, i64 %task, ptr %fast) {
+  ret void
+}
+
+define internal i1 @cancelled(ptr %watch) {
 entry:
+  %second.at = getelementptr %Watch, ptr %watch, i64 0, i32 1
+  %flag.at = getelementptr %Watch, ptr %watch, i64 0, i32 2
+  %second = load i64, ptr %second.at
+  %flag = load i1, ptr %flag.at
+  %now = call i64 @time(ptr null)
+  %recent = icmp eq i64 %now, %second
+  %settled = or i1 %flag, %recent
+  br i1 %settled, label %known, label %look
+known:
+  ret i1 %flag
+look:
+  %state = load ptr, ptr %watch
+  call void @PyEval_RestoreThread(ptr %state)
+  %status = call i32 @PyErr_CheckSignals()
+  call ptr @PyEval_SaveThread()
+  %raised = icmp ne i32 %status, 0
+  store i64 %now, ptr %second.at
+  store i1 %raised, ptr %flag.at
+  ret i1 %raised
+}
+
+; Only the leader has a watch.
+define internal void @work(ptr %pool, i64 %self, ptr %watch) {
+entry:
+  %leads = icmp ne ptr %watch, null
   %threads.at = getelementptr %Pool, ptr %pool, i64 0, i32 4
   %threads = load i64, ptr %threads.at
   br label %visit
@@ -30,7 +67,7 @@ visit:
   %seat = getelementptr %Pool, ptr %pool, i64 0, i32 10, i64 %owner
   br label %look
 look:
-  %count = phi i64 [0, %visit], [%count.next, %run]
+  %count = phi i64 [0, %visit], [%count.next, %run], [%count.next, %check], [%count.next, %cancel]
   %left = load atomic i64, ptr %seat monotonic, align 8
   %some = icmp sgt i64 %left, 0
   br i1 %some, label %claim, label %report
@@ -45,7 +82,7 @@ run:  ; the leader cannot move on before this task is reported, so what it publi
   %fast.at = getelementptr %Pool, ptr %pool, i64 0, i32 7
   %stride.at = getelementptr %Pool, ptr %pool, i64 0, i32 8
   %end = load i64, ptr %end.at
-  %kernel = load ptr, ptr %kernel.at
+  %kernel = load atomic ptr, ptr %kernel.at monotonic, align 8
   %arguments = load ptr, ptr %arguments.at
   %fast = load ptr, ptr %fast.at
   %stride = load i64, ptr %stride.at
@@ -54,6 +91,12 @@ run:  ; the leader cannot move on before this task is reported, so what it publi
   %own = getelementptr i8, ptr %fast, i64 %offset
   call void %kernel(ptr %arguments, i64 %task, ptr %own)
   %count.next = add i64 %count, 1
+  br i1 %leads, label %check, label %look
+check:
+  %stop = call i1 @cancelled(ptr %watch)
+  br i1 %stop, label %cancel, label %look
+cancel:
+  store atomic ptr @skip, ptr %kernel.at monotonic, align 8
   br label %look
 report:
   %idle = icmp eq i64 %count, 0
@@ -83,7 +126,7 @@ watch:
   %news = icmp ne i64 %now, %seen
   br i1 %news, label %help, label %spin
 help:
-  call void @work(ptr %pool, i64 %self)
+  call void @work(ptr %pool, i64 %self, ptr null)
   br label %watch
 spin:
   $pause
@@ -104,7 +147,7 @@ sleep:
   br label %watch
 }
 
-define internal void @lead(ptr %pool, ptr %kernel, i64 %tasks) {
+define internal void @lead(ptr %pool, ptr %kernel, i64 %tasks, ptr %watch) {
 entry:
   %done.at = getelementptr %Pool, ptr %pool, i64 0, i32 2
   %threads.at = getelementptr %Pool, ptr %pool, i64 0, i32 4
@@ -151,7 +194,7 @@ roused:
   %others = icmp ult i64 %helper.next, %threads
   br i1 %others, label %rouse, label %join
 join:
-  call void @work(ptr %pool, i64 0)
+  call void @work(ptr %pool, i64 0, ptr %watch)
   br label %await
 await:
   %spins = phi i64 [0, %join], [%spins.next, %spin], [0, %yield]
@@ -171,10 +214,12 @@ exit:
 }
 
 ; Base 0 is null, and base n the data of array n. The first array starts with the word for faults, which is returned,
-; and goes on with each thread's fast memory. Without a pool, the caller does all the work.
+; and goes on with each thread's fast memory. Without a pool the caller does all the work, and so it does if a signal
+; handler has called from within the run that holds the pool.
 define i32 @run(ptr %call) {
 entry:
   %arguments = alloca [$arguments x ptr]
+  %watch = alloca %Watch
   %steps.at = getelementptr %Call, ptr %call, i64 0, i32 1
   %stride.at = getelementptr %Call, ptr %call, i64 0, i32 2
   %arrays.at = getelementptr %Call, ptr %call, i64 0, i32 3
@@ -202,21 +247,35 @@ begin:
   %faults = load ptr, ptr %faults.at
   %fast = getelementptr i8, ptr %faults, i64 64
   store i32 0, ptr %faults
-  %pooled = icmp ne ptr %pool, null
-  br i1 %pooled, label %share, label %next
-share:
+  %now = call i64 @time(ptr null)
+  %state = call ptr @PyEval_SaveThread()
+  %blank = insertvalue %Watch zeroinitializer, ptr %state, 0
+  %started = insertvalue %Watch %blank, i64 %now, 1
+  store %Watch %started, ptr %watch
   %pool.arguments = getelementptr %Pool, ptr %pool, i64 0, i32 6
+  %offered = icmp ne ptr %pool, null
+  br i1 %offered, label %ask, label %ready
+ask:
+  %holder = load ptr, ptr %pool.arguments
+  %free = icmp eq ptr %holder, null
+  br i1 %free, label %share, label %ready
+share:
   %pool.fast = getelementptr %Pool, ptr %pool, i64 0, i32 7
   %pool.stride = getelementptr %Pool, ptr %pool, i64 0, i32 8
   store ptr %arguments, ptr %pool.arguments
   store ptr %fast, ptr %pool.fast
   store i64 %stride, ptr %pool.stride
+  br label %ready
+ready:
+  %pooled = phi i1 [false, %begin], [false, %ask], [true, %share]
   br label %next
 next:
-  %step = phi ptr [%steps, %begin], [%steps, %share], [%following, %together], [%following, %alone]
+  %step = phi ptr [%steps, %ready], [%following, %together], [%following, %alone]
+  %stopped = phi i1 [false, %ready], [%stop.together, %together], [%stop.alone, %alone]
   %kernel = load ptr, ptr %step
   %last = icmp eq ptr %kernel, null
-  br i1 %last, label %exit, label %read
+  %over = or i1 %last, %stopped
+  br i1 %over, label %finish, label %read
 read:
   %tasks.at = getelementptr %Step, ptr %step, i64 0, i32 1
   %count.at = getelementptr %Step, ptr %step, i64 0, i32 2
@@ -243,15 +302,24 @@ launch:
   %parallel = and i1 %pooled, %several
   br i1 %parallel, label %together, label %alone
 together:
-  call void @lead(ptr %pool, ptr %kernel, i64 %tasks)
+  call void @lead(ptr %pool, ptr %kernel, i64 %tasks, ptr %watch)
+  %stop.together = call i1 @cancelled(ptr %watch)
   br label %next
 alone:
   %task = phi i64 [0, %launch], [%task.next, %alone]
   call void %kernel(ptr %arguments, i64 %task, ptr %fast)
   %task.next = add i64 %task, 1
-  %undone = icmp ult i64 %task.next, %tasks
-  br i1 %undone, label %alone, label %next
+  %stop.alone = call i1 @cancelled(ptr %watch)
+  %done = icmp eq i64 %task.next, %tasks
+  %leave = or i1 %done, %stop.alone
+  br i1 %leave, label %next, label %alone
+finish:
+  br i1 %pooled, label %vacate, label %exit
+vacate:
+  store ptr null, ptr %pool.arguments
+  br label %exit
 exit:
+  call void @PyEval_RestoreThread(ptr %state)
   %fault = load i32, ptr %faults
   ret i32 %fault
 }

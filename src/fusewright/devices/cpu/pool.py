@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import threading
 from collections.abc import Callable
 from functools import cache
@@ -28,14 +29,15 @@ def _library() -> Library:
         arguments=MAX_ARGUMENTS,
         data_field=object.__basicsize__,  # NumPy's C API puts the data pointer right after the object's header
     )
-    names = "PyThread_acquire_lock", "PyThread_release_lock"
+    names = re.findall(r"declare \w+ @(Py\w+)", source)
     imports = {name: ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0 for name in names}
     return Library(host.compile(source), "run", "serve", imports=imports)
 
 
 @cache
 def driver() -> Callable[[bytes], int]:
-    return ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p)(_library().address("run"))
+    """It is entered with the GIL held, so that ctypes raises whatever a signal handler has."""
+    return ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_char_p)(_library().address("run"))
 
 
 class Pool:
@@ -53,13 +55,12 @@ class Pool:
 
     def forget(self) -> None:
         """A forked child has none of its parent's threads."""
-        self.lock, self.address = threading.Lock(), 0
+        self.lock, self.address = threading.RLock(), 0
 
     def start(self) -> int:
         state = aligned_bytes(8 * (_HEADER_WORDS + _SEAT_WORDS * self.threads)).view(np.int64)
         state[:] = 0
         state[_THREADS_WORD] = self.threads
-        self.address = state.ctypes.data
         serve = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(_library().address("serve"))
         new_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
         take = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(
@@ -67,6 +68,7 @@ class Pool:
         )
         # The threads outlive the interpreter's shutdown, so their code and state must never be freed.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object((state, _library())))
+        self.address = state.ctypes.data
         for seat in range(1, self.threads):
             state[_HEADER_WORDS + _SEAT_WORDS * seat + _LOCK_WORD] = lock = new_lock()
             take(lock, 1)
