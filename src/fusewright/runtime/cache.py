@@ -3,19 +3,28 @@ whatever goes wrong with it is a miss."""
 
 import logging
 import os
+import re
+import stat
 import tempfile
+from contextlib import suppress
 from functools import cache
+from itertools import accumulate
 from pathlib import Path
+from typing import NamedTuple
 
 import platformdirs
 import xxhash
 
 from fusewright.devices.memory import aligned_bytes, as_bytes
 from fusewright.dtypes import Array
+from fusewright.errors import InputError
 
 log = logging.getLogger(__name__)
 
 CHECKSUM_BYTES = 16
+DEFAULT_LIMIT = 10 * 2**30
+KINDS = "kernels", "plans", "tuning", "weights"
+_ENTRY_NAME = re.compile(r"[0-9a-f]{32}|\.[0-9a-f]{32}\.\w+")
 
 
 def key_of(*parts: object) -> str:
@@ -29,17 +38,37 @@ def compiler_digest() -> str:
     return xxhash.xxh3_128_hexdigest(b"".join(file.read_bytes() for file in files))
 
 
+class Entry(NamedTuple):
+    kind: str
+    path: Path
+    size: int
+    used: float
+
+
+# For each folder: how much this process may still write before it measures the cache again.
+_allowances: dict[Path, int] = {}
+
+
 class Cache:
     def __init__(self) -> None:
         self.folder = Path(os.environ.get("FUSEWRIGHT_CACHE") or platformdirs.user_cache_dir("fusewright"))
+        limit = os.environ.get("FUSEWRIGHT_CACHE_BYTES") or str(DEFAULT_LIMIT)
+        if not limit.isdecimal():
+            raise InputError(f"FUSEWRIGHT_CACHE_BYTES is {limit!r}; it must be a whole number of bytes")
+        self.limit = int(limit)
 
     def get(self, kind: str, key: str) -> Array | None:
         try:
             with (self.folder / kind / key).open("rb", buffering=0) as file:
-                data = aligned_bytes(max(0, os.fstat(file.fileno()).st_size - CHECKSUM_BYTES))
+                status = os.fstat(file.fileno())
+                if status.st_uid not in (os.geteuid(), 0) or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+                    return None  # entries are native code, and another user could have written this one
+                data = aligned_bytes(max(0, status.st_size - CHECKSUM_BYTES))
                 checksum, filled = file.read(CHECKSUM_BYTES), 0
                 while filled < data.size and (count := file.readinto(data[filled:].data)):
                     filled += count
+                with suppress(OSError):  # a read-only cache still serves
+                    os.utime(file.fileno())
         except OSError:
             return None
         return data if checksum == _checksum(key, data) else None
@@ -47,9 +76,11 @@ class Cache:
     def put(self, kind: str, key: str, data: bytes | Array) -> None:
         content = data if isinstance(data, bytes) else as_bytes(data)
         try:
+            if not self._make_room(CHECKSUM_BYTES + len(content)):
+                return
             self.folder.mkdir(0o700, parents=True, exist_ok=True)
             (self.folder / kind).mkdir(0o700, exist_ok=True)
-            with tempfile.NamedTemporaryFile(dir=self.folder / kind, prefix=".", delete=False) as file:
+            with tempfile.NamedTemporaryFile(dir=self.folder / kind, prefix=f".{key}.", delete=False) as file:
                 try:
                     file.write(_checksum(key, content))
                     file.write(memoryview(content))
@@ -59,6 +90,35 @@ class Cache:
                     Path(file.name).unlink(missing_ok=True)
         except OSError as error:
             log.info("not cached: %s", error)
+
+    def entries(self) -> list[Entry]:
+        """With what killed writers have left, but nothing else: the folder's owner may keep other things in it."""
+        found = []
+        for kind in KINDS:
+            for path in (self.folder / kind).glob("*"):
+                if _ENTRY_NAME.fullmatch(path.name):
+                    with suppress(FileNotFoundError):  # another process has just removed it
+                        status = path.stat()
+                        found.append(Entry(kind, path, status.st_size, status.st_mtime))
+        return found
+
+    def clear(self) -> None:
+        for entry in self.entries():
+            entry.path.unlink(missing_ok=True)
+
+    def _make_room(self, size: int) -> bool:
+        """Drop what was used longest ago, and tuning last: it is small, and slow to make again."""
+        if size > self.limit // 2:
+            return False
+        if _allowances.get(self.folder, 0) < size:
+            allowance = max(size, self.limit // 16)  # measuring is slow, so make room for many entries at once
+            entries = sorted(self.entries(), key=lambda entry: (entry.kind == "tuning", entry.used), reverse=True)
+            for entry, total in zip(entries, accumulate(entry.size for entry in entries)):
+                if total + allowance > self.limit:
+                    entry.path.unlink(missing_ok=True)
+            _allowances[self.folder] = allowance
+        _allowances[self.folder] -= size
+        return True
 
 
 def _checksum(key: str, data: bytes | Array) -> bytes:
