@@ -4,6 +4,8 @@ cd tests && python -m core.campaign cpu 0 20000
 """
 
 import argparse
+import faulthandler
+import gc
 import multiprocessing
 import traceback
 from collections import Counter
@@ -18,7 +20,10 @@ PATIENCE = 600  # seconds for one graph
 
 
 def serve(connection, name, threads):
+    faulthandler.disable()
     device = open_device(name, threads)
+    gc.freeze()
+    gc.set_threshold(100_000)  # compiling makes many small objects
     while recipe := connection.recv():
         try:
             balls = check(recipe, device)
@@ -35,11 +40,21 @@ class Worker:
     def __init__(self, *device):
         self.device, self.process = device, None
 
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        if self.process:
+            self.process.kill()
+            self.process.join()
+
     def outcome(self, recipe):
         """What went wrong, as text; otherwise whether the check was tight."""
         if self.process is None:
             self.connection, theirs = multiprocessing.Pipe()
-            self.process = multiprocessing.Process(target=serve, args=(theirs, *self.device), daemon=True)
+            self.process = multiprocessing.get_context("fork").Process(
+                target=serve, args=(theirs, *self.device), daemon=True
+            )
             self.process.start()
             theirs.close()
         self.connection.send(recipe)

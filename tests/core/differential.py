@@ -1,6 +1,7 @@
 """Compiling a graph for made-up hardware, under random legal schedules, and comparing it with the reference."""
 
 from dataclasses import replace
+from functools import cache
 from random import Random
 
 import numpy as np
@@ -26,29 +27,39 @@ class NoCache(Cache):
         pass
 
 
-def imagined(hardware, random):
+def gpu_shaped(device, **features):
+    """An OpenCL device as a GPU, even if it is a CPU. It spells out the instructions that it lacks."""
+    return replace(replace(device.traits, core_vector_bytes=0).hardware, **features)
+
+
+def imagined(device, random):
     """Hardware that the real device can stand in for. Other rates lead small graphs down the paths of large ones."""
+    hardware = device.hardware
     if random.random() < 0.25:
         return hardware
-    rates = {name: getattr(hardware, name) * 10 ** random.uniform(-3, 1) for name in ("flops", "bandwidth")}
-    hardware = replace(hardware, units=random.choice([1, 2, 5, 16, 132]), **rates)
-    if not hardware.threaded:
-        return replace(
+    if device.name == "cpu":
+        vector_bytes = random.choice([16, 16, 32, 64])
+        hardware = replace(
             hardware,
-            vector_bytes=random.choice([16, 16, 32, 64]),
+            vector_bytes=vector_bytes,
             registers=random.choice([16, 32]),
             fast_bytes=random.choice([32, 512, 2048]) * 1024,
             converts_half=hardware.converts_half and random.random() < 0.5,
+            dots=hardware.dots if vector_bytes == hardware.vector_bytes else (),
         )
-    if hardware.warp_instructions:
-        return hardware
-    return replace(
-        hardware,
-        shares_memory=random.random() < 0.8,
-        registers=random.choice([16, 32, 48]),
-        matrix_types=random.choice([(), (F16, BF16), (F16, BF16)]),
-        math_library=random.random() < 0.5,
-    )
+    elif device.name.startswith("opencl"):
+        shares_memory = random.random() < 0.8
+        matrix_types = (F16, BF16) if shares_memory and random.random() < 0.7 else ()
+        hardware = gpu_shaped(
+            device,
+            shares_memory=shares_memory,
+            registers=random.choice([16, 32, 48]),
+            matrix_types=matrix_types,
+            block_matrices=bool(matrix_types),
+            math_library=random.random() < 0.5,
+        )
+    rates = {name: getattr(hardware, name) * 10 ** random.uniform(-3, 1) for name in ("flops", "bandwidth")}
+    return replace(hardware, units=random.choice([1, 2, 5, 16, 132]), **rates)
 
 
 def build(inputs, outputs, device, goal, random=None):
@@ -85,20 +96,20 @@ def compare(outputs, found, balls, context):
 def check(recipe, device):
     """Compare the fused and the unfused graph with the reference, and return the reference."""
     random = Random(f"{recipe.seed} target")
-    hardware, precision = imagined(device.hardware, random), random.choice([None] * 4 + [F16, F16, BF16])
+    hardware, precision = imagined(device, random), random.choice([None] * 4 + [F16, F16, BF16])
     with guards.recording() as assumed:
         graph = Graph(recipe)
-    others = [Graph(recipe, attempt) for attempt in (1, 2) if graph.symbolic]
-    expected = {g: reference(list(g.outputs.values()), g.inputs, precision) for g in (graph, *others)}
+    graphs = [graph, *(Graph(recipe, attempt) for attempt in (1, 2) if graph.symbolic)]
+    expected = cache(lambda g: reference(list(g.outputs.values()), g.inputs, precision))
     for fuse in (True, False):
         loaded = build(graph.inputs, graph.outputs, device, Goal(hardware, precision, fuse), random)
         plan = replace(loaded.plan, guards=(*loaded.plan.guards, *assumed))
         assert plan.serves(graph.sizes)
-        for sized in (g for g in expected if plan.serves(g.sizes)):
+        for sized in (g for g in graphs if plan.serves(g.sizes)):
             found = run(loaded, device, sized.inputs.values(), sized.sizes, random)
             context = f"{fuse=}, {precision=}, {sized.sizes}, {[step.kernel for step in plan.steps]}"
-            compare(sized.outputs, found, expected[sized], context)
-    return expected[graph]
+            compare(sized.outputs, found, expected(sized), context)
+    return expected(graph)
 
 
 def agrees(function, device, *arrays, **goal):

@@ -84,14 +84,14 @@ def _radius(value, centre, operands):
             return _elementwise(value, fn, centre, operands)
         case p.Reduce(Fn.MAX | Fn.MIN, axes):
             return radii[0].max(axes, keepdims=True, initial=0)
-        case p.Reduce(Fn.MUL, axes):
-            terms = math.prod(sizes[0].shape[axis] for axis in axes)
+        case p.Reduce(Fn.MUL, axes) if is_float(value.dtype):
             size, largest = on([sizes[0] + radii[0]]), on([np.maximum(1, sizes[0] + radii[0])])
             # Some order of the factors may overflow or underflow on the way.
-            radius = size - on(sizes) + np.where(largest > 1e30, np.inf, largest * 1e-37 * is_float(value.dtype))
-            radius = (
-                np.where(~np.isfinite(centre), np.inf, radius) if radii[0].any() else radius * is_float(value.dtype)
-            )
+            radius = np.where((largest > 1e30) | ~np.isfinite(centre), np.inf, size - on(sizes) + largest * 1e-37)
+            factors = math.prod(sizes[0].shape[axis] for axis in axes)
+            return _rounded(Ball(centre, radius), arithmetic(value.dtype), factors, size).radius
+        case p.Reduce(Fn.MUL, axes):
+            return radii[0].max(axes, keepdims=True, initial=0)
         case p.Scatter(fn):
             places, op = operands[1].centre, p.Scatter(Fn.ADD)
             radius, size = (on([x[0].copy(), places, x[2]], op) for x in (radii, sizes))
@@ -115,9 +115,8 @@ def _radius(value, centre, operands):
                     radius = np.where(on(flag.astype(F64) for flag in flags) > 0, np.inf, radius)
     if not is_float(value.dtype):
         return np.where(radius == 0, 0.0, np.inf)
-    # Errors of a long sum mostly cancel; those of a product of n factors need not.
-    ulps = terms if value.op == p.Reduce(Fn.MUL, getattr(value.op, "axes", ())) else 2 + 2 * np.sqrt(terms)
-    return _rounded(Ball(centre, radius), arithmetic(value.dtype), ulps, size).radius
+    # The errors of a long sum mostly cancel.
+    return _rounded(Ball(centre, radius), arithmetic(value.dtype), 2 + 2 * np.sqrt(terms), size).radius
 
 
 def _distance(a, b):

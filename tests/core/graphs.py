@@ -22,7 +22,7 @@ from fusewright.graph import (
     topological,
     views,
 )
-from fusewright.index import bounds, example, variable, volume
+from fusewright.index import at_most, bounds, example, variable, volume
 from fusewright.operators import activations, elementwise, indexing, linear, pooling, reductions
 from fusewright.operators.quantization import dequantize, quantize
 from fusewright.operators.scans import cumulative
@@ -47,7 +47,7 @@ class Recipe:
     @staticmethod
     def numbered(number):
         random = Random(number)
-        names = random.choices(list(STEPS), WEIGHTS, k=random.randint(1, 6))
+        names = random.choices(list(STEPS), WEIGHTS, k=random.choice([1, 2, 2, 3, 3, 4, 4, 6]))
         return Recipe(number, tuple((name, random.randrange(10**6)) for name in names))
 
     def shorter(self):
@@ -59,8 +59,11 @@ class Graph:
 
     def __init__(self, recipe, attempt=0):
         self.random, sizing = Random(f"{recipe.seed} graph"), Random(f"{recipe.seed} {attempt}")
-        self.sizes = {name: sizing.randint(*ends) for name, ends in SYMBOLS.items()}
+        self.sizes = {
+            name: sizing.choice([*ends, sizing.randint(*ends), sizing.randint(*ends)]) for name, ends in SYMBOLS.items()
+        }
         self.symbolic, self.special = self.chance(0.3), self.chance(0.15)
+        self.favourite = self.choose(EXTENTS)
         self.inputs = {}  # placeholder: array
         dtype = self.choose([F32] * 14 + [F16, F16, BF16, F64, I32, self.choose(TYPES), self.choose(TYPES)])
         self.values = [self.input(self.shape(self.choose([0, 1, 2, 2, 2, 3, 3, 3, 4, 4, 4, 4, 5])), dtype)]
@@ -69,7 +72,7 @@ class Graph:
             self.random = Random(seed)
             self.grow(STEPS[name], self.values[-1] if self.chance(0.85) else self.choose(self.values))
         used = {operand for value in topological(self.values) for operand in value.operands}
-        for value in [value for value in self.values if value not in used]:
+        for value in dict.fromkeys(value for value in self.values if value not in used):
             self.admit(value, True)
 
     def grow(self, step, x):
@@ -108,6 +111,8 @@ class Graph:
         if self.symbolic and self.chance(0.4):
             name = self.choose(SYMBOLS)
             return variable(name, *SYMBOLS[name], example=self.sizes[name])
+        if self.chance(0.2):  # equal extents hide a wrong axis from every check of shapes
+            return self.favourite
         return 0 if self.chance(0.01) else self.choose(EXTENTS) if self.chance(0.98) else self.choose([1025, 4100])
 
     def shape(self, rank):
@@ -202,6 +207,27 @@ def binary(g, x):
     return apply(fn, *((x, y) if g.chance(0.6) else (y, x)))
 
 
+@step(9)
+def rejoin(g, x):
+    """A value meets other elements of itself, or of an ancestor: what fusion must not get wrong."""
+    source, axis = g.choose([x, *(y for y in g.values if volume(y.shape) == volume(x.shape))]), g.axis(x)
+    y = views.reshape(source, x.shape)
+    match g.random.randrange(6):
+        case 0:
+            y = indexing.flip(y, axis)
+        case 1:
+            y = views.reshape(permute(g, y), x.shape)
+        case 2:
+            y = views.pad(y, [g.choose([(1, -1), (-1, 1)]) if a == axis else (0, 0) for a in range(x.rank)])
+        case 3:
+            y = indexing.slice_axis(y, axis, -1, None)
+        case 4:
+            x, y = indexing.slice_axis(x, axis, 1, None), indexing.slice_axis(y, axis, None, -1)
+        case 5:
+            y = reductions.reduce(g.choose([Fn.ADD, Fn.MAX]), y, axis, keepdims=g.chance(0.7))
+    return apply(g.choose([Fn.ADD, Fn.MUL, Fn.MAX]), x, y)
+
+
 @step(3)
 def select(g, x):
     condition = apply(g.choose(sorted(COMPARISONS)), x, g.partner(x)) if g.chance(0.6) else g.partner(x, BOOL)
@@ -239,6 +265,9 @@ def reshape(g, x):
 def crop(g, x):
     start, stop = g.choose([None, None, 1, 2, 4, -3, 8]), g.choose([None, None, -1, -1, -2, 5, 16])
     stride = g.choose([1, 1, 1, 1, 2, 3, -1, -1, -2])
+    if g.chance(0.15):
+        axis = g.axis(x)  # a question that only the size itself can answer, and so a guard
+        return views.section(x, axis, 0, x.shape[axis] // 2) if at_most(9, x.shape[axis]) else -x
     return indexing.slice_axis(x, g.axis(x), *((start, stop) if stride > 0 else (stop, start)), stride)
 
 

@@ -50,10 +50,7 @@ class Expr:
 
     def __init__(self, terms: dict[Monomial, int]) -> None:
         self.terms = terms
-
-    @cached_property
-    def _hash(self) -> int:
-        return hash(frozenset(self.terms.items()))
+        self._hash = 0
 
     @cached_property
     def ordered(self) -> list[tuple[Monomial, int]]:
@@ -85,6 +82,7 @@ class Expr:
         return self  # immutable, and its atoms are interned
 
     def __hash__(self) -> int:
+        self._hash = self._hash or hash(frozenset(self.terms.items()))
         return self._hash
 
     def __eq__(self, other: object) -> bool:
@@ -100,6 +98,8 @@ class Expr:
     def __add__(self, other: Index) -> Index:
         if not isinstance(other, Expr) and not hasattr(other, "__index__"):
             return NotImplemented
+        if other == 0:
+            return self
         terms = dict(self.terms)
         for monomial, coefficient in terms_of(other).items():
             terms[monomial] = terms.get(monomial, 0) + coefficient
@@ -109,7 +109,8 @@ class Expr:
         if not isinstance(other, Expr):
             if not hasattr(other, "__index__"):
                 return NotImplemented
-            factor = int(other)
+            if (factor := int(other)) == 1:
+                return self
             return Expr({monomial: c * factor for monomial, c in self.terms.items()}) if factor else 0
         terms: dict[Monomial, int] = {}
         for left, a in self.terms.items():
