@@ -39,6 +39,8 @@ def locate(array: Any, device: Device, stream: Any) -> Argument | None:
     """An array without a copy, wherever it lives; None for anything else."""
     if isinstance(array, np.ndarray):
         return array
+    if own := device.recognize(array, stream):
+        return own
     if type(array).__module__.startswith("pyopencl"):
         return device.adopt(array, stream)
     if not hasattr(array, "__dlpack_device__"):

@@ -122,6 +122,10 @@ class Device(ABC):
         """The largest work-group of a loaded kernel, which its registers can keep below the device's."""
         return self.hardware.group_size
 
+    def recognize(self, array: Any, stream: Any) -> DeviceArray | None:
+        """A shortcut to `adopt`, for arrays that the device can tell to be its own at a glance."""
+        return None
+
     def adopt(self, array: Any, stream: Any) -> DeviceArray:
         """Describe an array that is not in host memory."""
         raise InputError(f"it is on a GPU, but the model runs on {self.name}; copy it to the host")

@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from fusewright.functions import TRANSCENDENTALS
 from fusewright.graph import Stage, Value
 from fusewright.graph import primitives as p
-from fusewright.index import Mask, Point, Shape, at, volume
+from fusewright.index import Mask, Point, Shape, at, example, volume
 
+MAX_FOLDED = 1 << 28  # elements; NumPy would need several times their size for its temporaries
 LIGHT = (p.Elementwise, p.View, p.Concat, p.Gather, p.Iota, p.Copy)  # any element can be computed on its own
 
 
@@ -32,6 +34,11 @@ class Group:
     stored: list[Value] = field(default_factory=list)  # the members that others need
 
     @property
+    def kernels(self) -> set[str]:
+        """The kernels that the user has declared its members to be part of."""
+        return {member.origin.kernel for member in self.places} - {""}
+
+    @property
     def kind(self) -> p.Primitive | None:
         return self.anchors[0].op if self.anchors else None
 
@@ -40,7 +47,19 @@ def is_folded(value: Value) -> bool:
     """Whether a value is computed ahead of time. A broadcast is not: it would only take more room."""
     if value.stage is not Stage.CONSTANT or isinstance(value.op, p.Iota):
         return False
+    if isinstance(value.op, p.Elementwise) and example(volume(value.shape)) > MAX_FOLDED:
+        return False
     return not isinstance(value.op, p.View) or volume(value.shape) <= volume(value.operands[0].shape)  # type: ignore[operator]
+
+
+def work_of(value: Value) -> int:
+    """Roughly, instructions per element."""
+    match value.op:
+        case p.Elementwise(fn):
+            return 12 if fn in TRANSCENDENTALS else 1
+        case p.View():
+            return 0
+    return 2 * len(value.operands)
 
 
 def operand_points(value: Value, point: Point | None) -> Iterator[tuple[Value, Point | None]]:

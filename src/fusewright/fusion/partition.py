@@ -7,16 +7,18 @@ Otherwise it floats: whoever reads it computes it, until that would cost more th
 
 from collections.abc import Iterable, Sequence
 
-from fusewright.functions import TRANSCENDENTALS
-from fusewright.fusion.group import LIGHT, Group, Place, is_folded, operand_points
+from fusewright.fusion.demands import leaving_kernels
+from fusewright.fusion.group import LIGHT, Group, Place, is_folded, operand_points, work_of
 from fusewright.graph import Value, topological, users_of
 from fusewright.graph import primitives as p
 from fusewright.hardware import Hardware
 from fusewright.index import Point, Shape, at, axes_of, example, inside, volume
+from fusewright.index.expr import complexity
 
 MAX_DEPTH = 100  # of the expression that one element is; kernels are written by recursion over it
 MAX_MEMBERS = 400
 MAX_FLOATING_WORK = 120
+MAX_COMPLEXITY = 100  # of a point; each reshape of a transpose can triple it
 COLUMNS_PER_READ = 64  # a contraction reads its left side again for about this many columns
 
 
@@ -24,14 +26,15 @@ def partition(outputs: Sequence[Value], hardware: Hardware, fuse: bool = True) -
     """Groups in the order they run. Each output must be a `Copy` of its own."""
     values = topological(outputs, lambda value: value in outputs or not is_folded(value))
     users = users_of(values)
-    state = _Partition(hardware, fuse)
+    state, leaving = _Partition(hardware, fuse, users), leaving_kernels(values, users)
     for value in values:
         if value in outputs or not (is_folded(value) or isinstance(value.op, p.Input)):
             ends_operator = any(user.origin != value.origin and user not in outputs for user in users[value])
-            state.visit(value, isinstance(value.op, p.Copy) or (ends_operator and not fuse))
+            apart = value in leaving if value.origin.kernel else ends_operator and not fuse
+            state.visit(value, isinstance(value.op, p.Copy) or apart)
     needed = set(outputs).union(*(group.inputs for group in state.groups))
     for group in state.groups:
-        group.stored = [member for member in group.places if member in needed]
+        group.stored = [member for member in group.places if member in needed and 0 not in member.shape]
     return sorted((group for group in state.groups if group.stored), key=lambda group: group.key)
 
 
@@ -39,25 +42,17 @@ def _size(shape: Shape) -> int:
     return example(volume(shape))
 
 
-def _own_work(value: Value) -> int:
-    """Roughly, instructions per element."""
-    match value.op:
-        case p.Elementwise(fn):
-            return 12 if fn in TRANSCENDENTALS else 1
-        case p.View():
-            return 0
-    return 2 * len(value.operands)
-
-
 class _Partition:
-    def __init__(self, hardware: Hardware, fuse: bool) -> None:
-        self.hardware, self.fuse = hardware, fuse
+    def __init__(self, hardware: Hardware, fuse: bool, users: dict[Value, list[Value]]) -> None:
+        self.hardware, self.fuse, self.users = hardware, fuse, users
         self.groups: list[Group] = []
         self.home: dict[Value, Group] = {}
         self.work: dict[Value, int] = {}  # of the floating values
         self.depth: dict[Value, int] = {}
+        self.hardest: dict[Value, Point] = {}  # of the points at which a floating value reads memory
 
     def visit(self, value: Value, must_store: bool) -> None:
+        self.limit_arguments(value)
         if not isinstance(value.op, LIGHT):
             self.visit_heavy(value)
             return
@@ -66,15 +61,18 @@ class _Partition:
         elif self.join(value, self.latest(value)):
             return
         operands = dict.fromkeys(value.operands)
-        self.work[value] = _own_work(value) + sum(self.work.get(operand, 0) for operand in operands)
+        self.work[value] = work_of(value) + sum(self.work.get(operand, 0) for operand in operands)
         self.depth[value] = 1 + max((self.depth[x] for x in operands if x in self.work), default=0)
+        points = (self.hardest[x] if x in self.work else axes_of(x.shape) for x in operands)
+        hardest = max(points, key=lambda point: complexity(*point), default=())
+        self.hardest[value] = at(hardest, value.op.source) if isinstance(value.op, p.View) else hardest
         if must_store:
-            if not (self.groups and self.fuse and self.join_sibling(value)):
+            if not (self.groups and (self.fuse or value.origin.kernel) and self.join_sibling(value)):
                 self.store_apart(value, "its result has to be in memory")
         elif self.work[value] > MAX_FLOATING_WORK or self.depth[value] > MAX_DEPTH // 3:
             self.store_apart(value, "it is too much work to repeat in its readers")
-        elif len(self.frontier(value.operands)[0]) > self.hardware.max_arguments // 4:
-            self.store_apart(value, "it reads too many tensors to be part of another kernel")
+        elif complexity(*self.hardest[value]) > MAX_COMPLEXITY:
+            self.store_apart(value, "its addresses are too intricate to repeat in its readers")
 
     def visit_heavy(self, value: Value) -> None:
         domain = value.shape
@@ -105,12 +103,20 @@ class _Partition:
         homes = (self.home[x] for x in self.frontier(value.operands)[0] if x in self.home)
         return max(homes, key=lambda group: group.key, default=None)
 
+    def limit_arguments(self, value: Value) -> None:
+        """Give floating operands kernels of their own until the tensors behind a value are few enough for one."""
+        for operand in value.operands:
+            if operand in self.work and len(self.frontier(value.operands)[0]) > self.hardware.max_arguments // 4:
+                self.store_apart(operand, "it reads too many tensors to be part of another kernel")
+
     def limit_rereading(self, value: Value, reads: int) -> None:
         """Give a floating value a kernel if computing it for each of `reads` costs more than that kernel would."""
         while value in self.work and isinstance(value.op, p.View):
             value = value.operands[0]
         size, hardware = _size(value.shape), self.hardware
         repeated = self.work.get(value, 0) * (reads - size) * 4 / hardware.flops
+        if value.origin.kernel:
+            return
         if repeated > hardware.launch_seconds + 2 * size * value.dtype.itemsize / hardware.bandwidth:
             self.store_apart(value, "its readers would each compute it again")
 
@@ -148,6 +154,8 @@ class _Partition:
     def join_sibling(self, value: Value) -> bool:
         """Results of one shape share a kernel even when neither is computed from the other."""
         last = max(self.groups, key=lambda group: group.key)
+        if value.origin.kernel:
+            return any(self.join(value, group) for group in self.groups)
         shared = not last.inputs.keys().isdisjoint(self.frontier(value.operands)[0])
         return (
             shared and not isinstance(last.kind, p.Contract) and value.shape == last.domain and self.join(value, last)
@@ -164,6 +172,8 @@ class _Partition:
         if place is None:
             return None
         point = at(value.op.inverse, place.point)
+        if complexity(*point) > MAX_COMPLEXITY:
+            return None
         crops = volume(value.shape) != volume(source.shape) and not isinstance(value.op, p.Reshape)
         return Place(point, place.valid + inside(point, value.shape) if crops else place.valid)
 
@@ -172,9 +182,13 @@ class _Partition:
         found = self.frontier(value.operands)[0]
         if any(self.home[x].key > group.key for x in found if x in self.home):
             return False
-        if not self.fuse and value.origin not in {member.origin for member in group.places}:
+        if value.origin.kernel:
+            if value.origin.kernel not in group.kernels:
+                return False
+        elif not self.fuse and value.origin not in {member.origin for member in group.places}:
             return False
-        arguments = len(group.inputs.keys() | found) + len(group.places) // 8
+        maybe_stored = sum(not self.users[x] or any(y not in group.places for y in self.users[x]) for x in group.places)
+        arguments = len(group.inputs.keys() | found) + maybe_stored
         if len(group.places) >= MAX_MEMBERS or arguments > self.hardware.max_arguments // 2:
             return False
         if self.depth_in(value, group) > MAX_DEPTH:

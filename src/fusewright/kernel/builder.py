@@ -37,7 +37,11 @@ def lane(width: int) -> Index:
 
 
 def lanes_of(*indices: Index) -> int:
-    return next((var.hi + 1 for var in variables(*indices) if var.name == "@lane"), 1)
+    for x in indices:
+        for var in x.variables if isinstance(x, Expr) else ():
+            if var.name == "@lane":
+                return var.hi + 1
+    return 1
 
 
 class Builder:
@@ -280,7 +284,7 @@ class Builder:
 
 
 def _in_each_lane(x: Index) -> list[int] | None:
-    """The values of what depends on the lane number alone. Left to fold them, LLVM gets vectors of 9 wrong."""
+    """The values of what depends on the lane number alone."""
     if [var.name for var in variables(x)] != ["@lane"]:
         return None
     return [example(substitute([x], {"@lane": number})[0]) for number in range(lanes_of(x))]

@@ -51,14 +51,14 @@ def _publish(k: Builder, x: Reg) -> Buffer:
 
 
 def matrix_step(k: Builder, a: Reg, b: Reg, sums: Reg, dtype: DType) -> Reg:
-    """One warp's [16, 16] x [16, 8] product of 16-bit floats, added to `sums`.
+    """One warp's [16, 16] x [16, 8] product of 16-bit floats, or [16, 32] x [32, 8] of bytes, added to `sums`.
 
-    Thread 4*g + t has two pairs of depths, each one 32-bit word. Of `a` it gives the first pair of rows g and g + 8,
+    Thread 4*g + t has two pairs (of bytes, quads) of depths, each one word. Of `a` it gives the first pair of rows g and g + 8,
     and then the second pair of both; of `b`, both pairs of column g. It gets columns 2*t and 2*t + 1 of row g, and
     then of row g + 8. Which depths a thread has does not matter, as long as they are the same for both operands.
     """
     if k.hardware.warp_instructions:
-        return k.here(Op.MMA, (a, b, sums), F32, 4, dtype)
+        return k.here(Op.MMA, (a, b, sums), sums.dtype, 4, dtype)
     board = _publish(k, k.join([a, b, b]))
     warp, g, t = k.thread // 32 * 32, k.thread % 32 // 4, k.thread % 4
     total = k.variable(sums)
@@ -66,7 +66,7 @@ def matrix_step(k: Builder, a: Reg, b: Reg, sums: Reg, dtype: DType) -> Reg:
         for pair in k.loop(2):
 
             def depths(line: Index, word: Index) -> Reg:
-                return convert(k, k.bitcast(load(k, board, (warp + line * 4 + quarter) * 8 + word), dtype), F32)  # noqa: B023
+                return convert(k, k.bitcast(load(k, board, (warp + line * 4 + quarter) * 8 + word), dtype), sums.dtype)  # noqa: B023
 
             rows, columns = [depths(g, 2 * pair + i) for i in (0, 1)], [depths(2 * t + i, 4 + pair) for i in (0, 1)]
             products = [across_lanes(k, Fn.ADD, k.apply(Fn.MUL, row, column)) for row in rows for column in columns]

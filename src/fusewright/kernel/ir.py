@@ -42,6 +42,9 @@ class Op(Enum):
     DOT = auto()  # (a, b, sums): each sum plus the products of the integers in two words; detail: their types
     MMA = auto()  # (a, b, sums); detail: the operand type
 
+    EXP2 = auto()  # this and the next are quick, and good to a bit or two
+    RECIPROCAL = auto()
+
     # These go on in the background, in batches.
     COPY = auto()  # (target base, source base, [predicate]); detail: both Addresses. 16 bytes, or zeros
     COPY_COMMIT = auto()
@@ -54,7 +57,15 @@ PIXEL = 4  # elements
 
 EFFECTS = frozenset({Op.STORE, Op.PREFETCH, Op.ASSIGN, Op.BARRIER, Op.WAIT, Op.RELEASE})
 EFFECTS |= {Op.COPY, Op.COPY_COMMIT, Op.COPY_WAIT, Op.BLOCK_MMA, Op.BLOCK_WAIT}
-_COSTS: dict[Op | Fn, float] = {Op.CONST: 0, Op.READ: 0, Op.ASSIGN: 0, Fn.DIV: 4, Fn.REM: 5, Op.STORE: 2}
+_COSTS: dict[Op | Fn, float] = {
+    Op.CONST: 0,
+    Op.READ: 0,
+    Op.ASSIGN: 0,
+    Fn.DIV: 4,
+    Fn.REM: 5,
+    Op.STORE: 2,
+    Op.BLOCK_MMA: 50,
+}
 
 
 @dataclass(eq=False)
@@ -65,6 +76,7 @@ class Buffer:
     constant: bool = False  # no kernel writes it
     written: bool = False
     fast_offset: int | None = None
+    held: dict[Index, Reg] | None = None  # by address, if it is no memory at all but values that one thread has
     image_width: int | None = None  # if it is read as an image: pixels in a row, or 0 if all are in one line
 
 

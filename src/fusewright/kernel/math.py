@@ -32,6 +32,8 @@ def call(k: Builder, fn: Fn, *args: Reg) -> Reg:
         return k.apply(Fn.AND if fn is Fn.LT else Fn.OR, k.apply(Fn.NOT, args[0]), args[1])
     if is_integer(dtype):
         return _on_integers(k, fn, *args)
+    if dtype == F32 and fn is Fn.EXP and k.hardware.quick_math:
+        return k.emit(Op.EXP2, [k.apply(Fn.MUL, args[0], 1 / math.log(2))], F32, args[0].lanes)
     if dtype == F32 and fn in _APPROXIMATIONS and not (k.hardware.math_library and fn in (Fn.EXP, Fn.LOG)):
         return _APPROXIMATIONS[fn](k, *args)
     if fn is Fn.DIV and args[1].op is Op.CONST and abs(math.frexp(args[1].detail)[0]) == 0.5:
@@ -42,6 +44,8 @@ def call(k: Builder, fn: Fn, *args: Reg) -> Reg:
 def _extreme(k: Builder, fn: Fn, a: Reg, b: Reg) -> Reg:
     if a.dtype == BOOL:
         return k.apply(Fn.OR if fn is Fn.MAX else Fn.AND, a, b)
+    if a.dtype == F32 and k.hardware.quick_math:
+        return k.apply(fn, a, b)
     if b.op is Op.CONST:
         a, b = b, a
     best = k.apply(Fn.WHERE, k.apply(Fn.LT, *((b, a) if fn is Fn.MAX else (a, b))), a, b)  # b if either is NaN
@@ -52,6 +56,15 @@ def _extreme(k: Builder, fn: Fn, a: Reg, b: Reg) -> Reg:
 
 def clamp(k: Builder, x: Reg, lo: float, hi: float) -> Reg:
     return _extreme(k, Fn.MIN, _extreme(k, Fn.MAX, x, k.const(lo, x.dtype)), k.const(hi, x.dtype))
+
+
+def add_compensated(k: Builder, total: Reg, excess: Reg, x: Reg) -> None:
+    """Kahan's step, on two variables: what rounding adds to the total is taken off the next term."""
+    before, term = k.read(total), k.apply(Fn.SUB, x, k.read(excess))
+    after = k.apply(Fn.ADD, before, term)
+    error = k.apply(Fn.SUB, k.apply(Fn.SUB, after, before), term)
+    k.assign(total, after)
+    k.assign(excess, k.apply(Fn.WHERE, k.apply(Fn.LT, k.apply(Fn.ABS, error), math.inf), error, 0))
 
 
 def _on_integers(k: Builder, fn: Fn, *args: Reg) -> Reg:
@@ -194,7 +207,9 @@ def _sigmoid_shaped(edge: float, above: Sequence[float], below: Sequence[float])
 
     def approximate(k: Builder, x: Reg) -> Reg:
         square = _extreme(k, Fn.MIN, k.apply(Fn.MUL, x, x), k.const(edge**2, F32))
-        ratio = k.apply(Fn.DIV, _polynomial(k, square, above), _polynomial(k, square, below))
+        p, q = _polynomial(k, square, above), _polynomial(k, square, below)
+        quick = k.hardware.quick_math
+        ratio = k.apply(Fn.MUL, p, k.emit(Op.RECIPROCAL, [q], F32, q.lanes)) if quick else k.apply(Fn.DIV, p, q)
         return clamp(k, k.apply(Fn.MUL, x, ratio), -1, 1)  # past the edge the ratio is fixed, so the product passes 1
 
     return approximate

@@ -1,7 +1,8 @@
 """Loads and stores. An address that mentions the lane number is a vector access, as wide as its layout allows."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from functools import lru_cache
 
 from fusewright.dtypes import BOOL, F32, I32, U8
 from fusewright.functions import Fn
@@ -13,7 +14,12 @@ from fusewright.kernel.ir import PIXEL, Address, Buffer, Op, Reg
 BUFFER_ALIGNMENT = 16  # bytes; the runtime guarantees it wherever a target relies on it
 
 
-def halves(indices: Sequence[Index]) -> list[tuple[int, int, tuple[Index, ...]]]:
+class NotHeldError(Exception):
+    """A thread needs a value that only another one has."""
+
+
+@lru_cache(maxsize=4096)
+def halves(indices: tuple[Index, ...]) -> list[tuple[int, int, tuple[Index, ...]]]:
     """A vector of indices cut in two: the first lane, the width and the indices of each part."""
     width = lanes_of(*indices)
     low = 1 << (width - 1).bit_length() - 1
@@ -21,12 +27,16 @@ def halves(indices: Sequence[Index]) -> list[tuple[int, int, tuple[Index, ...]]]
     return [(first, count, substitute(indices, {"@lane": first + lane(count)})) for first, count in parts]
 
 
-def by_halves(k: Builder, indices: Sequence[Index], build: Callable[[tuple[Index, ...]], Reg]) -> Reg:
+def by_halves(k: Builder, indices: tuple[Index, ...], build: Callable[[tuple[Index, ...]], Reg]) -> Reg:
     return k.join([k.splat(build(part), count) for _, count, part in halves(indices)])
 
 
 def load(k: Builder, buffer: Buffer, address: Index, mask: Mask = ()) -> Reg:
     """The elements at `address`, and 0 where `mask` does not hold."""
+    if buffer.held is not None:
+        if address not in buffer.held:
+            raise NotHeldError
+        return buffer.held[address]
     if impossible(mask):
         return k.const(0, buffer.dtype)
     mask = uniform(mask)
@@ -64,7 +74,9 @@ def _from_image(k: Builder, image: Buffer, address: Index, mask: Mask) -> Reg:
 
 
 def store(k: Builder, buffer: Buffer, address: Index, value: Reg, mask: Mask = ()) -> None:
-    if impossible(mask):
+    if buffer.held is not None:
+        buffer.held[address] = value
+    if impossible(mask) or buffer.held is not None:
         return
     buffer.written = True
     mask = uniform(mask)

@@ -16,7 +16,7 @@ def split_long_rows(outputs: Sequence[Value], goal: Goal) -> Sequence[Value]:
     hardware = goal.hardware
 
     def rule(value: Value) -> Value | None:
-        if not isinstance(value.op, p.Reduce) or value.stage is not Stage.RUN or not goal.fuse:
+        if not isinstance(value.op, p.Reduce) or value.stage is not Stage.RUN or not goal.fuse or value.origin.demands:
             return None
         x, fn, axes = value.operands[0], value.op.fn, value.op.axes
         before, after = range(axes[0]), [axis for axis in range(axes[0], x.rank) if axis not in axes]

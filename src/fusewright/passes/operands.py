@@ -23,6 +23,8 @@ def arrange_operands(outputs: Sequence[Value], goal: Goal) -> Sequence[Value]:
         layouts.order(value)
         if not isinstance(value.op, p.Contract) or value.stage is not Stage.RUN or not goal.fuse:
             return None
+        if value.origin.demands:
+            return None
         lhs, rhs = value.operands
         if isinstance(lhs.op, p.Windows):
             return _arrange_image(value, layouts, goal) if pays(example(volume(lhs.shape))) else None
@@ -42,7 +44,7 @@ def _arrange_image(value: Value, layouts: Layouts, goal: Goal) -> Value | None:
     assert isinstance(patches.op, p.Windows)
     image, stride, dilation = patches.operands[0], patches.op.stride, patches.op.dilation
     *taps, channels, _ = filters.shape
-    vector = 8 if goal.operand_type(image) in goal.hardware.matrix_types else 4
+    vector = 16 // goal.operand_type(image).itemsize if goal.operand_type(image) in goal.hardware.matrix_types else 4
     last = image.rank - 1
     if isinstance(channels, Expr) or (layouts.innermost(image) == last and (channels % vector == 0 or channels > 32)):
         return None

@@ -8,8 +8,10 @@ from fusewright.passes.empty import drop_empty
 from fusewright.passes.long_rows import split_long_rows
 from fusewright.passes.operands import arrange_operands
 from fusewright.passes.quantized import use_integers
+from fusewright.passes.reciprocals import use_reciprocals
 from fusewright.passes.repeats import share_repeats
 from fusewright.passes.siblings import merge_siblings
+from fusewright.passes.wide import nest_concats
 from fusewright.passes.winograd import use_winograd
 
 Pass = Callable[[Sequence[Value], Goal], Sequence[Value]]
@@ -17,11 +19,13 @@ Pass = Callable[[Sequence[Value], Goal], Sequence[Value]]
 PASSES: tuple[Pass, ...] = (
     drop_empty,
     use_integers,  # early, while the graph still has the form that the quantization operators gave it
+    use_reciprocals,
     share_repeats,
     merge_siblings,  # after share_repeats, which makes their common operand one value
     use_winograd,
     arrange_operands,  # after use_winograd, whose transforms read their input only once
     split_long_rows,
+    nest_concats,
 )
 
 

@@ -151,8 +151,9 @@ class Centred:
         loads then give the padding, and only the widening is left to the reader."""
         zero, stored = self.zero_point(self.stored.dtype), self.stored
         narrow = stored.dtype if zero == 0 else U8 if zero == limits(stored.dtype)[0] else I16
-        narrow = I16 if dtype == I16 else narrow
-        centred = _unshifted(stored, zero) or cast(stored, I16) - cast(self.zero, I16)
+        narrow = dtype if dtype == I16 or stored.stage is Stage.CONSTANT else narrow
+        given, spread = _peel(self.zero)
+        centred = _unshifted(stored, zero) or cast(stored, I16) - _seen_through(cast(given, I16), spread)
         return cast(_seen_through(cast(stored if zero == 0 else centred, narrow), self.views), dtype)
 
     def shift(self, dtype: DType) -> int:
@@ -197,7 +198,9 @@ def _unshifted(stored: Value, zero_point: int | None) -> Value | None:
     if not _is(stored, Fn.CAST) or not _is(total := stored.operands[0], Fn.ADD):
         return None
     bits, offset = total.operands
-    rounded = _is(bits, Fn.BITCAST) and _is(bits.operands[0], Fn.ADD) and scalar(bits.operands[0].operands[1]) == ROUNDER
+    rounded = (
+        _is(bits, Fn.BITCAST) and _is(bits.operands[0], Fn.ADD) and scalar(bits.operands[0].operands[1]) == ROUNDER
+    )
     return bits if rounded and zero_point is not None and scalar(offset) == zero_point else None
 
 

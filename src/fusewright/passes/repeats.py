@@ -8,4 +8,9 @@ from fusewright.graph import Value, rewrite
 
 def share_repeats(outputs: Sequence[Value], goal: Goal) -> Sequence[Value]:
     first: dict[object, Value] = {}
-    return rewrite(outputs, lambda value: first.setdefault((value.op, value.operands, value.shape, value.dtype), value))
+
+    def rule(value: Value) -> Value:
+        demands = value.origin.kernel, value.origin.tile
+        return first.setdefault((value.op, value.operands, value.shape, value.dtype, demands), value)
+
+    return rewrite(outputs, rule)

@@ -2,15 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import reduce
 
 from fusewright.dtypes import is_float
 from fusewright.functions import Fn
 from fusewright.fusion.goal import Goal
-from fusewright.graph import Origin, Stage, Value, apply, constant, originating, topological, users_of
+from fusewright.graph import Origin, Stage, Value, apply, constant, originating, rewrite, scalar, topological, users_of
 from fusewright.graph import primitives as p
 from fusewright.graph.views import concat, section, view
 from fusewright.graph.walk import with_operands
-from fusewright.index import at, axes_of, variables
+from fusewright.index import at, axes_of, variables, volume
 
 ALIGNMENT = 8  # columns; each part must start on a whole vector
 NEUTRAL = {Fn.ADD: -0.0, Fn.MUL: 1.0}
@@ -19,6 +20,7 @@ NEUTRAL = {Fn.ADD: -0.0, Fn.MUL: 1.0}
 def merge_siblings(outputs: Sequence[Value], goal: Goal) -> Sequence[Value]:
     if not goal.fuse:
         return outputs
+    outputs = rewrite(outputs, _scale_before_view)
     values = topological(outputs)
     users = users_of(values)
     families = defaultdict(list)
@@ -37,8 +39,22 @@ def merge_siblings(outputs: Sequence[Value], goal: Goal) -> Sequence[Value]:
     return [new[output] for output in outputs]
 
 
+def _scale_before_view(value: Value) -> Value | None:
+    """Exporters scale Q and K after splitting them into heads. Before that, it is part of the product's kernel."""
+    if value.op != p.Elementwise(Fn.MUL) or not is_float(value.dtype):
+        return None
+    x, factor = sorted(value.operands, key=lambda operand: -operand.stage)
+    views = []
+    while isinstance(x.op, p.View) and x.op.inverse and volume(x.shape) == volume(x.operands[0].shape):
+        views.append(x)
+        x = x.operands[0]
+    if not views or (number := scalar(factor)) is None or not any(map(_is_projection, (x, *x.operands))):
+        return None
+    return reduce(lambda scaled, outer: with_operands(outer, [scaled]), reversed(views), x * float(number))
+
+
 def _is_projection(value: Value) -> bool:
-    if not isinstance(value.op, p.Contract) or value.stage is not Stage.RUN:
+    if not isinstance(value.op, p.Contract) or value.stage is not Stage.RUN or value.origin.demands:
         return False
     lhs, rhs = value.operands
     matrix = rhs.stage is Stage.CONSTANT and rhs.rank == 2 and not value.op.batch

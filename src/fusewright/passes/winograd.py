@@ -43,6 +43,8 @@ def use_winograd(outputs: Sequence[Value], goal: Goal) -> Sequence[Value]:
     def rule(value: Value) -> Value | None:
         if not isinstance(value.op, p.Contract) or value.dtype != F32 or value.stage is not Stage.RUN:
             return None
+        if value.origin.demands:
+            return None
         patches, filters = value.operands
         if not isinstance(patches.op, p.Windows) or filters.stage is not Stage.CONSTANT or filters.dtype != F32:
             return None

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 
-from fusewright.dtypes import HALVES, I32, I64, U64, DType, arithmetic
+from fusewright.dtypes import HALVES, I8, I32, I64, U8, U32, U64, DType, arithmetic
 from fusewright.functions import Fn
 from fusewright.fusion.group import Group, is_folded
 from fusewright.graph import Value, scalar
@@ -127,6 +127,9 @@ class Access:
         raw = x.detail if isinstance(x.detail, Reg) else x
         if fill == 0 and raw.op is Op.LOAD and raw.args[-1] is k.holds(loaded_under):
             return x  # a masked load gives zeros by itself
+        if x.dtype in (I8, U8) and x.lanes % 4 == 0 and k.holds(condition).lanes == 1:  # a word at a time
+            word = int(fill) % 256 * 0x01010101
+            return k.bitcast(k.apply(Fn.WHERE, k.holds(condition), k.bitcast(x, U32), word), x.dtype)
         return k.apply(Fn.WHERE, k.holds(condition), x, fill)
 
     def _elementwise(self, value: Value, fn: Fn, operands: list[Reg]) -> Reg:

@@ -7,7 +7,7 @@ from functools import cached_property, reduce
 
 from fusewright.dtypes import I32, DType, arithmetic
 from fusewright.functions import Fn
-from fusewright.fusion.group import Group
+from fusewright.fusion.group import Group, work_of
 from fusewright.graph import Stage, Value
 from fusewright.graph.primitives import Contract
 from fusewright.index import Index, Mask, Point, Shape, ceil_div, fixed, minimum, unflatten, unproven, volume
@@ -35,9 +35,10 @@ class Product:
         self.m, self.k, self.n = volume(self.rows), volume(self.depth), volume(self.columns)
         self.sum_type = arithmetic(self.anchor.dtype)
         self.operand_type = context.operand_type(self.rhs)
+        self.epilogue = sum(map(work_of, group.places))  # instructions for each result, roughly
         self.packed = self.rhs.stage is Stage.CONSTANT
-        types = self.lhs.dtype, self.rhs.dtype
-        self.dot = types if types in self.hardware.dots and self.sum_type == I32 else None
+        types, tile = (self.lhs.dtype, self.rhs.dtype), self.anchor.origin.tile
+        self.dot = types if types in self.hardware.dots and self.sum_type == I32 and not tile else None
         self.run = 4 // self.rhs.dtype.itemsize if self.dot else 1  # depths that one multiply-add takes
         self.words = ceil_div(self.k, self.run)
 

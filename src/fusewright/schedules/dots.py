@@ -36,6 +36,10 @@ def _interleaved(k: Builder, depths: Sequence[Reg], columns: int) -> Reg:
 
 @dataclass(frozen=True)
 class DotPanels(Panels):
+    def unroll(self, depth: Index) -> int:
+        """Where the additions are instructions of their own, LLVM regroups those of many steps, and spills."""
+        return 2 if self.product.run == 2 else super().unroll(depth)
+
     def lhs_reader(self, k: Builder, access: Access, block: Block) -> tuple[Callable[[Index, Index], Reg], Shape]:
         product, dtype, run = self.product, self.product.lhs.dtype, self.product.run
         if product.depth[-1] % run == 0 and self.is_plain(access, 0, block):

@@ -1,4 +1,4 @@
-"""Contractions of 16-bit floats on matrix units, with operands loaded straight into fragments.
+"""Contractions of 16-bit floats or of bytes on matrix units, with operands loaded straight into fragments.
 
 Small problems are bound by latency, not arithmetic. So nothing is staged in shared memory, the depth is split among
 the warps of a group, and the loop over it is unrolled: all weights are then on their way before the kernel waits.
@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product as combinations
 
-from fusewright.dtypes import F32, U32
+from fusewright.dtypes import U32
 from fusewright.fusion.group import Group
 from fusewright.index import Index, example, unflatten
 from fusewright.kernel.builder import Builder, lane
@@ -23,14 +23,19 @@ from fusewright.schedules.contraction import Cooperative, Fragment, Product
 from fusewright.schedules.tensors import Context, Digit
 
 WARP = 32
-STEP = 32  # depths at a time, two instructions' worth: 16 bytes for each of the four threads that share a row
+STEP = 16  # words of depth at a time, two instructions' worth: four for each of the four threads that share a row
 PANEL = 32  # columns of packed weights that lie together
-# Within a panel and a step: the instruction, the tile, thread 4*g + t, and then that thread's four words.
-ORDER = tuple(
-    Digit(*digit)
-    for digit in ((True, 4, 2), (False, 2, 2), (False, 4, 8), (True, 8, 4), (True, 2, 2), (False, 1, 2), (True, 1, 2))
-)
 MAX_REGISTERS = 232
+
+
+def _per_word(product: Product) -> int:
+    return 4 // product.operand_type.itemsize
+
+
+def _order(n: int) -> tuple[Digit, ...]:
+    """Within a panel and a step: the instruction, the tile, thread 4*g + t, and then that thread's four words of n."""
+    places = (True, 2 * n, 2), (False, 2, 2), (False, 4, 8), (True, 4 * n, 4)
+    return tuple(Digit(*digit) for digit in (*places, (True, n, 2), (False, 1, 2), (True, 1, n)))
 
 
 @dataclass(frozen=True)
@@ -54,7 +59,7 @@ class Fragments(Cooperative):
 
     @property
     def rounds(self) -> int:
-        return -(-example(self.product.k) // (STEP * self.split))
+        return -(-example(self.product.k) // (STEP * _per_word(self.product) * self.split))
 
     def registers(self, unroll: int) -> int:
         return 4 * self.tall * self.wide + 8 * self.wide * unroll + 4 * self.tall * min(unroll, 2) + 24
@@ -87,22 +92,31 @@ class Fragments(Cooperative):
         row, column, g, t = self.corner(k)
         rows = [block.row(row + i * 8 + g, 0)[0] for i in range(self.tall)]
         columns = [first_column + column + j // self.run * self.run * 16 + j % self.run * 2 for j in range(self.wide)]
-        sums = [[k.variable(k.const(0, F32, 4)) for _ in columns] for _ in rows]
+        sums = [[k.variable(k.const(0, product.sum_type, 4)) for _ in columns] for _ in rows]
+        n = _per_word(product)
+        own = 4 * n  # depths that a thread takes in one step
 
         def words(x: Reg) -> Reg:
-            return k.bitcast(k.splat(x, 8), U32)
+            return k.bitcast(k.splat(x, own), U32)
 
-        def rhs(depth: Index, column: Index, end: Index | None) -> list[Reg]:
+        def rhs(depth: Index, column: Index, end: Index | None, tile: int) -> list[Reg]:
             """Two neighbouring columns, for each of the step's instructions."""
             if product.packed:
-                weight, _ = product.weight(PANEL, STEP, ORDER)
-                return [words(self.packed(access, weight, block.batch, depth + i, column, end, 8)) for i in (0, 4)]
-            pair = [words(self.rhs(access, block.batch, depth + lane(8), column + i, end, dtype)) for i in (0, 1)]
+                weight, _ = product.weight(PANEL, STEP * n, _order(n))
+                return [
+                    words(self.packed(access, weight, block.batch, depth + i, column, end, own)) for i in (0, 2 * n)
+                ]
+            if self.context.layouts.innermost(product.rhs) == product.rhs.rank - 1:  # read along the columns
+                run = column - 2 * tile + lane(2 * self.run)
+                lines = [self.rhs(access, block.batch, depth + i, run, end, dtype) for i in range(own)]
+                places = [combinations((i, i + n), (2 * tile, 2 * tile + 1), range(n)) for i in (0, 2 * n)]
+                return [words(k.join([k.slice(lines[i + odd], j) for i, j, odd in four])) for four in places]
+            pair = [words(self.rhs(access, block.batch, depth + lane(own), column + i, end, dtype)) for i in (0, 1)]
             return [k.join([k.slice(x, i + word) for word in (0, 1) for x in pair]) for i in (0, 2)]
 
-        for start, end in self.depth_steps(k, STEP, self.unroll):
-            a = [rhs(start + t * 8, column, end) for column in columns]
-            b = [words(self.lhs(access, row, start + t * 8 + lane(8), end, dtype)) for row in rows]
+        for start, end in self.depth_steps(k, STEP * n, self.unroll):
+            a = [rhs(start + t * own, column, end, j % self.run) for j, column in enumerate(columns)]
+            b = [words(self.lhs(access, row, start + t * own + lane(own), end, dtype)) for row in rows]
             for half, i, j in combinations((0, 1), range(self.tall), range(self.wide)):
                 k.assign(sums[i][j], matrix_step(k, a[j][half], k.slice(b[i], 2 * half, 2), k.read(sums[i][j]), dtype))
         totals = [[k.read(total) for total in tiles] for tiles in sums]
@@ -113,21 +127,23 @@ class Fragments(Cooperative):
 
     def seconds(self) -> float:
         warps, resident = self.threads // WARP, max(1, waves(self.groups, self.hardware))
-        depth = self.rounds * STEP * self.split
+        depth = self.rounds * STEP * 2 * self.split
         at_once = max(1, min(resident, 65536 // (self.threads * self.registers(self.unroll))))
         multiplying = self.rounds * warps * self.tall * self.wide * 2 * 2.4
         loading = self.rounds * warps * (8 * self.tall + 8 * self.wide)
         fetching = (self.block_rows + self.block_columns / 2) * depth * 2 / 40
         busy = resident * max(multiplying, loading, fetching)
         waiting = -(-resident // at_once) * (-(-self.rounds // self.unroll) * 700 + self.rounds * 15 * self.tall + 600)
-        finishing = self.block_rows * self.block_columns / 16 + (self.split > 1) * (100 + self.partial_bytes / 60)
+        finishing = self.block_rows * self.block_columns * (self.product.epilogue + 4) / 110 + (self.split > 1) * (
+            100 + self.partial_bytes / 60
+        )
         return (busy + waiting + resident * (finishing + 40)) / 1.7e9
 
 
 def fragment_schedules(group: Group, context: Context) -> Iterator[Fragments]:
     product, hardware = Product(group, context), context.hardware
     rows, columns, depth = (max(1, example(extent)) for extent in (product.m, product.n, product.k))
-    steps = -(-depth // STEP)
+    steps = -(-depth // (STEP * _per_word(product)))
     splits = [n for n in (1, 2, 3, 4, 5, 6, 8, 9, 12, 16) if n == 1 or (n <= steps and -steps % n * 8 <= steps)]
     for tall, wide, down, across in combinations((1, 2, 3, 4, 7, 8), (1, 2, 4), (1, 2, 4), (1, 2, 4, 8)):
         if 8 * tall * down >= 2 * max(rows, 9) or 16 * wide * across >= 2 * max(columns, 9):

@@ -89,6 +89,9 @@ class Panels(Contraction):
         """Cores never keep pace exactly, and the smaller the tasks, the less one waits for another at the end."""
         return (waves(self.groups, self.hardware) + 0.1 * (self.hardware.units > 1)) * self.block_seconds()
 
+    def unroll(self, depth: Index) -> int:
+        return 2 * K_UNROLL if depth in range(8) else K_UNROLL
+
     def emit_block(self, k: Builder, access: Access, block: Block) -> None:
         product = self.product
         lhs, depth_shape = self.lhs_reader(k, access, block)
@@ -102,9 +105,7 @@ class Panels(Contraction):
             for tile in k.loop(ceil_div(block.count, self.m0)):
                 sums = RegisterTile(k, product, self.m0, [self.lanes] * self.vectors)
                 for outer in nest(k, depth_shape[:-1]):
-                    for start, size in steps(
-                        k, depth_shape[-1], 2 * K_UNROLL if depth_shape[-1] in range(8) else K_UNROLL
-                    ):
+                    for start, size in steps(k, depth_shape[-1], self.unroll(depth_shape[-1])):
                         self.prefetch(k, access, block, tile, column, flatten((*outer, start), depth_shape), size)
                         for inner in k.loop(size, unroll=True):
                             depth = flatten((*outer, start + inner), depth_shape)
@@ -239,12 +240,12 @@ def panel_schedules(group: Group, context: Context) -> Iterator[Panels]:
             max(1, -(-example(product.n) // (vectors * lanes))),
         )
         most_tiles = max(1, 2 * context.hardware.fast_bytes // (m0 * depth_bytes))
-        for tiles, panels in combinations(_even_parts(all_tiles), _even_parts(all_panels)):
+        for tiles, panels in combinations(even_parts(all_tiles), even_parts(all_panels)):
             if tiles <= most_tiles:
                 yield Panels(context, group, product, m0, vectors, tiles, panels)
 
 
-def _even_parts(total: int) -> list[int]:
+def even_parts(total: int) -> list[int]:
     """Sizes that cut `total` into nearly equal parts."""
     counts = [n << shift for n in (2, 3) for shift in range(total.bit_length())]
     return sorted({-(-total // count) for count in (1, 5, 7, *counts)})

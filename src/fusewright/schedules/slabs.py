@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product as combinations
 
-from fusewright.dtypes import F32
+from fusewright.dtypes import F32, HALVES
 from fusewright.fusion.group import Group
-from fusewright.index import Index, ceil_div, example, unflatten
+from fusewright.index import Index, Mask, ceil_div, example, unflatten
 from fusewright.kernel import memory
 from fusewright.kernel.builder import Builder, lane
 from fusewright.kernel.collective import SLAB_DEPTH, await_matrices, block_matrix_step, slab_address
@@ -26,10 +26,13 @@ class Slabs(Cooperative):
     crews: int
     columns: int
     ring: int  # steps that shared memory holds
+    # One more crew does all the copying. The fence before a product waits for the thread's own copies, however
+    # many steps ahead they are, so without it a group that has a unit to itself waits for memory in every step.
+    fed: bool
 
     @property
     def threads(self) -> int:
-        return CREW * self.crews
+        return CREW * (self.crews + self.fed)
 
     @property
     def block_rows(self) -> int:
@@ -57,15 +60,23 @@ class Slabs(Cooperative):
     def spare_registers(self) -> int:
         return 64 if self.resident == 1 or self.groups in range(self.hardware.units) else 32
 
+    def multiplies(self, k: Builder) -> Mask:
+        return (self.crews - 1 - k.thread // CREW,) if self.fed else ()
+
     def fragments(self, k: Builder) -> list[Fragment]:
-        warp, g, t = unflatten(k.thread, (self.threads // 32, 8, 4))
-        return [Fragment(warp * 16 + g + i, j + t * 8, 8) for j in range(0, self.columns, 32) for i in (0, 8)]
+        warp, g, t = unflatten(k.thread % (CREW * self.crews), (4 * self.crews, 8, 4))
+        return [
+            Fragment(warp * 16 + g + i, j + t * 8, 8, self.multiplies(k))
+            for j in range(0, self.columns, 32)
+            for i in (0, 8)
+        ]
 
     def multiply(self, k: Builder, access: Access, block: Block, first_column: Index) -> list[Reg]:
         product, dtype = self.product, self.product.operand_type
         slabs = k.fast(dtype, self.ring * self.step_elements, alignment=1024)
         steps, end = ceil_div(product.k, SLAB_DEPTH), None if product.k % SLAB_DEPTH == 0 else product.k
-        line, vector = unflatten(k.thread, (self.threads // 8, 8))
+        lines = (CREW if self.fed else self.threads) // 8
+        line, vector = unflatten(k.thread % (8 * lines), (lines, 8))
         k.resident = min(self.resident, waves(self.groups, self.hardware) + (self.columns <= 64))
 
         def put(step: Index, number: Index, element: Reg) -> None:
@@ -73,12 +84,12 @@ class Slabs(Cooperative):
             memory.store_in_background(k, slabs, address, k.splat(element, 8))
 
         def fetch_lhs(step: Index) -> None:
-            for first in range(0, self.block_rows, self.threads // 8):
+            for first in range(0, self.block_rows, lines):
                 depth = step * SLAB_DEPTH + vector * 8 + lane(8)
                 put(step, first + line, self.lhs(access, block.row(first + line, 0)[0], depth, end, dtype))
 
         def fetch_rhs(step: Index) -> None:
-            for first in range(0, self.columns, self.threads // 8):
+            for first in range(0, self.columns, lines):
                 # Columns are dealt to the lines so that each thread ends up with 8 neighbours: one wide store.
                 panel, tile, t, odd = unflatten(first + line, (self.columns // 32, 4, 4, 2))
                 column, depth = first_column + panel * 32 + t * 8 + tile * 2 + odd, step * SLAB_DEPTH + vector * 8
@@ -95,28 +106,40 @@ class Slabs(Cooperative):
         lag = int(self.ring >= 4 or all_at_once)
         ahead = self.ring if all_at_once else self.ring - 1 - lag
         early = product.packed and isinstance(steps, int)
+        feeds = (k.thread // CREW - self.crews,) if self.fed else ()
         with k.before_wait():
-            for step in range(min(ahead, example(steps)) if early else 0):
-                fetch_rhs(step)
-        for step in range(ahead):
-            for _ in k.when((steps - 1 - step,)):
-                fetch_lhs(step)
-                if not early:
+            for _ in k.when(feeds):
+                for step in range(min(ahead, example(steps)) if early else 0):
                     fetch_rhs(step)
-            memory.commit_stores(k)
         sums = k.variable(k.const(0, F32, self.columns // 2))
-        for step in k.loop(steps, unroll=all_at_once):
-            memory.await_stores(k, ahead - 1)
-            start = step % self.ring * self.step_elements
-            block_matrix_step(
-                k, sums, slabs, start + k.thread // CREW * 64 * SLAB_DEPTH, start + self.block_rows * SLAB_DEPTH
-            )
-            for _ in k.when((steps - 1 - step - ahead,)):
-                fetch_lhs(step + ahead)
-                fetch_rhs(step + ahead)
-            memory.commit_stores(k)
-            await_matrices(k, sums, lag)
-        await_matrices(k, sums, 0)
+
+        def stream(fetches: bool, multiplies: bool) -> None:
+            for step in range(ahead * fetches):
+                for _ in k.when((steps - 1 - step,)):
+                    fetch_lhs(step)
+                    if not early:
+                        fetch_rhs(step)
+                memory.commit_stores(k)
+            for step in k.loop(steps, unroll=all_at_once):
+                memory.await_stores(k, ahead - 1) if fetches else k.barrier()
+                if multiplies:
+                    start = step % self.ring * self.step_elements
+                    own = start + k.thread // CREW * 64 * SLAB_DEPTH
+                    block_matrix_step(k, sums, slabs, own, start + self.block_rows * SLAB_DEPTH)
+                if fetches:
+                    for _ in k.when((steps - 1 - step - ahead,)):
+                        fetch_lhs(step + ahead)
+                        fetch_rhs(step + ahead)
+                    memory.commit_stores(k)
+                if multiplies:
+                    await_matrices(k, sums, lag)
+            if multiplies:
+                await_matrices(k, sums, 0)
+
+        for _ in k.when(feeds):
+            stream(True, not self.fed)
+        for _ in k.when(self.multiplies(k)) if self.fed else ():
+            stream(False, True)
         totals = k.read(sums)
         return [
             k.join([k.slice(totals, panel + tile * 4 + half, 2) for tile in range(4)])
@@ -128,17 +151,19 @@ class Slabs(Cooperative):
         groups, steps = max(1, waves(self.groups, self.hardware)), -(-example(self.product.k) // SLAB_DEPTH)
         together = min(groups, self.resident)
         step = max(self.block_rows * self.columns / 30, self.step_elements * 2 / 48)
-        finishing = self.block_rows * self.columns / 8
-        alone = 1500 + steps * max(step, 700 / max(1, self.ring - 2) + 100) + finishing
+        finishing = self.block_rows * self.columns * (self.product.epilogue + 8) / 110
+        alone = 1500 + steps * max(step, 700 / (max(1, self.ring - 2) if self.fed else 1) + 100) + finishing
         return max(groups * (steps * step + finishing), -(-groups // together) * alone) / 1.7e9 * 1.1
 
 
 def slab_schedules(group: Group, context: Context) -> Iterator[Slabs]:
     product, hardware = Product(group, context), context.hardware
     rows, columns, steps = example(product.m), example(product.n), ceil_div(product.k, SLAB_DEPTH)
-    for crews, width in combinations((1, 2), (32, 64, 96, 128, 192, 256)) if hardware.block_matrices else ():
+    possible = hardware.block_matrices and product.operand_type in HALVES
+    for crews, width in combinations((1, 2), (32, 64, 96, 128, 192, 256)) if possible else ():
         if rows > 32 * crews and width < 2 * columns and CREW * crews <= hardware.group_size:
             for ring in sorted({min(n, steps) if isinstance(steps, int) else n for n in (3, 4, 6, 8)} - {0}):
-                schedule = Slabs(context, group, product, 1, crews, width, ring)
-                if schedule.ring_bytes <= hardware.fast_bytes:
-                    yield schedule
+                for fed in (False, True)[: 1 + (hardware.warp_instructions and ring >= 4 and ring != steps)]:
+                    schedule = Slabs(context, group, product, 1, crews, width, ring, fed)
+                    if schedule.ring_bytes <= hardware.fast_bytes and (fed or ring <= 4 or ring == steps):
+                        yield schedule

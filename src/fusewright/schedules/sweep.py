@@ -42,6 +42,7 @@ Coordinates = dict[int, Index]  # of some axes of the domain
 Cell = tuple[Coordinates, Mask]  # one row: the kept coordinates, and whether it is to be stored
 
 WINDOW_UNROLL = 32
+PLAIN_SUM_TERMS = 16384  # for one thread; more could lose a float32 sum its fourth digit
 VALUES_IN_REGISTERS = 64  # of a row, for each thread; a row that fits is loaded only once
 
 
@@ -87,7 +88,6 @@ class Sweep:
 
     context: Context
     group: Group
-    team: int  # threads that share one row
 
     @cached_property
     def axes(self) -> Axes:
@@ -98,8 +98,8 @@ class Sweep:
         """Loops over one team member's share of the reduced axes."""
 
     @abstractmethod
-    def combine(self, k: Builder, fn: Fn, partial: Reg) -> Reg:
-        """The result of a row, from one thread's partial results."""
+    def combine(self, k: Builder, fn: Fn, partials: Sequence[Reg]) -> list[Reg]:
+        """The result of each row, from one thread's partial results."""
 
     def keep(self, k: Builder, value: Value) -> Location | None:
         """Somewhere to keep a reduction's operand for later passes, if computing it again would cost more."""
@@ -112,6 +112,8 @@ class Sweep:
             assert isinstance(anchor.op, p.Reduce)
             fn, operand, dtype = anchor.op.fn, anchor.operands[0], arithmetic(anchor.dtype)
             totals = [k.variable(k.const(identity(fn, dtype), dtype, lanes)) for _ in cells]
+            lengthy = example(axes.size(axes.reduced)) > PLAIN_SUM_TERMS * (bounds(member)[1] + 1)
+            excess = {total: k.variable(k.read(total)) for total in totals if lengthy and fn is Fn.ADD and dtype == F32}
             kept = self.keep(k, operand) if operand not in access.set_aside else None
             for inner, present in self.along_row(k, member):
                 for (outer, exists), total, results in zip(cells, totals, known):
@@ -120,13 +122,16 @@ class Sweep:
                     if kept:
                         memory.store(k, kept.buffer, kept.address(point), x, present)
                     x = k.apply(Fn.WHERE, k.holds(present), x, identity(fn, dtype)) if present else x
+                    if excess:
+                        math.add_compensated(k, total, excess[total], x)
+                        continue
                     fused = fn is Fn.ADD and x.op is Fn.MUL and is_float(dtype)
                     so_far = k.read(total)
                     k.assign(total, k.apply(Fn.FMA, *x.args, so_far) if fused else math.call(k, fn, so_far, x))
             if kept:
                 access.set_aside[operand] = kept
-            for total, results in zip(totals, known):
-                results[anchor] = self.combine(k, fn, k.read(total))
+            for result, results in zip(self.combine(k, fn, [k.read(total) for total in totals]), known):
+                results[anchor] = result
         names = {f"#{axis}" for axis in axes.reduced}
         wide = [x for x in group.stored if any(var.name in names for var in variables(*group.places[x].point))]
         per_row = [x for x in group.stored if x not in wide]
@@ -152,7 +157,7 @@ class Cells(Sweep, Schedule):
     width: int
     repeat: int  # neighbouring rows computed together, so that overlapping windows share their loads
     share: int  # rows of a CPU task, or vectors of a GPU group
-    team: int = 1
+    team: int = 1  # threads that share one row
 
     @property
     def threads(self) -> int:
@@ -244,8 +249,8 @@ class Cells(Sweep, Schedule):
         for start, size in steps(k, length, self.team, isinstance(length, int) and length <= 16 * self.team):
             yield self.axes.locate(start + member, reduced), unproven([size - 1 - member])
 
-    def combine(self, k: Builder, fn: Fn, partial: Reg) -> Reg:
-        return across_threads(k, fn, partial, self.team, self.share)
+    def combine(self, k: Builder, fn: Fn, partials: Sequence[Reg]) -> list[Reg]:
+        return [across_threads(k, fn, partial, self.team, self.share) for partial in partials]
 
     def transform(self, k: Builder, access: Access, where: Coordinates, exists: Mask) -> None:
         """Apply the matrix along one axis after another, to a block held in registers."""
@@ -281,7 +286,7 @@ def _weighted(k: Builder, weights: Sequence[float], values: Sequence[Reg]) -> Re
 class Rows(Sweep, RowSchedule):
     span: int  # the lanes run over this many of the last reduced axes, taken as one
     width: int
-    team: int
+    team: int  # threads that share one row
     teams: int  # in a group; on a CPU, the one thread is the only team
     rounds: int  # rows that each team takes in turn
 
@@ -322,8 +327,8 @@ class Rows(Sweep, RowSchedule):
             for start, size in steps(k, length, self.team * self.width, in_registers):
                 yield dict(zip(outer, point)) | self.axes.locate(start + offset, inner), unproven([size - 1 - offset])
 
-    def combine(self, k: Builder, fn: Fn, partial: Reg) -> Reg:
-        return across_threads(k, fn, across_lanes(k, fn, partial), self.team)
+    def combine(self, k: Builder, fn: Fn, partials: Sequence[Reg]) -> list[Reg]:
+        return [across_threads(k, fn, across_lanes(k, fn, partial), self.team) for partial in partials]
 
     def keep(self, k: Builder, value: Value) -> Location | None:
         reduced, group = self.axes.reduced, self.group

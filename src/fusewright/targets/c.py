@@ -18,6 +18,7 @@ OPERATORS = {
     Fn.SHL: "<<", Fn.SHR: ">>", Fn.LT: "<", Fn.LE: "<=", Fn.EQ: "==", Fn.NE: "!=",
 }  # fmt: skip
 LIBRARY_NAMES = {Fn.ABS: "fabs", Fn.REM: "fmod", Fn.MAX: "greater", Fn.MIN: "lesser"}
+LONG_BODY = 40  # instructions; unrolling such a loop gains little, and the code then misses the instruction cache
 VECTOR_WIDTHS = (2, 4, 8, 16)
 PERIODIC = Fn.SIN, Fn.COS, Fn.TAN  # called lane by lane: in PoCL's vector forms, one huge lane spoils the small ones
 
@@ -178,7 +179,9 @@ class _Printer:
             return f"as_{kind}({args[0]})"
         if fn is Fn.CAST:
             return f"convert_{kind}({'-' * (source == BOOL)}{args[0]})"
-        if fn is Fn.WHERE and odd_mask:
+        if fn is Fn.WHERE and reg.args[0].op is Op.SPLAT:
+            args[0] = self.lanes[reg.args[0]][0]
+        elif fn is Fn.WHERE and odd_mask:
             args[0] = f"convert_{self.type(np.dtype(f'i{source.itemsize}'), reg.lanes)}({args[0]})"
         text = self.expression(reg, fn, args)
         return f"convert_{kind}({text})" if fn in COMPARISONS and odd_mask else text
@@ -255,6 +258,8 @@ class _Printer:
             case Op.BLOCK_MMA | Op.BLOCK_WAIT if self.dialect.block_step:
                 self.line(self.dialect.block_step(reg, self.lanes[args[0]], [self.lanes[x][0] for x in args[1:]]))
             case Op.LOOP:
+                if reg.body and reg.body.cost() > LONG_BODY and op in self.dialect.statements:
+                    self.line(self.dialect.statements[op])
                 (i,) = self.lanes[reg] = [f"i{len(self.lines)}"]
                 self.block(f"for ({self.type(reg.dtype)} {i} = 0; {i} < {self.lanes[args[0]][0]}; {i}++)", reg)
             case Op.WHEN:

@@ -18,6 +18,18 @@ template <class To, class From> INLINE To as(From x) { union { From from; To to;
 INLINE float from_half(ushort h) { float x; asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(h)); return x; }
 INLINE ushort to_half(float x) { ushort h; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(h) : "f"(x)); return h; }
 INLINE int dot4(uint a, uint b, int c) { asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b)); return c; }
+INLINE float exp2_quick(float x) { asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
+INLINE float reciprocal(float x) { asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
+INLINE float greaterf(float a, float b) { asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }
+INLINE float lesserf(float a, float b) { asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }
+// Each group asks the second-level cache for its share of the weights that a later kernel will read.
+INLINE void fetch_ahead(const char* weights, long long size, long long share) {
+#if __CUDA_ARCH__ >= 900
+  long long first = blockIdx.x * share;
+  if (threadIdx.x == 0 && first < size)
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(weights + first), "r"((uint)min(share, size - first)));
+#endif
+}
 INLINE uint shared_address(const void* p) { return (uint)__cvta_generic_to_shared(p); }
 INLINE void copy16(void* to, const void* from, bool valid) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" :: "r"(shared_address(to)), "l"(from), "r"(valid ? 16 : 0));
@@ -27,6 +39,9 @@ INLINE unsigned long long slab(const void* p) { return 0x4000004000010000ull | (
 #define MMA(type, c0, c1, c2, c3, a0, a1, a2, a3, b0, b1) asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type \
   ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
   : "+f"(c0), "+f"(c1), "+f"(c2), "+f"(c3) : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1))
+#define mma_int8(c0, c1, c2, c3, a0, a1, a2, a3, b0, b1) asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 " \
+  "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+  : "+r"(c0), "+r"(c1), "+r"(c2), "+r"(c3) : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1))
 #define mma_float16(...) MMA("f16", __VA_ARGS__)
 #define mma_bfloat16(...) MMA("bf16", __VA_ARGS__)
 """
@@ -41,14 +56,15 @@ def _block_step(reg: Reg, sums: Sequence[str], offsets: Sequence[str]) -> str:
     multiply = f"wgmma.mma_async.sync.aligned.m64n{2 * count}k16.f32.{kind}.{kind} {{{registers}}}"
     steps = "".join(f"{multiply}, %{count + 2 * i}, %{count + 2 * i + 1}, 1, 1, 1, 0, 0; " for i in range(4))
     slabs = ", ".join(f'"l"(slab(fast + {offset}) + {2 * i})' for i in range(4) for offset in offsets)
-    batch = f"wgmma.fence.sync.aligned; {steps}wgmma.commit_group.sync.aligned;"
+    batch = f"fence.proxy.async.shared::cta; wgmma.fence.sync.aligned; {steps}wgmma.commit_group.sync.aligned;"
     return f'asm volatile("{batch}" : {outputs} : {slabs} : "memory");'
 
 
 CUDA = Dialect(
     prelude=PRELUDE,
     types=TYPES,
-    header='extern "C" __global__ __launch_bounds__({threads}, {resident})\nvoid {name}({parameters})',
+    header='extern "C" __global__ __launch_bounds__({threads}, {resident})\nvoid {name}({parameters}, '
+    "const char* ahead, long long ahead_size, long long ahead_share) {{\n  fetch_ahead(ahead, ahead_size, ahead_share);",
     fast_memory="extern __shared__ __align__(1024) uchar fast[];  // {size} bytes",
     spaces=("", ""),
     read_only="",  # __restrict__ would let the compiler load an activation before the wait for its producer
@@ -57,13 +73,16 @@ CUDA = Dialect(
     statements={
         Op.GROUP: "blockIdx.x",
         Op.THREAD: "threadIdx.x",
+        Op.LOOP: "#pragma unroll 1",
         Op.BARRIER: "__syncthreads();",
         Op.SHUFFLE: "__shfl_xor_sync(0xffffffffu, {0}, {1})",
         Op.DOT: "dot4({0}, {1}, {2})",
+        Op.EXP2: "exp2_quick({0})",
+        Op.RECIPROCAL: "reciprocal({0})",
         Op.MMA: "mma_{0}({1});",
         Op.COPY: "copy16({0}, {1}, {2});",
         Op.COPY_COMMIT: 'asm volatile("cp.async.commit_group;");',
-        Op.COPY_WAIT: 'asm volatile("cp.async.wait_group {0}; fence.proxy.async.shared::cta;" ::: "memory");',
+        Op.COPY_WAIT: 'asm volatile("cp.async.wait_group {0};" ::: "memory");',
         Op.PREFETCH: 'asm volatile("prefetch.global.L2 [%0];" :: "l"{0});',
         Op.WAIT: 'asm volatile("griddepcontrol.wait;" ::: "memory");',
         Op.RELEASE: 'asm volatile("griddepcontrol.launch_dependents;");',
@@ -86,12 +105,13 @@ def describe(capability: int, multiprocessors: int, shared_bytes: int) -> Hardwa
         shares_memory=True,
         warp=32,
         shuffles=True,
-        matrix_types=(t.F16, t.BF16) if capability >= 80 else (),
-        dots=frozenset({(t.I8, t.I8)}),
+        matrix_types=(t.F16, t.BF16, t.I8) if capability >= 80 else (),
+        dots=((t.I8, t.I8),),
         block_matrices=capability == 90,
         warp_instructions=True,
         overlaps_launches=capability >= 90,
         math_library=True,
+        quick_math=capability >= 80,
         max_arguments=256,
     )
 

@@ -28,6 +28,7 @@ ushort to_half(float x) { ushort bits; vstore_half_rte(x, 0, (half*)&bits); retu
         Op.THREAD: "get_local_id(0)",
         Op.BARRIER: "barrier(CLK_LOCAL_MEM_FENCE);",
         Op.PREFETCH: "prefetch({0}, 1);",
+        Op.DOT: "dot4({0}, {1}) + {2}",
         Op.TEXEL: "read_imagef(p{0}, {1})",
     },
     native_vectors=True,
@@ -49,18 +50,29 @@ SHUFFLES = {  # by extension, the preferred one first
     "cl_intel_subgroups": "intel_sub_group_shuffle_xor({0}, {1}u)",
     "cl_khr_subgroup_shuffle": "sub_group_shuffle_xor({0}, {1}u)",
 }
-DOTS = {  # of four signed bytes
-    "cl_khr_integer_dot_product": "dot(as_char4({0}), as_char4({1})) + {2}",
-    "cl_arm_integer_dot_product_int8": "arm_dot(as_char4({0}), as_char4({1})) + {2}",
+DOTS = frozenset({"cl_khr_integer_dot_product", "cl_arm_integer_dot_product_int8"})
+# A compiler may declare an extension's functions only for language versions after 1.2.
+DOT_PRELUDE = """\
+#if defined(__opencl_c_integer_dot_product_input_4x8bit_packed)
+int dot4(uint a, uint b) { return dot_4x8packed_ss_int(a, b); }
+#elif defined(cl_arm_integer_dot_product_int8)
+#pragma OPENCL EXTENSION cl_arm_integer_dot_product_int8 : enable
+int dot4(uint a, uint b) { return arm_dot(as_char4(a), as_char4(b)); }
+#else
+int dot4(uint a, uint b) {
+  int4 p = convert_int4(as_char4(a)) * convert_int4(as_char4(b));
+  return p.x + p.y + p.z + p.w;
 }
+#endif
+"""
 
 
 def dialect(extensions: frozenset[str], on_cpu: bool = False) -> Dialect:
     """With the instructions that these extensions add."""
     shuffle = next(({Op.SHUFFLE: call} for extension, call in SHUFFLES.items() if extension in extensions), {})
-    dot = next(({Op.DOT: call} for extension, call in DOTS.items() if extension in extensions), {})
-    extended = replace(OPENCL, statements={**OPENCL.statements, **shuffle, **dot})
-    return replace(extended, prelude=OPENCL.prelude + LOOSE_VECTORS, loose_vectors=True) if on_cpu else extended
+    prelude = OPENCL.prelude + DOT_PRELUDE * bool(extensions & DOTS)
+    extended = replace(OPENCL, prelude=prelude, statements={**OPENCL.statements, **shuffle})
+    return replace(extended, prelude=prelude + LOOSE_VECTORS, loose_vectors=True) if on_cpu else extended
 
 
 def spilling(plain: Dialect) -> Dialect:

@@ -1,5 +1,6 @@
 """An NVIDIA GPU."""
 
+import math
 import weakref
 from collections.abc import Sequence
 from functools import cache, cached_property, lru_cache
@@ -14,6 +15,7 @@ from fusewright.devices.cuda.memory import Block
 from fusewright.devices.memory import as_bytes
 from fusewright.dtypes import Array
 from fusewright.errors import DeviceError, InputError
+from fusewright.index import Strides
 from fusewright.kernel.ir import Kernel
 from fusewright.kernel.memory import BUFFER_ALIGNMENT
 from fusewright.targets.c import print_kernel
@@ -21,7 +23,18 @@ from fusewright.targets.cuda import CUDA, compile_source, compiler_version, desc
 
 POOL_BYTES = 1 << 30  # of freed arrays, kept for the next run instead of being given back to the driver
 
-_strides_of = lru_cache(maxsize=1024)(strides_of)
+
+@lru_cache(maxsize=1024)
+def _layout(
+    shape: tuple[int, ...], steps: tuple[int, ...] | None, start: int, size: int
+) -> tuple[Strides | None, int, int]:
+    """The strides of an array that starts `start` bytes past an aligned address, and the bytes it covers from there."""
+    if start % size:
+        raise InputError(f"it is misaligned: its address must be a multiple of {size}")
+    strides, first, end = strides_of(
+        shape, steps or [math.prod(shape[i + 1 :]) for i in range(len(shape))], start // size
+    )
+    return strides, first * size, end * size
 
 
 class Function:
@@ -113,26 +126,28 @@ class CudaDevice(Device):
 
         return CudaExecutor(self)
 
+    def recognize(self, array: Any, stream: Any) -> DeviceArray | None:
+        try:
+            tensor = dlpack.on_stream(array, stream_handle(stream))
+        except (BufferError, RuntimeError, TypeError):
+            return None  # `adopt` will say why
+        return None if tensor is None else self._described(tensor, array, None)
+
     def adopt(self, array: Any, stream: Any) -> DeviceArray:
         try:
             capsule = array.__dlpack__(stream=stream_handle(stream))
         except (AttributeError, BufferError, RuntimeError, TypeError) as error:
             raise InputError(f"it cannot be shared with {self.name} through DLPack: {error}") from None
-        tensor = dlpack.tensor_in(capsule)
+        return self._described(dlpack.tensor_in(capsule), array, capsule)
+
+    def _described(self, tensor: dlpack.Tensor, array: Any, capsule: Any) -> DeviceArray:
         if tensor.device_type not in (dlpack.CUDA, dlpack.CUDA_MANAGED) or tensor.device_id != self.number:
             raise InputError(f"it is on another device, but the model runs on {self.name}")
         dtype, rank, address = dlpack.element_type(tensor), tensor.rank, tensor.data + tensor.byte_offset
-        shape, size = tuple(tensor.shape[:rank]), dtype.itemsize
-        if address % size:
-            raise InputError(f"it is misaligned: its address must be a multiple of {size}")
-        steps = (
-            tuple(tensor.strides[:rank]) if tensor.strides else tuple(int(np.prod(shape[i + 1 :])) for i in range(rank))
-        )
-        base = address - address % BUFFER_ALIGNMENT
-        strides, first, end = _strides_of(shape, steps, (address - base) // size)
-        return DeviceArray(
-            shape, dtype, strides, base, (0, base + first * size, base + end * size), self, array, capsule
-        )
+        shape, steps, past = tuple(tensor.shape[:rank]), tensor.strides, address % BUFFER_ALIGNMENT
+        strides, first, end = _layout(shape, tuple(steps[:rank]) if steps else None, past, dtype.itemsize)
+        base = address - past
+        return DeviceArray(shape, dtype, strides, base, (0, base + first, base + end), self, array, capsule)
 
     def download(self, array: DeviceArray, stream: Any) -> Array:
         _, first, end = array.span

@@ -6,6 +6,7 @@ import weakref
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,8 @@ from fusewright.errors import InputError
 
 GRAPHS_PER_PROGRAM = 4
 STREAMS_PER_MODEL = 8
+MOST_SPARE = 16 << 20  # bytes
+MOST_FETCHED = 8 << 20  # bytes; a larger weight is likely a table of which little is read
 
 
 class Graph:
@@ -32,8 +35,8 @@ class Graph:
         if executor.device.hardware.overlaps_launches:
             overlap.type = cu.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC.value
             overlap.from_port = cu.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
-        for launch in job.launches:
-            values, movable = np.array([0] * len(launch.buffers) + [*launch.sizes], np.int64), []
+        for launch, ahead in zip(job.launches, _fetched_ahead(job.launches)):
+            values, movable = np.array([0] * len(launch.buffers) + [*launch.sizes, *ahead], np.int64), []
             for position, (role, where, _) in enumerate(launch.buffers):
                 if role in (Role.WEIGHT, Role.FAULTS):
                     values[position] = where.address if role is Role.WEIGHT else executor.faults_address
@@ -69,6 +72,20 @@ class Graph:
         self.addresses = addresses
 
 
+def _fetched_ahead(launches: Sequence[Launch]) -> list[tuple[int, int, int]]:
+    """For each launch: the address and size of the next one's largest weight, and each group's share of fetching it.
+
+    A model's weights do not stay in the cache from one run to the next, and a kernel that waits for them stands still.
+    """
+    result = []
+    for launch, following in zip_longest(launches, launches[1:]):
+        weights = [x.where for x in following.buffers if x.role is Role.WEIGHT] if following else []
+        block = max((x for x in weights if x.size <= MOST_FETCHED), key=lambda x: x.size, default=None)
+        address, size = (block.address, block.size // 16 * 16) if block else (0, 0)
+        result.append((address, size, max(1024, -(-size // (128 * launch.groups)) * 128)))
+    return result
+
+
 def _destroy(graph: Any, executable: Any) -> None:
     cu.cuGraphExecDestroy(executable)
     cu.cuGraphDestroy(graph)
@@ -80,6 +97,7 @@ class Lane:
     def __init__(self, stream: Any) -> None:
         self.stream, self.handle = stream, stream_handle(stream)
         self.blocks: dict[int, Block] = {}  # by slot: the workspace, and the device's copies of host arrays
+        self.spare: dict[tuple[int, int], Block] = {}  # by the number and size of an output
         self.held: list[Any] = []  # callers' arrays, until the runs that use them have ended
         self.marked: deque[tuple[Any, list[Any]]] = deque()
 
@@ -126,6 +144,8 @@ class CudaExecutor(Executor):
         device, graphs = self.device, dict[tuple[int, ...], Graph]()
         specs = [(spec.shape, spec.dtype, spec.nbytes) for spec in job.outputs]
 
+        small = [(number, size) for number, (_, _, size) in enumerate(specs) if size <= MOST_SPARE]
+
         def program(
             inputs: Sequence[Argument],
             out: Sequence[Argument | None] | None,
@@ -148,7 +168,7 @@ class CudaExecutor(Executor):
                         outputs.append(own.original)
                         addresses.append(own.memory)
                     elif own is None and stays:
-                        block = device.allocate(size, lane.handle)
+                        block = lane.spare.pop((number, size), None) or device.allocate(size, lane.handle)
                         outputs.append(CudaArray(block, shape, dtype, device.number, stream))
                         addresses.append(block.address)
                     else:
@@ -164,6 +184,8 @@ class CudaExecutor(Executor):
                     self.raise_fault()
                 else:
                     lane.hold((inputs, out, workspace))
+                    # The GPU is busy now, so this is the moment to allocate the next run's results.
+                    lane.spare = {key: device.allocate(key[1], lane.handle) for key in small} if out is None else {}
             return outputs
 
         return program

@@ -1,0 +1,57 @@
+"""Multiplying by a reciprocal instead of dividing by the same number again and again.
+
+That can change the last bit. So it is done only where the dividend has been rounded on the way already, and where the
+quotient is not about to be compared or made a whole number.
+"""
+
+from collections.abc import Sequence
+
+from fusewright.dtypes import F32, HALVES, is_float
+from fusewright.functions import COMPARISONS, ROUNDINGS, Fn
+from fusewright.fusion.goal import Goal
+from fusewright.graph import Stage, Value, originating, scalar, topological, users_of
+from fusewright.graph import primitives as p
+from fusewright.graph.walk import with_operands
+
+
+def use_reciprocals(outputs: Sequence[Value], goal: Goal) -> Sequence[Value]:
+    values = topological(outputs)
+    users, decisive, rounded = users_of(values), set(), set()
+    for value in reversed(values):
+        if _decides(value) or (not _sums(value) and not decisive.isdisjoint(users[value])):
+            decisive.add(value)
+    new: dict[Value, Value] = {}
+    for value in values:
+        if _sums(value) or not rounded.isdisjoint(value.operands):
+            rounded.add(value)
+        new[value] = with_operands(value, [new[operand] for operand in value.operands])
+        divides = value.op == p.Elementwise(Fn.DIV) and value.dtype in HALVES | {F32} and value.stage is Stage.RUN
+        if divides and value.operands[0] in rounded and value not in decisive:
+            dividend, divisor = new[value].operands
+            with originating(value.origin):
+                if reciprocal := _reciprocal(divisor):
+                    new[value] = Value(p.Elementwise(Fn.MUL), (dividend, reciprocal), value.shape, value.dtype)
+    return [new[output] for output in outputs]
+
+
+def _sums(value: Value) -> bool:
+    adds = isinstance(value.op, p.Contract) or (isinstance(value.op, p.Reduce) and value.op.fn is Fn.ADD)
+    return adds and is_float(value.dtype)
+
+
+def _decides(value: Value) -> bool:
+    if not isinstance(value.op, p.Elementwise):
+        return False
+    fn = value.op.fn
+    tests_for_nan = fn in COMPARISONS and value.operands[0] is value.operands[1]
+    return (fn in ROUNDINGS or fn is Fn.REM or not is_float(value.dtype)) and not tests_for_nan
+
+
+def _reciprocal(divisor: Value) -> Value | None:
+    """Of a broadcast number or square root: those cannot be so small or so large that their reciprocal is lost."""
+    if not isinstance(divisor.op, p.View) or divisor.op.valid or divisor.op.inverse:
+        return None
+    source, number = divisor.operands[0], scalar(divisor)
+    if source.dtype != F32 or not (source.op == p.Elementwise(Fn.SQRT) or (number and 1e-30 < abs(number) < 1e30)):
+        return None
+    return with_operands(divisor, [1 / source])

@@ -1,0 +1,51 @@
+"""Register tiles whose M0, N0 and K0 the user has chosen. How tiles are dealt to threads and cores is still estimated."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import product as combinations
+
+from fusewright.errors import UnsupportedError
+from fusewright.fusion.group import Group
+from fusewright.graph.requests import TileSettings
+from fusewright.index import Index, bounds, example
+from fusewright.schedules.contraction import Product
+from fusewright.schedules.register_tile import Panels, Tiles, even_parts
+from fusewright.schedules.tensors import Context
+
+MOST_SUMS = 512  # far more than any device has registers for
+MOST_PRODUCTS = 8192  # in one unrolled step
+
+
+@dataclass(frozen=True)
+class GivenPanels(Panels):
+    width: int
+    k0: int
+
+    @property
+    def lanes(self) -> int:
+        return self.width
+
+    def unroll(self, depth: Index) -> int:
+        return self.k0
+
+
+def given_schedules(group: Group, context: Context, tile: TileSettings) -> Iterator[Panels | Tiles]:
+    """A tile that is larger than the problem shrinks to it."""
+    product, hardware, origin = Product(group, context), context.hardware, group.anchors[0].origin
+    wanted, problem = (tile.m0, tile.n0, tile.k0), (product.m, product.n, product.k)
+    m0, n0, k0 = (max(1, min(size, bounds(extent)[1])) for size, extent in zip(wanted, problem))
+    if m0 * n0 > MOST_SUMS or m0 * n0 * k0 > MOST_PRODUCTS:
+        raise UnsupportedError(
+            f"{origin.op} {origin.name!r}: a tile of {m0}x{n0}x{k0} is too large for one thread; "
+            f"keep m0*n0 within {MOST_SUMS} and m0*n0*k0 within {MOST_PRODUCTS}"
+        )
+    tall, wide = (max(1, -(-example(extent) // size)) for extent, size in ((product.m, m0), (product.n, n0)))
+    if hardware.threaded:
+        for down, across in combinations((1, 2, 4, 8, 16, 32), repeat=2):
+            if down * across <= min(128, hardware.group_size) and down < 2 * tall and across < 2 * wide:
+                yield Tiles(context, group, product, split=1, m0=m0, n0=n0, k0=k0, down=down, across=across)
+        return
+    width = next(n for n in (16, 8, 4, 2, 1) if n0 % n == 0 and n <= hardware.lanes(product.sum_type))
+    for tiles, panels in combinations(even_parts(tall), even_parts(wide)):
+        if tiles == 1 or tiles * m0 * example(product.k) * 2 <= hardware.fast_bytes:
+            yield GivenPanels(context, group, product, m0, n0 // width, tiles, panels, width=width, k0=k0)
