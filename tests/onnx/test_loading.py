@@ -11,7 +11,7 @@ from onnx_models import FULL, assert_like_onnxruntime, assert_same, floats, one_
 
 import fusewright as fw
 from fusewright import onnx_backend
-from fusewright.frontends.onnx import read
+from fusewright.frontends.onnx import files, read
 
 LAYER = "(float[n, 4] x) => (float[n, 300] y) { product = MatMul(x, w)  y = Relu(product) }"
 
@@ -63,13 +63,22 @@ def test_external_data_is_followed_through_links(tmp_path):
     assert_same(fw.load(snapshot / "MODEL", device="cpu").run(feed)["y"], expected)
 
 
-def test_external_data_is_part_of_the_digest_and_may_not_change_under_a_model(tmp_path):
+def test_external_data_is_part_of_the_digest_and_may_not_change_under_a_model(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "MAPPED_BYTES", 1000)
     path = saved(parsed(LAYER, w=floats(4, 300)), tmp_path / "model.onnx")
     before, loaded = read(path), fw.load(path, device="cpu")
     (tmp_path / "weights.bin").write_bytes(floats(4, 301).tobytes())
     assert read(path).digest != before.digest
     with pytest.raises(fw.ModelError, match="overwritten"):
         loaded.run({"x": floats(2, 4)})
+
+
+def test_a_small_model_outlives_its_file(tmp_path):
+    w, x = floats(4, 300), floats(2, 4)
+    loaded = fw.load(saved(parsed(LAYER, w=w), tmp_path / "model.onnx"), device="cpu")
+    for path in tmp_path.iterdir():
+        path.write_bytes(b"")
+    assert_same(loaded.run({"x": x})["y"], np.maximum(x @ w, 0))
 
 
 def test_a_pickled_source_needs_no_files(tmp_path):

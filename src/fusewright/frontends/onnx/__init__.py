@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from fusewright.dtypes import U8
-from fusewright.errors import ModelError
+from fusewright.frontends.onnx.files import Folder
 from fusewright.frontends.onnx.source import OnnxSource, restore
-from fusewright.frontends.onnx.tensors import Folder
+from fusewright.frontends.onnx.wire import serialized
 
 if TYPE_CHECKING:
     import onnx
@@ -27,11 +27,8 @@ def read(
     `download` is called with the location of each file of external data, to put it beside the model.
     """
     if isinstance(model, Path):
-        try:
-            # Read, not mapped: people save a new model over one that is still in use.
-            data, folder = np.fromfile(model, U8), Folder(model.absolute().parent, download)
-        except OSError as error:
-            raise ModelError(f"cannot read {model}: {error.strerror}") from None
+        folder = Folder(model.absolute().parent)
+        data = folder.read(model.absolute())
     else:
-        data, folder = np.frombuffer(model.SerializeToString(), U8), Folder(Path.cwd())
+        folder, data = Folder(Path.cwd()), np.frombuffer(serialized(model), U8)
     return OnnxSource(data, folder.fetch, extra_outputs, folder.check_unchanged)

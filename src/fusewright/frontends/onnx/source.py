@@ -56,6 +56,7 @@ class OnnxSource(Source):
 
     def lasting(self) -> dict[str, Array]:
         """The whole model as arrays of bytes, from which `restore` makes it again. No key is a name from the model."""
+        self._check_unchanged()
         index = json.dumps({"files": list(self._files), "extra_outputs": self._extra_outputs}).encode()
         files = {f"data{number}": data for number, data in enumerate(self._files.values())}
         return {"model": self._data, "index": np.frombuffer(index, U8), **files}

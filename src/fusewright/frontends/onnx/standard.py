@@ -80,6 +80,9 @@ def inferred_types(model: memoryview) -> dict[str, int]:
     """The element types of a model's intermediate values, as far as ONNX can infer them."""
     from onnx import shape_inference
 
-    graph = shape_inference.infer_shapes(bytes(model)).graph
+    try:
+        graph = shape_inference.infer_shapes(bytes(model)).graph
+    except Exception:  # they have no common base, and tracing will say what is wrong
+        return {}
     types = {info.name: info.type.tensor_type.elem_type for info in (*graph.value_info, *graph.output)}
     return types | {tensor.name: tensor.data_type for tensor in graph.initializer}

@@ -1,11 +1,9 @@
 """The tensors stored in a model, and the files that hold the large ones."""
 
 import math
-import mmap
 import re
 from collections.abc import Callable
 from functools import cached_property
-from pathlib import Path, PureWindowsPath
 from typing import TypeAlias
 
 import numpy as np
@@ -117,40 +115,3 @@ class SparseTensor(Tensor):
         dense = np.zeros(self.shape, values.dtype)
         (dense.reshape(-1) if indices.ndim == 1 else dense)[tuple(np.atleast_2d(indices.T))] = values
         return dense
-
-
-class Folder:
-    """The external data beside a model, mapped into memory."""
-
-    def __init__(self, path: Path, download: Callable[[str], object] | None = None) -> None:
-        self._path, self._download = path, download
-        self._stamps: dict[Path, tuple[int, int, int]] = {}
-
-    def fetch(self, location: str) -> Array:
-        # Only the text is judged: in Hugging Face's cache, every file is a link that leads out of its folder.
-        stated = PureWindowsPath(location)
-        if not stated.parts or stated.anchor or ".." in stated.parts or "\0" in location:
-            raise ModelError(f"the location {location!r} of external data leaves the model's folder")
-        path = self._path.joinpath(*stated.parts)
-        if self._download:
-            self._download(stated.as_posix())
-        try:
-            if not path.is_file():
-                raise ModelError(f"external data {location!r} is missing: expected the file {path}")
-            self._stamps[path] = _stamp(path)
-            with path.open("rb") as file:
-                mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if path.stat().st_size else b""
-        except OSError as error:
-            raise ModelError(f"cannot read external data {location!r}: {error.strerror}") from None
-        return np.frombuffer(mapped, t.U8)
-
-    def check_unchanged(self) -> None:
-        """A mapping shows what is written to its file later. One that was deleted or replaced keeps its content."""
-        for path, stamp in self._stamps.items():
-            if path.exists() and (now := _stamp(path)) != stamp and now[0] == stamp[0]:
-                raise ModelError(f"{path} was overwritten after the model was loaded; load the model again")
-
-
-def _stamp(path: Path) -> tuple[int, int, int]:
-    status = path.stat()
-    return status.st_ino, status.st_size, status.st_mtime_ns

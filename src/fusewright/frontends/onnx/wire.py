@@ -114,3 +114,19 @@ def _unpack(packed: memoryview) -> Array:
         longer = lengths > digit
         numbers[longer] |= (data[(ends - lengths + 1 + digit)[longer]] & 0x7F).astype(U64) << np.uint64(7 * digit)
     return numbers.view(I64)
+
+
+def serialized(model: Any) -> bytes:
+    """A ModelProto of any size. The library refuses over 2 GB at once, so it is given one initializer at a time."""
+
+    def sized(number: int, parts: list[bytes]) -> list[bytes]:
+        length = sum(map(len, parts))
+        *low, top = (length >> shift & 0x7F for shift in range(0, max(length.bit_length(), 1), 7))
+        return [bytes([number << 3 | _SIZED, *(digit | 0x80 for digit in low), top]), *parts]
+
+    def without(message: Any, name: str) -> bytes:
+        fields = {field.name: value for field, value in message.ListFields() if field.name != name}
+        return bytes(type(message)(**fields).SerializeToString())
+
+    weights = [part for tensor in model.graph.initializer for part in sized(5, [tensor.SerializeToString()])]
+    return b"".join([without(model, "graph"), *sized(7, [without(model.graph, "initializer"), *weights])])

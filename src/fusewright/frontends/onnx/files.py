@@ -1,0 +1,49 @@
+"""The files that a model consists of."""
+
+import mmap
+import os
+from pathlib import Path, PureWindowsPath
+
+import numpy as np
+
+from fusewright.dtypes import U8, Array
+from fusewright.errors import ModelError
+
+# Copying costs 1 ms a megabyte, and mapping next to nothing. But a copy outlives a new model saved over its file.
+MAPPED_BYTES = 16 << 20
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._mapped: dict[Path, tuple[int, int, int]] = {}
+
+    def read(self, path: Path) -> Array:
+        try:
+            with path.open("rb") as file:
+                if (status := os.fstat(file.fileno())).st_size < MAPPED_BYTES:
+                    return np.frombuffer(file.read(), U8)
+                self._mapped[path] = _stamp(status)
+                return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), U8)
+        except OSError as error:
+            raise ModelError(f"cannot read {path}: {error.strerror}") from None
+
+    def fetch(self, location: str) -> Array:
+        """External data. Only the text of its location is judged: in Hugging Face's cache, every file is a link that
+        leads out of its folder."""
+        stated = PureWindowsPath(location)
+        if not stated.parts or stated.anchor or ".." in stated.parts:
+            raise ModelError(f"the location {location!r} of external data leaves the model's folder")
+        if not os.path.isfile(path := self._path.joinpath(*stated.parts)):
+            raise ModelError(f"external data {location!r} is missing from {self._path}")
+        return self.read(path)
+
+    def check_unchanged(self) -> None:
+        """A mapping shows what is written to its file later. One that was deleted or replaced keeps its content."""
+        for path, stamp in self._mapped.items():
+            if os.path.exists(path) and (now := _stamp(path.stat())) != stamp and now[0] == stamp[0]:
+                raise ModelError(f"{path} was overwritten after the model was loaded; load the model again")
+
+
+def _stamp(status: os.stat_result) -> tuple[int, int, int]:
+    return status.st_ino, status.st_size, status.st_mtime_ns
