@@ -7,6 +7,7 @@ import ml_dtypes
 import numpy as np
 
 import fusewright as fw
+from fusewright.runtime.options import Options
 
 BF16 = np.dtype(ml_dtypes.bfloat16)
 GUARD = 64  # elements before and after an array
@@ -19,7 +20,8 @@ def run(function, *arrays, device="cpu", kernels=None, **options):
     listed = results if isinstance(results, dict) else dict(enumerate(results if type(results) is list else [results]))
     for name, result in listed.items():
         sketch.output(str(name), result)
-    model = sketch.compile(device=device, **options)
+    named = isinstance(device, str)
+    model = sketch.compile(device=device, **options) if named else fw.Model(sketch.record(), Options(**options), device)
     assert kernels is None or len(model.plan().kernels) == kernels, [k.ops for k in model.plan().kernels]
     outputs = run_guarded(model, {f"x{n}": x for n, x in enumerate(arrays)})
     return outputs if isinstance(results, dict) else list(outputs.values()) if type(results) is list else outputs["0"]
@@ -42,9 +44,7 @@ def run_guarded(model, inputs):
     if model.device.startswith("opencl"):
         import pyopencl.array
 
-        from fusewright.devices import open_device
-
-        queue = open_device(model.device).queue
+        queue = model._device.queue
         to_device, to_host = lambda array: pyopencl.array.to_device(queue, array), lambda array: array.get()
     if model.device.startswith("cuda") or BF16 in [x.dtype for x in (*inputs.values(), *model.outputs.values())]:
         return model.run(inputs)

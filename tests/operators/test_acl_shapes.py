@@ -8,11 +8,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import references
 from numpy.testing import assert_allclose, assert_array_equal
+from references import BF16, assert_sums_close, run
 
 import fusewright as fw
-import references
-from references import BF16, assert_sums_close, run
 
 FILE = Path(__file__).parents[3] / "shared/data/acl_shapes.json"
 SAMPLE = {"cpu": 8, "opencl": 2, "cuda": 8}
@@ -40,7 +40,10 @@ def uniform(rng, shape, dtype=np.float32, reach=1):
 def window_options(case):
     pad = case["pad"]
     options = {name: tuple(case[name]) for name in ("stride", "dilation") if name in case}
-    return options | {"padding": ((pad["top"], pad["bottom"]), (pad["left"], pad["right"])), "rounding": case["rounding"]}
+    return options | {
+        "padding": ((pad["top"], pad["bottom"]), (pad["left"], pad["right"])),
+        "rounding": case["rounding"],
+    }
 
 
 def in_layout(array, layout):

@@ -4,9 +4,9 @@ import math
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from references import BF16, run
 
 import fusewright as fw
-from references import BF16, run
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, about the special values
 
@@ -17,7 +17,9 @@ erf = np.vectorize(math.erf)
 
 def edge_values(dtype):
     least, greatest = np.iinfo(dtype).min, np.iinfo(dtype).max
-    return np.array([n for n in (least, least + 1, -7, -1, 0, 1, 2, 3, 7, 70, greatest - 1, greatest) if n >= least], dtype)
+    return np.array(
+        [n for n in (least, least + 1, -7, -1, 0, 1, 2, 3, 7, 70, greatest - 1, greatest) if n >= least], dtype
+    )
 
 
 def assert_like(found, expected, name):
@@ -70,7 +72,9 @@ ACTIVATIONS = {
 
 def test_activations_hold_for_large_inputs_and_pass_nan(device):
     x = np.float32([*np.linspace(-8, 8, 97), 90, -90, 1e4, -1e4, 1e30, -1e30, np.nan])
-    found = run(lambda t: {name: getattr(fw, name)(t, *given) for name, (given, _) in ACTIVATIONS.items()}, x, device=device)
+    found = run(
+        lambda t: {name: getattr(fw, name)(t, *given) for name, (given, _) in ACTIVATIONS.items()}, x, device=device
+    )
     for name, (_, reference) in ACTIVATIONS.items():
         assert_allclose(found[name], reference(x.astype(np.float64)), rtol=2e-6, atol=1e-6, err_msg=name)
 

@@ -3,11 +3,11 @@ import re
 
 import numpy as np
 import pytest
+import references
 from numpy.testing import assert_allclose, assert_array_equal
+from references import BF16, assert_sums_close, run
 
 import fusewright as fw
-import references
-from references import BF16, assert_sums_close, run
 
 
 def normal(rng, *shape):
@@ -20,8 +20,14 @@ def test_the_references_agree_with_pytorch(rng):
     image, filters = (torch.tensor(a).permute(0, 3, 1, 2) for a in (x, w))
     window = {"stride": (2, 3), "padding": ((1, 1), (1, 1))}
     pairs = [
-        (references.conv2d(x, w, dilation=(2, 1), groups=2, **window), f.conv2d(image, filters, None, (2, 3), 1, (2, 1), 2)),
-        (references.pool2d(x, "max", (2, 3), rounding="ceil", **window), f.max_pool2d(image, (2, 3), (2, 3), 1, 1, True)),
+        (
+            references.conv2d(x, w, dilation=(2, 1), groups=2, **window),
+            f.conv2d(image, filters, None, (2, 3), 1, (2, 1), 2),
+        ),
+        (
+            references.pool2d(x, "max", (2, 3), rounding="ceil", **window),
+            f.max_pool2d(image, (2, 3), (2, 3), 1, 1, True),
+        ),
         (
             references.pool2d(x, "avg", (4, 3), rounding="ceil", exclude_padding=False, **window),
             f.avg_pool2d(image, (4, 3), (2, 3), 1, True),

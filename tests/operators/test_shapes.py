@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from references import run
 
 import fusewright as fw
-from references import run
 
 X = np.random.default_rng(0).permutation(120).reshape(2, 3, 4, 5).astype(np.float32) - 60
 PICKS = np.array([[2, 0], [-1, 1]])
@@ -72,7 +72,8 @@ def test_rearrangements_match_numpy(device):
 
 
 def test_reductions_match_numpy():
-    for number, (case, result) in enumerate(zip(REDUCTIONS, run(lambda x: [case(fw, x) for case in REDUCTIONS], X))):
+    found = run(lambda x: [case(fw, x) for case in REDUCTIONS], X)
+    for number, (case, result) in enumerate(zip(REDUCTIONS, found)):
         assert_allclose(result, case(np, X), rtol=1e-5, err_msg=f"case {number}", strict=True)
 
 

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
+import references
 from numpy.testing import assert_allclose, assert_array_equal
 
 import fusewright as fw
-import references
 
 
 def test_attention(device, rng):

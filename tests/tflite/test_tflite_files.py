@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
+from tflite_models import Tensor, build, run_litert
 
 import fusewright as fw
 from fusewright.frontends.tflite.source import TfliteSource
 from fusewright.graph import placeholder
-from tflite_models import Tensor, build, run_litert
 
 X = Tensor(np.zeros((1, 5, 5, 2), np.int8), True, 0.5, 3)
 WEIGHTS, BIAS = Tensor(np.ones((2, 3, 3, 2), np.int8), False, [0.1, 0.2]), Tensor(np.int32([1, 2]), False, [0.05, 0.1])
@@ -18,7 +18,12 @@ def load(tmp_path, content):
 
 def test_inputs_state_their_quantization(tmp_path):
     (info,) = load(tmp_path, CONVOLUTION).inputs.values()
-    assert (info.shape, info.dtype, info.quantization.scale, info.quantization.zero_point) == ((1, 5, 5, 2), "int8", 0.5, 3)
+    assert (info.shape, info.dtype, info.quantization.scale, info.quantization.zero_point) == (
+        (1, 5, 5, 2),
+        "int8",
+        0.5,
+        3,
+    )
 
 
 def test_what_is_not_implemented_is_refused_by_name(tmp_path):
@@ -51,7 +56,11 @@ def figure():
     y, x = np.mgrid[:192, :192]
     image = np.full((192, 192, 3), (205, 215, 220), np.uint8)
     skin, shirt, trousers, dark = (215, 160, 130), (170, 40, 40), (40, 50, 110), (40, 30, 25)
-    strokes = [((88, 105), (78, 175), 8, trousers), ((104, 105), (116, 175), 8, trousers), ((96, 62), (96, 96), 17, shirt)]
+    strokes = [
+        ((88, 105), (78, 175), 8, trousers),
+        ((104, 105), (116, 175), 8, trousers),
+        ((96, 62), (96, 96), 17, shirt),
+    ]
     strokes += [((80, 54), (60, 80), 6, shirt), ((60, 80), (52, 106), 4, skin), ((112, 54), (136, 70), 6, shirt)]
     strokes += [((136, 70), (150, 46), 4, skin), ((96, 22), (96, 24), 12, dark), ((96, 28), (96, 34), 10, skin)]
     strokes += [((91, 28), (92, 28), 1.5, dark), ((100, 28), (101, 28), 1.5, dark), ((93, 38), (99, 38), 1, shirt)]

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from tflite_models import Tensor, build, run_litert
 
 import fusewright as fw
-from tflite_models import Tensor, build, run_litert
 
 SAME, VALID, RELU, RELU6 = 0, 1, 1, 3
 IMAGE = (1, 7, 6, 4)
@@ -43,7 +43,12 @@ MOVEMENT = [
     ("SPLIT", [[2], X], "Split", {"numSplits": 3}, 3),
     ("SPLIT_V", [X, [2, -1], [1]], "SplitV", {"numSplits": 2}, 2),
     ("SLICE", [X, [0, 2, 1, 0], [1, -1, 3, 2]]),
-    ("STRIDED_SLICE", [X, [0, -2, 1, 3], [1, 0, 0, 4], [1, -2, 2, 1]], "StridedSlice", {"endMask": 4, "shrinkAxisMask": 8}),
+    (
+        "STRIDED_SLICE",
+        [X, [0, -2, 1, 3], [1, 0, 0, 4], [1, -2, 2, 1]],
+        "StridedSlice",
+        {"endMask": 4, "shrinkAxisMask": 8},
+    ),
     ("STRIDED_SLICE", [X, [0, 0, 1], [0, 0, 3], [1, 1, 1]], "StridedSlice", {"ellipsisMask": 1, "newAxisMask": 2}),
     ("PAD", [X, [[0, 0], [1, 2], [0, 3], [1, 0]]]),
     ("MIRROR_PAD", [X, [[0, 0], [1, 2], [0, 3], [1, 0]]], "MirrorPad", {"mode": 0}),
@@ -109,7 +114,9 @@ def name_of(case):
 def compare(tmp_path, content, operands, **tolerances):
     (path := tmp_path / "model").write_bytes(content)
     arrays, model = [x.array for x in operands if x.given], fw.load(path, device="cpu")
-    for found, expected in zip(model.run(dict(zip(model.inputs, arrays))).values(), run_litert(content, arrays), strict=True):
+    for found, expected in zip(
+        model.run(dict(zip(model.inputs, arrays))).values(), run_litert(content, arrays), strict=True
+    ):
         assert (found.dtype, found.shape) == (expected.dtype, expected.shape)
         assert_allclose(found.astype(np.float64), expected, **tolerances)
 
@@ -132,8 +139,12 @@ def check(tmp_path, rng, dtype, result, op, listed, options_name=None, options=N
         return Tensor(rng.integers(-127, 128, x, dtype), False, weight_scales, 0, axis)
 
     operands = [operand(x) for x in listed]
-    content = build(op, operands, [Tensor(np.zeros(SLICED, dtype), False, *result)] * count, options_name, **options or {})
-    compare(tmp_path, content, operands, **({"rtol": 2e-6, "atol": 2e-6} if dtype == np.float32 else {"atol": 1, "rtol": 0}))
+    content = build(
+        op, operands, [Tensor(np.zeros(SLICED, dtype), False, *result)] * count, options_name, **options or {}
+    )
+    compare(
+        tmp_path, content, operands, **({"rtol": 2e-6, "atol": 2e-6} if dtype == np.float32 else {"atol": 1, "rtol": 0})
+    )
 
 
 @pytest.mark.parametrize("case", MOVEMENT + ARITHMETIC + [case for case, *_ in FIXED_OUTPUT] + FLOAT_ONLY, ids=name_of)
@@ -142,14 +153,19 @@ def test_float32(tmp_path, rng, case):
 
 
 @pytest.mark.parametrize(
-    "case", [(case, 0.02, 7) for case in MOVEMENT] + [(case, 0.047, -20) for case in ARITHMETIC] + FIXED_OUTPUT, ids=name_of
+    "case",
+    [(case, 0.02, 7) for case in MOVEMENT] + [(case, 0.047, -20) for case in ARITHMETIC] + FIXED_OUTPUT,
+    ids=name_of,
 )
 def test_int8_is_within_one_step(tmp_path, rng, case):
     check(tmp_path, rng, np.int8, case[1:], *case[0])
 
 
 def test_operators_that_change_the_type(tmp_path, rng):
-    x, q = Tensor(np.float32(rng.integers(-9, 9, IMAGE) / 2), True), Tensor(np.int8(rng.integers(-9, 9, IMAGE)), True, 0.5, 3)
+    x, q = (
+        Tensor(np.float32(rng.integers(-9, 9, IMAGE) / 2), True),
+        Tensor(np.int8(rng.integers(-9, 9, IMAGE)), True, 0.5, 3),
+    )
     truth = Tensor(x.array > 0, True)
     booleans, integers, floats = (Tensor(np.zeros(1, dtype)) for dtype in (bool, np.int32, np.float32))
     cases = [

@@ -36,8 +36,17 @@ class Origin:
     kernel: str = ""  # operators that name the same kernel here must become exactly one
     tile: TileSettings | None = None
 
+    @property
+    def demands(self) -> bool:
+        """Whether the user has a say in the operator's kernel, so that no pass may split or merge it."""
+        return bool(self.kernel or self.tile)
+
 
 _origin: ContextVar[Origin] = ContextVar("origin", default=Origin("", ""))  # noqa: B039 (it is immutable)
+
+
+def current_origin() -> Origin:
+    return _origin.get()
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from fusewright.errors import ModelError
 from fusewright.functions import Fn
 from fusewright.graph import Stage, Value, broadcast_shapes, broadcast_to, cast, result_type
 from fusewright.graph.primitives import Contract
+from fusewright.graph.value import current_origin
 from fusewright.graph.views import expand_dims, move_axis, pad, permute, reshape, squeeze, view, windows
 from fusewright.index import Index, equal, fixed
 from fusewright.operators.reductions import reduce
@@ -15,12 +16,12 @@ from fusewright.operators.reductions import reduce
 def contract(a: Value, b: Value, batch: int, depth: int, dtype: DType | None = None) -> Value:
     """[*batch, *rows, *depth] x [*batch, *depth, *columns], with sums of type `dtype`.
 
-    8-bit operands stay as they are, so that a kernel can use dot-product instructions on them.
+    8- and 16-bit integers stay as they are, so that a kernel can use dot-product instructions on them.
     """
     narrow = dtype or result_type(a, b)
     if is_integer(narrow) and narrow.itemsize < 4:  # wrapping commutes with sums and products
         return cast(contract(cast(a, narrow), cast(b, narrow), batch, depth, I32), narrow)
-    if not (dtype == I32 and a.dtype.itemsize == b.dtype.itemsize == 1):
+    if not (dtype == I32 and all(is_integer(x.dtype) for x in (a, b)) and a.dtype.itemsize == b.dtype.itemsize < 4):
         common = result_type(a, b)
         if common == BOOL:
             raise ModelError("cannot multiply matrices of booleans; convert them to a number type first")
@@ -39,7 +40,8 @@ def matmul(a: Value, b: Value, dtype: DType | None = None) -> Value:
         return squeeze(matmul(a, expand_dims(b, 1), dtype), -1)
     if a.rank == 1:
         return squeeze(matmul(expand_dims(a, 0), b, dtype), -2)
-    if a.stage is Stage.CONSTANT and b.stage is Stage.RUN:  # only the right-hand side is packed
+    if a.stage is Stage.CONSTANT and b.stage is Stage.RUN and not current_origin().tile:
+        # Only the right-hand side is packed.
         return move_axis(matmul(move_axis(b, -1, -2), move_axis(a, -1, -2), dtype), -1, -2)
     leading = broadcast_shapes(a.shape[:-2], b.shape[:-2])
     # Trailing batch axes that share one right-hand side are just more rows.

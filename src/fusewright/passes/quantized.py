@@ -147,7 +147,7 @@ class Centred:
         return Centred(x, zero, views)
 
     def widened(self, dtype: DType) -> Value:
-        """The zero point is subtracted by the kernel that computes the stored values, in as few bits as possible. Masked
+        """The kernel that computes the stored values subtracts the zero point, in as few bits as possible. Masked
         loads then give the padding, and only the widening is left to the reader."""
         zero, stored = self.zero_point(self.stored.dtype), self.stored
         narrow = stored.dtype if zero == 0 else U8 if zero == limits(stored.dtype)[0] else I16

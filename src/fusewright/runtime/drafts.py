@@ -81,7 +81,7 @@ def structure_of(chain: Chain, values: Sequence[Value], context: Context) -> str
         )
         strides = value.op.strides if isinstance(value.op, p.Input | p.Copy) else None
         kept = context.layouts.order(value), strides, context.stored_type(value), value in chain.stored
-        return value, value.stage, value in context.outputs, roles, how, kept
+        return value, value.stage, value in context.outputs, roles, how, kept, computed and value.origin.tile
 
     return key_of([stage.domain for stage in chain.stages], list(map(describe, values)), context.precision)
 

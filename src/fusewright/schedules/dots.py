@@ -5,7 +5,7 @@ Two or four neighbouring depths of an operand make a 32-bit word, and the instru
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import reduce
 from typing import Any
 
@@ -127,4 +127,4 @@ def dot_schedules(group: Group, context: Context) -> Iterator[DotPanels | DotTil
         return (DotPanels(**choices(panels)) for panels in panel_schedules(group, context))
     product = Product(group, context)
     k0 = next(n for n in (4, 2, 1) if common_factor(product.depth[-1]) % (n * product.run) == 0 or n == 1)
-    return (DotTiles(**choices(tiles) | {"k0": k0}) for tiles in tile_schedules(group, context))
+    return (replace(DotTiles(**choices(tiles)), k0=k0) for tiles in tile_schedules(group, context))

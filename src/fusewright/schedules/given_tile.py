@@ -1,4 +1,4 @@
-"""Register tiles whose M0, N0 and K0 the user has chosen. How tiles are dealt to threads and cores is still estimated."""
+"""Register tiles whose M0, N0 and K0 the user has chosen. Only how they are dealt out is left to the cost model."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

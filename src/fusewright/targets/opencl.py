@@ -50,27 +50,35 @@ SHUFFLES = {  # by extension, the preferred one first
     "cl_intel_subgroups": "intel_sub_group_shuffle_xor({0}, {1}u)",
     "cl_khr_subgroup_shuffle": "sub_group_shuffle_xor({0}, {1}u)",
 }
-DOTS = frozenset({"cl_khr_integer_dot_product", "cl_arm_integer_dot_product_int8"})
-# A compiler may declare an extension's functions only for language versions after 1.2.
-DOT_PRELUDE = """\
-#if defined(__opencl_c_integer_dot_product_input_4x8bit_packed)
-int dot4(uint a, uint b) { return dot_4x8packed_ss_int(a, b); }
-#elif defined(cl_arm_integer_dot_product_int8)
-#pragma OPENCL EXTENSION cl_arm_integer_dot_product_int8 : enable
-int dot4(uint a, uint b) { return arm_dot(as_char4(a), as_char4(b)); }
-#else
+PLAIN_DOT = """\
 int dot4(uint a, uint b) {
   int4 p = convert_int4(as_char4(a)) * convert_int4(as_char4(b));
   return p.x + p.y + p.z + p.w;
 }
-#endif
 """
+# A compiler may declare an extension's functions only for language versions after 1.2. Some also define the macros of
+# extensions that the device lacks, so the choice between them is not left to the preprocessor.
+DOTS = {
+    "cl_arm_integer_dot_product_int8": f"""\
+#ifdef cl_arm_integer_dot_product_int8
+#pragma OPENCL EXTENSION cl_arm_integer_dot_product_int8 : enable
+int dot4(uint a, uint b) {{ return arm_dot(as_char4(a), as_char4(b)); }}
+#else
+{PLAIN_DOT}#endif
+""",
+    "cl_khr_integer_dot_product": f"""\
+#ifdef __opencl_c_integer_dot_product_input_4x8bit_packed
+int dot4(uint a, uint b) {{ return dot_4x8packed_ss_int(a, b); }}
+#else
+{PLAIN_DOT}#endif
+""",
+}
 
 
 def dialect(extensions: frozenset[str], on_cpu: bool = False) -> Dialect:
     """With the instructions that these extensions add."""
     shuffle = next(({Op.SHUFFLE: call} for extension, call in SHUFFLES.items() if extension in extensions), {})
-    prelude = OPENCL.prelude + DOT_PRELUDE * bool(extensions & DOTS)
+    prelude = OPENCL.prelude + next((text for extension, text in DOTS.items() if extension in extensions), "")
     extended = replace(OPENCL, prelude=prelude, statements={**OPENCL.statements, **shuffle})
     return replace(extended, prelude=prelude + LOOSE_VECTORS, loose_vectors=True) if on_cpu else extended
 
