@@ -106,6 +106,9 @@ def _radius(value, centre, operands):
             terms = 1
         case p.Reduce() | p.Scan():
             radius, size, terms = on(radii), on(sizes), on([np.ones(sizes[0].shape)])
+        case p.Transform(matrix, axes):
+            magnitudes = p.Transform(tuple(tuple(map(abs, row)) for row in matrix), axes)
+            radius, size, terms = on(radii, magnitudes), on(sizes, magnitudes), len(matrix[0]) ** len(axes)
         case p.Contract(batch, rows):
             terms = math.prod(sizes[0].shape[batch + rows :])
             radius, size = on([radii[0], sizes[1] + radii[1]]) + on([sizes[0], radii[1]]), on(sizes)

@@ -105,9 +105,11 @@ class _Partition:
 
     def limit_arguments(self, value: Value) -> None:
         """Give floating operands kernels of their own until the tensors behind a value are few enough for one."""
-        for operand in value.operands:
-            if operand in self.work and len(self.frontier(value.operands)[0]) > self.hardware.max_arguments // 4:
-                self.store_apart(operand, "it reads too many tensors to be part of another kernel")
+        while len(self.frontier(value.operands)[0]) > self.hardware.max_arguments // 4:
+            behind = {x: len(self.frontier([x])[0]) for x in value.operands}
+            if behind[widest := max(behind, key=behind.__getitem__)] <= 1:
+                return
+            self.store_apart(widest, "it reads too many tensors to be part of another kernel")
 
     def limit_rereading(self, value: Value, reads: int) -> None:
         """Give a floating value a kernel if computing it for each of `reads` costs more than that kernel would."""

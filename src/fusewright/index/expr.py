@@ -21,6 +21,7 @@ class Atom:
     key: str
     lo: int
     hi: int
+    complexity = 1
     top: Expr | None = None  # an inclusive upper bound in terms of sizes, tighter than `hi`
     variables: frozenset[Var]
 
@@ -173,6 +174,11 @@ def variables(*indices: Index) -> frozenset[Var]:
     return frozenset().union(*(x.variables for x in indices if isinstance(x, Expr)))
 
 
+def complexity(*indices: Index) -> int:
+    """How many atoms it takes to write the expressions out."""
+    return sum(atom.complexity for x in indices for monomial in terms_of(x) for atom in monomial)
+
+
 def _key(x: Index | None) -> str:
     if not isinstance(x, Expr):
         return str(x)
@@ -202,6 +208,7 @@ def _operation(kind: str, left: Index, right: Index, lo: int, hi: int, top: Inde
     atom = Operation()
     atom.key = f"{kind}({_key(left)},{_key(right)})"
     atom.kind, atom.left, atom.right, atom.lo, atom.hi = kind, left, right, lo, hi
+    atom.complexity = 1 + complexity(left, right)
     atom.top, atom.variables = top if isinstance(top, Expr) else None, variables(left, right)
     return _interned(atom)
 

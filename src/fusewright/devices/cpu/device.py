@@ -158,6 +158,7 @@ def _steps(job: Job, workspace_start: int) -> Array:
     words: list[int] = []
     for launch in job.launches:
         words += launch.function[0], launch.groups, len(launch.buffers) + len(launch.sizes)
+        assert words[-1] <= MAX_ARGUMENTS, "the driver's table of arguments would overflow"
         for role, where, _ in launch.buffers:
             match role:
                 case Role.WEIGHT:

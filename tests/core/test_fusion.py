@@ -1,0 +1,105 @@
+"""Fusion is general: each graph gives the right values in the stated number of kernels, on every device."""
+
+import numpy as np
+import pytest
+from core.differential import agrees
+
+from fusewright.devices import open_device
+from fusewright.dtypes import F16, F32
+from fusewright.functions import Fn
+from fusewright.graph import apply, cast, constant, views
+from fusewright.operators import indexing, pooling
+from fusewright.operators.activations import gelu, relu, sigmoid
+from fusewright.operators.elementwise import is_nan, where
+from fusewright.operators.linear import channels_first, channels_last, convolve, matmul
+from fusewright.operators.reductions import mean, reduce, softmax
+
+
+def normal(*shape, scale=1.0):
+    return np.random.default_rng(shape).normal(0, scale, shape).astype(F32)
+
+
+def weights(*shape):
+    return constant(normal(*shape, scale=0.2))
+
+
+def transposed(x):
+    return views.move_axis(x, -1, -2)
+
+
+def diamond(x, y):
+    shared = apply(Fn.TANH, x * y)
+    return shared, sigmoid(shared + x) * (shared - y), cast(shared > 0, F16)
+
+
+def around_a_product(x, scale, residual):
+    y = matmul(transposed(x) * scale + 1, weights(19, 40)) + weights(40)
+    return y, views.permute(views.reshape(gelu(y) + residual, (33, 5, 8)), (1, 0, 2))
+
+
+def around_a_convolution(x, residual):
+    y = convolve(channels_last(relu(x)), weights(24, 3, 3, 8), stride=(2, 2), padding=((1, 1), (1, 1)), dilation=(1, 1))
+    return relu(channels_first(y) * weights(24, 1, 1) + residual)
+
+
+def around_a_reduction(x, y):
+    gap = indexing.flip(x, 0) - views.pad(y, [(0, 0), (2, 1)], 1)
+    return apply(Fn.SQRT, reduce(Fn.ADD, gap * gap, 1)) + 1, reduce(Fn.MAX, gap, 1)
+
+
+def around_a_pool(x):
+    return pooling.max_pool(-apply(Fn.ABS, x), pooling.Window((3, 3), (2, 2), ((1, 1), (1, 1)), (1, 1))) * 2
+
+
+def masked_softmax(x, mask):
+    return softmax(x * 0.125 + mask) * 3
+
+
+def spelled_out_layer_norm(x, residual):
+    x = x + residual
+    centred = x - mean(x, -1, keepdims=True)
+    deviation = apply(Fn.SQRT, mean(apply(Fn.POW, centred, 2), -1, keepdims=True) + 1e-5)
+    return x, centred / deviation * weights(100) + constant(normal(100))
+
+
+def queries_keys_and_values(x):
+    parts = (matmul(x, constant(normal(48, n) * i)) + weights(n) for i, n in enumerate((32, 16, 16), 1))
+    return tuple(views.reshape(part, (9, -1, 8)) for part in parts)
+
+
+def attention(q, k, v, mask):
+    shares = softmax(matmul(q, transposed(k)) * 0.2 + mask)
+    return views.permute(matmul(where(is_nan(shares), 0, shares), v), (1, 0, 2))
+
+
+ONE_KERNEL = {
+    diamond: [(7, 33), (33,)],
+    around_a_product: [(19, 33), (19,), (33, 40)],
+    around_a_convolution: [(1, 8, 5, 5), (1, 24, 3, 3)],
+    around_a_reduction: [(6, 70), (6, 67)],
+    around_a_pool: [(2, 9, 9, 12)],
+    masked_softmax: [(3, 5, 77), (3, 1, 77)],
+    spelled_out_layer_norm: [(11, 100), (11, 100)],
+}
+
+
+@pytest.mark.parametrize("function", ONE_KERNEL, ids=lambda function: function.__name__)
+def test_it_is_one_kernel(device, function):
+    arrays = [normal(*shape, scale=i + 1) for i, shape in enumerate(ONE_KERNEL[function])]
+    plan = agrees(function, open_device(device), *arrays)
+    # A GPU may first copy a channels-first image, so that its windows are read in whole vectors.
+    assert len(plan.steps) <= 1 + (function is around_a_convolution and open_device(device).hardware.threaded)
+
+
+@pytest.mark.parametrize("precision", [None, F16], ids=str)
+def test_attention_keeps_no_scores_in_memory(device, precision):
+    mask = np.where(normal(37, 45) > 1, -np.inf, 0).astype(F32)
+    mask[3] = -np.inf
+    arrays = normal(4, 37, 32), normal(4, 45, 32), normal(4, 45, 24), mask
+    plan = agrees(attention, open_device(device), *arrays, precision=precision)
+    assert len(plan.steps) == 1 and not plan.auxiliary
+
+
+def test_products_of_one_operand_are_one_contraction(device):
+    plan = agrees(queries_keys_and_values, open_device(device), normal(9, 48))
+    assert [step.flops for step in plan.steps if step.flops] == [2 * 9 * 48 * 64]

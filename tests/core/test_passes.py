@@ -1,0 +1,130 @@
+"""Rewrites and limits that only large graphs or large tensors reach."""
+
+from dataclasses import replace
+from functools import reduce as fold
+from random import Random
+
+import numpy as np
+import pytest
+from core.differential import agrees, build, run
+
+from fusewright.devices import open_device
+from fusewright.dtypes import F16, F32, I32
+from fusewright.functions import Fn
+from fusewright.fusion.goal import Goal
+from fusewright.graph import apply, cast, constant, placeholder, topological, views
+from fusewright.graph.evaluate import evaluate
+from fusewright.graph.primitives import Transform
+from fusewright.index import variable
+from fusewright.operators import indexing
+from fusewright.operators.activations import relu
+from fusewright.operators.linear import convolve, matmul
+from fusewright.operators.reductions import reduce, softmax
+from fusewright.passes.pipeline import optimize
+
+
+@pytest.fixture
+def cpu():
+    return open_device("cpu")
+
+
+@pytest.mark.parametrize(("height", "width", "symbolic"), [(29, 31, False), (9, 10, False), (30, 27, True)])
+def test_winograd_is_accurate_at_ragged_edges(cpu, rng, height, width, symbolic):
+    channels = 72 if height > 9 else 200
+    w = constant(rng.normal(0, 0.05, (channels + 3, 3, 3, channels)).astype(F32))
+
+    def graph(height):
+        x = placeholder("x", (2, height, width, channels), F32)
+        return x, relu(convolve(x, w, stride=(1, 1), padding=((1, 1), (0, 2)), dilation=(1, 1)) + 0.5)
+
+    x, y = graph(variable("h", 17, 64, example=height) if symbolic else height)
+    goal = Goal(replace(cpu.hardware, flops=cpu.hardware.bandwidth))
+    assert any(isinstance(value.op, Transform) for value in topological(optimize([y], goal)))
+    loaded = build([x], {"y": y}, cpu, goal)
+    for rows in (17, 19, 20) if symbolic else (height,):
+        array = rng.normal(size=(2, rows, width, channels)).astype(F32)
+        (found,) = run(loaded, cpu, [array], {"h": rows}, Random(rows))
+        (expected,) = evaluate([graph(rows)[1]], {"x": array}, exact=True)
+        assert np.abs(found - expected).max() < 2e-5 * expected.max()
+
+
+@pytest.mark.parametrize(
+    ("function", "shape", "dtype"),
+    [
+        (softmax, (1, 1_000_003), F32),
+        (lambda x: reduce(Fn.MAX, -apply(Fn.ABS, x) - 1, 0), (400_001, 3), F16),
+        (lambda x: reduce(Fn.ADD, x), (1013, 1009), I32),
+    ],
+    ids=["softmax", "columns", "integers"],
+)
+def test_long_rows_are_reduced_in_pieces(device, rng, function, shape, dtype):
+    device = open_device(device)
+    hardware = replace(device.hardware, units=16, launch_seconds=1e-8)
+    assert agrees(function, device, rng.normal(0, 3, shape).astype(dtype), hardware=hardware).auxiliary
+
+
+def test_a_sum_of_millions_keeps_float32_accuracy(device):
+    device, array = open_device(device), np.full((1_000_000, 3), 0.1, F32)
+    array[5, 2] = np.inf
+    x = placeholder("x", array.shape, F32)
+    outputs = {"columns": reduce(Fn.ADD, x, 0), "rows": reduce(Fn.ADD, views.reshape(x, (3, -1)), 1)}
+    columns, rows = run(build([x], outputs, device, Goal(device.hardware)), device, [array], {}, Random(1))
+    np.testing.assert_allclose([columns, rows[::-1]], [[1e5, 1e5, np.inf]] * 2, rtol=1e-4)
+
+
+def test_a_deep_graph_needs_no_deep_stack(cpu):
+    agrees(lambda x: fold(lambda y, i: y * 3 + i, range(600), x), cpu, np.arange(5, dtype=I32))
+
+
+def test_views_of_views_stay_small(cpu):
+    def shuffled(x, _):
+        return views.reshape(views.permute(views.reshape(x, (5, 6, 7)), (2, 0, 1)), (14, 15))
+
+    agrees(lambda x: fold(shuffled, range(60), x), cpu, np.arange(210, dtype=I32).reshape(14, 15))
+
+
+def test_a_value_read_at_many_places_is_not_computed_exponentially_often(cpu):
+    def smoothed(x, i):
+        return indexing.roll(x, 0, i + 1) + indexing.flip(x, 0)
+
+    agrees(lambda x: fold(smoothed, range(24), x), cpu, np.arange(64, dtype=I32))
+
+
+def test_more_tensors_than_a_kernel_has_arguments(device, rng):
+    device = open_device(device)
+    arrays = [rng.integers(0, 100, 3, I32) for _ in range(75)]
+    plan = agrees(
+        lambda *xs: (views.concat(xs), sum(xs), *(xs[0] + i for i in range(len(xs)))),
+        device,
+        *arrays,
+        hardware=replace(device.hardware, max_arguments=32),
+    )
+    assert max(len(step.buffers) for step in plan.steps) <= 32
+
+
+def test_nothing_is_summed_to_zero_and_multiplied_to_one(device):
+    def function(a, b):
+        return (
+            matmul(a, b) + 1,
+            reduce(Fn.MUL, a, 1),
+            reduce(Fn.MAX, b, 0),
+            cast(a, I32),
+            views.pad(a, [(0, 0), (1, 1)], 7),
+        )
+
+    agrees(function, open_device(device), np.ones((3, 0), F32), np.ones((0, 5), F32))
+
+
+def test_half_precision_keeps_masks_and_epsilons(device, rng):
+    """Scalars and arithmetic stay float32, and what is stored saturates: no infinity or NaN may appear."""
+    device, x = open_device(device), placeholder("x", (40, 64), F32)
+    w = constant(np.eye(64, dtype=F32) * 1000)
+    outputs = {
+        "masked": softmax(x + cast(x < 0, F32) * -3.4e38),
+        "epsilon": x * 0 / apply(Fn.SQRT, reduce(Fn.ADD, x * 0, 1, keepdims=True) + 1e-12),
+        "large": matmul(matmul(x * 1000, w), w),
+    }
+    array = rng.normal(size=(40, 64)).astype(F32)
+    results = run(build([x], outputs, device, Goal(device.hardware, F16)), device, [array], {}, Random(1))
+    assert all(np.isfinite(result).all() for result in results)
+    np.testing.assert_allclose(results[0], evaluate([outputs["masked"]], {"x": array})[0], rtol=2e-3, atol=1e-7)
