@@ -21,7 +21,7 @@ def pip_install(*requirements):
     if not shutil.which("pip", path=PROGRAMS):
         venv.create(ENVIRONMENT, with_pip=True, symlinks=os.name != "nt")
     print(f"Installing {requirements[-1]} into {ENVIRONMENT}", file=sys.stderr)
-    if status := run("python", "-m", "pip", "install", "--quiet", "--disable-pip-version-check", *requirements):
+    if status := run("python", "-m", "pip", "install", "-qq", "--disable-pip-version-check", *requirements):
         sys.exit(status)
 
 

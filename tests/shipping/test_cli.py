@@ -22,7 +22,8 @@ from fusewright.runtime import compiler
 BRANCH = """(float[4] x) => (float[4] y) {
     total = ReduceSum<keepdims=0>(x)
     positive = Greater(total, zero)
-    y = If(positive) <then_branch = a () => (float[4] p) { p = Exp(x) }, else_branch = b () => (float[4] n) { n = Neg(x) }>
+    y = If(positive) <then_branch = a () => (float[4] p) { p = Exp(x) },
+                      else_branch = b () => (float[4] n) { n = Neg(x) }>
 }"""
 
 

@@ -43,7 +43,7 @@ def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
         raise InputError(f"a .npy file holds one array, but the outputs are {list(plain)}; name a .npz file")
     with writing(path):
         if path.suffix == ".npy":
-            np.save(path, *plain.values())
+            np.save(path, next(iter(plain.values())))
             return
         with zipfile.ZipFile(path, "w") as archive:  # `numpy.savez` takes names as keywords, which rules some out
             for name, array in plain.items():

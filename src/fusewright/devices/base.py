@@ -122,8 +122,9 @@ class Device(ABC):
         """The largest work-group of a loaded kernel, which its registers can keep below the device's."""
         return self.hardware.group_size
 
-    def recognize(self, array: Any, stream: Any) -> DeviceArray | None:
-        """A shortcut to `adopt`, for arrays that the device can tell to be its own at a glance."""
+    def glance(self, arrays: Sequence[Any], stream: Any) -> tuple[object, Sequence[Any]] | None:
+        """A shortcut past `adopt` for calls like an earlier one: all that there is to check about these arrays, as a
+        key, and the inputs for a program. None if that cannot be told so quickly."""
         return None
 
     def adopt(self, array: Any, stream: Any) -> DeviceArray:
@@ -151,3 +152,6 @@ class Executor(ABC):
     @abstractmethod
     def synchronize(self) -> None:
         """Wait for all runs, and raise what their kernels recorded."""
+
+    def raise_fault(self) -> None:  # noqa: B027 (a device that cannot tell without waiting does nothing)
+        """Raise what the kernels of finished runs have recorded."""

@@ -28,7 +28,7 @@ class _Witness(Cache):
     def __init__(self, cache: Cache) -> None:
         super().__init__()
         self._cache = cache
-        self.entries: dict[str, Array] = {}
+        self.kept: dict[str, Array] = {}
 
     def get(self, kind: str, key: str) -> Array | None:
         if (entry := self._cache.get(kind, key)) is not None:
@@ -40,7 +40,7 @@ class _Witness(Cache):
         self._cache.put(kind, key, data)
 
     def keep(self, kind: str, key: str, data: bytes | Array) -> None:
-        self.entries[f"{kind}/{key}"] = np.frombuffer(data, U8) if isinstance(data, bytes) else data
+        self.kept[f"{kind}/{key}"] = np.frombuffer(data, U8) if isinstance(data, bytes) else data
 
 
 def gather(session: Session) -> dict[str, Array]:
@@ -53,4 +53,4 @@ def gather(session: Session) -> dict[str, Array]:
             copy = Function(function.source, twin)
             copy.foresee(function.calls)
             witness.keep("calls", copy.key, encode_calls(copy.calls))
-    return witness.entries
+    return witness.kept

@@ -58,7 +58,7 @@ def draw(plan: PlanInfo, timings: Sequence[Timing], inputs: Sequence[str], outpu
 
 
 def _rows(plan: PlanInfo, inputs: Sequence[str], outputs: Sequence[str]) -> list[Row]:
-    rows, places = [Row(["in:", *inputs])], {}
+    rows, places = [Row(["in:", *inputs])], dict[int, int]()
     for segment, numbers in groupby(range(len(plan.kernels)), lambda n: plan.kernels[n].segment):
         rows += [Row(["a step on the host"])] if places else []
         start = rows[-1]

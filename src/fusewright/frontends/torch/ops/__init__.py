@@ -1,0 +1,5 @@
+"""Importing these fills the table of operators."""
+
+from fusewright.frontends.torch.ops import arithmetic, attention, layers, movement, reductions
+
+__all__ = ["arithmetic", "attention", "layers", "movement", "reductions"]

@@ -1,0 +1,141 @@
+"""Elementwise operators."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from fusewright.dtypes import BOOL, DType, arithmetic, is_float
+from fusewright.frontends.torch.registry import Implementation, operator
+from fusewright.functions import ROUNDINGS, TRANSCENDENTALS, Fn
+from fusewright.graph import Operand, Value, apply, as_value, cast
+from fusewright.operators import activations, elementwise
+from fusewright.operators.elementwise import where
+
+
+def _converted(x: Any, dtype: DType) -> Any:
+    """PyTorch keeps the precision of a tensor without axes, as it does that of a number."""
+    return cast(x, dtype if x.rank else arithmetic(dtype)) if isinstance(x, Value) else x
+
+
+def promoting(*names: str) -> Callable[[Implementation], None]:
+    """Register an operator that computes in the type of its result."""
+
+    def register(function: Implementation) -> None:
+        @operator(*names)
+        def promoted(*operands: Any, dtype: DType, **options: Any) -> Any:
+            return function(*(_converted(x, dtype) for x in operands), **options)
+
+    return register
+
+
+@promoting("add")
+def add(a: Operand, b: Operand, alpha: Operand = 1) -> Value:
+    return apply(Fn.ADD, a, b if alpha == 1 else apply(Fn.MUL, b, alpha))
+
+
+@promoting("sub")
+def subtract(a: Operand, b: Operand, alpha: Operand = 1) -> Value:
+    return apply(Fn.SUB, a, b if alpha == 1 else apply(Fn.MUL, b, alpha))
+
+
+@promoting("div")
+def divide(a: Operand, b: Operand, *, rounding_mode: str | None = None) -> Value:
+    if rounding_mode == "floor":
+        return elementwise.floor_divide(a, b)
+    return apply(Fn.TRUNC, apply(Fn.DIV, a, b)) if rounding_mode else apply(Fn.DIV, a, b)
+
+
+@promoting("round")
+def round_to_even(x: Value, *, decimals: int = 0) -> Value:
+    return apply(Fn.RINT, x * 10.0**decimals) / 10.0**decimals if decimals else apply(Fn.RINT, x)
+
+
+@promoting("softplus")
+def softplus(x: Value, beta: float = 1, threshold: float = 20) -> Value:
+    return where(x * beta > threshold, x, activations.softplus(x * beta) / beta)
+
+
+@promoting("elu")
+def elu(x: Value, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Value:
+    return where(x > 0, x, apply(Fn.EXPM1, x * input_scale) * alpha) * scale
+
+
+@operator("where")
+def choose(condition: Value, a: Operand, b: Operand, *, dtype: DType) -> Value:
+    return where(condition, _converted(a, dtype), _converted(b, dtype))
+
+
+@operator("masked_fill")
+def masked_fill(x: Value, mask: Value, fill: Operand) -> Value:
+    return where(mask, cast(fill if isinstance(fill, Value) else as_value(fill, x.dtype), x.dtype), x)
+
+
+def _compare(fn: Fn, swap: bool, a: Value, b: Operand) -> Value:
+    """A number or a float without axes is rounded to the type of the tensor that it is compared with."""
+    if is_float(a.dtype) and not (isinstance(b, Value) and (b.rank or not a.rank)):
+        b = cast(as_value(b, a.dtype), a.dtype)
+    return apply(fn, b, a) if swap else apply(fn, a, b)
+
+
+def _ignoring_nan(fn: Fn, a: Value, b: Value) -> Value:
+    return where(elementwise.is_nan(a), b, where(elementwise.is_nan(b), a, apply(fn, a, b)))
+
+
+def _logical(fn: Fn, *operands: Value) -> Value:
+    return apply(fn, *(cast(x, BOOL) for x in operands))
+
+
+_SAME_NAME = {*TRANSCENDENTALS, *ROUNDINGS, Fn.MUL, Fn.NEG, Fn.ABS, Fn.SQRT} - {Fn.POW, Fn.RINT}
+_FUNCTIONS = {str(fn): fn for fn in _SAME_NAME} | {
+    "maximum": Fn.MAX,
+    "minimum": Fn.MIN,
+    "max.other": Fn.MAX,
+    "min.other": Fn.MIN,
+    "clamp_min": Fn.MAX,
+    "clamp_max": Fn.MIN,
+    "fmod": Fn.REM,
+}
+_COMPOSITES: dict[str, Implementation] = {
+    "pow": elementwise.power,
+    "remainder": elementwise.modulo,
+    "floor_divide": elementwise.floor_divide,
+    "clamp": elementwise.clip,
+    "hardtanh": lambda x, lo=-1, hi=1: elementwise.clip(x, lo, hi),
+    "sign": lambda x: where(elementwise.is_nan(x), False, elementwise.sign(x)),
+    "fmax": partial(_ignoring_nan, Fn.MAX),
+    "fmin": partial(_ignoring_nan, Fn.MIN),
+    "copysign": elementwise.copy_sign,
+    "hypot": elementwise.hypotenuse,
+    "logaddexp": elementwise.log_add_exp,
+    "reciprocal": lambda x: 1 / x,
+    "rsqrt": lambda x: 1 / apply(Fn.SQRT, x),
+    "log2": lambda x: apply(Fn.LOG, x) * 1.4426950408889634,
+    "log10": lambda x: apply(Fn.LOG, x) * 0.4342944819032518,
+    "exp2": lambda x: elementwise.power(2.0, x),
+    "bitwise_left_shift": partial(elementwise.shift, Fn.SHL),
+    "bitwise_right_shift": partial(elementwise.shift, Fn.SHR),
+    "__lshift__": partial(elementwise.shift, Fn.SHL),
+    "__rshift__": partial(elementwise.shift, Fn.SHR),
+    "relu": activations.relu,
+    "leaky_relu": activations.leaky_relu,
+    "_prelu_kernel": activations.leaky_relu,
+    "sigmoid": activations.sigmoid,
+    "silu": activations.swish,
+    "mish": activations.mish,
+    "hardsigmoid": activations.hard_sigmoid,
+    "hardswish": activations.hard_swish,
+    "gelu": lambda x, approximate="none": activations.gelu(x, approximate == "tanh"),
+}
+
+for _name, _function in (_COMPOSITES | {name: partial(apply, fn) for name, fn in _FUNCTIONS.items()}).items():
+    promoting(_name)(_function)
+for _fn in (Fn.AND, Fn.OR, Fn.XOR, Fn.NOT):
+    promoting(f"bitwise_{_fn}")(partial(apply, _fn))
+    operator(f"logical_{_fn}")(partial(_logical, _fn))
+for _fn in (Fn.EQ, Fn.NE, Fn.LT, Fn.LE):
+    operator(_fn)(partial(_compare, _fn, False))
+operator("gt")(partial(_compare, Fn.LT, True))
+operator("ge")(partial(_compare, Fn.LE, True))
+operator("isnan")(elementwise.is_nan)
+operator("isinf")(elementwise.is_infinite)
+operator("signbit")(elementwise.sign_bit)

@@ -1,0 +1,108 @@
+"""The fused operators that PyTorch has no decomposition for."""
+
+import math
+from typing import Any
+
+from fusewright.dtypes import BOOL
+from fusewright.frontends.torch.ops.layers import dropout, layer_norm
+from fusewright.frontends.torch.registry import operator
+from fusewright.functions import Fn
+from fusewright.graph import Value, cast
+from fusewright.graph import views as v
+from fusewright.index import fixed
+from fusewright.operators.activations import gelu, relu
+from fusewright.operators.elementwise import where
+from fusewright.operators.indexing import positions, repeat
+from fusewright.operators.linear import matmul
+from fusewright.operators.reductions import mean, reduce, softmax, widened
+
+PADDING_MASK = 1  # the `mask_type` of one that is [batch, keys]
+
+
+def _scores(q: Value, k: Value, scale: float | None = None) -> Value:
+    return widened(matmul(q, v.move_axis(k, -1, -2))) * (fixed(q.shape[-1]) ** -0.5 if scale is None else scale)
+
+
+@operator("_scaled_dot_product_flash_attention_for_cpu", "_scaled_dot_product_flash_attention")
+def attention(
+    q: Value,
+    k: Value,
+    values: Value,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    debug: bool = False,
+    *,
+    attn_mask: Value | None = None,
+    scale: float | None = None,
+) -> tuple[Value]:
+    """Several heads of `q` may share one of `k` and `values`. A query whose keys are all masked gives zeros."""
+    if dropout_p:
+        dropout()
+    if k.shape[1] != q.shape[1]:
+        k, values = (repeat(x, 1, q.shape[1] // x.shape[1]) for x in (k, values))
+    scores = _scores(q, k, scale)
+    if is_causal:
+        scores = where(positions(scores, 3) <= positions(scores, 2), scores, -math.inf)
+    y = matmul(cast(softmax(scores + attn_mask if attn_mask else scores), values.dtype), values)
+    return (where(reduce(Fn.MAX, attn_mask, -1, keepdims=True) <= -math.inf, 0, y) if attn_mask else y,)
+
+
+@operator("_scaled_dot_product_efficient_attention", "_scaled_dot_product_cudnn_attention")
+def biased_attention(
+    q: Value, k: Value, values: Value, bias: Value | None, _: bool, *rest: Any, scale: float | None = None
+) -> tuple[Value]:
+    return attention(q, k, values, *rest, attn_mask=bias, scale=scale)
+
+
+def _linear(x: Value, weight: Value, bias: Value) -> Value:
+    return matmul(x, v.move_axis(weight, 0, 1)) + bias
+
+
+@operator("_native_multi_head_attention")
+def multi_head_attention(
+    query: Value,
+    key: Value,
+    value: Value,
+    width: int,
+    heads: int,
+    qkv_weight: Value,
+    qkv_bias: Value,
+    out_weight: Value,
+    out_bias: Value,
+    mask: Value | None = None,
+    need_weights: bool = True,
+    average_weights: bool = True,
+    mask_type: int | None = None,
+) -> tuple[Value, Value | None]:
+    def project(number: int, x: Value) -> Value:
+        y = _linear(x, *(v.section(packed, 0, number * width, width) for packed in (qkv_weight, qkv_bias)))
+        return v.move_axis(v.reshape(y, (*x.shape[:2], heads, width // heads)), 2, 1)
+
+    q, k, values = (project(*item) for item in enumerate((query, key, value)))
+    scores = _scores(q, k)
+    if mask:  # these operators take any mask for a boolean one
+        hidden = cast(mask, BOOL)
+        scores = where(v.expand_dims(hidden, (1, 2)) if mask_type == PADDING_MASK else hidden, -math.inf, scores)
+    weights = cast(softmax(scores), values.dtype)
+    y = _linear(v.reshape(v.move_axis(matmul(weights, values), 1, 2), query.shape), out_weight, out_bias)
+    return y, (mean(weights, 1) if average_weights else weights) if need_weights else None
+
+
+@operator("_transformer_encoder_layer_fwd")
+def encoder_layer(x: Value, width: int, heads: int, *arguments: Any) -> Value:
+    projections, (use_gelu, norm_first, eps) = arguments[:4], arguments[4:7]
+    first_norm, second_norm, expansion, contraction = (arguments[n : n + 2] for n in range(7, 15, 2))
+    mask, mask_type = (*arguments[15:], None, None)[:2]
+
+    def attend(y: Value) -> Value:
+        return multi_head_attention(y, y, y, width, heads, *projections, mask=mask, mask_type=mask_type)[0]  # type: ignore[misc]
+
+    def feed_forward(y: Value) -> Value:
+        return _linear((gelu if use_gelu else relu)(_linear(y, *expansion)), *contraction)
+
+    def normalized(y: Value, norm: Any) -> Value:
+        return cast(layer_norm(y, (width,), norm[0], norm[1], eps)[0], y.dtype)
+
+    for block, norm in ((attend, first_norm), (feed_forward, second_norm)):
+        x = x + block(normalized(x, norm)) if norm_first else normalized(x + block(x), norm)
+    return x

@@ -1,0 +1,150 @@
+"""Products, convolutions, pooling, resizing and norms."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from fusewright.dtypes import is_float
+from fusewright.errors import UnsupportedError
+from fusewright.frontends.torch.registry import operator
+from fusewright.functions import Fn
+from fusewright.graph import Value, apply
+from fusewright.graph.views import expand_dims, reshape, squeeze
+from fusewright.index import Index, Shape, equal, fixed, volume
+from fusewright.operators import pooling, resize
+from fusewright.operators.linear import channels_first, channels_last, convolve, matmul
+from fusewright.operators.pooling import Window
+from fusewright.operators.reductions import standardize, widened
+from fusewright.operators.transposed import convolve_transposed
+
+operator("mm", "bmm", "mv", "dot")(matmul)
+
+
+@operator("addmm", "baddbmm", "addmv")
+def product_and_sum(c: Value, a: Value, b: Value, *, beta: float = 1, alpha: float = 1) -> Value:
+    if not is_float(a.dtype):
+        alpha, beta = int(alpha), int(beta)
+    y = matmul(a, b) if alpha == 1 else matmul(a, b) * alpha
+    return y + (c if beta == 1 else c * beta) if beta else y
+
+
+def _each(sizes: Index | Sequence[Index], axes: int) -> list[int]:
+    """One number may stand for all spatial axes."""
+    listed = list(map(fixed, sizes if isinstance(sizes, Sequence) else [sizes]))
+    return listed * axes if len(listed) == 1 else listed
+
+
+@operator("convolution")
+def convolution(
+    x: Value,
+    w: Value,
+    bias: Value | None,
+    stride: Shape,
+    padding: Shape,
+    dilation: Shape,
+    transposed: bool,
+    output_padding: Shape,
+    groups: Index,
+) -> Value:
+    steps, borders, spacing, extras = (_each(own, x.rank - 2) for own in (stride, padding, dilation, output_padding))
+    operands = channels_last(x), channels_last(w)
+    if transposed:
+        cropping = [(border, border - extra) for border, extra in zip(borders, extras)]
+        y = convolve_transposed(*operands, stride=steps, cropping=cropping, dilation=spacing, groups=fixed(groups))
+    else:
+        y = convolve(*operands, stride=steps, padding=[(n, n) for n in borders], dilation=spacing, groups=fixed(groups))
+    return channels_first(y + bias if bias else y)
+
+
+def _pooled(x: Value, window: Window, pool: Callable[[Value, Window], Value]) -> Value:
+    if x.rank == len(window.size) + 1:
+        return squeeze(_pooled(expand_dims(x, 0), window, pool), 0)
+    return channels_first(pool(channels_last(x), window))
+
+
+def _window(axes: int, size: Shape, stride: Shape, padding: Any, dilation: Any, ceil: bool) -> Window:
+    borders = [(n, n) for n in _each(padding, axes)]
+    return Window(_each(size, axes), _each(stride or size, axes), borders, _each(dilation, axes), ceil)
+
+
+def _max_pool(
+    axes: int, x: Value, size: Shape, stride: Shape = (), padding: Any = 0, dilation: Any = 1, ceil: bool = False
+) -> tuple[Value, None]:
+    return _pooled(x, _window(axes, size, stride, padding, dilation, ceil), pooling.max_pool), None
+
+
+def _average_pool(
+    axes: int,
+    x: Value,
+    size: Shape,
+    stride: Shape = (),
+    padding: Any = 0,
+    ceil: bool = False,
+    count_padding: bool = True,
+    divisor: int | None = None,
+) -> Value:
+    window = _window(axes, size, stride, padding, 1, ceil)
+    if divisor:
+        return _pooled(widened(x), window, partial(pooling.pool, Fn.ADD)) / divisor
+    return _pooled(x, window, partial(pooling.average_pool, count_padding=count_padding))
+
+
+def _adaptive_max_pool(x: Value, size: Shape) -> tuple[Value, None]:
+    extents = x.shape[-len(size) :]
+    if not all(equal(extent % count, 0) for extent, count in zip(extents, size)):
+        raise UnsupportedError(f"windows of unequal sizes are not implemented; {list(size)} must divide {x}")
+    return _max_pool(len(size), x, [extent // count for extent, count in zip(extents, size)])
+
+
+def _antialiased(kernel: resize.Filter, x: Value, size: Shape, corners: bool, *scales: float | None) -> Value:
+    if corners:
+        raise UnsupportedError("antialias is not implemented together with align_corners")
+    y = widened(x)
+    for axis, (count, scale) in enumerate(zip(size, scales + (None,) * len(size)), 2):
+        samples = resize.sampling("half_pixel", x.shape[axis], count, scale)
+        y = resize.interpolate(y, axis, samples, kernel, antialias=True, exclude_outside=True)
+    return y
+
+
+for _axes in (2, 3):
+    operator(f"max_pool{_axes}d_with_indices")(partial(_max_pool, _axes))
+    operator(f"adaptive_max_pool{_axes}d")(_adaptive_max_pool)
+    operator(f"avg_pool{_axes}d")(partial(_average_pool, _axes))
+operator("_upsample_bilinear2d_aa.default")(partial(_antialiased, resize.LINEAR))
+operator("_upsample_bicubic2d_aa.default")(partial(_antialiased, resize.cubic(-0.5)))
+
+
+def affine(x: Value, weight: Value | None, bias: Value | None) -> Value:
+    scaled = x * weight if weight else x
+    return scaled + bias if bias else scaled
+
+
+def _per_channel(parameter: Value | None, x: Value) -> Value | None:
+    return parameter and reshape(parameter, parameter.shape + (1,) * (x.rank - 2))
+
+
+@operator("native_layer_norm")
+def layer_norm(x: Value, shape: Shape, weight: Value | None, bias: Value | None, eps: float) -> tuple[Value, ...]:
+    normal, *statistics = standardize(x, range(x.rank - len(shape), x.rank), eps)
+    return affine(normal, weight, bias), *statistics
+
+
+@operator("native_group_norm")
+def group_norm(
+    x: Value, weight: Value | None, bias: Value | None, batch: Index, channels: Index, _: Index, groups: int, eps: float
+) -> tuple[Value, None, None]:
+    normal = standardize(reshape(x, (batch, groups, channels // groups, volume(x.shape[2:]))), (2, 3), eps)[0]
+    return affine(reshape(normal, x.shape), _per_channel(weight, x), _per_channel(bias, x)), None, None
+
+
+@operator("_native_batch_norm_legit_no_training")
+def batch_norm(
+    x: Value, weight: Value | None, bias: Value | None, centre: Value, variance: Value, momentum: float, eps: float
+) -> tuple[Value, None, None]:
+    gain = affine(1 / apply(Fn.SQRT, widened(variance) + eps), weight, None)
+    return affine(x, _per_channel(gain, x), _per_channel(affine(-centre, gain, bias), x)), None, None
+
+
+@operator("native_dropout", "bernoulli")
+def dropout(*_: Any, **__: Any) -> Value:
+    raise UnsupportedError("random numbers are not implemented; if this is dropout, call .eval() on the module")

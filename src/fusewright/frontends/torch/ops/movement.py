@@ -1,0 +1,238 @@
+"""Operators that make tensors, or move their elements."""
+
+import math
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+from fusewright.dtypes import BOOL, F64, I64, DType, is_float, is_integer
+from fusewright.errors import UnsupportedError
+from fusewright.frontends.torch.registry import operator
+from fusewright.functions import Fn, identity
+from fusewright.graph import Operand, Value, apply, broadcast_to, cast, iota, known_numbers
+from fusewright.graph import views as v
+from fusewright.index import (
+    Index,
+    Point,
+    Shape,
+    at_most,
+    axes_of,
+    ceil_div,
+    equal,
+    fixed,
+    flatten,
+    minimum,
+    unflatten,
+    volume,
+)
+from fusewright.operators import elementwise, indexing
+from fusewright.operators.elementwise import where
+from fusewright.operators.scatter import scatter_along_axis, scatter_nd
+
+operator("view", "_unsafe_view")(v.reshape)
+operator("permute")(v.permute)
+operator("unsqueeze")(v.expand_dims)
+operator("flip")(lambda x, dims: indexing.flip(x, dims) if x.rank else x)
+operator("embedding")(lambda table, indices, *_: indexing.take(table, indices))
+operator("triu")(lambda x, diagonal=0: indexing.triangle(x, diagonal, upper=True))
+operator("tril")(lambda x, diagonal=0: indexing.triangle(x, diagonal, upper=False))
+operator("sym_size")(lambda x, dim: x.shape[dim])
+operator("sym_numel")(lambda x: volume(x.shape))
+
+
+@operator("clone", "alias", "detach", "_to_copy", "lift_fresh", "lift_fresh_copy", "prims.convert_element_type")
+def same_elements(x: Value, *_: Any, non_blocking: bool = False) -> Value:
+    return x
+
+
+@operator("view.dtype")
+def reinterpreted(x: Value, dtype: Any) -> Value:
+    raise UnsupportedError("viewing a tensor as another type is not implemented")
+
+
+@operator("_local_scalar_dense")
+def item(x: Value) -> Any:
+    return known_numbers(x).item()
+
+
+@operator("full")
+def full(size: Shape, number: Operand, *, dtype: DType) -> Value:
+    if isinstance(number, Value):
+        return broadcast_to(number, size)
+    if isinstance(number, float) and is_integer(dtype):
+        number = int(number)
+    return elementwise.full(tuple(size), bool(number) if dtype == BOOL else number, dtype)
+
+
+operator("scalar_tensor")(lambda number, *, dtype: full((), number, dtype=dtype))
+operator("full_like", "fill")(lambda x, number, *, dtype: full(x.shape, number, dtype=dtype))
+operator("empty", "empty_strided", "empty_permuted")(lambda size, *_, dtype: full(size, 0, dtype=dtype))
+
+
+@operator("arange")
+def count(*bounds: Any, dtype: DType) -> Value:
+    start, end, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+    if not any(isinstance(x, float) for x in bounds):
+        shape = (ceil_div(end - start, step) if at_most(0, step) else ceil_div(start - end, -step),)
+        return iota(shape, start + axes_of(shape)[0] * step)
+    start, end, step = (x if isinstance(x, float) else fixed(x) for x in (start, end, step))
+    return cast(count(math.ceil((end - start) / step), dtype=I64), F64) * step + start
+
+
+@operator("copy")
+def overwrite(x: Value, source: Value, non_blocking: bool = False) -> Value:
+    return broadcast_to(source, x.shape)
+
+
+@operator("expand")
+def expand(x: Value, size: Shape, *, implicit: bool = False) -> Value:
+    return broadcast_to(x, [x.shape[axis] if n == -1 else n for axis, n in enumerate(size, -len(size))])
+
+
+@operator("squeeze")
+def squeeze(x: Value, dims: int | Sequence[int] | None = None) -> Value:
+    return v.squeeze(x, [axis for axis in v.normalize_axes(dims, x.rank) if equal(x.shape[axis], 1)]) if x.rank else x
+
+
+@operator("select")
+def select(x: Value, dim: int, index: Index) -> Value:
+    return indexing.select(x, v.normalize_axis(dim, x.rank), index)
+
+
+@operator("slice")
+def part(x: Value, dim: int = 0, start: Index | None = None, end: Index | None = None, step: Index = 1) -> Value:
+    return indexing.slice_axis(x, dim, start, end, fixed(step))
+
+
+@operator("split_with_sizes")
+def split(x: Value, sizes: Shape, dim: int = 0) -> list[Value]:
+    starts = accumulate(sizes, initial=0)
+    return [v.section(x, v.normalize_axis(dim, x.rank), start, size) for start, size in zip(starts, sizes)]
+
+
+@operator("cat")
+def concatenate(parts: Sequence[Value], dim: int = 0, *, dtype: DType) -> Value:
+    kept = [cast(x, dtype) for x in parts if x.shape != (0,)]  # an empty vector goes with any shape
+    return v.concat(kept, dim) if kept else parts[0]
+
+
+@operator("repeat")
+def tile(x: Value, repeats: Shape) -> Value:
+    return indexing.tile(v.expand_dims(x, range(len(repeats) - x.rank)), repeats)
+
+
+@operator("unfold")
+def unfold(x: Value, dim: int, size: Index, step: Index) -> Value:
+    axis = v.normalize_axis(dim, x.rank)
+    shape = (*v.replaced(x.shape, axis, (x.shape[axis] - size) // step + 1), size)
+    return v.view(x, shape, lambda p: v.replaced(p[:-1], axis, p[axis] * step + p[-1]))
+
+
+@operator("as_strided")
+def strided(memory: Value, size: Shape, stride: Shape, offset: Index | None = None) -> Value:
+    """Its operand comes with its axes in the order of its memory."""
+    return v.view(memory, size, lambda p: unflatten(sum((i * n for i, n in zip(p, stride)), offset or 0), memory.shape))
+
+
+def _pad(mode: str, x: Value, widths: Shape, fill: Any = 0) -> Value:
+    pairs = list(zip(widths[::2], widths[1::2]))[::-1]
+    return indexing.pad(x, [(0, 0)] * (x.rank - len(pairs)) + pairs, mode, fill)
+
+
+for _name, _mode in {"constant": "constant", "reflection": "reflect", "replication": "edge"}.items():
+    operator(*(f"{_name}_pad{axes}" for axes in ("_nd", "1d", "2d", "3d")))(
+        lambda *arguments, mode=_mode: _pad(mode, *arguments)
+    )
+
+
+@operator("index_select")
+def index_select(x: Value, dim: int, indices: Value) -> Value:
+    return indexing.take(x, v.reshape(indices, (volume(indices.shape),)), dim)
+
+
+@operator("gather")
+def gather(x: Value, dim: int, indices: Value, *, sparse_grad: bool = False) -> Value:
+    return indexing.take_along_axis(x, indices, dim)
+
+
+@operator("index", "_unsafe_index")
+def index(x: Value, indices: Sequence[Value | None]) -> Value:
+    if any(i and i.dtype == BOOL for i in indices):
+        raise UnsupportedError("selecting by a mask gives a size that depends on data; use torch.where")
+    return indexing.subscript(x, tuple(i or slice(None) for i in indices))
+
+
+@operator("index_put", "_unsafe_index_put")
+def index_put(x: Value, indices: Sequence[Value | None], values: Value, accumulate: bool = False) -> Value:
+    (first, mask), *others = [(axis, i) for axis, i in enumerate(indices) if i]
+    values = cast(values, x.dtype)
+    if mask.dtype == BOOL and not others and volume(values.shape) == 1:
+        mask, number = v.reshape(mask, mask.shape + (1,) * (x.rank - first - mask.rank)), v.reshape(values, ())
+        return where(mask, x + number if accumulate else number, x)
+    # Selecting from a tensor of positions tells where each value goes, by the same rules as reading.
+    places = index(iota(x.shape, flatten(axes_of(x.shape), x.shape)), indices)
+    rows = v.reshape(x, (volume(x.shape),)), v.expand_dims(places, -1), broadcast_to(values, places.shape)
+    return v.reshape(scatter_nd(*rows, Fn.ADD if accumulate else None), x.shape)
+
+
+_COMBINATIONS = {
+    "add": Fn.ADD, "sum": Fn.ADD, "mean": Fn.ADD, "multiply": Fn.MUL, "prod": Fn.MUL, "amax": Fn.MAX, "amin": Fn.MIN
+}  # fmt: skip
+
+
+@operator("scatter")
+def scatter(x: Value, dim: int, indices: Value, source: Operand, *, reduce: str | None = None) -> Value:
+    updates = source if isinstance(source, Value) else full(indices.shape, source, dtype=x.dtype)
+    for axis, extent in enumerate(indices.shape):
+        updates = v.section(updates, axis, 0, extent)
+    return scatter_along_axis(x, indices, updates, dim, _COMBINATIONS[reduce] if reduce else None)
+
+
+operator("scatter_add")(lambda *arguments: scatter(*arguments, reduce="add"))
+
+
+@operator("scatter_reduce")
+def scatter_reduce(x: Value, dim: int, indices: Value, source: Value, how: str, *, include_self: bool = True) -> Value:
+    start = x if include_self else scatter(x, dim, indices, identity(_COMBINATIONS[how], x.dtype))
+    result = scatter(start, dim, indices, source, reduce=how)
+    if how != "mean":
+        return result
+    counts = scatter(full(x.shape, include_self, dtype=I64), dim, indices, 1, reduce="add")
+    return (elementwise.divide if is_float(x.dtype) else elementwise.floor_divide)(result, elementwise.clip(counts, 1))
+
+
+@operator("slice_scatter")
+def slice_scatter(
+    x: Value, source: Value, dim: int = 0, start: Index | None = None, end: Index | None = None, step: int = 1
+) -> Value:
+    axis, first = v.normalize_axis(dim, x.rank), start or 0
+    if equal(source.shape[axis], 0):
+        return x
+    if not at_most(0, first):
+        first = first + x.shape[axis] if at_most(0, first + x.shape[axis]) else 0
+    spaced = v.section(indexing.repeat(source, axis, step), axis, 0, (source.shape[axis] - 1) * step + 1)
+    after = x.shape[axis] - first - spaced.shape[axis]
+    if step == 1:
+        return v.concat([v.section(x, axis, 0, first), spaced, v.section(x, axis, x.shape[axis] - after, after)], axis)
+    offset = indexing.positions(x, axis) - first
+    chosen = (offset >= 0) & (offset < spaced.shape[axis]) & (elementwise.modulo(offset, step) <= 0)
+    return where(chosen, v.pad(spaced, [(first, after) if n == axis else (0, 0) for n in range(x.rank)]), x)
+
+
+@operator("diagonal_scatter")
+def diagonal_scatter(x: Value, source: Value, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Value:
+    first, second = v.normalize_axes((dim1, dim2), x.rank)
+    if equal(source.shape[-1], 0):
+        return x
+
+    def along(p: Point) -> list[Index]:
+        others = (i for axis, i in enumerate(p) if axis not in (first, second))
+        return [*others, minimum(p[first if offset >= 0 else second], source.shape[-1] - 1)]
+
+    distance = indexing.positions(x, second) - indexing.positions(x, first)
+    return where(apply(Fn.EQ, distance, offset), v.view(source, x.shape, along), x)
+
+
+@operator("select_scatter")
+def select_scatter(x: Value, source: Value, dim: int, index: Index) -> Value:
+    return slice_scatter(x, v.expand_dims(source, dim), dim, index)

@@ -1,0 +1,92 @@
+"""Reductions, scans and sorting."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, TypeAlias
+
+from fusewright.dtypes import BOOL, DType, arithmetic
+from fusewright.frontends.torch.registry import operator
+from fusewright.functions import Fn
+from fusewright.graph import Value, apply, cast
+from fusewright.graph.views import normalize_axes, reshape
+from fusewright.index import Index, volume
+from fusewright.operators.elementwise import where
+from fusewright.operators.indexing import arg_reduce, take_along_axis
+from fusewright.operators.reductions import mean, reduce, softmax, widened
+from fusewright.operators.scans import cumulative
+from fusewright.operators.sorting import argsort
+
+Dims: TypeAlias = int | Sequence[int] | None
+
+
+def _axes(x: Value, dim: Dims) -> Sequence[int]:
+    """An empty list means all axes, and a tensor without any accepts 0 and -1."""
+    return normalize_axes(None if dim == [] or not x.rank else dim, x.rank)
+
+
+def _total(fn: Fn, x: Value, dim: Dims = None, keepdim: bool = False, *, dtype: DType) -> Value:
+    return reduce(fn, cast(x, dtype), _axes(x, dim), keepdim)
+
+
+def _truth(fn: Fn, x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
+    return _total(fn, x, dim, keepdim, dtype=BOOL)
+
+
+def _place(fn: Fn, x: Value, dim: int | None = None, keepdim: bool = False) -> Value:
+    if dim is None or not x.rank:
+        return reshape(arg_reduce(fn, reshape(x, (volume(x.shape),)), 0), (1,) * x.rank * keepdim)
+    return arg_reduce(fn, x, dim, keepdim)
+
+
+def _extreme_and_place(fn: Fn, x: Value, dim: int, keepdim: bool = False) -> tuple[Value, Value]:
+    return reduce(fn, x, _axes(x, dim), keepdim), _place(fn, x, dim, keepdim)
+
+
+def _running(fn: Fn, x: Value, dim: int, *, dtype: DType) -> Value:
+    return cumulative(fn, cast(x, arithmetic(dtype)), dim) if x.rank else x
+
+
+for _fn in (Fn.MAX, Fn.MIN):
+    operator(_fn, f"a{_fn}")(partial(_total, _fn))
+    operator(f"arg{_fn}")(partial(_place, _fn))
+    operator(f"{_fn}.dim")(partial(_extreme_and_place, _fn))
+for _name, _fn in {"sum": Fn.ADD, "prod": Fn.MUL}.items():
+    operator(_name)(partial(_total, _fn))
+    operator(f"cum{_name}")(partial(_running, _fn))
+operator("any")(partial(_truth, Fn.MAX))
+operator("all")(partial(_truth, Fn.MIN))
+
+
+@operator("mean")
+def average(x: Value, dim: Dims = None, keepdim: bool = False, *, dtype: DType) -> Value:
+    return mean(cast(x, dtype), _axes(x, dim), keepdim)
+
+
+@operator("var_mean.correction")
+def variance_and_mean(x: Value, dim: Dims = None, *, correction: Any = None, keepdim: bool = False) -> list[Value]:
+    axes, wide = _axes(x, dim), widened(x)
+    centred, count = wide - mean(wide, axes, keepdims=True), volume(x.shape[axis] for axis in axes)
+    freedom = apply(Fn.MAX, apply(Fn.SUB, count, 1.0 if correction is None else float(correction)), 0)
+    return [reduce(Fn.ADD, centred * centred, axes, keepdim) / freedom, mean(wide, axes, keepdim)]
+
+
+operator("var.correction")(lambda *arguments, **options: variance_and_mean(*arguments, **options)[0])
+operator("_softmax")(lambda x, dim, half_to_float: softmax(widened(x), _axes(x, dim)))
+operator("_log_softmax")(lambda x, dim, half_to_float: softmax(widened(x), _axes(x, dim), log=True))
+
+
+@operator("_safe_softmax")
+def safe_softmax(x: Value, dim: int, _: Any = None) -> Value:
+    """A row that is masked out entirely gives zeros."""
+    return where(reduce(Fn.MAX, x, dim, keepdims=True) <= float("-inf"), 0, softmax(x, dim))
+
+
+@operator("topk")
+def top(x: Value, k: Index | None, dim: int = -1, largest: bool = True, sorted: bool = True) -> tuple[Value, Value]:
+    places = argsort(x, dim, descending=largest, count=k)
+    return take_along_axis(x, places, dim), places
+
+
+@operator("sort")
+def sort(x: Value, dim: int = -1, descending: bool = False, *, stable: bool = False) -> tuple[Value, Value]:
+    return top(x, None, dim, descending)

@@ -1,0 +1,170 @@
+"""A graph of ATen operators as a source for the runtime."""
+
+import inspect
+import operator
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, reduce
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node, map_arg
+
+import fusewright.frontends.torch.ops  # noqa: F401 (fills the table of operators)
+from fusewright.dtypes import BOOL, F64, I64, DType
+from fusewright.errors import ModelError, UnsupportedError
+from fusewright.frontends.torch.registry import Implementation, implementation_of
+from fusewright.frontends.torch.tensors import element_type, inverse, memory_order, snapshot
+from fusewright.graph import Origin, Value, as_value, cast, constant, known_numbers, known_sizes, originating
+from fusewright.graph.views import permute
+from fusewright.index import Expr, at_most, equal, fixed, maximum, minimum
+from fusewright.runtime.cache import key_of
+from fusewright.runtime.source import Source, TensorInfo
+
+_NUMBER_TYPES = {torch.SymInt: I64, torch.SymFloat: F64, torch.SymBool: BOOL}
+_DESCRIBE_RESULT = frozenset({"dtype", "layout", "device", "pin_memory", "memory_format"})
+_ON_SIZES: dict[Any, Callable[..., Any]] = {
+    **{op: op for op in (operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod, operator.neg)},
+    operator.eq: equal,
+    operator.ne: lambda a, b: not equal(a, b),
+    operator.le: at_most,
+    operator.ge: lambda a, b: at_most(b, a),
+    operator.lt: lambda a, b: not at_most(b, a),
+    operator.gt: lambda a, b: not at_most(a, b),
+    torch.sym_max: maximum,
+    torch.sym_min: minimum,
+}
+
+
+def example(node: Node) -> Any:
+    """A fake tensor or a symbolic number, like the node's result."""
+    return node.meta.get("val")
+
+
+class TorchSource(Source):
+    """Inputs and outputs are named as their nodes, and have their axes in the order of their memory."""
+
+    def __init__(self, module: GraphModule, results: Sequence[Node], weights: Mapping[Node, Value]) -> None:
+        self._results, self._nodes = results, ancestry(module, results)
+        _check_implemented(self._nodes)
+        stored = (node for node in self._nodes if node.op == "get_attr")
+        self._constants = {node: constant(snapshot(operator.attrgetter(node.target)(module))) for node in stored}
+        self._constants |= weights
+        given = [node for node in module.graph.find_nodes(op="placeholder") if node not in weights]
+        self._sizes = _sizes_in(given, self._nodes)
+        needed = {*self._nodes, *(tensor for tensor, _ in self._sizes.values())} - self._sizes.keys()
+        self.arguments = [node for node in given if node in needed]
+        self.inputs = {node.name: TensorInfo(None, _type(example(node))) for node in self.arguments}
+        self.outputs = {node.name: TensorInfo(None, _type(example(node))) for node in results}
+        self._orders = {node: order_of(node) for node in (*self.arguments, *results)}
+        steps = [(n.format_node(), self._constants.get(n, n).op, getattr(example(n), "dtype", 0)) for n in self._nodes]
+        layouts = [order_of(node.args[0]) for node in self._nodes if node.target is torch.ops.aten.as_strided.default]
+        self.digest = key_of(torch.__version__, steps, layouts, self.inputs, self.outputs, self._orders, self._sizes)
+
+    def trace(self, inputs: Mapping[str, Value]) -> dict[str, Value]:
+        values: dict[Node, Any] = dict(self._constants)
+        values |= {node: _argument(node, inputs[node.name]) for node in self.arguments}
+        values |= {node: values[tensor].shape[axis] for node, (tensor, axis) in self._sizes.items()}
+        for node in self._nodes:
+            if node not in values:
+                name = getattr(node.target, "overloadpacket", node.target).__name__
+                try:
+                    with originating(Origin(name, node.name)):
+                        values[node] = _typed(_compute(node, values), example(node))
+                except (ModelError, UnsupportedError) as error:
+                    raise type(error)(f"{node.target} ({node.name}): {error}{_written_at(node)}") from None
+        types = {node: self.outputs[node.name].dtype for node in self._results}
+        return {node.name: permute(as_value(values[node], types[node]), self._orders[node]) for node in self._results}
+
+
+def ancestry(module: GraphModule, results: Sequence[Node]) -> list[Node]:
+    """The nodes that the results depend on, in order. That leaves out PyTorch's assertions about sizes."""
+    needed = set(results)
+    for node in reversed(module.graph.nodes):
+        if node in needed:
+            needed.update(node.all_input_nodes)
+    return [node for node in module.graph.nodes if node in needed]
+
+
+def order_of(node: Node) -> tuple[int, ...]:
+    return memory_order(example(node)) if isinstance(example(node), torch.Tensor) else ()
+
+
+def _type(like: Any) -> DType:
+    return element_type(like.dtype) if isinstance(like, torch.Tensor) else _NUMBER_TYPES.get(type(like), I64)
+
+
+def _sizes_in(placeholders: Sequence[Node], used: Sequence[Node]) -> dict[Node, tuple[Node, int]]:
+    """Symbolic sizes come as arguments of their own. Most are the extent of some tensor argument's axis."""
+    extents = {
+        str(extent): (node, axis)
+        for node in reversed(placeholders)
+        if isinstance(example(node), torch.Tensor)
+        for axis, extent in enumerate(example(node).shape)
+    }
+    numbers = (node for node in placeholders if isinstance(example(node), torch.SymInt) and node in used)
+    return {node: extents[str(example(node))] for node in numbers if str(example(node)) in extents}
+
+
+def _argument(node: Node, x: Value) -> Any:
+    if isinstance(example(node), torch.Tensor):
+        return permute(x, inverse(order_of(node)))
+    return known_sizes(x)[0] if x.dtype == I64 else known_numbers(x).item()
+
+
+def _check_implemented(nodes: Sequence[Node]) -> None:
+    """Report everything that is missing in one error."""
+    operators = (node for node in nodes if isinstance(node.target, torch._ops.OperatorBase))
+    missing = [node for node in operators if not implementation_of(node.target)]
+    if missing:
+        listed = ", ".join(f"{target} ({count}x)" for target, count in Counter(node.target for node in missing).items())
+        advice = "keep them out of the graph with @torch.compiler.disable"
+        raise UnsupportedError(f"these operators are not implemented: {listed}; {advice}{_written_at(missing[0])}")
+
+
+def _written_at(node: Node) -> str:
+    return f"\n{node.stack_trace.rstrip()}" if node.stack_trace else ""
+
+
+def _compute(node: Node, values: Mapping[Node, Any]) -> Any:
+    arguments, keywords = map_arg((node.args, node.kwargs), values.__getitem__)
+    if node.target is operator.getitem:
+        results, number = arguments
+        if number >= len(results) or results[number] is None:
+            raise UnsupportedError(f"result {number} of {node.args[0].target} is not implemented")
+        return results[number]
+    if not (implementation := implementation_of(node.target)):
+        return _on_numbers(node.target, arguments)
+    if node.target is torch.ops.aten.as_strided.default:
+        arguments = _memory_of(node.args[0], arguments[0]), *arguments[1:]
+    options = {key: item for key, item in keywords.items() if key not in _DESCRIBE_RESULT}
+    if _takes_dtype(implementation):
+        options["dtype"] = _type(example(node))
+    return implementation(*arguments, **options)
+
+
+@cache
+def _takes_dtype(implementation: Implementation) -> bool:
+    return "dtype" in inspect.getfullargspec(implementation).kwonlyargs
+
+
+def _on_numbers(function: Callable[..., Any], numbers: Sequence[Any]) -> Any:
+    """Arithmetic on sizes keeps them symbolic where the index algebra has the operation."""
+    if function is torch.sym_sum:
+        return reduce(operator.add, numbers[0])
+    if function in _ON_SIZES and all(isinstance(x, int | Expr) for x in numbers):
+        return _ON_SIZES[function](*numbers)
+    return function(*(fixed(x) if isinstance(x, Expr) else x for x in numbers))
+
+
+def _memory_of(node: Node, x: Value) -> Value:
+    order = order_of(node)
+    if not example(node).permute(order).is_contiguous() or example(node).storage_offset() != 0:
+        raise UnsupportedError("it is implemented only for a tensor that fills its memory")
+    return permute(x, order)
+
+
+def _typed(result: Any, like: Any) -> Any:
+    if isinstance(result, list | tuple):
+        return list(map(_typed, result, like))
+    return cast(result, _type(like)) if isinstance(result, Value) and isinstance(like, torch.Tensor) else result

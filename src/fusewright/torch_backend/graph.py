@@ -1,0 +1,148 @@
+"""One graph of `torch.compile`, for all the sets of weights that it is called with.
+
+PyTorch passes a module's parameters and buffers as arguments, and reuses a graph for every module of the same shape.
+Here they become constants, packed for the kernels, and are packed again when they change.
+"""
+
+import logging
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from operator import itemgetter
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node, map_arg
+
+from fusewright.errors import UnsupportedError
+from fusewright.frontends.torch.source import TorchSource, ancestry, example
+from fusewright.frontends.torch.tensors import snapshot
+from fusewright.graph import constant
+from fusewright.graph.primitives import Primitive
+from fusewright.runtime.options import Options
+from fusewright.torch_backend.launcher import Launcher
+from fusewright.torch_backend.watch import Watch
+
+log = logging.getLogger(__name__)
+
+# A weight that changes this many times running, each time within this many calls, is treated as an input from then on.
+RESTLESS_CHANGES, RESTLESS_CALLS = 3, 16
+
+Key = tuple[int, ...]
+
+
+@dataclass
+class _Version:
+    """The graph with one set of values for its weights."""
+
+    launch: Launcher
+    contents: dict[Node, Primitive]
+    watch: Watch
+    owners: list[Any]  # weak references, which drop this when one of the weights is freed
+    calls: int = 0
+
+
+class CompiledGraph:
+    _boxed_call = True  # PyTorch then passes the arguments as one list
+
+    def __init__(self, module: GraphModule, static: Sequence[int], options: Options) -> None:
+        self._module, self._options = module, options
+        self._places = {node: place for place, node in enumerate(module.graph.find_nodes(op="placeholder"))}
+        self._results = module.graph.output_node().args[0]
+        self._computed = list(dict.fromkeys(x for x in self._results if isinstance(x, Node) and not _is_free(x)))
+        used = set(ancestry(module, self._computed))
+        self._weights = [x for x, place in self._places.items() if place in static and x in used and _is_fixed(x)]
+        self._pick = self._picker()
+        self._versions: dict[Key, _Version] = {}
+        self._retired: list[_Version] = []  # the latest that was replaced, until its successor is made
+        self._changes: Counter[Node] = Counter()
+        self._lock = threading.Lock()
+
+    def __call__(self, arguments: list[Any]) -> list[Any]:
+        values = dict(zip(self._computed, self._run(arguments))) if self._computed else {}
+
+        def value_of(node: Node) -> Any:
+            if node in values:
+                return values[node]
+            if node in self._places:
+                return arguments[self._places[node]]
+            return node.target(*map_arg(node.args, value_of), **map_arg(node.kwargs, value_of))
+
+        return [value_of(x) if isinstance(x, Node) else x for x in self._results]
+
+    def _run(self, arguments: Sequence[Any]) -> list[Any]:
+        weights = self._pick(arguments)
+        if version := self._versions.get(tuple(map(id, weights))):
+            results = version.launch(arguments)  # first, so that a GPU works while the weights are checked
+            if version.watch.holds(weights):
+                version.calls += 1
+                return results
+        with self._lock:
+            version = self._renewed(arguments)
+        return version.launch(arguments)
+
+    def _renewed(self, arguments: Sequence[Any]) -> _Version:
+        stale = self._versions.pop(tuple(map(id, self._pick(arguments))), None)
+        previous = stale or (self._retired.pop() if self._retired else None)
+        values = {node: constant(snapshot(x)) for node, x in zip(self._weights, self._pick(arguments))}
+        contents = {node: value.op for node, value in values.items()}
+        if previous and previous.contents == contents:  # the weights were open to writing, but not written
+            launch = previous.launch
+        else:
+            if previous:
+                self._demote_restless(previous, contents)
+            source = TorchSource(self._module, self._computed, {node: values[node] for node in self._weights})
+            launch = Launcher(source, self._places, self._computed, replace(self._options, device=self._device()))
+        weights = self._pick(arguments)
+        key = tuple(map(id, weights))
+        retire = partial(_retire, self._versions, self._retired, key)
+        kept = previous.contents if previous and launch is previous.launch else contents
+        version = self._versions[key] = _Version(
+            launch,
+            {node: kept[node] for node in self._weights},
+            Watch(weights),
+            [weakref.ref(x, retire) for x in weights],
+        )
+        return version
+
+    def _demote_restless(self, previous: _Version, contents: dict[Node, Primitive]) -> None:
+        soon = previous.calls < RESTLESS_CALLS
+        changed = (node for node, content in contents.items() if previous.contents.get(node) != content)
+        self._changes = Counter({node: self._changes[node] * soon + 1 for node in changed})
+        if restless := {node for node, count in self._changes.items() if count >= RESTLESS_CHANGES}:
+            log.info("%d weights keep changing, and are read at run time from now on", len(restless))
+            self._weights = [node for node in self._weights if node not in restless]
+            self._pick = self._picker()
+            self._versions.clear()
+
+    def _picker(self) -> Callable[[Sequence[Any]], Sequence[torch.Tensor]]:
+        places = [self._places[node] for node in self._weights]
+        return itemgetter(*places) if len(places) > 1 else lambda arguments: [arguments[place] for place in places]
+
+    def _device(self) -> str:
+        """The GPU, if any tensor is on one: PyTorch lets tensors without axes stay on the host beside it."""
+        tensors = [x for x in map(example, self._module.graph.nodes) if isinstance(x, torch.Tensor)]
+        devices = {str(tensor.device) for tensor in tensors} - {"cpu"}
+        if len(devices) > 1 or not all(name.startswith("cuda") for name in devices):
+            raise UnsupportedError(f"the tensors are on {sorted(devices)}; use the CPU or one CUDA device")
+        return devices.pop() if devices else "cpu"
+
+
+def _retire(versions: dict[Key, _Version], retired: list[_Version], key: Key, _: object) -> None:
+    if version := versions.pop(key, None):
+        retired[:] = [version]
+
+
+def _is_free(node: Node) -> bool:
+    """Whether a result is an argument, a view of one, or a number that follows from them. PyTorch makes those."""
+    if node.op != "call_function":
+        return bool(node.op == "placeholder")
+    cheap = getattr(node.target, "is_view", not isinstance(node.target, torch._ops.OperatorBase))
+    return cheap and all(map(_is_free, node.all_input_nodes))
+
+
+def _is_fixed(node: Node) -> bool:
+    return isinstance(example(node), torch.Tensor) and all(isinstance(extent, int) for extent in example(node).shape)

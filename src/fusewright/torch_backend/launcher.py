@@ -1,0 +1,75 @@
+"""Running a compiled function on PyTorch's tensors, where they are."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.fx import Node
+from torch.utils.dlpack import to_dlpack
+
+from fusewright.api.arguments import as_input, locate
+from fusewright.devices import open_device
+from fusewright.devices.dlpack import CPU, CUDA
+from fusewright.frontends.torch.source import TorchSource, example, order_of
+from fusewright.frontends.torch.tensors import inverse
+from fusewright.runtime.function import Function, Session
+from fusewright.runtime.options import Options
+
+
+class _Shared:
+    """A tensor for use on the current stream, which spares DLPack's synchronization and checks."""
+
+    __slots__ = ("_tensor",)
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._tensor = tensor
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return (CPU, 0) if self._tensor.is_cpu else (CUDA, self._tensor.get_device())
+
+    def __dlpack__(self, stream: int | None = None) -> Any:
+        return to_dlpack(self._tensor)
+
+
+class Launcher:
+    """PyTorch allocates the results, so they behave as any other tensor, and have the layout that it expects."""
+
+    def __init__(
+        self, source: TorchSource, places: Mapping[Node, int], results: Sequence[Node], options: Options
+    ) -> None:
+        self._device = open_device(options.device, options.threads)
+        self._gpu = torch.device(options.device) if self._device.is_gpu else None
+        self._function = Function(source, Session(self._device, options))
+        self._inputs = [
+            (node.name, places[node], source.inputs[node.name].dtype, _unless_plain(order_of(node)))
+            for node in source.arguments
+        ]
+        self._outputs = [
+            (getattr(torch, source.outputs[node.name].dtype.name), getattr(example(node), "device", None))
+            for node in results
+        ]
+        self._orders = [_unless_plain(inverse(order_of(node))) for node in results]
+
+    def __call__(self, arguments: Sequence[Any]) -> list[Any]:
+        self._function.session.executor.raise_fault()  # on a GPU, nothing else reports an earlier call's bad index
+        stream = self._gpu and torch.cuda.current_stream(self._gpu)
+        inputs = []
+        for name, place, dtype, order in self._inputs:
+            x = arguments[place]
+            given = _Shared(x.permute(order) if order else x) if isinstance(x, torch.Tensor) else np.array(x, dtype)
+            inputs.append(as_input(name, given, dtype, self._device, stream))
+        binding = self._function.binding(inputs, (), stream)
+        tensors = [
+            torch.empty(spec.shape, dtype=dtype, device=device or "cpu")
+            for spec, (dtype, device) in zip(binding.job.outputs, self._outputs)
+        ]
+        binding.program(inputs, [locate(_Shared(x), self._device, stream) for x in tensors], None, stream)
+        return [
+            x.item() if device is None else x.permute(order) if order else x
+            for x, (_, device), order in zip(tensors, self._outputs, self._orders)
+        ]
+
+
+def _unless_plain(order: tuple[int, ...]) -> tuple[int, ...] | None:
+    return None if order == tuple(sorted(order)) else order

@@ -1,0 +1,31 @@
+import pytest
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def place(request):
+    """Where the tensors are."""
+    import torch
+
+    if request.param == "cuda" and request.getfixturevalue("cuda") and not torch.cuda.is_available():
+        pytest.skip("this PyTorch has no CUDA")
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def inference():
+    import torch
+
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
+def variants(monkeypatch):
+    """Each variant that is compiled or found in the cache, with its sizes."""
+    from fusewright.runtime.function import Function
+
+    seen, new_variant = [], Function._new_variant
+    monkeypatch.setattr(Function, "_new_variant", lambda *call: seen.append(new_variant(*call)) or seen[-1])
+    return seen

@@ -1,0 +1,131 @@
+"""Operators and models against PyTorch's own results. Each test compiles many at once, since tracing is slow."""
+
+import math
+
+import pytest
+from onnx_models import FULL
+from torch_modules import assert_like_eager, torch
+
+nn, F = torch.nn, torch.nn.functional
+
+
+def test_elementwise(place):
+    def function(x, n):
+        return (
+            torch.add(x, n, alpha=2) - (3 - x) * torch.tensor(0.5, dtype=torch.float64),
+            (n / 2, n // -2, n % 3, torch.div(n, 2, rounding_mode="trunc"), n.fmod(3), n**2, n << 1, ~n & 6),
+            (x.abs().rsqrt(), x.round(decimals=1), x.clamp(min=-1), x.sign(), 2**x, x.long(), x.log2(), n.sin()),
+            (x == 0.1, x > n, torch.logical_and(x, n), x.masked_fill(n > 0, -math.inf), torch.where(x > 0, n, 0.5)),
+            F.gelu(x) + F.gelu(x, approximate="tanh") + F.silu(x) + F.elu(x, 2) + F.softplus(x, 2) + F.hardswish(x),
+            F.relu6(x * 9) + F.leaky_relu(x) + F.logsigmoid(x) + F.mish(x) + F.selu(x) + F.prelu(x, x[0]),
+        )
+
+    x = torch.randn(3, 7)
+    x[1, 0] = 0.1
+    assert_like_eager(place, function, (x, torch.randint(-4, 5, (3, 7), dtype=torch.int32)))
+
+
+def test_movement(place):
+    def function(x, i):
+        y = x.clone()
+        y[1:, ::2] = 1
+        y[:, -1] += x[:, 0]
+        y[i[:2], :, 1] = x[:2, :, 2]
+        y[x > 1] = 0
+        return (
+            (y, x.flip(0).roll(1, 2), x[:, i], x.repeat(2, 1, 1, 2).tril(), (x + 1).unfold(1, 2, 2)),
+            (torch.cat([x, x.int()], 1).chunk(3, 1), torch.stack(x.unbind(0), -1), F.pixel_shuffle(x[:1].mT, 1) * 2),
+            (F.pad(x, (1, 2), mode="reflect"), F.pad(x, (-1, 1, 2, 0), value=3), F.one_hot(i, 4)),
+            (x.gather(1, i.expand(2, 3, 3)), x.scatter_add(2, i.expand(2, 3, 3), x), x.index_select(2, i)),
+            x.scatter_reduce(2, i.expand(2, 3, 3), x, "mean", include_self=False),
+            x.diagonal_scatter(x[0, :, :3], 1, 0, 2).fmax(x.log()),
+            (torch.arange(1, 2, 0.25, device=x.device) * x, x.new_ones(2) + torch.tensor([1, 2], device=x.device)),
+        )
+
+    assert_like_eager(place, function, (torch.randn(3, 5, 4), torch.tensor([2, 0, 2])))
+
+
+def test_reductions(place):
+    def function(x):
+        return (
+            (x.sum(), x.mean((0, 2), keepdim=True), x.prod(1), (x > 0).sum(1), (x > 1).any(0), (x > -1).all()),
+            (tuple(x.max(1)), x.argmin(), x.std(2), x.norm(dim=1), x.logsumexp(0), x.cumsum(1)),
+            (x.softmax(1), x.log_softmax(-1), tuple(x.topk(2, 1)), x.argsort(0, descending=True)),
+        )
+
+    assert_like_eager(place, function, (torch.randn(3, 5, 4),))
+
+
+def test_layers(place):
+    def function(x, w, b):
+        return (
+            F.conv2d(x, w, b, stride=2, padding=(2, 1), dilation=(1, 2), groups=2),
+            F.conv_transpose2d(x, w, None, stride=2, padding=1, output_padding=1),
+            F.conv1d(x[0, :2, 0], w[:, :, 0], b, padding="same"),
+            (F.max_pool2d(x, 3, 2, 1, ceil_mode=True), F.avg_pool2d(x[0], 3, 2, 1, ceil_mode=True)),
+            (F.adaptive_avg_pool2d(x, 1), F.adaptive_avg_pool2d(x, (4, 3)), F.adaptive_max_pool2d(x, (2, 1))),
+            (F.interpolate(x, scale_factor=2), F.interpolate(x, (5, 9), mode="bilinear")),
+            F.interpolate(x, (3, 4), mode="bilinear", antialias=True),
+            F.interpolate(x, scale_factor=(0.6, 1.7), mode="bicubic", antialias=True),
+            (F.group_norm(x, 2, b, b), F.instance_norm(x), F.layer_norm(x, x.shape[2:]), F.rms_norm(x, x.shape[3:])),
+            torch.einsum("nchw,cokl->nohk", x, w),
+        )
+
+    assert_like_eager(place, function, (torch.randn(2, 4, 8, 7), torch.randn(4, 2, 3, 3), torch.randn(4)))
+
+
+def test_attention(place):
+    def function(q, k, v, mask):
+        attend = F.scaled_dot_product_attention
+        return attend(q, k, v, mask), attend(q, k[:, :2], v[:, :2], is_causal=True, scale=0.3, enable_gqa=True)
+
+    mask = torch.rand(2, 1, 5, 7) > 0.3
+    mask[0, 0, 2] = False
+    assert_like_eager(place, function, (torch.randn(2, 4, 5, 16), *torch.randn(2, 2, 4, 7, 16), mask))
+
+
+@pytest.mark.parametrize("options", [{}, {"norm_first": True, "activation": "gelu"}])
+def test_transformer_encoder_layer(place, options):
+    module = nn.TransformerEncoderLayer(16, 2, 24, batch_first=True, **options).eval()
+    padding, causal = torch.arange(5) >= torch.tensor([[5], [3]]), torch.ones(5, 5, dtype=torch.bool).triu(1)
+    x = torch.randn(2, 5, 16)
+    assert_like_eager(place, module, (x, causal, padding) if options else (x, None, padding), (x[:1, :4],))
+
+
+def test_multi_head_attention(place):
+    x = torch.randn(2, 5, 16)
+    assert_like_eager(place, nn.MultiheadAttention(16, 2, batch_first=True).eval(), (x, x, x))
+
+
+class FirstOutput(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, **inputs):
+        return self.model(**inputs)[0]
+
+
+def tokens(batch, length):
+    mask = torch.arange(length) < length - torch.arange(batch)[:, None]
+    return {"input_ids": torch.randint(50, (batch, length)), "attention_mask": mask.long()}
+
+
+def images(batch, _):
+    return {"pixel_values": torch.randn(batch, 3, 32, 32)}
+
+
+TRANSFORMER = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4, "intermediate_size": 48}
+ARCHITECTURES = {
+    "Bert": (tokens, TRANSFORMER | {"vocab_size": 50}),
+    "Llama": (tokens, TRANSFORMER | {"vocab_size": 50, "num_key_value_heads": 2}),
+    "ViT": (images, TRANSFORMER | {"image_size": 32, "patch_size": 8}),
+    "ResNet": (images, {"embedding_size": 8, "hidden_sizes": [16, 32], "depths": [1, 1]}),
+}
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES if FULL else ["Llama"])
+def test_transformers_models_follow_changing_sizes(place, name):
+    transformers, (inputs, settings) = pytest.importorskip("transformers"), ARCHITECTURES[name]
+    model = getattr(transformers, f"{name}Model")(getattr(transformers, f"{name}Config")(**settings))
+    assert_like_eager(place, FirstOutput(model).eval(), inputs(2, 7), inputs(3, 9), inputs(4, 12))

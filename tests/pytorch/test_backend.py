@@ -1,0 +1,199 @@
+"""How compiled modules behave. PyTorch itself is the reference."""
+
+import copy
+import gc
+import weakref
+
+import numpy as np
+import pytest
+from torch_modules import assert_close, assert_like_eager, compiled, torch
+
+import fusewright as fw
+
+nn = torch.nn
+
+
+def layer():
+    return nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Tanh()).eval()
+
+
+def eager(module, x):
+    return copy.deepcopy(module).cpu()(x.cpu())
+
+
+def test_sizes_change_without_compiling_for_each(place, variants):
+    assert_like_eager(place, layer(), *[(torch.randn(rows, 8),) for rows in range(17, 40)])
+    assert len(variants) == 3 and len(variants[-1][0].plan.steps) == 1
+
+
+def test_numbers_as_arguments_and_results(place):
+    def function(x, count, gain):
+        return x[:, :count] * gain, x.shape[0] * 2, None
+
+    ours = compiled(function)
+    for rows, count, gain in [(3, 2, 0.5), (4, 3, 1.5), (5, 4, 2.5)]:
+        x = torch.randn(rows, 6)
+        assert_close(ours(x.to(place), count, gain), function(x, count, gain))
+
+
+UPDATES = {
+    "in place": lambda m: m[0].weight.mul_(2),
+    "one element through .data": lambda m: m[0].weight.data[3, 5].add_(1),
+    "new data": lambda m: setattr(m[0].weight, "data", m[0].weight.data * 3),
+    "new parameter": lambda m: setattr(m[0], "bias", nn.Parameter(m[0].bias + 1)),
+    "buffer": lambda m: m[1].running_var.add_(1),
+    "state dict": lambda m: m.load_state_dict(layer().state_dict()),
+}
+
+
+@pytest.mark.parametrize("update", UPDATES.values(), ids=UPDATES)
+def test_updates_are_seen_by_every_graph(place, update):
+    module, x = layer().to(place), torch.randn(4, 8, device=place)
+    ours, other = compiled(module), compiled(lambda x: -module(x))
+    before, _ = ours(x), other(x)
+    update(module)
+    after, negated = ours(x), other(x)
+    assert not torch.equal(before, after)
+    assert_close([after, -negated], [eager(module, x)] * 2)
+
+
+def test_updates_to_borrowed_memory_and_inference_tensors_are_seen(rng):
+    with torch.inference_mode():
+        module, x, memory = layer(), torch.randn(4, 8), rng.normal(size=(8, 8)).astype(np.float32)
+        module[0].weight = nn.Parameter(torch.from_numpy(memory))
+        (ours := compiled(module))(x)
+        memory *= -1.5
+        assert_close(ours(x), module(x))
+        module[0].bias.add_(1)
+        assert_close(ours(x), module(x))
+
+
+def test_weights_are_constants_until_they_keep_changing(place, variants):
+    module, x = layer().to(place), torch.randn(4, 8, device=place)
+    (ours := compiled(module))(x)
+    module[0].weight.data_ptr()  # gives access for writing, though nothing is written
+    ours(x)
+    assert [len(loaded.plan.inputs) for loaded, _ in variants] == [1]
+    for _ in range(8):
+        module[0].bias.add_(0.1)
+        assert_close(ours(x), eager(module, x))
+    assert [len(loaded.plan.inputs) for loaded, _ in variants] == [1, 1, 1, 2]
+
+
+def test_modules_of_one_shape_keep_their_own_weights(place, variants):
+    modules, x = [layer().to(place) for _ in range(4)], torch.randn(4, 8, device=place)
+    ours = compiled(lambda module, x: module(x))
+    for module in modules * 2:
+        assert_close(ours(module, x), eager(module, x))
+    assert [len(loaded.plan.inputs) for loaded, _ in variants] == [1] * 4
+    packed = weakref.ref(variants[0][0])
+    del modules, module, variants[:]
+    gc.collect()
+    assert packed() is None
+
+
+class Counter(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.zeros(3))
+
+    def forward(self, x):
+        self.total += x.sum(0)
+        x.mul_(2)
+        return x[1:].T, self.total * 2
+
+
+def test_mutation_and_aliasing(place, variants):
+    ours, theirs = compiled(Counter().to(place)), Counter()
+    for rows in (2, 3, 4, 4):
+        x = torch.randn(rows, 3)
+        own = x.to(place, copy=True)
+        view, total = ours(own)
+        assert_close((view, total, own), (*theirs(x), x))
+        assert view.data_ptr() == own[1:].data_ptr()
+    assert len(variants) == 3
+
+
+def test_layouts_are_kept_and_nothing_is_copied(place, monkeypatch):
+    from fusewright.runtime.function import Function
+
+    seen, binding = [], Function.binding
+    monkeypatch.setattr(
+        Function, "binding", lambda self, arrays, *rest: seen.extend(arrays) or binding(self, arrays, *rest)
+    )
+    module, x = nn.Conv2d(3, 5, 3), torch.randn(2, 3, 6, 7).to(memory_format=torch.channels_last)
+    expected, own = module(x), x.to(place)
+    found = compiled(module.to(place))(own)
+    assert_close(found, expected)
+    assert found.stride() == expected.stride()
+    assert (seen[0].ctypes.data if place == "cpu" else seen[0].memory) == own.data_ptr()
+
+
+def test_strided_and_empty_inputs(place):
+    ours, x = compiled(lambda x: x.cos() + 1), torch.randn(6, 8)
+    for part in (lambda x: x[1::2, 3:], lambda x: x[:1].expand(3, 8), lambda x: x[:0]):
+        assert_close(ours(part(x.to(place))), part(x).cos() + 1)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_sixteen_bit_modules(place, dtype):
+    module, x = layer().to(dtype), torch.randn(4, 8).to(dtype)
+    expected = copy.deepcopy(module).float()(x.float())
+    found = compiled(module.to(place))(x.to(place))
+    assert found.dtype == dtype and (found.cpu() - expected).norm() < 1e-2 * expected.norm()
+
+
+def test_work_is_ordered_on_the_current_stream(cuda):
+    if not torch.cuda.is_available():
+        pytest.skip("this PyTorch has no CUDA")
+    module, x = layer().cuda(), torch.zeros(64, 8, device="cuda")
+    (ours := compiled(module))(x)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for fill in (1, 2):  # the first also makes what this stream needs
+            torch.cuda._sleep(100_000_000)
+            found = ours(x.fill_(fill)) * 1
+            x.zero_()
+        assert_close(found, eager(module, torch.full((64, 8), 2.0)))
+
+
+def test_only_asking_for_gradients_is_an_error(place):
+    def function(x):
+        with torch.no_grad():
+            x = x * 2
+        return module(x)
+
+    module, x = layer().to(place), torch.randn(4, 8, device=place)
+    with torch.enable_grad():
+        y = compiled(function)(x)
+        assert torch.is_grad_enabled()
+        assert_close(y.detach(), eager(module, x * 2).detach())
+        with pytest.raises(fw.UnsupportedError, match="computes no gradients"):
+            y.sum().backward()
+
+
+@pytest.mark.parametrize(
+    ("function", "words"),
+    [
+        (lambda x: torch.linalg.eigvalsh(x), r"(?s)_linalg_eigh.*torch\.compiler\.disable.*test_backend\.py"),
+        (nn.Dropout(), r"\.eval\(\)"),
+        (lambda x: nn.functional.max_pool2d(x[None], 2, return_indices=True), "result 1 of aten.max_pool2d"),
+    ],
+)
+def test_unsupported_operators_are_named(function, words):
+    with pytest.raises(fw.UnsupportedError, match=words):
+        compiled(function)(torch.eye(4))
+
+
+def test_a_bad_index_is_reported_by_the_next_call_at_the_latest(place):
+    ours = compiled(nn.Embedding(4, 3).to(place))
+    with pytest.raises(fw.InputError, match="out of range in embedding"):
+        for index in (4, 0):
+            ours(torch.tensor([1, index], device=place)).cpu()
+
+
+def test_options(variants):
+    assert_like_eager("cpu", layer(), (torch.randn(4, 8),), options={"fuse": False})
+    assert len(variants[0][0].plan.steps) > 1
+    with pytest.raises(Exception, match="there is no option 'device'"):
+        compiled(lambda x: x + 1, options={"device": "cuda"})(torch.ones(1))
