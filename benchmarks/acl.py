@@ -12,7 +12,9 @@ import os
 import statistics
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import numpy as np
 import pyopencl as cl
@@ -51,6 +53,13 @@ TILES = [(1, 4), (2, 4), (4, 4), (4, 8), (4, 16), (6, 16)]
 GROUPS = [(1, 1), (4, 1), (4, 4), (4, 12), (8, 4), (16, 2), (16, 4)]
 
 
+class Contestant(NamedTuple):
+    run: Callable  # and wait
+    device_seconds: Callable  # of its kernels alone, by the device's clock
+    stages: dict
+    kernels: str
+
+
 class Stages(dict):
     @contextmanager
     def timing(self, name):
@@ -85,7 +94,8 @@ def generated(queue, arrays, y, tune, **options):
 
     with stages.timing("first run"):
         run()
-    return run, stages, " + ".join(kernel.name.rsplit("_", 1)[0] for kernel in model.plan().kernels)
+    names = " + ".join(kernel.name.rsplit("_", 1)[0] for kernel in model.plan().kernels)
+    return Contestant(run, lambda: sum(model.profile(arrays)), stages, names)
 
 
 def hand_written(queue, arrays, y):
@@ -116,9 +126,16 @@ def hand_written(queue, arrays, y):
         for (m0, n0), group in itertools.product(TILES, GROUPS):
             grid = N // n0, M // m0
             if grid[0] % group[0] == grid[1] % group[1] == 0:
-                runs[f"{m0}x{n0}x4, groups of {group[0]}x{group[1]}"] = runner(kernels[m0, n0], grid, group)
-        best = min(runs, key=lambda name: statistics.median(latencies(runs[name], 30)))
-    return runs[best], stages, best
+                runs[f"{m0}x{n0}x4, groups of {group[0]}x{group[1]}"] = kernels[m0, n0], grid, group
+        best = min(runs, key=lambda name: statistics.median(latencies(runner(*runs[name]), 30)))
+    clocked = cl.CommandQueue(queue.context, properties=cl.command_queue_properties.PROFILING_ENABLE)
+
+    def device_seconds():
+        events = [cl.enqueue_nd_range_kernel(clocked, *runs[best]) for _ in range(7)]
+        clocked.finish()
+        return statistics.median(event.profile.end - event.profile.start for event in events) * 1e-9
+
+    return Contestant(runner(*runs[best]), device_seconds, stages, best)
 
 
 def main():
@@ -138,18 +155,20 @@ def main():
         "fuse=False": generated(queue, arrays, y, arguments.tune, device=arguments.device, fuse=False),
         "hand-written": hand_written(queue, arrays, y),
     }
-    times = {name: [] for name in contestants}
-    for _, (name, (run, _, _)) in itertools.product(range(ROUNDS), contestants.items()):
+    times, on_device = ({name: [] for name in contestants} for _ in range(2))
+    for _, (name, contestant) in itertools.product(range(ROUNDS), contestants.items()):
         y.set(np.full((M, N), np.nan, np.float32))
-        times[name] += latencies(run, RUNS // ROUNDS)
+        times[name] += latencies(contestant.run, RUNS // ROUNDS)
         np.testing.assert_allclose(y.get(), expected, atol=1e-4)
+        on_device[name].append(contestant.device_seconds())
 
     stage_names = "build", "tune", "compile", "first run"
-    print(f"{device.description}; start-up in ms, latency over {RUNS} runs in us")
-    print(f"{'':13}" + "".join(f"{name:>10}" for name in (*stage_names, "mean", "median")))
-    for name, (_, stages, kernels) in contestants.items():
+    print(f"{device.description}; start-up in ms, latency over {RUNS} runs and time in kernels in us")
+    print(f"{'':13}" + "".join(f"{name:>10}" for name in (*stage_names, "mean", "median", "kernels")))
+    for name, (_, _, stages, kernels) in contestants.items():
         start_up = "".join(f"{stages[stage] * 1e3:10.1f}" if stage in stages else " " * 10 for stage in stage_names)
-        print(f"{name:13}{start_up}{np.mean(times[name]) * 1e6:10.1f}{np.median(times[name]) * 1e6:10.1f}  {kernels}")
+        figures = np.mean(times[name]), np.median(times[name]), np.median(on_device[name])
+        print(f"{name:13}{start_up}{''.join(f'{seconds * 1e6:10.1f}' for seconds in figures)}  {kernels}")
 
 
 if __name__ == "__main__":
