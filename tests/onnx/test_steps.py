@@ -121,4 +121,7 @@ def test_computed_lengths_compile_only_a_few_times():
         zero=np.int64(0), one=np.int64(1),
     )  # fmt: skip
     loaded = assert_like_onnxruntime("cpu", model, *({"durations": np.float32([n, 0.5])} for n in range(60)))
+    again = fw.load(model, device="cpu")
+    again.run({"durations": np.float32([40, 0])})
+    assert again.compilations == 0  # a new process meets another length first, and still finds its kernels
     assert loaded.compilations <= 5  # the sum; then lengths of 0, of 1, up to 16 and up to 64

@@ -55,15 +55,14 @@ class Function:
     def __init__(self, source: Source, session: Session) -> None:
         self.source, self.session = source, session
         self.names = list(source.inputs)
-        self.history = History()
+        self.history = History(source.fed_by_kernels)
         self.variants: list[tuple[Signature, Loaded]] = []
         self.calls: list[Call] = []  # that led to the variants
         self.bindings: dict[object, Binding] = {}
         self.key = key_of(compiler_digest(), session.device.fingerprint, session.goal, source.digest)
         entry = session.cache.get("plans", self.key)
-        self.read: list[int] = (
-            [] if entry is None else json.loads(entry.tobytes())
-        )  # inputs whose elements tracing needs
+        stated = sorted(map(self.names.index, source.read))
+        self.read: list[int] = stated if entry is None else json.loads(entry.tobytes())  # inputs that tracing reads
         session.functions.add(self)
         if (calls := session.cache.get("calls", self.key)) is not None:  # only a saved model brings any
             self.foresee(decode_calls(calls.tobytes()))

@@ -5,7 +5,8 @@ class of sizes that are alike. The same goes for the elements of an input that t
 """
 
 import json
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import astuple, dataclass
 from typing import Any, NamedTuple
 
@@ -49,6 +50,15 @@ class Call:
         return Call(tuple(map(len, shapes)), tuple(numbers), tuple(strides) if any(strides) else (), elements)
 
     @property
+    def counts(self) -> Iterator[int]:
+        """Where `numbers` holds an input that is a single integer."""
+        place = sum(self.ranks)
+        for position in (n for n, data in self.elements if data is None):
+            size = math.prod(self.numbers[sum(self.ranks[:position]) : sum(self.ranks[: position + 1])])
+            yield from [place] if size == 1 else []
+            place += size
+
+    @property
     def form(self) -> object:
         """Calls of one form have numbers that correspond."""
         return self.ranks, len(self.numbers), self.strides, self.elements
@@ -89,13 +99,14 @@ class Signature:
 class History:
     """Remembers which of a model's numbers have been seen to change."""
 
-    def __init__(self) -> None:
+    def __init__(self, counts_change: bool = False) -> None:
+        self.counts_change = counts_change
         self.first: dict[object, tuple[int, ...]] = {}
         self.changing: dict[object, set[int]] = {}
 
     def signature(self, call: Call) -> Signature:
         kind = call.ranks, len(call.numbers)
-        changing = self.changing.setdefault(kind, set())
+        changing = self.changing.setdefault(kind, set(call.counts if self.counts_change else ()))
         changing |= {
             i for i, (a, b) in enumerate(zip(self.first.setdefault(kind, call.numbers), call.numbers)) if a != b
         }

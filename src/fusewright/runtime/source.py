@@ -1,7 +1,7 @@
 """What a front end gives the runtime."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -35,6 +35,8 @@ class Source(ABC):
     inputs: Mapping[str, TensorInfo]
     outputs: Mapping[str, TensorInfo]
     digest: str  # of everything that `trace` depends on: the model's part of every cache key
+    read: Sequence[str] = ()  # inputs whose elements `trace` is known to need; any other costs one more trace
+    fed_by_kernels = False  # a piece of a model: a count among its inputs is likely to differ on the very next run
 
     @abstractmethod
     def trace(self, inputs: Mapping[str, Value]) -> dict[str, Value]:

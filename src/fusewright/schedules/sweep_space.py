@@ -65,7 +65,7 @@ def _cells(group: Group, context: Context, axes: Axes, span: int) -> Iterator[Ce
     shortest = bounds(axes.domain[outer[-1]])[0] if windowed else 1
     if not hardware.threaded:
         gathers = sum(isinstance(x.op, Gather) for x in (*group.places, *group.inlined))  # each is written lane by lane
-        if not windowed and not axes.mixed and gathers < 4:  # independent vectors hide the latency of each step
+        if not windowed and not axes.mixed and gathers * length < 4:  # independent vectors hide each step's latency
             width *= min(4 if axes.reduced else 2, power_above(example(columns) // width + 1) // 2 or 1)
             width = min(width, hardware.max_lanes)
         waste = {n: -(-shortest // n) * (n + 1) for n in range(1, min(shortest, hardware.registers // 2 - 1) + 1)}

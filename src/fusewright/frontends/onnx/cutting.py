@@ -5,6 +5,7 @@ sizes are known, and the runtime supplies those of a piece's own inputs. Any oth
 reads it belongs to a later piece. Each node goes into the first piece that it can, which makes the pieces fewest.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
@@ -29,7 +30,7 @@ class Cuts:
         self.timing |= dict.fromkeys(graph.inputs, Timing(Stage.RUN))
         self.piece: dict[Node, int] = {}
         self.on_host: set[Node] = set()  # these run after the kernels of their piece
-        self.read: set[str] = set()
+        self.read: dict[int, set[str]] = defaultdict(set)  # by each piece
         for node in graph.nodes:
             self._place(node)
 
@@ -55,13 +56,13 @@ class Cuts:
         for cuts in inner:
             stage = max([stage, *self.stages(cuts.graph.captures).values()])
             piece = max([piece, *(self.timing[name].usable for name in cuts.graph.captures)])
-            read += cuts.read.intersection(cuts.graph.captures)
+            read += cuts.read[0].intersection(cuts.graph.captures)
         if stage is not Stage.CONSTANT and self._needs_host(node, inner):
             self.on_host.add(node)
             timing = Timing(Stage.RUN, piece + 1, piece + 1)
         else:
-            self.read.update(read)
             piece = max([piece, *(self.timing[name].readable for name in read)])
+            self.read[piece].update(read)
             timing = Timing(stage, piece, piece + (stage is Stage.RUN))
         self.piece[node] = piece
         self.timing |= dict.fromkeys(node.outputs, timing)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeAlias
@@ -98,7 +98,7 @@ class Program:
                 request(pieces[number].inputs)
         for number in sorted({*pieces, *hosted}):
             if graph := pieces.get(number):
-                yield Piece(graph, self._context.within(number)), graph.inputs, graph.outputs
+                yield Piece(graph, cuts.read[number], self._context.within(number)), graph.inputs, graph.outputs
             yield from hosted[number]
 
     def _part(self, outputs: Sequence[str], piece: int) -> Graph:
@@ -167,25 +167,29 @@ def _append(node: Node, programs: Sequence[Program], data: Mapping[str, Any]) ->
 class Piece:
     """A part of a graph. The types of its inputs are learnt when it runs, and it is compiled for each set of them."""
 
-    def __init__(self, graph: Graph, context: Context) -> None:
+    def __init__(self, graph: Graph, read: Collection[str], context: Context) -> None:
         self._graph, self._context = graph, context
+        self._read = [str(position) for position, name in enumerate(graph.inputs) if name in read]
         self._compiled: dict[tuple[Any, ...], Run] = {}
 
     def __call__(self, data: Mapping[str, Data]) -> list[Data]:
         arrays = _flattened([data[name] for name in self._graph.inputs], _NOTHING)
         types = tuple((key, array.dtype, array.ndim) for key, array in arrays.items())
         if types not in self._compiled:
-            self._compiled[types] = self._context.compile(PieceSource(self._graph, self._context, arrays))
+            self._compiled[types] = self._context.compile(PieceSource(self._graph, self._context, arrays, self._read))
         return _unflattened(self._compiled[types](arrays), len(self._graph.outputs))
 
 
 class PieceSource(Source):
-    def __init__(self, graph: Graph, context: Context, examples: Mapping[str, Array]) -> None:
+    fed_by_kernels = True
+
+    def __init__(self, graph: Graph, context: Context, examples: Mapping[str, Array], read: Sequence[str]) -> None:
         self._graph, self._context = graph, context
         self.inputs = {
             key: TensorInfo(tuple(f"{key}[{axis}]" for axis in range(array.ndim)), array.dtype)
             for key, array in examples.items()
         }
+        self.read = [key for key in read if key in examples]
         self.outputs = {}  # only tracing tells
         self.digest = xxhash.xxh3_128_hexdigest(repr((context.identity, self.inputs)).encode())
 
