@@ -69,7 +69,7 @@ class _Printer:
         header = dialect.header.format(
             name=kernel.name, threads=kernel.threads, resident=kernel.resident, parameters=", ".join(parameters)
         )
-        return "\n".join([header, *self.lines, "}", ""])
+        return "\n".join([header + " {", *self.lines, "}", ""])
 
     def line(self, text: str) -> None:
         self.lines.append("  " * self.depth + text)

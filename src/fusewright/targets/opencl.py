@@ -17,7 +17,7 @@ float from_half(ushort bits) { return vload_half(0, (const half*)&bits); }
 ushort to_half(float x) { ushort bits; vstore_half_rte(x, 0, (half*)&bits); return bits; }
 """,
     types=TYPES,
-    header="kernel __attribute__((reqd_work_group_size({threads}, 1, 1)))\nvoid {name}({parameters}) {{",
+    header="kernel __attribute__((reqd_work_group_size({threads}, 1, 1)))\nvoid {name}({parameters})",
     fast_memory="local uint4 fast_words[{size} / 16]; local uchar* fast = (local uchar*)fast_words;",
     spaces=("global ", "local "),
     read_only="restrict ",

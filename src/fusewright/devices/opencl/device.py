@@ -146,6 +146,10 @@ class OpenCLDevice(Device):
         if array.offset % size or any(stride % size for stride in array.strides):
             raise InputError(f"it is misaligned: its offset and strides must be multiples of {size} bytes")
         strides, first, end = strides_of(array.shape, [s // size for s in array.strides], array.offset // size)
+        if first < end and not 0 <= first * size < end * size <= array.base_data.size:
+            raise InputError(
+                f"it covers bytes {first * size} to {end * size}, but its buffer has {array.base_data.size} bytes"
+            )
         span = getattr(array.base_data, "int_ptr", 0), first * size, end * size
         return DeviceArray(array.shape, array.dtype, strides, array.base_data, span, self._within(array.context), array)
 

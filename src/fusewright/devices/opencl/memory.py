@@ -50,22 +50,39 @@ def image_of(device: OpenCLDevice, buffer: Any, dtype: str, width: int) -> Any:
     return cl.Image(*made_as, desc=description)
 
 
+class Store:
+    """The memory that all runs of one model take turns in."""
+
+    def __init__(self, device: OpenCLDevice) -> None:
+        self.device = device
+        self.buffers: dict[object, Any] = {}
+        self.images: dict[Any, Any] = {}
+        self.faults = device.allocate(4, cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR, np.zeros(1, np.int32))
+
+    def buffer(self, purpose: object, size: int, flags: int = cl.mem_flags.READ_WRITE) -> Any:
+        """It grows by half at least, since programs for smaller sizes hold on to the buffer that they last ran in."""
+        old = self.buffers.get((purpose, flags))
+        if old is None or old.size < size:
+            roomy = 0 if old is None else min(old.size * 3 // 2, self.device.traits.max_allocation)
+            self.buffers[purpose, flags] = self.device.allocate(max(size, roomy), flags)
+        return self.buffers[purpose, flags]
+
+    def weight_image(self, buffer: Any, dtype: str, width: int) -> Any:
+        if buffer not in self.images:
+            self.images[buffer] = image_of(self.device, buffer, dtype, width)
+        return self.images[buffer]
+
+
 class Copying:
     """Host arrays are copied to and from buffers that serve run after run."""
 
     flags = cl.mem_flags.READ_WRITE
 
-    def __init__(self, device: OpenCLDevice) -> None:
-        self.device = device
-        self.buffers: dict[object, Any] = {}
-
-    def buffer(self, purpose: object, size: int) -> Any:
-        if purpose not in self.buffers or self.buffers[purpose].size < size:
-            self.buffers[purpose] = self.device.allocate(size, self.flags)
-        return self.buffers[purpose]
+    def __init__(self, store: Store) -> None:
+        self.store = store
 
     def buffer_for(self, purpose: object, array: Array, access: int) -> Any:
-        return self.buffer(purpose, array.nbytes)
+        return self.store.buffer(purpose, array.nbytes, self.flags)
 
     def send(self, queue: Any, buffer: Any, array: Array) -> Any:
         """This and `fetch` give an object to hold until the queue has finished; letting it go may wait."""
@@ -98,7 +115,7 @@ class Borrowing(Mapping):
     """For a device that is the host's own processor: kernels work on the caller's arrays."""
 
     def buffer_for(self, purpose: object, array: Array, access: int) -> Any:
-        return cl.Buffer(self.device.context, access | cl.mem_flags.USE_HOST_PTR, hostbuf=as_bytes(array))
+        return cl.Buffer(self.store.device.context, access | cl.mem_flags.USE_HOST_PTR, hostbuf=as_bytes(array))
 
     def send(self, queue: Any, buffer: Any, array: Array) -> None:
         """It is there already."""

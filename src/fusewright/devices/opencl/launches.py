@@ -1,0 +1,105 @@
+"""A job's kernels with their arguments bound once, and the native loop that enqueues them all."""
+
+import ctypes
+from collections.abc import Callable
+from functools import cache
+from importlib.resources import files
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fusewright.devices.base import Job, Operand, Role
+from fusewright.devices.opencl.driver import cl
+from fusewright.devices.opencl.memory import Store, arenas, image_of
+from fusewright.errors import DeviceError
+from fusewright.targets.native import Library, Processor
+
+Slot = tuple[Role, int]  # an input, an output or an arena of the workspace
+
+
+@cache
+def _native() -> tuple[Callable[[int, int], int], Library]:
+    """(queue, table of launches) -> status. The OpenCL library is the one that pyopencl has loaded."""
+    source = files(__package__).joinpath("enqueue.ll").read_text()
+    library = Library(Processor.host().compile(source), "enqueue_all")
+    enqueue_all = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 3)(library.address("enqueue_all"))
+    process = ctypes.CDLL(None)  # a preloaded implementation, such as Oclgrind, comes first for pyopencl too
+    opencl = process if hasattr(process, "clEnqueueNDRangeKernel") else ctypes.CDLL(cl._cl.__file__)
+    return lambda queue, table: enqueue_all(opencl.clEnqueueNDRangeKernel, queue, table), library
+
+
+class _Use(NamedTuple):
+    """An argument that is set when a run says which memory its slot means."""
+
+    kernel: Any
+    position: int
+    piece: tuple[int, int] | None  # offset and size within an arena
+    image: tuple[str, int] | None
+
+
+class Launches:
+    def __init__(self, job: Job, store: Store) -> None:
+        self.device, self.store = store.device, store
+        # A kernel object holds its arguments, so each launch needs its own.
+        self.kernels = [cl.Kernel(launch.function.program, launch.function.function_name) for launch in job.launches]
+        self.sizes = [(launch.groups * launch.threads, launch.threads) for launch in job.launches]
+        self.table = np.array([*((k.int_ptr, *own) for k, own in zip(self.kernels, self.sizes)), (0, 0, 0)], np.uint64)
+        self.table_address = self.table.ctypes.data
+        self.uses: dict[Slot, list[_Use]] = {}
+        self.bound: dict[Slot, tuple[Any, int, list[Any]]] = {}  # the buffer, where it starts, and what was made of it
+        self.held: list[Any] = []  # a kernel does not keep its arguments alive
+
+        # Not every driver lays an image over a sub-buffer, so a tensor that is read as one has a buffer to itself.
+        pieces = {x for launch in job.launches for x in launch.buffers if x.role is Role.WORKSPACE}
+        imaged = pieces & {launch.buffers[position] for launch in job.launches for position, *_ in launch.images}
+        self.apart = {x: store.buffer(("image", number), x.size) for number, x in enumerate(sorted(imaged))}
+        self.arenas = arenas(((x.where, x.size) for x in pieces - imaged if x.size), self.device.traits.max_allocation)
+
+        spills = [x.groups * x.fast_bytes * self.device.traits.spills(x.fast_bytes) for x in job.launches]
+        for kernel, launch, spill in zip(self.kernels, job.launches, spills):
+            images = {position: (dtype, width) for position, dtype, width in launch.images}
+            for position, operand in enumerate(launch.buffers):
+                self._connect(kernel, position, operand, images.get(position))
+            for position, size in enumerate(launch.sizes, len(launch.buffers)):
+                kernel.set_arg(position, np.int64(size))
+            if spill:
+                self._set(kernel, len(launch.buffers) + len(launch.sizes), store.buffer("spilled", max(spills)))
+
+    def _connect(self, kernel: Any, position: int, operand: Operand, image: tuple[str, int] | None) -> None:
+        role, where, size = operand
+        if role is Role.WEIGHT:
+            self._set(kernel, position, self.store.weight_image(where, *image) if image else where)
+        elif role is Role.FAULTS or (role is Role.WORKSPACE and not size):
+            self._set(kernel, position, self.store.faults)  # for an empty tensor, any buffer will do
+        elif operand in self.apart:
+            buffer = self.apart[operand]
+            self._set(kernel, position, image_of(self.device, buffer, *image) if image else buffer)
+        elif role is Role.WORKSPACE:
+            number = next(n for n, arena in enumerate(self.arenas) if arena.start <= where <= arena.stop - size)
+            piece = where - self.arenas[number].start, size
+            self.uses.setdefault((role, number), []).append(_Use(kernel, position, piece, None))
+        else:
+            self.uses.setdefault((role, where), []).append(_Use(kernel, position, None, image))
+
+    def _set(self, kernel: Any, position: int, memory: Any) -> None:
+        kernel.set_arg(position, memory)
+        self.held.append(memory)
+
+    def bind(self, slot: Slot, buffer: Any, start: int = 0) -> None:
+        if slot in self.bound and self.bound[slot][0] is buffer and self.bound[slot][1] == start:
+            return
+        views: dict[object, Any] = {(None, None): buffer}
+        for kernel, position, piece, image in self.uses.get(slot, ()):
+            if piece and (piece, image) not in views:
+                views[piece, image] = buffer.get_sub_region(start + piece[0], piece[1])
+            elif image and (piece, image) not in views:
+                views[piece, image] = image_of(self.device, buffer, *image)
+            kernel.set_arg(position, views[piece, image])
+        self.bound[slot] = buffer, start, list(views.values())
+
+    def release_host_arrays(self) -> None:
+        self.bound = {slot: own for slot, own in self.bound.items() if getattr(own[0], "hostbuf", None) is None}
+
+    def enqueue(self, queue: Any) -> None:
+        if status := _native()[0](queue.int_ptr, self.table_address):
+            raise DeviceError(f"OpenCL failed to launch a kernel: {cl.status_code.to_string(status, '%d')}")

@@ -1,0 +1,148 @@
+"""Code for other processors than this one."""
+
+import platform
+import re
+import shutil
+import subprocess
+from itertools import accumulate
+
+import numpy as np
+import pytest
+from portability.workloads import WORKLOADS, check, normal, plans, sketched
+
+import fusewright as fw
+from fusewright.devices.base import Executor, Role
+from fusewright.devices.cpu.device import CpuDevice
+from fusewright.devices.memory import as_bytes
+from fusewright.dtypes import BF16, F16
+from fusewright.fusion.goal import Goal
+from fusewright.runtime.compiler import compile_graph
+from fusewright.targets.native import Processor
+
+X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
+SSE2 = frozenset({"64bit", "cmov", "sse", "sse2"})
+AVX2 = SSE2 | {"sse3", "ssse3", "sse4.1", "sse4.2", "avx", "avx2", "fma", "f16c"}
+AVX512 = AVX2 | {"avx512f", "avx512vl", "avx512bw", "avx512dq"}
+NEON = frozenset({"neon", "fp-armv8"})
+
+CASES = [(name, None) for name in WORKLOADS if name != "images"] + [("matmul", F16), ("layers", BF16)]
+
+
+def assembly(device, graph, precision=None):
+    sources = [
+        s for plan, _ in plans(graph, device, Goal(device.hardware, precision), set()) for s in plan.sources.values()
+    ]
+    return "".join(map(device.processor.assembly, sources))
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86-64 host")
+@pytest.mark.parametrize(("name", "precision"), CASES)
+def test_the_first_x86_64(name, precision):
+    device = CpuDevice(Processor(Processor.host().triple, "x86-64", SSE2), 2)
+    later = re.findall(
+        r"^\t(?:v\w+|round[ps][sd]|blendv\w+|pmulld|pshufb)\b", assembly(device, WORKLOADS[name](), precision), re.M
+    )
+    assert not later
+    check(name, device, Goal(device.hardware, precision))
+
+
+@pytest.mark.parametrize("extra", [(), ("avx512vnni",)])
+def test_avx512_compiles_to_its_own_instructions(extra):
+    device = CpuDevice(Processor(X86, "skylake-avx512", AVX512 | set(extra)), 2)
+    cases = [("quantized", None)] if extra else CASES
+    text = "".join(assembly(device, WORKLOADS[name](), precision) for name, precision in cases)
+    assert re.search(r"vpdp\w+\s.*%zmm" if extra else r"vfmadd\w+\s.*%zmm", text)
+
+
+class Emulated(CpuDevice, Executor):
+    """Links each run into a program that reads all its memory from its input, and writes it back to its output."""
+
+    def __init__(self, processor, folder):
+        super().__init__(processor, 2)
+        self.folder = folder
+
+    def load(self, code, names):
+        (self.folder / f"{names[0]}.o").write_bytes(code)
+        return list(names)
+
+    def executor(self):
+        return self
+
+    def prepare(self, job):
+        return lambda inputs, *_: self.run(job, inputs)
+
+    def run(self, job, inputs):
+        weights = {id(x.where): x.where for launch in job.launches for x in launch.buffers if x.role is Role.WEIGHT}
+        blocks = {(Role.INPUT, n): as_bytes(x).tobytes() for n, x in enumerate(inputs)}
+        blocks |= {(Role.WEIGHT, key): x.tobytes() for key, x in weights.items()}
+        blocks |= {(Role.OUTPUT, n): b"\xff" * spec.nbytes for n, spec in enumerate(job.outputs)}
+        blocks |= {(Role.WORKSPACE, 0): b"\xff" * job.workspace_bytes, (Role.FAULTS, 0): bytes(4)}
+        padded = [block + bytes(-len(block) % 64) for block in blocks.values()]
+        starts = dict(zip(blocks, accumulate(map(len, padded), initial=0)))
+
+        def address(role, where, _):
+            if role is Role.WORKSPACE:
+                return starts[role, 0] + where
+            return starts[role, id(where) if role is Role.WEIGHT else where]
+
+        calls = "".join(
+            f"{{ static void* arguments[] = {{{', '.join(f'memory + {address(*b)}' for b in x.buffers)}}};"
+            f"void {x.function}(void**, long, void*);"
+            f"for (long g = 0; g < {x.groups}; g++) {x.function}(arguments, g, fast); }}\n"
+            for x in job.launches
+        )
+        sizes = {"SIZE": sum(map(len, padded)), "FAST": 64 + max(x.fast_bytes for x in job.launches)}
+        objects = {f"{launch.function}.o" for launch in job.launches}
+        build = "clang", f"--target={ARM}", "-nostdlib", "-static", "-fuse-ld=lld", "-ffreestanding", *objects
+        build += *(f"-D{name}={size}" for name, size in sizes.items()), "-x", "c", "-", "-o", "run"
+        subprocess.run(build, input=HARNESS.replace("CALLS", calls), text=True, cwd=self.folder, check=True)
+        command = "qemu-aarch64", "-cpu", self.processor.name, "./run"
+        memory = subprocess.run(
+            command, input=b"".join(padded), stdout=subprocess.PIPE, cwd=self.folder, check=True
+        ).stdout
+        return [
+            np.frombuffer(memory, dtype, np.prod(shape), starts[Role.OUTPUT, n]).reshape(shape)
+            for n, (shape, dtype) in enumerate(job.outputs)
+        ]
+
+    time = synchronize = None
+
+
+HARNESS = r"""
+static _Alignas(64) char memory[SIZE], fast[FAST];
+enum { READ = 63, WRITE = 64, EXIT = 93 };
+static long call(long number, long a, char* b, long c) {
+  register long x8 asm("x8") = number, x0 asm("x0") = a, x1 asm("x1") = (long)b, x2 asm("x2") = c;
+  asm volatile("svc 0" : "+r"(x0) : "r"(x8), "r"(x1), "r"(x2) : "memory");
+  return x0;
+}
+void _start(void) {
+  for (long done = 0; done < SIZE;) done += call(READ, 0, memory + done, SIZE - done);
+  CALLS
+  for (long done = 0; done < SIZE;) done += call(WRITE, 1, memory + done, SIZE - done);
+  call(EXIT, 0, 0, 0);
+}
+"""
+
+
+@pytest.mark.skipif(
+    not all(map(shutil.which, ["qemu-aarch64", "clang", "ld.lld"])), reason="needs qemu-user, clang and lld"
+)
+@pytest.mark.parametrize(
+    ("core", "name", "precision"), [*(("cortex-a53", *case) for case in CASES), ("cortex-a76", "quantized", None)]
+)
+def test_aarch64(tmp_path, core, name, precision):
+    device = Emulated(Processor(ARM, core, NEON | ({"dotprod"} if core == "cortex-a76" else set())), tmp_path)
+    check(name, device, Goal(device.hardware, precision))
+
+
+def test_the_inner_loop_on_aarch64_multiplies_by_lane_and_spills_nothing():
+    device = CpuDevice(Processor(ARM, "cortex-a76", NEON), 2)
+    inputs, outputs = sketched(lambda x: fw.relu(x @ normal(256, 96)), normal(96, 256))
+    (source,) = compile_graph(list(inputs), outputs, device, Goal(device.hardware))[0].sources.values()
+    loop = max(
+        re.split(r"^\.LBB.*|^\tb\..*", device.processor.assembly(source), flags=re.M), key=lambda x: x.count("fmla")
+    )
+    by_lane = len(re.findall(r"fmla\s.*\.s\[\d\]", loop))
+    assert by_lane >= 0.6 * len(re.findall(r"^\t\w", loop, re.M))
+    assert "[sp" not in loop

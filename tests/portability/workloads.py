@@ -1,0 +1,173 @@
+"""Small ragged graphs that between them reach every kind of schedule, and their plans under each."""
+
+import inspect
+from dataclasses import fields, replace
+from itertools import count
+
+import numpy as np
+from core.differential import NoCache, compare
+from core.error_bounds import reference
+from onnx_models import FULL
+
+import fusewright as fw
+from fusewright.devices.opencl.profiles import PROFILES
+from fusewright.dtypes import BF16, F16, I8
+from fusewright.fusion.goal import Goal
+from fusewright.graph import Value, placeholder
+from fusewright.graph.primitives import Scatter, Transform
+from fusewright.runtime.compiler import compile_graph
+from fusewright.runtime.loader import Loader
+from fusewright.schedules.base import Schedule
+from fusewright.targets import cuda
+
+
+def normal(*shape, dtype=np.float32):
+    return np.random.default_rng(shape).standard_normal(shape).astype(dtype)
+
+
+def whole(low, high, *shape, dtype):
+    return np.random.default_rng(shape).integers(low, high, shape).astype(dtype)
+
+
+def sketched(function, *arrays):
+    sketch = fw.Sketch()
+    results = function(*(sketch.input(f"x{n}", x.shape, x.dtype) for n, x in enumerate(arrays)))
+    for n, result in enumerate(results if isinstance(results, tuple) else [results]):
+        sketch.output(f"y{n}", result)
+    inputs = {f"x{n}": placeholder(f"x{n}", x.shape, x.dtype) for n, x in enumerate(arrays)}
+    return dict(zip(inputs.values(), arrays)), sketch.record().trace(inputs)
+
+
+def scatter():
+    arrays = normal(2, 9, 5), whole(0, 9, 2, 4, 5, dtype=np.int64), normal(2, 4, 5)
+    values = tuple(placeholder(f"x{n}", x.shape, x.dtype) for n, x in enumerate(arrays))
+    return dict(zip(values, arrays)), {"y": Value(Scatter(None), values, values[0].shape, values[0].dtype)}
+
+
+def transform():
+    x, array = placeholder("x", (3, 4, 4, 5), np.dtype("f4")), normal(3, 4, 4, 5)
+    sums_and_differences = Transform(((1, 1, 1, 0), (0, 1, -1, -2)), (1, 2))
+    return {x: array}, {"y": Value(sums_and_differences, (x,), (3, 2, 2, 5), x.dtype)}
+
+
+def mixed_types(x, i, flag):
+    narrow = fw.astype(fw.where(flag, x * 40, -x), "int8")
+    return fw.where(narrow > 3, i // 3, i << 2), fw.astype(fw.tanh(x), "float16"), fw.logical_xor(flag, i < 0), narrow
+
+
+def quantized(x):
+    weights = fw.dequantize(whole(-127, 128, 21, 13, dtype=np.int8), 0.25, 0)
+    return fw.dequantize(x, 0.5, 3) @ weights
+
+
+def through_image(a, b):
+    tile = fw.TileSettings(2, 4, 4, rhs_image=True)
+    return fw.matmul(a, b, settings=tile), fw.matmul(a, normal(12, 7), settings=tile)
+
+
+def attention(q, k, v):
+    return fw.softmax(q @ k.mT) @ v
+
+
+def two_layers(x):
+    return fw.relu(x @ normal(12, 21)) @ normal(21, 9)
+
+
+WORKLOADS = {
+    "elementwise": lambda: sketched(
+        mixed_types, normal(3, 20), whole(-99, 99, 3, 20, dtype=np.int64), normal(3, 20) > 0
+    ),
+    "movement": lambda: sketched(
+        lambda x, i: fw.concat([fw.pad(x.T, ((1, 0), (0, 2))), fw.take(x, i, axis=1)[:, :9].T[:4, :1] + x[0, :9]]),
+        normal(7, 11),
+        whole(-11, 11, 9, dtype=np.int64),
+    ),
+    "depthwise": lambda: sketched(lambda x: fw.depthwise_conv2d(x, normal(3, 3, 12), padding=1), normal(1, 3, 9, 12)),
+    "columns": lambda: sketched(lambda x: fw.sum(x, axis=0), normal(37, 6)),
+    "rows": lambda: sketched(lambda x: fw.softmax(fw.layer_norm(x)), normal(5, 268)),
+    "convolution": lambda: sketched(
+        lambda x: fw.relu(fw.conv2d(x, normal(9, 3, 3, 8), normal(9), stride=2, padding=1)), normal(1, 5, 5, 8)
+    ),
+    "matmul": lambda: sketched(lambda a, b, c: a @ b + c, normal(35, 70), normal(70, 19), normal(19)),
+    "quantized": lambda: sketched(quantized, whole(-128, 128, 7, 21, dtype=np.int8)),
+    "attention": lambda: sketched(attention, normal(1, 19, 16), normal(1, 21, 16), normal(1, 21, 16)),
+    "layers": lambda: sketched(two_layers, normal(19, 12)),
+    "scan": lambda: sketched(lambda x: fw.cumulative_sum(x, axis=1), normal(3, 7, 11)),
+    "scatter": scatter,
+    "transform": transform,
+    "images": lambda: sketched(through_image, normal(5, 12), normal(12, 20)),
+}
+CONTRACTIONS = "convolution", "matmul", "attention", "layers"
+
+_PLAIN = {"shuffles": False, "warp_instructions": False, "overlaps_launches": False, "quick_math": False}
+_CPU = replace(PROFILES["radeon-7900"], core_vector_bytes=32, units=2).hardware
+_MATRIX_UNITS = replace(cuda.describe(90, 2, 200 * 1024), **_PLAIN)
+
+# What to compile each workload for, with every instruction that plain OpenCL C lacks spelled out.
+CASES = [
+    *((name, Goal(PROFILES["radeon-7900"].hardware)) for name in WORKLOADS),
+    *((name, Goal(_CPU)) for name in WORKLOADS),
+    ("quantized", Goal(replace(_CPU, dots=((I8, I8),)))),
+    *((name, Goal(PROFILES["mali-g610"].hardware)) for name in ("convolution", "rows", "quantized")),
+    ("convolution", Goal(PROFILES["mali-g610"].hardware, F16)),
+    *((name, Goal(_MATRIX_UNITS, F16)) for name in (*CONTRACTIONS, "quantized")),
+    *((name, Goal(_MATRIX_UNITS, BF16)) for name in CONTRACTIONS if FULL),
+]
+
+
+def parts(schedule):
+    """A schedule, and those that it is made of."""
+    values = (getattr(schedule, field.name) for field in fields(schedule))
+    inner = (x for value in values for x in (value if isinstance(value, tuple) else [value]))
+    return [schedule, *(part for x in inner if isinstance(x, Schedule) for part in parts(x))]
+
+
+def kinds(base=Schedule):
+    """The names of all schedules that there are."""
+    concrete = {kind.__name__ for kind in base.__subclasses__() if not inspect.isabstract(kind)}
+    return concrete.union(*map(kinds, base.__subclasses__()))
+
+
+def representatives(schedules):
+    """Of each kind, the smallest that makes the most choices other than 1; for a full run, also the likeliest."""
+
+    def choices(schedule):
+        numbers = [getattr(part, field.name) for part in parts(schedule) for field in fields(part)]
+        return [n for n in numbers if isinstance(n, int)]
+
+    by_kind = {}
+    for schedule in schedules:
+        by_kind.setdefault(tuple(map(type, parts(schedule))), []).append(schedule)
+    chosen = []
+    for own in by_kind.values():
+        small = [s for s in own if s.threads <= max(128, min(other.threads for other in own))]
+        chosen += [max(small, key=lambda s: (sum(n > 1 for n in choices(s)), -sum(choices(s)))), *own[: 4 * FULL]]
+    return chosen
+
+
+def plans(graph, device, goal, seen):
+    """Plans in which each kernel takes each of its representatives. Their kinds are added to `seen`."""
+    inputs, outputs = graph
+    for turn in count():
+        more = []
+
+        def choose(problems, turn=turn, more=more):
+            options = [representatives(problem.schedules) for problem in problems]
+            more += [own for own in options if len(own) > turn + 1]
+            chosen = [own[turn % len(own)] for own in options]
+            seen.update(base.__name__ for s in chosen for part in parts(s) for base in type(part).__mro__)
+            return chosen
+
+        yield compile_graph(list(inputs), outputs, device, goal, choose)
+        if not more:
+            return
+
+
+def check(name, device, goal, seen=None, adapt=lambda job: job):
+    """Run a workload under each representative schedule, and compare it with the float64 reference."""
+    inputs, outputs = graph = WORKLOADS[name]()
+    expected = reference(list(outputs.values()), inputs, goal.precision)
+    for plan, recipes in plans(graph, device, goal, set() if seen is None else seen):
+        job = adapt(Loader(device, NoCache()).load(plan, recipes).job({}))
+        found = device.executor().prepare(job)(list(inputs.values()), None, None, None)
+        compare(outputs, found[: len(outputs)], expected, f"{name}: {list(plan.sources)}")
