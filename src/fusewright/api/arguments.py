@@ -8,7 +8,7 @@ import numpy as np
 
 from fusewright.devices import dlpack
 from fusewright.devices.base import Argument, Device, DeviceArray, Spec
-from fusewright.dtypes import BOOL, U8, Array, DType, is_float, is_integer, limits
+from fusewright.dtypes import BOOL, F64, U8, Array, DType, is_float, is_integer, limits
 from fusewright.errors import InputError
 from fusewright.runtime.source import TensorInfo
 
@@ -39,8 +39,6 @@ def locate(array: Any, device: Device, stream: Any) -> Argument | None:
     """An array without a copy, wherever it lives; None for anything else."""
     if isinstance(array, np.ndarray):
         return array
-    if own := device.recognize(array, stream):
-        return own
     if type(array).__module__.startswith("pyopencl"):
         return device.adopt(array, stream)
     if not hasattr(array, "__dlpack_device__"):
@@ -72,13 +70,16 @@ def _from_lists(given: Any, dtype: DType) -> Array:
         array = np.asarray(given)
     except (ValueError, TypeError) as error:
         raise InputError(f"it is not an array: {error}") from None
-    whole_numbers = (
-        is_float(dtype) and is_integer(array.dtype) and not isinstance(given, np.generic)
-    )  # [1, 2.5] or [1, 2]
-    return array.astype(dtype) if whole_numbers or not array.size else array
+    if array.dtype == object and all(type(element) is int for element in array.flat):
+        raise InputError(f"its values do not fit {dtype}")
+    # In Python, [1, 2] is as good a list of floats as [1, 2.5] is.
+    whole_numbers = is_float(dtype) and is_integer(array.dtype) and not isinstance(given, np.generic)
+    return array.astype(F64) if whole_numbers else array if array.size else array.astype(dtype)
 
 
 def _converted(array: Array, dtype: DType) -> Array:
+    if type(array) is not np.ndarray and np.ma.is_masked(array):
+        raise InputError("it has masked elements; fill them first")
     found = array.dtype.newbyteorder("=") if array.dtype.byteorder == ">" else array.dtype
     if found != dtype:
         if not (is_float(found) and is_float(dtype)) and not (is_integer(found) and is_integer(dtype)):
@@ -102,10 +103,22 @@ def as_own(label: str, given: Any, device: Device, stream: Any) -> Argument:
         raise InputError(f"{label}: {error}") from None
     if array is None or (isinstance(array, np.ndarray) and not array.flags.writeable):
         raise InputError(f"{label} must be a writable array")
-    steps = array.strides if isinstance(array, np.ndarray) else array.strides.steps if array.strides else ()
-    if 0 not in array.shape and any(step == 0 and extent > 1 for step, extent in zip(steps, array.shape)):
-        raise InputError(f"{label} is a broadcast view, whose elements overlap")
+    if _overlaps_itself(array):
+        raise InputError(f"{label} is a view whose elements overlap; give each a place of its own")
     return array
+
+
+def _overlaps_itself(array: Argument) -> bool:
+    """From the shortest stride up, each must step over all that the axes before it cover."""
+    if isinstance(array, np.ndarray):
+        steps, covered = () if array.flags.c_contiguous else array.strides, array.itemsize
+    else:
+        steps, covered = array.strides.steps if array.strides else (), 1
+    for step, extent in sorted((abs(step), extent) for step, extent in zip(steps, array.shape) if extent > 1):
+        if step < covered:
+            return True
+        covered += step * (extent - 1)
+    return False
 
 
 def check_output(name: str, array: Argument, spec: Spec) -> None:

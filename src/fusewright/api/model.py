@@ -40,7 +40,7 @@ class Model:
         self._elsewhere: dict[Device, Function] = {}  # in the contexts of callers' arrays
         session = self._function.session  # the steps must not refer to the model, or only the collector would free it
         self._steps = source.steps(lambda piece: on_host_arrays(Function(piece, session)))
-        self._ready: dict[tuple[object, ...], tuple[Program, list[str]]] = {}  # for calls already seen and checked
+        self._ready: dict[object, tuple[Program, list[str]]] = {}  # for calls already seen and checked
         if self._steps is None and (shapes := self._fixed_shapes()) is not None:
             with suppress(NotKnownError):
                 self._function.binding_for(shapes)
@@ -60,29 +60,33 @@ class Model:
     ) -> dict[str, Any]:
         """The outputs by name. They are NumPy arrays, unless an input is on the model's GPU: then they stay there, and
         the call returns without waiting."""
-        if type(inputs) is not dict or len(inputs) != len(self._types):
+        try:
+            arrays = [inputs[name] for name in self.inputs]
+        except (LookupError, TypeError):
+            arrays = []
+        if type(inputs) is not dict or not len(inputs) == len(arrays) == len(self._types):
             arguments.check_names(inputs, self.inputs)
-        arrays: list[Any] = []
-        key: list[object] = []
-        for name, dtype in self._types:
-            if name not in inputs:
-                arguments.check_names(inputs, self.inputs)
-            array = inputs[name]
+        plain = out is None and workspace is None
+        glance = self._device.glance(arrays, stream) if plain and arrays and type(arrays[0]) is not np.ndarray else None
+        if glance and (ready := self._ready.get(glance[0])):
+            return dict(zip(ready[1], ready[0](glance[1], None, None, stream)))
+        key: list[object] = [stream is None]
+        for position, (name, dtype) in enumerate(self._types):
+            array = arrays[position]
             if type(array) is not np.ndarray or array.dtype is not dtype or not array.flags.c_contiguous:
-                array = arguments.as_input(name, array, dtype, self._device, stream)
+                array = arrays[position] = arguments.as_input(name, array, dtype, self._device, stream)
                 if type(array) is DeviceArray:
                     key += array.strides, array.home
-            arrays.append(array)
             key.append(array.shape)
-        ready = self._ready.get((stream is None, *key)) if out is None and workspace is None else None
+        ready = self._ready.get(tuple(key)) if plain and not glance else None
         if ready and (stream is None or self._device.home_of(stream) is self._device):
             return dict(zip(ready[1], ready[0](arrays, None, None, stream)))
-        return self._run_checked(arrays, (stream is None, *key), out, workspace, stream)
+        return self._run_checked(arrays, glance[0] if glance else tuple(key), out, workspace, stream)
 
     def _run_checked(
         self,
         arrays: list[Argument],
-        key: tuple[object, ...],
+        key: object,
         out: Mapping[str, Any] | None,
         workspace: Any,
         stream: Any,

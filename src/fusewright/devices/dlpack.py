@@ -1,6 +1,7 @@
 """DLPack capsules, read and written with ctypes."""
 
 import ctypes
+from collections.abc import Callable
 from functools import cache
 from types import SimpleNamespace
 from typing import Any
@@ -41,29 +42,21 @@ def tensor_in(capsule: Any) -> Tensor:
 
 
 @cache
-def _exchange(kind: type) -> tuple[Any, Any] | None:
-    """From DLPack's C table, if a type has one: how to describe an array, and to ask for the current stream."""
+def stream_query(kind: type) -> Callable[[int], int] | None:
+    """How to ask an array's library for its current CUDA stream on a device, if it offers DLPack's C table."""
     capsule = getattr(kind, "__dlpack_c_exchange_api__", None)
     if type(capsule).__name__ != "PyCapsule":
         return None
     table = (ctypes.c_size_t * 7).from_address(_contents(capsule, b"dlpack_exchange_api"))
-    if table[0] & 0xFFFFFFFF != 1 or not table[5]:  # another major version, or without the optional function
+    if table[0] & 0xFFFFFFFF != 1:  # the major version
         return None
-    describe = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.POINTER(Tensor))(table[5])
-    current_stream = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_int32, ctypes.c_int32, ctypes.POINTER(ctypes.c_size_t))
-    return describe, current_stream(table[6])
+    current = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_int32, ctypes.c_int32, ctypes.POINTER(ctypes.c_size_t))(table[6])
 
+    def query(device: int) -> int:
+        current(CUDA, device, stream := ctypes.c_size_t())
+        return stream.value
 
-def on_stream(array: Any, stream: int) -> Tensor | None:
-    """A CUDA array whose library works on `stream` anyway. That takes no ordering, and a fraction of the time."""
-    if (exchange := _exchange(type(array))) is None:
-        return None
-    tensor, current = Tensor(), ctypes.c_size_t()
-    exchange[0](array, tensor)
-    if tensor.device_type != CUDA:
-        return None
-    exchange[1](CUDA, tensor.device_id, current)
-    return tensor if (current.value or 1) == stream else None
+    return query
 
 
 def element_type(tensor: Tensor) -> DType:

@@ -7,13 +7,12 @@ Attention is the chain contraction, row reductions, contraction; nothing here kn
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 
 from fusewright.dtypes import is_float
+from fusewright.fusion.goal import Goal
 from fusewright.fusion.group import Group, operand_points
 from fusewright.graph import Stage, Value
 from fusewright.graph import primitives as p
-from fusewright.hardware import Hardware
 from fusewright.index import Point, Shape, axes_of, bounds, counter, example, flatten, variables, volume
 
 MAX_STAGES = 4
@@ -55,7 +54,7 @@ def _counters(point: Point) -> set[object]:
     return {var for var in variables(*point) if var.name.startswith("#")}
 
 
-def link(groups: Sequence[Group], outputs: Sequence[Value], hardware: Hardware, fuse: bool = True) -> list[Chain]:
+def link(groups: Sequence[Group], outputs: Sequence[Value], goal: Goal) -> list[Chain]:
     """Chains in the order they run. A chain runs where its last stage did."""
     readers: dict[Value, list[Group]] = defaultdict(list)
     for group in groups:
@@ -64,7 +63,12 @@ def link(groups: Sequence[Group], outputs: Sequence[Value], hardware: Hardware, 
     following: dict[Group, Group] = {}
     for group in groups:
         first = min((r for value in group.stored for r in readers[value]), key=lambda r: r.key, default=None)
-        if first and _may_link(group, first, fuse) and first not in following.values() and _same_rows(group, first):
+        if (
+            first
+            and _may_link(group, first, goal.fuse)
+            and first not in following.values()
+            and _same_rows(group, first)
+        ):
             following[group] = first
 
     chains: dict[Group, tuple[Group, ...]] = {}
@@ -76,8 +80,8 @@ def link(groups: Sequence[Group], outputs: Sequence[Value], hardware: Hardware, 
         while run[-1] in following and len(run) < MAX_STAGES:
             run.append(following[run[-1]])
         options = [tuple(run[:length]) for length in range(2, len(run) + 1)]
-        legal = [stages for stages in options if _closed(stages, readers) and _fits(stages, hardware)]
-        best = max([(group,), *legal], key=lambda stages: len(stages) if group.kernels else _saving(stages, hardware))
+        legal = [stages for stages in options if _closed(stages, readers) and _fits(stages, goal)]
+        best = max([(group,), *legal], key=lambda stages: len(stages) if group.kernels else _saving(stages, goal))
         chains[best[-1]] = best
         taken.update(best)
 
@@ -132,34 +136,37 @@ def _closed(stages: tuple[Group, ...], readers: dict[Value, list[Group]]) -> boo
     )
 
 
-def least_rows(stages: Sequence[Group], hardware: Hardware) -> int:
+def _least_rows(stages: Sequence[Group], goal: Goal) -> int:
     """The fewest rows that a block can usefully have."""
-    return 16 if hardware.matrix_types else 2 if hardware.threaded else 6
+    operands = (stage.anchors[0].operands[1] for stage in stages if isinstance(stage.kind, p.Contract))
+    on_matrix_units = any(goal.operand_type(x) in goal.hardware.matrix_types for x in operands)
+    return 8 if on_matrix_units else 2 if goal.hardware.threaded else 6
 
 
-def _fits(stages: tuple[Group, ...], hardware: Hardware) -> bool:
-    passed = Chain(stages, ()).passed
+def _fits(stages: tuple[Group, ...], goal: Goal) -> bool:
+    passed, hardware = Chain(stages, ()).passed, goal.hardware
     row_bytes = sum((bounds(volume(x.shape[split_axes(x, g) :]))[1] + 16) * 4 for x, g in passed.items())
     arguments = sum(len(stage.inputs) + len(stage.stored) for stage in stages)
     room = hardware.fast_bytes * (0.8 if hardware.threaded else 2)
-    return row_bytes * least_rows(stages, hardware) <= room and arguments < hardware.max_arguments
+    return row_bytes * _least_rows(stages, goal) <= room and arguments < hardware.max_arguments
 
 
 def _size(shape: Shape) -> int:
     return example(volume(shape))
 
 
-def _saving(stages: tuple[Group, ...], hardware: Hardware) -> float:
+def _saving(stages: tuple[Group, ...], goal: Goal) -> float:
     """Seconds gained: launches and trips through memory, less what is lost when only blocks of rows run in parallel
     and each of them reads all the weights."""
+    hardware = goal.hardware
     if len(stages) == 1:
         return 0
     if hardware.threaded and not hardware.shares_memory:
         return -1  # where local memory is emulated, passing a value through it is a trip through memory too
     rank = row_axes(stages[0]) or 0
-    blocks = -(-_size(stages[0].domain[:rank]) // least_rows(stages, hardware))
+    blocks = -(-_size(stages[0].domain[:rank]) // (16 if hardware.threaded else 6))
     gain = sum(2 * _size(x.shape) * x.dtype.itemsize for x in Chain(stages, ()).passed) / hardware.bandwidth
-    gain += hardware.launch_seconds * len(list(pairwise(stages)))
+    gain += hardware.launch_seconds * (len(stages) - 1)
     for stage in stages:
         if isinstance(stage.kind, p.Contract):
             rhs = stage.anchors[0].operands[1]

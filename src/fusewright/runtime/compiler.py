@@ -52,7 +52,7 @@ def compile_graph(
         with originating(value.origin):  # even an input, a constant or a second name for a result is written out
             outputs[name] = Value(Copy((strides or {}).get(name)), (value,), value.shape, value.dtype)
     roots = list(outputs.values())
-    chains = link(partition(roots, goal.hardware, goal.fuse), roots, goal.hardware, goal.fuse)
+    chains = link(partition(roots, goal.hardware, goal.fuse), roots, goal)
     check_demands(chains)
     context = Context(
         goal.hardware, goal.precision, goal.fuse, layouts=Layouts(topological(roots)), outputs=frozenset(roots)

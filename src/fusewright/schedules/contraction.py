@@ -4,18 +4,20 @@ from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
+from typing import ClassVar
 
 from fusewright.dtypes import I32, DType, arithmetic
 from fusewright.functions import Fn
 from fusewright.fusion.group import Group, work_of
 from fusewright.graph import Stage, Value
 from fusewright.graph.primitives import Contract
-from fusewright.index import Index, Mask, Point, Shape, ceil_div, fixed, minimum, unflatten, unproven, volume
+from fusewright.index import Index, Mask, Point, Shape, ceil_div, example, fixed, minimum, unflatten, unproven, volume
 from fusewright.kernel import math, memory
 from fusewright.kernel.builder import Builder, lane
 from fusewright.kernel.ir import Reg
 from fusewright.schedules.access import Access, Result
 from fusewright.schedules.base import Block, RowSchedule, waves
+from fusewright.schedules.estimate import Rates, Work, nanoseconds
 from fusewright.schedules.images import weight_image
 from fusewright.schedules.tensors import Context, Digit, Packing, Weight
 
@@ -84,6 +86,8 @@ class Cooperative(Contraction):
 
     split: int
 
+    RATES: ClassVar[Rates]
+
     @property
     @abstractmethod
     def block_columns(self) -> int: ...
@@ -103,6 +107,17 @@ class Cooperative(Contraction):
     def spare_registers(self) -> int:
         """For each operand of the epilogue, while the product is being computed."""
         return 32
+
+    @abstractmethod
+    def work(self, overlapping: bool) -> Work:
+        """`overlapping` windows take more instructions to address."""
+
+    def seconds(self) -> float:
+        product, sizes = self.product, (self.block_rows, self.block_columns)
+        lhs, rhs = (size * example(product.k) * product.operand_type.itemsize for size in sizes)
+        work, groups = self.work(volume(product.depth[:-1]) != 1), max(1, waves(self.groups, self.hardware))
+        results = sizes[0] * sizes[1] * (product.epilogue + 4)
+        return 1e-9 * nanoseconds(work, self.RATES, groups, self.threads, (lhs, rhs), results, self.partial_bytes)
 
     def block_seconds(self) -> float:
         return self.seconds() / max(1, waves(self.groups, self.hardware))
@@ -138,9 +153,9 @@ class Cooperative(Contraction):
         point = batch + unflatten(depth, product.depth) + unflatten(column, product.columns)
         return self.operand(access, product.rhs, point, before(end, depth) + self.column_mask(column), dtype)
 
-    def lhs(self, access: Access, row: Point, depth: Index, end: Index | None, dtype: DType) -> Reg:
-        product = self.product
-        return self.operand(access, product.lhs, row + unflatten(depth, product.depth), before(end, depth), dtype)
+    def lhs(self, access: Access, row: Point, depth: Index, end: Index | None, dtype: DType, mask: Mask = ()) -> Reg:
+        point = row + unflatten(depth, self.product.depth)
+        return self.operand(access, self.product.lhs, point, mask + before(end, depth), dtype)
 
     def packed(
         self, access: Access, weight: Weight, batch: Point, depth: Index, column: Index, end: Index | None, lanes: int

@@ -18,8 +18,9 @@ from fusewright.kernel.builder import Builder, lane
 from fusewright.kernel.collective import matrix_step
 from fusewright.kernel.ir import Reg
 from fusewright.schedules.access import Access
-from fusewright.schedules.base import Block, waves
+from fusewright.schedules.base import Block
 from fusewright.schedules.contraction import Cooperative, Fragment, Product
+from fusewright.schedules.estimate import Rates, Work
 from fusewright.schedules.tensors import Context, Digit
 
 WARP = 32
@@ -44,6 +45,8 @@ class Fragments(Cooperative):
     wide: int  # tiles of 16 columns, for each warp
     down: int  # warps along the rows
     across: int  # and along the columns
+
+    RATES = Rates(0.12, 5.2, 4.8, 0.0092, 0.0076, 0.002, 0.0076, 440, 5.5, 0.2, 510, 640)
 
     @property
     def threads(self) -> int:
@@ -125,19 +128,11 @@ class Fragments(Cooperative):
             for tiles, odd, j in combinations(totals, range(2), range(0, self.wide, self.run))
         ]
 
-    def seconds(self) -> float:
-        warps, resident = self.threads // WARP, max(1, waves(self.groups, self.hardware))
-        depth = self.rounds * STEP * 2 * self.split
-        at_once = max(1, min(resident, 65536 // (self.threads * self.registers(self.unroll))))
-        multiplying = self.rounds * warps * self.tall * self.wide * 2 * 2.4
-        loading = self.rounds * warps * (8 * self.tall + 8 * self.wide)
-        fetching = (self.block_rows + self.block_columns / 2) * depth * 2 / 40
-        busy = resident * max(multiplying, loading, fetching)
-        waiting = -(-resident // at_once) * (-(-self.rounds // self.unroll) * 700 + self.rounds * 15 * self.tall + 600)
-        finishing = self.block_rows * self.block_columns * (self.product.epilogue + 4) / 110 + (self.split > 1) * (
-            100 + self.partial_bytes / 60
-        )
-        return (busy + waiting + resident * (finishing + 40)) / 1.7e9
+    def work(self, overlapping: bool) -> Work:
+        steps, tiles = self.rounds * self.threads // WARP, self.tall * self.wide
+        serial = self.rounds * (2 * tiles + self.tall * (1 + 2 * overlapping))
+        trips, fitting = -(-self.rounds // self.unroll) - 1, 65536 // (self.threads * self.registers(self.unroll))
+        return Work(steps * tiles, steps * self.tall, steps * self.wide, trips, serial, fitting)
 
 
 def fragment_schedules(group: Group, context: Context) -> Iterator[Fragments]:

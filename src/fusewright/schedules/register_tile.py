@@ -27,6 +27,7 @@ from fusewright.kernel.ir import Op, Reg
 from fusewright.schedules.access import Access
 from fusewright.schedules.base import Block, nest, steps, waves
 from fusewright.schedules.contraction import Contraction, Cooperative, Fragment, Product
+from fusewright.schedules.estimate import Rates, Work
 from fusewright.schedules.tensors import Context, Tensors
 
 CACHE_LINE = 64
@@ -260,6 +261,7 @@ class Tiles(Cooperative):
     across: int  # and along the columns
 
     PANEL = 32  # columns of packed weights that lie together
+    RATES = Rates(0.12, 0.91, 0.52, 0.026, 0.0083, 0.0018, 0.0058, 400, 1.1, 2.2, 1500, 140)
 
     @property
     def threads(self) -> int:
@@ -299,36 +301,39 @@ class Tiles(Cooperative):
                 return math.convert(k, self.packed(access, weight, block.batch, depth, column, end, self.width), dtype)
             return self.rhs(access, block.batch, depth, column + lane(self.width), end, dtype)
 
-        for start, end in self.depth_steps(k, self.k0, max(1, min(4, 256 // (self.m0 * self.n0 * self.k0)))):
+        for start, end in self.depth_steps(k, self.k0, self.unroll):
             a = [self.lhs(access, row, start + lane(self.k0), end, dtype) for row in rows]
             for depth in range(self.k0):
                 b = [rhs(start + depth, first_column + fragment.column, end) for fragment in fragments[:vectors]]
                 tile.add_outer_product(lambda i: k.slice(a[i], depth), b)  # noqa: B023
         return [k.read(total) for sums in tile.sums for total in sums]
 
-    def seconds(self) -> float:
-        hardware, warps = self.hardware, -(-self.threads // 32)
-        resident = max(1, waves(self.groups, hardware))
-        rounds = -(-example(self.product.words) // (self.k0 * self.split))
-        loads = self.m0 + self.n0 // self.width * self.k0
-        issue = self.m0 * self.n0 * self.k0 + 3 * loads + 8
-        if not hardware.shares_memory:  # no warps to speak of: arithmetic and loads, and a preference for small groups
-            return (
-                resident
-                * self.threads
-                * (rounds * issue + 10 * self.m0 * self.n0)
-                * (1 + abs(self.threads - 64) / 2e3)
-                * 1e-9
-            )
-        lines = self.m0 * min(self.down, max(1, 32 // self.across)) + loads * max(1, min(self.across, 32) // 8)
-        traffic = (self.block_rows + self.block_columns) * example(self.product.words) * 4 / 48
-        busy = resident * max(rounds * warps * max(issue / 4, lines), traffic)
-        at_once = max(1, min(resident, 65536 // (self.threads * (self.m0 * self.n0 + 4 * loads + 24))))
-        waiting = -(-resident // at_once) * (
-            rounds * (issue + 500 / max(1, min(4, 256 // (self.m0 * self.n0 * self.k0)))) + 900
+    @property
+    def unroll(self) -> int:
+        return max(1, min(4, 256 // (self.m0 * self.n0 * self.k0)))
+
+    def work(self, overlapping: bool) -> Work:
+        rounds, products = -(-example(self.product.words) // (self.k0 * self.split)), self.m0 * self.n0 * self.k0
+        steps, rhs_loads, rows = (
+            rounds * -(-self.threads // 32),
+            self.n0 // self.width * self.k0,
+            max(1, 32 // self.across),
         )
-        merging = resident * (self.split > 1) * (200 + self.partial_bytes / 40)
-        return (max(busy, waiting) + 0.3 * min(busy, waiting) + merging) / 1.7e9
+        instructions = products + self.m0 * (2 + 3 * overlapping) + rhs_loads
+        lines = self.m0 * min(rows, self.down), rhs_loads * max(1, min(self.across, 32) / 8, rows / self.down)
+        fitting = 65536 // (self.threads * (self.m0 * self.n0 + 4 * (self.m0 + rhs_loads) + 24))
+        return Work(
+            steps * instructions, steps * lines[0], steps * lines[1], rounds / self.unroll, rounds * products, fitting
+        )
+
+    def seconds(self) -> float:
+        if self.hardware.shares_memory:
+            return super().seconds()
+        # No warps to speak of: arithmetic and loads count, with a preference for small groups.
+        rounds = -(-example(self.product.words) // self.k0)
+        step = self.m0 * self.n0 * self.k0 + 3 * (self.m0 + self.n0 // self.width * self.k0) + 8
+        threads = max(1, waves(self.groups, self.hardware)) * self.threads * (1 + abs(self.threads - 64) / 2e3)
+        return threads * (rounds * step + 10 * self.m0 * self.n0) * 1e-9
 
 
 def tile_schedules(group: Group, context: Context) -> Iterator[Tiles]:
@@ -342,6 +347,6 @@ def tile_schedules(group: Group, context: Context) -> Iterator[Tiles]:
         for down, across, split in combinations((1, 2, 4, 8, 16, 32), (1, 2, 4, 8, 16, 32), splits):
             tiles = Tiles(context, group, product, split, m0, n0, k0, down, across)
             useful = (split == 1 or split * k0 <= depth) and (across <= 8 or across * n0 < 2 * columns)
-            if useful and min(32, hardware.group_size) <= tiles.threads <= min(512, hardware.group_size):
-                if tiles.partial_bytes <= hardware.fast_bytes and tiles.threads * m0 * n0 <= 16384:
-                    yield tiles
+            fits = tiles.partial_bytes <= hardware.fast_bytes and tiles.threads * m0 * n0 <= 16384
+            if useful and fits and min(32, hardware.group_size) <= tiles.threads <= min(512, hardware.group_size):
+                yield tiles

@@ -15,6 +15,7 @@ from fusewright.kernel.ir import Reg
 from fusewright.schedules.access import Access
 from fusewright.schedules.base import Block, waves
 from fusewright.schedules.contraction import Cooperative, Fragment, Product
+from fusewright.schedules.estimate import Rates, Work
 from fusewright.schedules.tensors import Context
 
 CREW = 128  # threads that multiply 64 rows together
@@ -29,6 +30,8 @@ class Slabs(Cooperative):
     # One more crew does all the copying. The fence before a product waits for the thread's own copies, however
     # many steps ahead they are, so without it a group that has a unit to itself waits for memory in every step.
     fed: bool
+
+    RATES = Rates(1.2, 7.8, 0.67, 0.0078, 0.0062, 0.0026, 0, 190, 2, 1.1, 630, 490)
 
     @property
     def threads(self) -> int:
@@ -86,7 +89,10 @@ class Slabs(Cooperative):
         def fetch_lhs(step: Index) -> None:
             for first in range(0, self.block_rows, lines):
                 depth = step * SLAB_DEPTH + vector * 8 + lane(8)
-                put(step, first + line, self.lhs(access, block.row(first + line, 0)[0], depth, end, dtype))
+                # Rows past the end are masked, not repeated: these copies bypass the first-level cache, and would all
+                # queue for the same line of the second.
+                row, exists = block.row(first + line, 0)
+                put(step, first + line, self.lhs(access, row, depth, end, dtype, exists))
 
         def fetch_rhs(step: Index) -> None:
             for first in range(0, self.columns, lines):
@@ -147,13 +153,13 @@ class Slabs(Cooperative):
             for half in (0, 2)
         ]
 
-    def seconds(self) -> float:
-        groups, steps = max(1, waves(self.groups, self.hardware)), -(-example(self.product.k) // SLAB_DEPTH)
-        together = min(groups, self.resident)
-        step = max(self.block_rows * self.columns / 30, self.step_elements * 2 / 48)
-        finishing = self.block_rows * self.columns * (self.product.epilogue + 8) / 110
-        alone = 1500 + steps * max(step, 700 / (max(1, self.ring - 2) if self.fed else 1) + 100) + finishing
-        return max(groups * (steps * step + finishing), -(-groups // together) * alone) / 1.7e9 * 1.1
+    def work(self, overlapping: bool) -> Work:
+        steps, rows = -(-example(self.product.k) // SLAB_DEPTH), self.block_rows * (1 + overlapping)
+        ahead = self.ring if self.ring >= steps else self.ring - 1 - (self.ring >= 4)
+        trips = max(0, steps - ahead) / (ahead if self.fed else min(ahead, 1.5))
+        serial = self.columns / 8 + (not self.fed) * (rows + self.columns) * 8 / self.threads + 8 * (self.ring == 3)
+        products = steps * self.crews * self.columns
+        return Work(products, steps * rows / 8, products / 8, trips, steps * serial, self.resident)
 
 
 def slab_schedules(group: Group, context: Context) -> Iterator[Slabs]:

@@ -83,9 +83,13 @@ def _cells(group: Group, context: Context, axes: Axes, span: int) -> Iterator[Ce
         for repeat in (n for n in (1, 2, 4, 7) if n <= shortest and n * lanes <= (32 if hardware.shares_memory else 8)):
             for team, threads in ((team, threads) for team in teams for threads in sizes):
                 if team < threads and (team == 1 or repeat == 1):
-                    crowd = vectors // repeat * team
+                    crowd = vectors // shortest * -(-shortest // repeat) * team
                     serial = -(-length // team) * (repeat + 2) * (lanes + 3) + 40 * (team > 1) + 60
-                    estimate = serial * (1 + 2 * crowd / wanted) * (1 + 0.02 * abs(threads.bit_length() - 8))
+                    cramped = 1 + windowed * max(0, lanes - 4) / 8  # a wide window leaves registers for few threads
+                    best_size = 9 if crowd > 8 * wanted else 8  # starting a group takes a unit 0.15 microseconds
+                    estimate = (
+                        serial * cramped * (1 + 2 * crowd / wanted) * (1 + 0.02 * abs(threads.bit_length() - best_size))
+                    )
                     options.append((estimate, Cells(context, group, span, lanes, repeat, threads // team, team)))
     yield from (cells for _, cells in sorted(options, key=lambda option: (option[0], option[1].name)))
 
@@ -107,14 +111,17 @@ def _rows(group: Group, context: Context, axes: Axes, span: int) -> Iterator[Row
             serial = turns * (width + 4) * (1 if turns * width <= 64 else 2) + 3 * team.bit_length() + 30 * (team > 32)
             scattered = 2 if team * width < 32 and team < vectors else 1
             estimate = serial * (1 + 2 * rows * team / (hardware.units * THREADS_PER_UNIT)) * scattered
-            for threads in sorted({max(team, min(n, hardware.group_size)) for n in (64, 128)}):
+            for threads in sorted({max(team, min(n, hardware.group_size)) for n in (64, 128, 256)}):
                 whole = len(axes.reduced) if width > 1 else span
-                options.append((estimate, Rows(context, group, whole, width, team, threads // team, 1)))
+                misfit = abs(threads.bit_length() - (9 if rows * team > 2**18 else 8 if rows * team > 2**13 else 7))
+                options.append(
+                    (estimate * (1 + 0.01 * misfit), Rows(context, group, whole, width, team, threads // team, 1))
+                )
     yield from (schedule for _, schedule in sorted(options, key=lambda option: option[0]))
 
 
 def row_stage(group: Group, context: Context, rows: int, threads: int, span: int | None = None) -> Rows:
-    """The sweep for a block of `rows` and a group of `threads`; which is a power of two."""
+    """The sweep for a block of `rows` and a group of `threads`, which is a power of two."""
     axes = Axes.of(group, context)
     span = span or len(axes.reduced)
     extent = axes.size(axes.reduced[-span:])

@@ -22,17 +22,10 @@ INLINE float exp2_quick(float x) { asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x)); 
 INLINE float reciprocal(float x) { asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
 INLINE float greaterf(float a, float b) { asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }
 INLINE float lesserf(float a, float b) { asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }
-// Each group asks the second-level cache for its share of the weights that a later kernel will read.
-INLINE void fetch_ahead(const char* weights, long long size, long long share) {
-#if __CUDA_ARCH__ >= 900
-  long long first = blockIdx.x * share;
-  if (threadIdx.x == 0 && first < size)
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(weights + first), "r"((uint)min(share, size - first)));
-#endif
-}
 INLINE uint shared_address(const void* p) { return (uint)__cvta_generic_to_shared(p); }
 INLINE void copy16(void* to, const void* from, bool valid) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" :: "r"(shared_address(to)), "l"(from), "r"(valid ? 16 : 0));
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+    :: "r"(shared_address(to)), "l"(from), "r"(valid ? 16 : 0));
 }
 // Describes rows of 128 bytes in the 128-byte swizzle: the address, and 1024 bytes from one 8 rows to the next.
 INLINE unsigned long long slab(const void* p) { return 0x4000004000010000ull | (shared_address(p) & 0x3ffff) >> 4; }
@@ -63,8 +56,7 @@ def _block_step(reg: Reg, sums: Sequence[str], offsets: Sequence[str]) -> str:
 CUDA = Dialect(
     prelude=PRELUDE,
     types=TYPES,
-    header='extern "C" __global__ __launch_bounds__({threads}, {resident})\nvoid {name}({parameters}, '
-    "const char* ahead, long long ahead_size, long long ahead_share) {{\n  fetch_ahead(ahead, ahead_size, ahead_share);",
+    header='extern "C" __global__ __launch_bounds__({threads}, {resident})\nvoid {name}({parameters})',
     fast_memory="extern __shared__ __align__(1024) uchar fast[];  // {size} bytes",
     spaces=("", ""),
     read_only="",  # __restrict__ would let the compiler load an activation before the wait for its producer

@@ -126,21 +126,25 @@ class CudaDevice(Device):
 
         return CudaExecutor(self)
 
-    def recognize(self, array: Any, stream: Any) -> DeviceArray | None:
-        try:
-            tensor = dlpack.on_stream(array, stream_handle(stream))
-        except (BufferError, RuntimeError, TypeError):
-            return None  # `adopt` will say why
-        return None if tensor is None else self._described(tensor, array, None)
+    def glance(self, arrays: Sequence[Any], stream: Any) -> tuple[object, Sequence[Any]] | None:
+        """For tensors like PyTorch's, on the stream that their library is working on, which needs no ordering."""
+        kind, key, arguments = type(arrays[0]), list[object](), []
+        if (query := dlpack.stream_query(kind)) is None or not hasattr(kind, "get_device"):
+            return None
+        for array in arrays:
+            if type(array) is not kind or array.get_device() != self.number:
+                return None
+            past = (address := array.data_ptr()) % BUFFER_ALIGNMENT
+            key += array.shape, array.stride(), array.dtype, past
+            arguments.append((address - past, array))
+        return (tuple(key), arguments) if (query(self.number) or LEGACY_STREAM) == stream_handle(stream) else None
 
     def adopt(self, array: Any, stream: Any) -> DeviceArray:
         try:
             capsule = array.__dlpack__(stream=stream_handle(stream))
         except (AttributeError, BufferError, RuntimeError, TypeError) as error:
             raise InputError(f"it cannot be shared with {self.name} through DLPack: {error}") from None
-        return self._described(dlpack.tensor_in(capsule), array, capsule)
-
-    def _described(self, tensor: dlpack.Tensor, array: Any, capsule: Any) -> DeviceArray:
+        tensor = dlpack.tensor_in(capsule)
         if tensor.device_type not in (dlpack.CUDA, dlpack.CUDA_MANAGED) or tensor.device_id != self.number:
             raise InputError(f"it is on another device, but the model runs on {self.name}")
         dtype, rank, address = dlpack.element_type(tensor), tensor.rank, tensor.data + tensor.byte_offset

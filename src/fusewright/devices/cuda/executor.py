@@ -6,7 +6,6 @@ import weakref
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -21,7 +20,6 @@ from fusewright.errors import InputError
 GRAPHS_PER_PROGRAM = 4
 STREAMS_PER_MODEL = 8
 MOST_SPARE = 16 << 20  # bytes
-MOST_FETCHED = 8 << 20  # bytes; a larger weight is likely a table of which little is read
 
 
 class Graph:
@@ -35,8 +33,8 @@ class Graph:
         if executor.device.hardware.overlaps_launches:
             overlap.type = cu.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC.value
             overlap.from_port = cu.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
-        for launch, ahead in zip(job.launches, _fetched_ahead(job.launches)):
-            values, movable = np.array([0] * len(launch.buffers) + [*launch.sizes, *ahead], np.int64), []
+        for launch in job.launches:
+            values, movable = np.array([0] * len(launch.buffers) + [*launch.sizes], np.int64), []
             for position, (role, where, _) in enumerate(launch.buffers):
                 if role in (Role.WEIGHT, Role.FAULTS):
                     values[position] = where.address if role is Role.WEIGHT else executor.faults_address
@@ -70,20 +68,6 @@ class Graph:
                 values[position] = addresses[slot] + offset
             check(cu.cuGraphExecKernelNodeSetParams(self.executable, node, parameters))
         self.addresses = addresses
-
-
-def _fetched_ahead(launches: Sequence[Launch]) -> list[tuple[int, int, int]]:
-    """For each launch: the address and size of the next one's largest weight, and each group's share of fetching it.
-
-    A model's weights do not stay in the cache from one run to the next, and a kernel that waits for them stands still.
-    """
-    result = []
-    for launch, following in zip_longest(launches, launches[1:]):
-        weights = [x.where for x in following.buffers if x.role is Role.WEIGHT] if following else []
-        block = max((x for x in weights if x.size <= MOST_FETCHED), key=lambda x: x.size, default=None)
-        address, size = (block.address, block.size // 16 * 16) if block else (0, 0)
-        result.append((address, size, max(1024, -(-size // (128 * launch.groups)) * 128)))
-    return result
 
 
 def _destroy(graph: Any, executable: Any) -> None:
@@ -156,9 +140,9 @@ class CudaExecutor(Executor):
                 lane, stays, outputs, downloads = self.lane(stream), False, [], []
                 addresses = [self.block(lane, 0, job.workspace_bytes) if workspace is None else workspace.span[1]]
                 for x in inputs:
-                    if isinstance(x, DeviceArray):
+                    if isinstance(x, tuple):  # a DeviceArray, or from `glance`
                         stays = True
-                        addresses.append(x.memory)
+                        addresses.append(x.memory if type(x) is DeviceArray else x[0])
                     else:
                         addresses.append(self.block(lane, len(addresses), x.nbytes))
                         check(cu.cuMemcpyHtoDAsync(addresses[-1], x.ctypes.data, x.nbytes, lane.handle))
@@ -219,7 +203,7 @@ class CudaExecutor(Executor):
 
             def repeated(launch: Launch, count: int) -> float:
                 graph = Graph(self, replace(job, launches=(launch,) * count), addresses)
-                return min(replay(graph) for _ in range(2))
+                return min(replay(graph) for _ in range(3))
 
             for launch in job.launches:
                 few = repeated(launch, 2)
