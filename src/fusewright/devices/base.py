@@ -58,7 +58,7 @@ class Job:
     inputs: tuple[Spec, ...]
     outputs: tuple[Spec, ...]
     workspace_bytes: int
-    fault: str | None  # what to say if a kernel reports an index out of range; None if none can
+    fault: str | None  # what to say if a kernel reports an index out of range; None to ignore it
 
 
 class DeviceArray(NamedTuple):

@@ -56,7 +56,7 @@ class Loaded:
         indexing = [
             origin for origin in suspects if any(word in origin[0].lower() for word in ("gather", "scatter", "take"))
         ]
-        listed = ", ".join(f"{op} {name!r}" for op, name in (indexing or suspects)[:4])
+        listed = ", ".join(f"{op} {name!r}" for op, name in list(dict.fromkeys(indexing or suspects))[:4])
         fault = (
             f"an index is out of range in {listed}; each must lie within the axis it selects from" if suspects else None
         )

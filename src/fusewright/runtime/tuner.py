@@ -6,9 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from fusewright.devices.base import Device
+from fusewright.devices.base import Device, Spec, strides_of
 from fusewright.dtypes import Array, is_float
 from fusewright.graph import Value
+from fusewright.graph.primitives import Copy, Input
 from fusewright.index import variables
 from fusewright.runtime.cache import Cache, key_of
 from fusewright.runtime.compiler import Problem, assemble
@@ -56,9 +57,8 @@ class Tuner:
         drafts = [write(schedule, self.device) for schedule in schedules]
         outputs = {str(number): value for number, value in enumerate(chain.stored)}
         read = (x for draft in drafts for x in draft.arguments if isinstance(x, Value) and x not in chain.stored)
-        plan, recipes = assemble(
-            [(chain, d) for d in drafts], list(dict.fromkeys(read)), outputs, schedules[0].context, self.device
-        )
+        given = list(dict.fromkeys(read))
+        plan, recipes = assemble([(chain, d) for d in drafts], given, outputs, schedules[0].context, self.device)
         loaded = Loader(self.device, self.cache).load(plan, recipes)
         assert loaded
         if oversized := loaded.oversized(self.device):
@@ -66,10 +66,10 @@ class Tuner:
             return self.race(replace(problem, schedules=accepted or schedules[:1]))
         symbols = variables(*(x for value in values_of(chain) for x in (*value.shape, *value.op.indices)))
         job = loaded.job({var.name: var.example or 0 for var in symbols})
+        specs = tuple(map(_covering, given, job.inputs)), tuple(map(_covering, chain.stored, job.outputs))
+        job = replace(job, inputs=specs[0], outputs=specs[1], fault=None)  # made-up indices may be out of range
         random, executor = np.random.default_rng(0), self.device.executor()
-        inputs = [
-            random.uniform(0.1, 1, s.shape).astype(s.dtype) for s in job.inputs
-        ]  # as integers, zeros: safe indices
+        inputs = [random.uniform(0.1, 1 if is_float(s.dtype) else 9, s.shape).astype(s.dtype) for s in job.inputs]
         seconds = executor.time(job, inputs)
         log.debug("timed %s", {s.name: t for s, t in zip(schedules, seconds)}, extra={"race": (problem, seconds)})
 
@@ -82,6 +82,12 @@ class Tuner:
                 return schedules[number]
             log.warning("schedule %s gave other values than %s", schedules[number].name, schedules[0].name)
         return schedules[0]
+
+
+def _covering(value: Value, spec: Spec) -> Spec:
+    """An array that has room for a value, with the gaps that the caller's strides leave in it."""
+    strides = value.op.strides if isinstance(value.op, Input | Copy) else None
+    return Spec((strides_of(spec.shape, strides.steps, strides.offset)[2],), spec.dtype) if strides else spec
 
 
 def _agree(found: Array, expected: Array) -> bool:

@@ -2,8 +2,9 @@
 
 import itertools
 import threading
+import weakref
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -52,12 +53,15 @@ class Processor:
         return module
 
 
+LIBRARIES_PER_JIT = 64
+
 _library_numbers = itertools.count()
 _link_lock = threading.Lock()
 
 
-@cache
-def _jit() -> Any:
+@lru_cache(maxsize=1)
+def _jit(generation: int) -> Any:
+    """A JIT never frees the 9 kB that it holds for each library, so it serves a few and is dropped with the last."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     return llvm.create_lljit_compiler()
@@ -73,7 +77,10 @@ class Library:
         for name, address in (imports or {}).items():
             builder.import_symbol(name, address)
         with _link_lock:
-            self._tracker = builder.link(_jit(), f"library{next(_library_numbers)}")
+            jit = _jit((number := next(_library_numbers)) // LIBRARIES_PER_JIT)
+            self._tracker = builder.link(jit, f"library{number}")
+        # Held from outside, since the garbage collector might otherwise free the JIT before its tracker.
+        weakref.finalize(self, lambda tracker, _: tracker.close(), self._tracker, jit).atexit = False
 
     def address(self, name: str) -> int:
         return int(self._tracker[name])

@@ -129,7 +129,7 @@ class CpuExecutor(Executor):
             else:
                 fault = run(pack(0, *call))
             spare.append(block)
-            if fault:
+            if fault and job.fault:
                 raise InputError(job.fault)
             return outputs
 

@@ -156,8 +156,8 @@ class CudaExecutor(Executor):
                         outputs.append(CudaArray(block, shape, dtype, device.number, stream))
                         addresses.append(block.address)
                     else:
-                        outputs.append(np.empty(shape, dtype) if own is None else own)
                         addresses.append(self.block(lane, len(addresses), size))
+                        outputs.append(np.empty(shape, dtype) if own is None else own)
                         downloads.append((outputs[-1].ctypes.data, addresses[-1], size))
                 check(cu.cuGraphLaunch(self.graph_for(job, graphs, tuple(addresses)).executable, lane.handle))
                 self.fault = job.fault or self.fault
@@ -222,7 +222,8 @@ class CudaExecutor(Executor):
     def raise_fault(self) -> None:
         if self.faults.value:
             self.faults.value = 0
-            raise InputError(self.fault)
+            if self.fault:
+                raise InputError(self.fault)
 
 
 def _release(device: CudaDevice, faults_address: int, lanes: dict[int, Lane]) -> None:

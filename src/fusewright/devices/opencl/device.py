@@ -97,14 +97,15 @@ class OpenCLDevice(Device):
             program = (
                 self._build(code.decode(errors="replace")) if self.loads_source else self._build([self.device], [code])
             )
-            return [cl.Kernel(program, name) for name in names]
+            # Some drivers forget a program that only its kernels refer to.
+            return [(program, cl.Kernel(program, name)) for name in names]
 
     def _build(self, *origin: Any) -> Any:
         with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
             return cl.Program(self.context, *origin).build(self.options, [self.device], cache_dir=False)
 
     def most_threads(self, function: Any) -> int:
-        return int(function.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, self.device))
+        return int(function[1].get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, self.device))
 
     def allocate(self, size: int, flags: int = cl.mem_flags.READ_WRITE, content: Array | None = None) -> Any:
         if size > self.traits.max_allocation:

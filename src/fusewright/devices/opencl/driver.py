@@ -22,7 +22,7 @@ __all__ = ["cl", "devices", "reporting", "traits_of"]
 def reporting(action: str) -> Iterator[None]:
     try:
         yield
-    except cl.Error as error:
+    except (cl.Error, MemoryError) as error:
         raise DeviceError(f"OpenCL failed to {action}: {error}") from None
 
 

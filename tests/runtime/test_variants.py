@@ -1,0 +1,113 @@
+"""Changing sizes, the workspace and the tuner."""
+
+from itertools import combinations
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from runtime.samples import assert_works, layers
+
+import fusewright as fw
+from fusewright.devices.base import Role
+from fusewright.devices.cpu.device import CpuExecutor
+from fusewright.runtime import function, tuner
+from fusewright.runtime.workspace import ALIGNMENT, pack
+
+
+def test_a_hundred_sizes_cost_a_few_compilations(folder, device):
+    model = layers(device=device)
+    for rows in (37, *range(101)):
+        assert_works(model, rows, rows)
+    assert model.compilations == 6  # the first size, 0, 1, and three classes
+    assert len(model._function.session.loader.weights) == 1
+
+
+def test_guards_come_back_from_the_cache(folder):
+    sketch = fw.Sketch()
+    a, b = sketch.input("a", ("n",)), sketch.input("b", ("m",))
+    sketch.output(
+        "y", fw.pool2d(fw.reshape(fw.concat([a[:5], b[2::3]]), (1, -1, 1, 1)), "max", (2, 1), rounding="ceil")
+    )
+    for warm in (False, True):
+        model = sketch.compile(device="cpu")
+        for n, m in [(9, 9), (8, 8), (3, 7), (7, 3), (4, 4), (16, 2), (2, 16), (5, 6), (6, 5), (12, 11)]:
+            a, b = np.arange(n, dtype=np.float32), np.arange(m, dtype=np.float32)[::-1]
+            joined = np.concatenate([a[:5], b[2::3]])
+            expected = [joined[i : i + 2].max() for i in range(0, len(joined), 2)]
+            assert model.run({"a": a, "b": b})["y"].ravel().tolist() == expected
+        assert (model.compilations == 0) == warm
+
+
+def test_forgotten_variants_come_back(monkeypatch):
+    monkeypatch.setattr(function, "MAX_PROGRAMS", 2)
+    monkeypatch.setattr(function, "MAX_VARIANTS", 2)
+    model = layers()
+    for rows in (3, 20, 70, 1, 4, 21, 3, 70) * 2:
+        assert_works(model, rows)
+    assert len(model._function.variants) == len(model._function.bindings) == 2
+
+
+def steps_using(uses):
+    return [SimpleNamespace(buffers=[(Role.WORKSPACE, number) for number in numbers]) for numbers in uses]
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(
+    st.lists(st.sets(st.integers(0, 7), max_size=4), max_size=12),
+    st.lists(st.integers(0, 3000), min_size=8, max_size=8),
+)
+def test_tensors_that_are_alive_together_never_overlap(uses, sizes):
+    offsets, total = pack(steps_using(uses), sizes)
+    lives = {n: times for n in range(8) if (times := [time for time, numbers in enumerate(uses) if n in numbers])}
+    assert all(offsets[n] % ALIGNMENT == 0 and offsets[n] + sizes[n] <= total for n in lives)
+    for a, b in combinations(lives, 2):
+        if max(lives[a][0], lives[b][0]) <= min(lives[a][-1], lives[b][-1]):
+            assert max(offsets[a], offsets[b]) >= min(offsets[a] + sizes[a], offsets[b] + sizes[b])
+
+
+def test_a_chain_of_layers_needs_room_for_two_tensors():
+    assert pack(steps_using([{n, n + 1} for n in range(49)]), [4096] * 50)[1] == 2 * 4096
+
+
+def kernel_names(model):
+    return [kernel.name for kernel in model.plan().kernels]
+
+
+def test_tuning_is_right_and_remembered(folder, device, monkeypatch):
+    monkeypatch.setattr(tuner, "CANDIDATES", 3)
+    tuned = assert_works(layers(300, device=device, tune=True))
+    monkeypatch.setattr(tuner.Tuner, "race", None)
+    for tune in (False, True):
+        again = layers(300, device=device, tune=tune)
+        assert (kernel_names(again), again.compilations) == (kernel_names(tuned), 0)
+
+
+def test_a_winner_replaces_the_plan_that_was_cached_before(folder, monkeypatch):
+    monkeypatch.setattr(tuner, "CANDIDATES", 3)
+    monkeypatch.setattr(CpuExecutor, "time", lambda _, job, __: [-n for n in range(len(job.launches))])
+    plain, tuned, later = (assert_works(layers(300, tune=tune)) for tune in (False, True, False))
+    assert kernel_names(plain) != kernel_names(tuned) == kernel_names(later)
+
+
+def test_a_fast_schedule_with_other_values_loses(folder, monkeypatch, caplog):
+    plain = layers(300)
+    monkeypatch.setattr(tuner, "CANDIDATES", 3)
+    monkeypatch.setattr(CpuExecutor, "time", lambda _, job, __: [-n for n in range(len(job.launches))])
+    verdicts = iter([False, False])
+    monkeypatch.setattr(tuner, "_agree", lambda *_: next(verdicts, True))
+    assert kernel_names(layers(300, tune=True)) == kernel_names(plain)
+    assert "gave other values" in caplog.text
+
+
+@pytest.mark.parametrize("precision", [None, "float16"])
+def test_tuning_copes_with_symbolic_sizes_and_indices(folder, monkeypatch, rng, precision):
+    monkeypatch.setattr(tuner, "CANDIDATES", 2)
+    table, sketch = rng.normal(size=(50, 16)).astype(np.float32), fw.Sketch()
+    rows = fw.take(table, sketch.input("ids", ("n",), "int64") - 100, axis=0)
+    sketch.output("y", rows @ table.T)
+    model = sketch.compile(device="cpu", tune=True, precision=precision)
+    for ids in (rng.integers(100, 150, n) for n in (40, 30, 50)):
+        expected = table[ids - 100] @ table.T
+        np.testing.assert_allclose(model.run({"ids": ids})["y"], expected, atol=0.03 if precision else 1e-5)
