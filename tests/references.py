@@ -2,6 +2,7 @@
 
 import functools
 import math
+import os
 
 import ml_dtypes
 import numpy as np
@@ -10,6 +11,7 @@ import fusewright as fw
 from fusewright.runtime.options import Options
 
 BF16 = np.dtype(ml_dtypes.bfloat16)
+FULL = bool(os.environ.get("FUSEWRIGHT_FULL_TESTS"))
 GUARD = 64  # elements before and after an array
 
 

@@ -1,7 +1,6 @@
-"""The shapes of Arm Compute Library's test data sets. FUSEWRIGHT_ALL_SHAPES=1 runs all of them instead of a sample."""
+"""The shapes of Arm Compute Library's test data sets. FUSEWRIGHT_FULL_TESTS=1 runs all, instead of a sample."""
 
 import json
-import os
 import random
 from functools import partial
 from pathlib import Path
@@ -9,13 +8,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import references
+from conftest import DEVICES
 from numpy.testing import assert_allclose, assert_array_equal
-from references import BF16, assert_sums_close, run
+from references import BF16, FULL, assert_sums_close, run
 
 import fusewright as fw
 
 FILE = Path(__file__).parents[3] / "shared/data/acl_shapes.json"
-SAMPLE = {"cpu": 8, "opencl": 2, "cuda": 8}
+SAMPLE = {device: 1 if device.startswith("opencl") else 6 for device in DEVICES}  # PoCL builds slowly
 
 
 def cases(kind):
@@ -24,11 +24,10 @@ def cases(kind):
         return pytest.mark.skip("there is no ../shared")
     listed = list(enumerate(json.loads(FILE.read_text())[kind]))
     random.Random(kind).shuffle(listed)
-    everything = os.environ.get("FUSEWRIGHT_ALL_SHAPES")
     chosen = [
         pytest.param(device, number, case, id=f"{device}-{case['id']}")
         for device, count in SAMPLE.items()
-        for number, case in listed[: None if everything else count]
+        for number, case in listed[: None if FULL else count]
     ]
     return pytest.mark.parametrize(("device", "number", "case"), chosen, indirect=["device"])
 

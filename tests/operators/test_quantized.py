@@ -108,6 +108,36 @@ def test_a_quantized_block_is_one_kernel_for_each_layer(device, rng):
     assert_array_equal(run(block, x, device="cpu", fuse=False), expected)
 
 
+@pytest.mark.parametrize("options", [{}, {"precision": "float16", "fuse": False}], ids=str)
+def test_integer_sums_hold_for_changing_sizes_and_channels_first(rng, options):
+    filters, spatial = rng.integers(-127, 128, (8, 6, 2, 2), np.int8), rng.integers(-127, 128, (3, 3, 8), np.int8)
+    sketch, scales = fw.Sketch(), 2.0 ** -rng.integers(0, 3, 8)
+    x = fw.dequantize(sketch.input("x", ("n", 6, "h", 5), "uint8"), 1.0, 100)
+    y = fw.quantize(fw.conv2d(x, fw.dequantize(filters, scales, 0, axis=0), layout="NCHW"), 512.0, 7, "int8")
+    z = fw.depthwise_conv2d(fw.dequantize(y, 4.0, 7), fw.dequantize(spatial, 1.0, 0), padding=1, layout="NCHW")
+    sketch.output("z", fw.quantize(z, 1024.0, 128, "uint8"))
+    model = sketch.compile(device="cpu", **options)
+    for n, h in ((1, 4), (2, 7), (3, 9)):
+        image = rng.integers(0, 256, (n, h, 5, 6), np.uint8)
+        hidden = references.conv2d(image - 100.0, filters.transpose(0, 2, 3, 1)) * scales / 512
+        sums = references.depthwise_conv2d(np.clip(np.rint(hidden), -135, 120), spatial, padding=((1, 1), (1, 1)))
+        found = model.run({"x": image.transpose(0, 3, 1, 2)})["z"].transpose(0, 2, 3, 1)
+        assert_array_equal(found, np.clip(np.rint(sums / 256) + 128, 0, 255))
+
+
+@pytest.mark.parametrize(("adj_lhs", "adj_rhs"), [(False, False), (True, True)])
+def test_batched_products_with_a_scale_for_each_row_and_column(rng, adj_lhs, adj_rhs):
+    a, b = rng.integers(0, 256, (2, 5, 7), np.uint8), rng.integers(-128, 128, (2, 7, 9), np.int8)
+    rows, columns, zeros = 2.0 ** rng.integers(-2, 2, 5), 2.0 ** rng.integers(-2, 2, 9), rng.integers(0, 256, 5)
+
+    def product(x, y):
+        lhs, rhs = fw.dequantize(x, rows, zeros, axis=1 + adj_lhs), fw.dequantize(y, columns, -3, axis=2 - adj_rhs)
+        return fw.matmul(lhs, rhs, adj_lhs=adj_lhs, adj_rhs=adj_rhs)
+
+    found = run(product, a.mT.copy() if adj_lhs else a, b.mT.copy() if adj_rhs else b, kernels=1)
+    assert_array_equal(found, (a - zeros[:, None]) * rows[:, None] @ ((b + 3.0) * columns))
+
+
 def test_scales_that_vary_along_the_sum_stay_in_floats(rng):
     x, w, scales = (
         rng.integers(-128, 128, (3, 5), np.int8),

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 from pictures import figure
+from references import FULL
 from tflite_models import Tensor, build, run_litert
 
 import fusewright as fw
@@ -53,6 +54,8 @@ def test_a_damaged_file_raises_only_our_errors(rng):
 
 
 def test_movenet_finds_the_pose_that_litert_finds(device, shared):
+    if device.startswith("opencl") and not FULL:
+        pytest.skip("PoCL takes half a minute to build it; set FUSEWRIGHT_FULL_TESTS=1")
     path = shared / "data/movenet_lightning_int8.tflite"
     model = fw.load(path, device=device)
     assert len(model.plan().kernels) <= 90
