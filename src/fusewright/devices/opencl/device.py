@@ -18,6 +18,9 @@ from fusewright.errors import DeviceError, InputError
 from fusewright.hardware import Hardware
 from fusewright.kernel.ir import Kernel
 
+# Their functions exist only in languages after OpenCL C 1.2.
+LATER_EXTENSIONS = "cl_khr_subgroup_shuffle", "cl_khr_integer_dot_product"
+
 
 class OpenCLDevice(Device):
     """It keeps within the limits of `profile` as well as its own. Schedules see `hardware`, if that is given."""
@@ -62,8 +65,9 @@ class OpenCLDevice(Device):
             options.append("-cl-fp32-correctly-rounded-divide-sqrt")
         if not self.traits.denormals:
             options.append("-cl-denorms-are-zero")
-        if "cl_khr_subgroup_shuffle" in self.traits.extensions and "cl_intel_subgroups" not in self.traits.extensions:
-            options.append("-cl-std=CL3.0" if self.device.version.startswith("OpenCL 3") else "-cl-std=CL2.0")
+        version = self.device.version.split()[1][0]
+        if version in "23" and not self.traits.extensions.isdisjoint(LATER_EXTENSIONS):
+            options.append(f"-cl-std=CL{version}.0")
         return options
 
     @cached_property

@@ -1,5 +1,6 @@
 """Finding OpenCL devices, and asking what they have."""
 
+import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -15,7 +16,7 @@ try:
 except ImportError:
     raise DeviceError("OpenCL needs pyopencl; install it with: pip install 'fusewright[opencl]'") from None
 
-__all__ = ["cl", "devices", "reporting", "traits_of"]
+__all__ = ["cl", "devices", "entry_point", "reporting", "traits_of"]
 
 
 @contextmanager
@@ -35,6 +36,20 @@ def devices() -> list[Any]:
             with suppress(cl.Error):
                 found += platform.get_devices()
     return sorted(found, key=lambda device: not device.type & cl.device_type.GPU)
+
+
+def entry_point(name: str) -> Any:
+    """A function of the OpenCL library that pyopencl has loaded."""
+    process = ctypes.CDLL(None)  # a preloaded implementation, such as Oclgrind, comes first for pyopencl too
+    return getattr(process if hasattr(process, name) else ctypes.CDLL(cl._cl.__file__), name)
+
+
+def _pitch_alignment(device: Any) -> int:
+    """pyopencl has a name for this query, but does not pass it on."""
+    pixels, handle = ctypes.c_uint(0), ctypes.c_void_p(device.int_ptr)
+    query, size = cl.device_info.IMAGE_PITCH_ALIGNMENT, ctypes.c_size_t(ctypes.sizeof(pixels))
+    entry_point("clGetDeviceInfo")(handle, query, size, ctypes.byref(pixels), None)
+    return pixels.value
 
 
 def traits_of(device: Any) -> Traits:
@@ -58,7 +73,7 @@ def traits_of(device: Any) -> Traits:
         alignment=max(16, device.mem_base_addr_align // 8),
         image_side=min(device.image2d_max_width, device.image2d_max_height) if device.image_support else 0,
         image_buffer_pixels=optional("image_max_buffer_size", 0),
-        pitch_alignment=optional("image_pitch_alignment", 0) if has_views else 0,
+        pitch_alignment=_pitch_alignment(device) if has_views else 0,
         float64=bool(optional("double_fp_config", 0)),
         denormals=bool(device.single_fp_config & cl.device_fp_config.DENORM),
         unified_memory=bool(optional("host_unified_memory", 0)),

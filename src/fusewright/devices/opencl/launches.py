@@ -2,14 +2,14 @@
 
 import ctypes
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from importlib.resources import files
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fusewright.devices.base import Job, Operand, Role
-from fusewright.devices.opencl.driver import cl
+from fusewright.devices.opencl.driver import cl, entry_point
 from fusewright.devices.opencl.memory import Store, arenas, image_of
 from fusewright.errors import DeviceError
 from fusewright.targets.native import Library, Processor
@@ -19,13 +19,11 @@ Slot = tuple[Role, int]  # an input, an output or an arena of the workspace
 
 @cache
 def _native() -> tuple[Callable[[int, int], int], Library]:
-    """(queue, table of launches) -> status. The OpenCL library is the one that pyopencl has loaded."""
+    """(queue, table of launches) -> status. The code lasts as long as its library."""
     source = files(__package__).joinpath("enqueue.ll").read_text()
     library = Library(Processor.host().compile(source), "enqueue_all")
     enqueue_all = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 3)(library.address("enqueue_all"))
-    process = ctypes.CDLL(None)  # a preloaded implementation, such as Oclgrind, comes first for pyopencl too
-    opencl = process if hasattr(process, "clEnqueueNDRangeKernel") else ctypes.CDLL(cl._cl.__file__)
-    return lambda queue, table: enqueue_all(opencl.clEnqueueNDRangeKernel, queue, table), library
+    return partial(enqueue_all, entry_point("clEnqueueNDRangeKernel")), library
 
 
 class _Use(NamedTuple):
@@ -41,7 +39,7 @@ class Launches:
     def __init__(self, job: Job, store: Store) -> None:
         self.device, self.store = store.device, store
         # A kernel object holds its arguments, so each launch needs its own.
-        self.kernels = [cl.Kernel(launch.function.program, launch.function.function_name) for launch in job.launches]
+        self.kernels = [cl.Kernel(program, x.function_name) for program, x in (own.function for own in job.launches)]
         self.sizes = [(launch.groups * launch.threads, launch.threads) for launch in job.launches]
         self.table = np.array([*((k.int_ptr, *own) for k, own in zip(self.kernels, self.sizes)), (0, 0, 0)], np.uint64)
         self.table_address = self.table.ctypes.data

@@ -94,6 +94,7 @@ class Traits:
             group_size=1,
             warp=1,
             shuffles=False,
+            dots=(),
             math_library=False,
             converts_half=False,
             max_lanes=16,
