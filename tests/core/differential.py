@@ -6,13 +6,14 @@ from random import Random
 
 import numpy as np
 from core.error_bounds import reference
-from core.fences import run_fenced
+from core.fences import POISON, run_fenced
 from core.graphs import Graph
 
+from fusewright.devices.base import Spec, strides_of
 from fusewright.dtypes import BF16, F16
 from fusewright.fusion.goal import Goal
-from fusewright.graph import placeholder
-from fusewright.index import example, guards
+from fusewright.graph import Value, placeholder, rewrite
+from fusewright.index import Strides, example, guards
 from fusewright.runtime.cache import Cache
 from fusewright.runtime.compiler import compile_graph
 from fusewright.runtime.loader import Loader
@@ -62,24 +63,60 @@ def imagined(device, random):
     return replace(hardware, units=random.choice([1, 2, 5, 16, 132]), **rates)
 
 
-def build(inputs, outputs, device, goal, random=None):
+def build(inputs, outputs, device, goal, random=None, strides=None):
     """The plan, having been through its encoding, on the device. Without `random`, each schedule is the likeliest."""
 
+    def any_of(schedules):
+        kind = random.choice(list(dict.fromkeys(map(type, schedules))))
+        return random.choice([s for s in schedules if type(s) is kind][: random.choice([1, 8, 10**6])])
+
     def choose(problems):
-        few = [problem.schedules[: random.choice([1, 8, 10**6]) if random else 1] for problem in problems]
-        return [random.choice(schedules) if random else schedules[0] for schedules in few]
+        return [any_of(problem.schedules) if random else problem.schedules[0] for problem in problems]
 
     with guards.recording() as assumed:
-        plan, recipes = compile_graph(list(inputs), outputs, device, goal, choose)
+        plan, recipes = compile_graph(list(inputs), outputs, device, goal, choose, strides)
         loaded = Loader(device, NoCache()).load(plan, recipes)
     return replace(loaded, plan=Plan.decode(replace(plan, guards=tuple(assumed)).encode()))
 
 
-def run(loaded, device, arrays, sizes, random):
-    job = loaded.job(sizes)
+def run(job, device, arrays, random):
     if device.name != "cpu":
         return device.executor().prepare(job)(list(arrays), None, None, None)
     return run_fenced(job, arrays, device.threads, at_end=random.random() < 0.7, apart=random.random() < 0.5)
+
+
+class Scattered:
+    """An array's place in a larger buffer: its axes in any order and direction, with gaps."""
+
+    def __init__(self, value, random):
+        steps, offset, size = [0] * value.rank, random.choice([0, 1, 4]), random.choice([1, 1, 1, 2])
+        for axis in random.sample(range(value.rank), value.rank) if random.random() < 0.5 else range(value.rank)[::-1]:
+            backwards = random.random() < 0.15
+            steps[axis] = -size if backwards else size
+            offset += backwards * size * max(0, value.shape[axis] - 1)
+            size *= value.shape[axis] + random.choice([0, 0, 1, 4])
+        self.value, self.strides = value, Strides(offset, tuple(steps))
+        self.spec = Spec((strides_of(value.shape, steps, offset)[2],), value.dtype)
+
+    def within(self, buffer):
+        steps = [step * buffer.itemsize for step in self.strides.steps]
+        return np.lib.stride_tricks.as_strided(buffer[self.strides.offset :], self.value.shape, steps)
+
+    def holding(self, array):
+        buffer = np.full(self.spec.nbytes, POISON, np.uint8).view(array.dtype)
+        self.within(buffer)[...] = array
+        return buffer
+
+
+def run_scattered(graph, device, goal, random):
+    """As for a caller's strided arrays on a GPU."""
+    inputs, outputs = ([Scattered(x, random) for x in values] for values in (graph.inputs, graph.outputs.values()))
+    moved = {x.value: Value(replace(x.value.op, strides=x.strides), (), x.value.shape, x.value.dtype) for x in inputs}
+    results = dict(zip(graph.outputs, rewrite(list(graph.outputs.values()), moved.get)))
+    loaded = build(moved.values(), results, device, goal, random, {n: y.strides for n, y in zip(results, outputs)})
+    job = replace(loaded.job({}), inputs=tuple(x.spec for x in inputs), outputs=tuple(y.spec for y in outputs))
+    buffers = run(job, device, [x.holding(graph.inputs[x.value]) for x in inputs], random)
+    return [y.within(buffer) for y, buffer in zip(outputs, buffers)]
 
 
 def compare(outputs, found, balls, context):
@@ -96,18 +133,21 @@ def compare(outputs, found, balls, context):
 def check(recipe, device):
     """Compare the fused and the unfused graph with the reference, and return the reference."""
     random = Random(f"{recipe.seed} target")
-    hardware, precision = imagined(device, random), random.choice([None] * 4 + [F16, F16, BF16])
+    hardware, precision = imagined(device, random), random.choice([None] * 3 + [F16, F16, BF16])
     with guards.recording() as assumed:
         graph = Graph(recipe)
     graphs = [graph, *(Graph(recipe, attempt) for attempt in (1, 2) if graph.symbolic)]
     expected = cache(lambda g: reference(list(g.outputs.values()), g.inputs, precision))
-    for fuse in (True, False):
-        loaded = build(graph.inputs, graph.outputs, device, Goal(hardware, precision, fuse), random)
+    for goal in (Goal(hardware, precision, fuse) for fuse in (True, False)):
+        if not graph.symbolic and random.random() < 0.12:
+            compare(graph.outputs, run_scattered(graph, device, goal, random), expected(graph), f"strided, {goal}")
+            continue
+        loaded = build(graph.inputs, graph.outputs, device, goal, random)
         plan = replace(loaded.plan, guards=(*loaded.plan.guards, *assumed))
         assert plan.serves(graph.sizes)
         for sized in (g for g in graphs if plan.serves(g.sizes)):
-            found = run(loaded, device, sized.inputs.values(), sized.sizes, random)
-            context = f"{fuse=}, {precision=}, {sized.sizes}, {[step.kernel for step in plan.steps]}"
+            found = run(loaded.job(sized.sizes), device, sized.inputs.values(), random)
+            context = f"{goal.fuse=}, {precision=}, {sized.sizes}, {[step.kernel for step in plan.steps]}"
             compare(sized.outputs, found, expected(sized), context)
     return expected(graph)
 
@@ -119,6 +159,6 @@ def agrees(function, device, *arrays, **goal):
     outputs = {f"y{i}": y for i, y in enumerate(results if isinstance(results, tuple) else [results])}
     aim = Goal(**{"hardware": device.hardware} | goal)
     loaded = build(inputs, outputs, device, aim)
-    found = run(loaded, device, arrays, {}, Random(1))
+    found = run(loaded.job({}), device, arrays, Random(1))
     compare(outputs, found, reference(list(outputs.values()), inputs, aim.precision), aim)
     return loaded.plan

@@ -50,7 +50,8 @@ def reference(roots, inputs, precision=None):
                 if precision and value.dtype == F32:
                     ball = _rounded(ball, precision)
                 elif value.dtype in HALVES and operands:
-                    ball = _rounded(ball, value.dtype)
+                    twice = value.operands[0].dtype.itemsize >= 4 and value.operands[0].dtype != F32
+                    ball = _rounded(ball, value.dtype, 1.01 if twice else 0.51)  # wide types go by way of float32
             balls[value] = Ball(centre, np.where(np.isnan(ball.radius), np.inf, ball.radius))
     return [balls[root] for root in roots]
 

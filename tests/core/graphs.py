@@ -48,6 +48,8 @@ class Recipe:
     def numbered(number):
         random = Random(number)
         names = random.choices(list(STEPS), WEIGHTS, k=random.choice([1, 2, 2, 3, 3, 4, 4, 6]))
+        if number % 4 == 0:  # contractions have the most schedules, so every fourth graph is built around one
+            names[len(names) // 3] = random.choice(["matmul", "matmul", "attention", "attention", "convolve"])
         return Recipe(number, tuple((name, random.randrange(10**6)) for name in names))
 
     def shorter(self):
@@ -63,7 +65,7 @@ class Graph:
             name: sizing.choice([*ends, sizing.randint(*ends), sizing.randint(*ends)]) for name, ends in SYMBOLS.items()
         }
         self.symbolic, self.special = self.chance(0.3), self.chance(0.15)
-        self.favourite = self.choose(EXTENTS)
+        self.favourite, self.roomy = self.choose(EXTENTS), recipe.seed % 8 == 0
         self.inputs = {}  # placeholder: array
         dtype = self.choose([F32] * 14 + [F16, F16, BF16, F64, I32, self.choose(TYPES), self.choose(TYPES)])
         self.values = [self.input(self.shape(self.choose([0, 1, 2, 2, 2, 3, 3, 3, 4, 4, 4, 4, 5])), dtype)]
@@ -111,6 +113,8 @@ class Graph:
         if self.symbolic and self.chance(0.4):
             name = self.choose(SYMBOLS)
             return variable(name, *SYMBOLS[name], example=self.sizes[name])
+        if self.roomy and self.chance(0.6):
+            return self.choose([32, 48, 64, 64, 70, 96, 128, 128, 200, 264])
         if self.chance(0.2):  # equal extents hide a wrong axis from every check of shapes
             return self.favourite
         return 0 if self.chance(0.01) else self.choose(EXTENTS) if self.chance(0.98) else self.choose([1025, 4100])
@@ -162,7 +166,9 @@ class Graph:
     def indices(self, shape, extent):
         require(bounds(extent)[0] > 0 and bounds(volume(shape))[1] <= MOST_ELEMENTS)
         dtype, n = self.choose([I32, I64]), example(extent)
-        return self.input(shape, dtype, np.array(self.numbers().integers(-n, n, tuple(map(example, shape))), dtype))
+        array = np.array(self.numbers().integers(-n, n, tuple(map(example, shape))), dtype)
+        # Shifted, the zero that a masked load gives is out of range, and must not be reported.
+        return self.input(shape, dtype, array) if self.chance(0.5) else self.input(shape, dtype, array + 10**6) - 10**6
 
     def weights(self, shape, dtype, depth):
         return self.operand(shape, dtype, max(1, bounds(depth)[1]) ** -0.5, constants=0.65)

@@ -23,7 +23,7 @@ def computed(functions, device, *arrays, **features):
     inputs = [placeholder(f"x{i}", array.shape, array.dtype) for i, array in enumerate(arrays)]
     outputs = {str(i): function(*inputs) for i, function in enumerate(functions)}
     loaded = build(inputs, outputs, device, Goal(replace(device.hardware, **features)))
-    return run(loaded, device, arrays, {}, Random(1))
+    return run(loaded.job({}), device, arrays, Random(1))
 
 
 def spread_floats(step):

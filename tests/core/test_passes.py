@@ -43,7 +43,7 @@ def test_winograd_is_accurate_at_ragged_edges(cpu, rng, height, width, symbolic)
     loaded = build([x], {"y": y}, cpu, goal)
     for rows in (17, 19, 20) if symbolic else (height,):
         array = rng.normal(size=(2, rows, width, channels)).astype(F32)
-        (found,) = run(loaded, cpu, [array], {"h": rows}, Random(rows))
+        (found,) = run(loaded.job({"h": rows}), cpu, [array], Random(rows))
         (expected,) = evaluate([graph(rows)[1]], {"x": array}, exact=True)
         assert np.abs(found - expected).max() < 2e-5 * expected.max()
 
@@ -68,7 +68,7 @@ def test_a_sum_of_millions_keeps_float32_accuracy(device):
     array[5, 2] = np.inf
     x = placeholder("x", array.shape, F32)
     outputs = {"columns": reduce(Fn.ADD, x, 0), "rows": reduce(Fn.ADD, views.reshape(x, (3, -1)), 1)}
-    columns, rows = run(build([x], outputs, device, Goal(device.hardware)), device, [array], {}, Random(1))
+    columns, rows = run(build([x], outputs, device, Goal(device.hardware)).job({}), device, [array], Random(1))
     np.testing.assert_allclose([columns, rows[::-1]], [[1e5, 1e5, np.inf]] * 2, rtol=1e-4)
 
 
@@ -125,6 +125,6 @@ def test_half_precision_keeps_masks_and_epsilons(device, rng):
         "large": matmul(matmul(x * 1000, w), w),
     }
     array = rng.normal(size=(40, 64)).astype(F32)
-    results = run(build([x], outputs, device, Goal(device.hardware, F16)), device, [array], {}, Random(1))
+    results = run(build([x], outputs, device, Goal(device.hardware, F16)).job({}), device, [array], Random(1))
     assert all(np.isfinite(result).all() for result in results)
     np.testing.assert_allclose(results[0], evaluate([outputs["masked"]], {"x": array})[0], rtol=2e-3, atol=1e-7)
