@@ -76,10 +76,10 @@ class CompiledGraph:
     def _run(self, arguments: Sequence[Any]) -> list[Any]:
         weights = self._pick(arguments)
         if version := self._versions.get(tuple(map(id, weights))):
-            results = version.launch(arguments)  # first, so that a GPU works while the weights are checked
+            early = version.launch(arguments) if version.launch.gpu else None  # it works while the weights are checked
             if version.watch.holds(weights):
                 version.calls += 1
-                return results
+                return early or version.launch(arguments)
         with self._lock:
             version = self._renewed(arguments)
         return version.launch(arguments)

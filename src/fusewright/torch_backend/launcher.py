@@ -28,8 +28,13 @@ class _Shared:
     def __dlpack_device__(self) -> tuple[int, int]:
         return (CPU, 0) if self._tensor.is_cpu else (CUDA, self._tensor.get_device())
 
-    def __dlpack__(self, stream: int | None = None) -> Any:
+    def __dlpack__(self, **_: Any) -> Any:
         return to_dlpack(self._tensor)
+
+
+def _shared(tensor: torch.Tensor) -> Any:
+    """NumPy is the quickest to take a capsule apart, but knows neither GPUs nor bfloat16."""
+    return np.from_dlpack(_Shared(tensor)) if tensor.is_cpu and tensor.dtype is not torch.bfloat16 else _Shared(tensor)
 
 
 class Launcher:
@@ -39,7 +44,7 @@ class Launcher:
         self, source: TorchSource, places: Mapping[Node, int], results: Sequence[Node], options: Options
     ) -> None:
         self._device = open_device(options.device, options.threads)
-        self._gpu = torch.device(options.device) if self._device.is_gpu else None
+        self.gpu = torch.device(options.device) if self._device.is_gpu else None
         self._function = Function(source, Session(self._device, options))
         self._inputs = [
             (node.name, places[node], source.inputs[node.name].dtype, _unless_plain(order_of(node)))
@@ -53,18 +58,18 @@ class Launcher:
 
     def __call__(self, arguments: Sequence[Any]) -> list[Any]:
         self._function.session.executor.raise_fault()  # on a GPU, nothing else reports an earlier call's bad index
-        stream = self._gpu and torch.cuda.current_stream(self._gpu)
+        stream = self.gpu and torch.cuda.current_stream(self.gpu)
         inputs = []
         for name, place, dtype, order in self._inputs:
             x = arguments[place]
-            given = _Shared(x.permute(order) if order else x) if isinstance(x, torch.Tensor) else np.array(x, dtype)
+            given = _shared(x.permute(order) if order else x) if isinstance(x, torch.Tensor) else np.array(x, dtype)
             inputs.append(as_input(name, given, dtype, self._device, stream))
         binding = self._function.binding(inputs, (), stream)
         tensors = [
             torch.empty(spec.shape, dtype=dtype, device=device or "cpu")
             for spec, (dtype, device) in zip(binding.job.outputs, self._outputs)
         ]
-        binding.program(inputs, [locate(_Shared(x), self._device, stream) for x in tensors], None, stream)
+        binding.program(inputs, [locate(_shared(x), self._device, stream) for x in tensors], None, stream)
         return [
             x.item() if device is None else x.permute(order) if order else x
             for x, (_, device), order in zip(tensors, self._outputs, self._orders)
