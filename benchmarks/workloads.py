@@ -1,0 +1,157 @@
+"""What is timed. A workload is a PyTorch module with random weights, a published model file, or both."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+
+Inputs = dict[str, np.ndarray]
+TOKENS = 128
+
+
+@dataclass(frozen=True)
+class Workload:
+    inputs: Callable[[int], Inputs]  # for a batch size
+    module: Callable[[], nn.Module] | None = None
+    published: str | None = None  # OWNER/REPO/PATH on Hugging Face
+
+    def build(self) -> nn.Module:
+        assert self.module, "this workload exists only as a file, so PyTorch cannot run it"
+        torch.manual_seed(0)
+        return self.module().eval()
+
+    def file(self, name: str, batch: int, folder: Path, offline: bool) -> Path:
+        """A file of that name in `folder`, else the published one, else an export of the module."""
+        for given in (folder / f"{name}.onnx", folder / f"{name}.tflite"):
+            if given.exists():
+                return given
+        if self.published and not offline:
+            from huggingface_hub import hf_hub_download
+
+            owner, repository, path = self.published.split("/", 2)
+            return Path(hf_hub_download(f"{owner}/{repository}", path))
+        if not (path := folder / f"{name}-{batch}.onnx").exists():
+            inputs, draft = self.inputs(batch), folder / f"{name}-{os.getpid()}"
+            with warnings.catch_warnings(action="ignore"):
+                arguments = tuple(map(torch.from_numpy, inputs.values()))
+                torch.onnx.export(self.build(), arguments, draft, input_names=list(inputs), dynamo=False)
+            draft.replace(path)
+        return path
+
+
+class Function(nn.Module):
+    def __init__(self, function: Callable[..., torch.Tensor], *parts: nn.Module) -> None:
+        super().__init__()
+        self.function, self.parts = function, nn.ModuleList(parts)
+
+    def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
+        return self.function(*self.parts, *inputs)
+
+
+def normal(name: str, *shape: int, dtype: str = "float32") -> Inputs:
+    return {name: np.random.default_rng(len(name)).standard_normal(shape, np.float32).astype(dtype, copy=False)}
+
+
+def sentences(batch: int) -> Inputs:
+    ids = np.random.default_rng(0).integers(1000, 30000, (batch, TOKENS))
+    mask = np.tile(np.arange(TOKENS) < 100, (batch, 1)).astype(np.int64)
+    return {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
+
+
+def classifier(family: str, size: int = 224, **settings: object) -> Workload:
+    def module() -> nn.Module:
+        import transformers
+
+        config = getattr(transformers, f"{family}Config")(num_labels=1000, **settings)
+        network = getattr(transformers, f"{family}ForImageClassification")(config)
+        for layer in network.modules():  # batch norms as training leaves them, so that values keep their scale
+            if isinstance(layer, nn.BatchNorm2d):
+                layer.reset_parameters()
+                layer.momentum = 1.0
+                nn.init.constant_(layer.weight, 0.5), nn.init.constant_(layer.bias, 0.5)
+        with torch.no_grad():
+            network.train()(torch.randn(2, 3, size, size))
+        return Function(lambda network, x: network(x).logits, network)
+
+    return Workload(lambda batch: normal("pixels", batch, 3, size, size), module)
+
+
+def encoder(published: str | None = None, **settings: int) -> Workload:
+    def forward(bert: nn.Module, ids: torch.Tensor, mask: torch.Tensor, types: torch.Tensor) -> torch.Tensor:
+        embedded = bert.embeddings(input_ids=ids, token_type_ids=types)
+        return bert.encoder(embedded, attention_mask=(1 - mask[:, None, None].to(embedded.dtype)) * -1e4)[0]
+
+    def module() -> nn.Module:
+        from transformers import BertConfig, BertModel
+
+        return Function(forward, BertModel(BertConfig(attn_implementation="sdpa", **settings), add_pooling_layer=False))
+
+    return Workload(sentences, module, published)
+
+
+def operator(function: Callable[..., torch.Tensor], *shapes: tuple[int, ...], dtype: str = "float32") -> Workload:
+    def inputs(_: int) -> Inputs:
+        return {k: x for i, shape in enumerate(shapes) for k, x in normal("x" * (i + 1), *shape, dtype=dtype).items()}
+
+    return Workload(inputs, lambda: Function(function))
+
+
+def operators(dtype: str, suffix: str, scale: int) -> dict[str, Workload]:
+    """Memory-bound graphs, `scale` times the size that overflows a CPU's caches."""
+    rows = 4096 * scale
+    table: dict[str, tuple[Callable[..., torch.Tensor], *tuple[tuple[int, ...], ...]]] = {
+        "softmax": (lambda x: x.softmax(-1), (rows, 1024)),
+        "softmax-wide": (lambda x: x.softmax(-1), (rows // 4, 4096)),
+        "softmax-long": (lambda x: x.softmax(-1), (rows // 128, 131072)),
+        "softmax-channels": (lambda x: x.softmax(1), (4 * scale, 21, 256, 256)),
+        "softmax-small": (lambda x: x.softmax(-1), (64, 197)),
+        "layernorm": (lambda x: nn.functional.layer_norm(x, (768,)), (rows, 768)),
+        "elementwise": (lambda x, y: nn.functional.gelu(x * y + 1) + y, (rows, 1024), (rows, 1024)),
+        "transpose": (lambda x: x.T.contiguous(), (rows // 2, 2048)),
+        "column-sums": (lambda x: x.sum(0), (rows, 1024)),
+    }
+    return {name + suffix: operator(*entry, dtype=dtype) for name, entry in table.items()}
+
+
+MINILM = {"hidden_size": 384, "num_hidden_layers": 6, "num_attention_heads": 12, "intermediate_size": 1536}
+
+WORKLOADS = {
+    "resnet50": classifier("ResNet"),
+    "mobilenetv2": classifier("MobileNetV2", tf_padding=False),
+    "vit": classifier("ViT"),
+    "minilm": encoder("Xenova/all-MiniLM-L6-v2/onnx/model.onnx", **MINILM),
+    "minilm-int8": Workload(sentences, published="Xenova/all-MiniLM-L6-v2/onnx/model_quantized.onnx"),
+    "whisper": Workload(
+        lambda batch: normal("input_features", batch, 80, 3000),
+        published="Xenova/whisper-tiny/onnx/encoder_model.onnx",
+    ),
+    # No schedule or cost model was fitted to these.
+    "convnext": classifier("ConvNext"),
+    "regnet": classifier("RegNet", depths=[1, 3, 6, 6], hidden_sizes=[48, 104, 208, 440], groups_width=8),
+    "efficientnet": classifier("EfficientNet", width_coefficient=1.0, depth_coefficient=1.0, hidden_dim=1280),
+    "mobilenetv1": classifier("MobileNetV1", 192, depth_multiplier=0.75, tf_padding=False),
+    "bert": encoder(),
+    "tiny": operator(lambda x, y: (x + y).relu(), (4, 16), (4, 16)),
+    "addmm": operator(lambda a, b, c: (a @ b + c).relu(), (144, 384), (384, 64), (144, 64)),
+    **operators("float32", "", 1),
+    **operators("float16", "-half", 16),
+}
+
+UNTUNED = ("convnext", "regnet", "efficientnet", "mobilenetv1")
+SUITES = {  # of cases: workload[:batch[:precision]]
+    "cpu": ["resnet50", "mobilenetv2", "minilm", "whisper"],
+    "cpu-untuned": [f"{name}:{batch}" for batch in (1, 16) for name in UNTUNED],
+    "cpu-operators": ["tiny", "addmm", *operators("float32", "", 1)],
+    "gpu": [f"{name}:1:float16" for name in ("resnet50", "mobilenetv2", "minilm", "vit")],
+    "gpu-batch": [f"{name}:64:float16" for name in ("resnet50", "mobilenetv2", "minilm")],
+    "gpu-float32": ["resnet50", "mobilenetv2", "minilm", "vit"],
+    "gpu-untuned": [f"{name}:{batch}:float16" for batch in (1, 8) for name in ("convnext", "efficientnet", "bert")],
+    "gpu-operators": [*operators("float16", "-half", 16)],
+}
