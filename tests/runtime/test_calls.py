@@ -86,6 +86,19 @@ def test_a_bad_call_is_explained_and_the_next_is_right(device):
         assert_works(model, 6)
 
 
+def test_names_reach_neither_kernels_nor_paths(device, folder):
+    names = ["../../marker", '"); marker(); //', "@", "marker\n}\0{0}$x%s\udc80"]
+    sketch = fw.Sketch()
+    for name in names:
+        sketch.output(name, fw.take(sketch.input(name, (f"size {name}",)), sketch.input(name * 2, (1,), "int32")))
+    for model in (sketch.compile(device=device), sketch.compile(device=device)):
+        for size in (3, 4):
+            inputs = {name: np.arange(size, dtype=np.float32) for name in names} | {name * 2: [-1] for name in names}
+            assert {name: y.item() for name, y in model.run(inputs).items()} == dict.fromkeys(names, size - 1)
+            assert not any("marker" in kernel.name + kernel.source for kernel in model.plan(inputs=inputs).kernels)
+    assert not any("marker" in path.name for path in folder.parent.parent.rglob("*"))
+
+
 def test_integers_must_be_integers_that_fit():
     sketch = fw.Sketch()
     sketch.output("y", sketch.input("n", (2,), "int32") + 1)

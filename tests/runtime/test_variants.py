@@ -40,6 +40,17 @@ def test_guards_come_back_from_the_cache(folder):
         assert (model.compilations == 0) == warm
 
 
+def test_a_size_that_may_become_zero_is_refused_only_when_it_does():
+    sketch = fw.Sketch()
+    rest = sketch.input("x", ("n",))[2:]
+    sketch.output("y", fw.max(rest) + fw.argmax(rest))
+    model = sketch.compile(device="cpu")
+    for n in (5, 4, 3):
+        assert model.run({"x": np.arange(n, dtype=np.float32)})["y"] == n - 1 + n - 3
+    with pytest.raises(fw.InputError, match="empty axis"):
+        model.run({"x": [1, 2]})
+
+
 def test_forgotten_variants_come_back(monkeypatch):
     monkeypatch.setattr(function, "MAX_PROGRAMS", 2)
     monkeypatch.setattr(function, "MAX_VARIANTS", 2)

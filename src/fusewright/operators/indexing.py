@@ -174,7 +174,7 @@ def _extend(x: Value, axis: int, before: Index, after: Index, mode: str) -> Valu
     extent = x.shape[axis]
     if (before, after) == (0, 0):
         return x
-    if equal(extent, 0):
+    if not at_most(1, extent):
         raise ModelError(f"cannot pad the empty axis {axis} of {x} in mode {mode!r}")
 
     def source(i: Index) -> Index:
@@ -197,7 +197,7 @@ def _extend(x: Value, axis: int, before: Index, after: Index, mode: str) -> Valu
 def arg_reduce(fn: Fn, x: Value, axis: int, keepdims: bool = False, *, last: bool = False) -> Value:
     """Where MAX or MIN finds its result, as int64: the first such place, or the last. NaN wins."""
     axis = v.normalize_axis(axis, x.rank)
-    if equal(x.shape[axis], 0):
+    if not at_most(1, x.shape[axis]):
         raise ModelError(f"axis {axis} of {x} is empty, so it has no {fn}imum")
     found = apply(Fn.EQ, x, reduce(fn, x, axis, keepdims=True))
     if is_float(x.dtype):

@@ -6,7 +6,7 @@ from fusewright.frontends.sketch.tensor import public
 from fusewright.functions import Fn, identity
 from fusewright.graph import Value, apply, as_value, cast, to_float
 from fusewright.graph.views import normalize_axes, normalize_axis, pad, reshape
-from fusewright.index import equal, volume
+from fusewright.index import at_most, volume
 from fusewright.operators import reductions, scans, sorting
 from fusewright.operators.indexing import arg_reduce, take_along_axis
 from fusewright.operators.reductions import Axes, reduce, widened
@@ -34,7 +34,7 @@ def prod(x: Value, axis: Axes = None, *, dtype: DType | None = None, keepdims: b
 
 
 def _extreme(fn: Fn, x: Value, axis: Axes, keepdims: bool) -> Value:
-    if equal(volume(x.shape[a] for a in normalize_axes(axis, x.rank)), 0):
+    if not at_most(1, volume(x.shape[a] for a in normalize_axes(axis, x.rank))):
         raise ModelError(f"there is no {fn}imum along an empty axis of {x}")
     return reduce(fn, x, axis, keepdims)
 
