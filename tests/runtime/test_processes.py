@@ -56,6 +56,29 @@ print({child.exitcode for child in children})
     assert output_of(start(script)) == "{0}"
 
 
+def test_a_forked_child_is_told_that_a_gpu_driver_is_its_parents(device):
+    script = f"""
+import warnings
+warnings.simplefilter("ignore", DeprecationWarning)
+model = assert_works(layers(6, device={device!r}), 6)
+if os.fork() == 0:
+    for attempt in (lambda: model, lambda: layers(6, device={device!r})):
+        try:
+            assert_works(attempt(), 6)
+        except fw.DeviceError as error:
+            print("spawn" in str(error), flush=True)
+    assert_works(layers(6), 6)
+    os._exit(0)
+assert os.wait()[1] == 0
+"""
+    assert output_of(start(script)).split() == ["True"] * 2 * (device != "cpu")
+
+
+def test_a_thread_compiles_after_the_main_one_has_ended():
+    late = "lambda: (threading.main_thread().join(), assert_works(layers(77, threads=2), 77), print('done'))"
+    assert output_of(start(f"import threading\nthreading.Thread(target={late}).start()")) == "done"
+
+
 ENDLESS = """
 import signal, threading, time
 sketch = fw.Sketch()

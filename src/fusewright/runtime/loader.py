@@ -3,13 +3,13 @@
 import logging
 import os
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
 from fusewright.devices.base import Device, Job, Launch, Operand, Role
 from fusewright.devices.memory import require_room
 from fusewright.errors import DeviceError
+from fusewright.runtime.background import started
 from fusewright.runtime.cache import Cache, compiler_digest, key_of
 from fusewright.runtime.plan import Plan, Sizes, value_of
 from fusewright.runtime.workspace import pack
@@ -73,9 +73,8 @@ class Loader:
 
     def load(self, plan: Plan, recipes: Mapping[str, Weight] | None = None) -> Loaded | None:
         """None if a weight is neither in the cache nor among the recipes."""
-        pool = ThreadPoolExecutor(os.cpu_count() if self.device.compiles_in_parallel else 1)
-        try:
-            codes = [pool.submit(self.machine_code, key, plan) for key in plan.modules]
+        threads = (os.cpu_count() or 1) if self.device.compiles_in_parallel else 1
+        with started(lambda key: self.machine_code(key, plan), plan.modules, threads) as codes:
             for key in plan.weights:
                 if key not in self.weights and not self._load_weight(key, recipes or {}):
                     return None
@@ -88,8 +87,6 @@ class Loader:
                 except DeviceError as error:  # a driver can change without saying so, and disown what it built
                     log.info("compiling again: %s", error)
                     functions.update(zip(names, self.device.load(self._compile(key, plan), names)))
-        finally:
-            pool.shutdown(cancel_futures=True)
         return Loaded(plan, functions, [self.weights[key] for key in plan.weights])
 
     def machine_code(self, key: str, plan: Plan) -> bytes:

@@ -1,6 +1,7 @@
 """Finding OpenCL devices, and asking what they have."""
 
 import ctypes
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -19,8 +20,13 @@ except ImportError:
 __all__ = ["cl", "devices", "entry_point", "reporting", "traits_of"]
 
 
+_first_process = cache(os.getpid)
+
+
 @contextmanager
 def reporting(action: str) -> Iterator[None]:
+    if _first_process() != os.getpid():  # the driver would wait for threads that only the parent has
+        raise DeviceError("OpenCL cannot be used in a process forked after it was started; use the 'spawn' method")
     try:
         yield
     except (cl.Error, MemoryError) as error:
@@ -30,6 +36,7 @@ def reporting(action: str) -> Iterator[None]:
 @cache
 def devices() -> list[Any]:
     """GPUs first, so that number 0 is the one most likely wanted."""
+    _first_process()
     found = []
     with suppress(cl.Error):
         for platform in cl.get_platforms():
