@@ -145,6 +145,14 @@ def test_bench(cli, layers, device):
     assert all(kernel["ms"] > 0 and kernel["floor_ms"] > 0 for kernel in result["kernels"])
 
 
+def test_bench_can_check_too(cli, layers):
+    assert json.loads(cli("bench", layers, "--check", "--json", "--seconds", 0).out)["check"].startswith("ok")
+
+
+def test_explain_for_a_profile(cli, layers):
+    assert "read_imagef" in cli("explain", layers, "--device", "mali-g610", "--source").out
+
+
 def test_explain(cli, layers):
     fused, apart = cli("explain", layers).out, cli("explain", layers, "--no-fuse", "--source").out
     assert "MatMul Add Tanh" in fused and "boundary" in fused and "define void" not in fused

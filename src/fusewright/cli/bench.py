@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from fusewright.api.model import Model
+from fusewright.cli.check import check
 from fusewright.cli.floors import timed_plan
 from fusewright.cli.request import inputs_for, read_model
 from fusewright.cli.text import Outcome, counted, duration, size, summary, table
@@ -60,10 +61,14 @@ def bench(arguments: Namespace) -> Outcome:
             for kernel, timing in zip(plan.kernels, timings)
         ],
     }
+    status = 0
+    if arguments.check:  # last, so that the start-up above found nothing that it had compiled
+        verdict, status = check(Namespace(**vars(arguments) | {"notes": []}))
+        result["check"] = verdict.splitlines()[-1] if not status else verdict
     if not arguments.json:
-        return Outcome(_in_words(result))
+        return Outcome(_in_words(result), status)
     result["notes"], arguments.notes = arguments.notes, []
-    return Outcome(json.dumps(result, indent=2))
+    return Outcome(json.dumps(result, indent=2), status)
 
 
 def _latencies(model: Model, inputs: Mapping[str, Array], seconds: float) -> list[float]:
@@ -91,5 +96,6 @@ def _in_words(result: Mapping[str, Any]) -> str:
         ("start-up", times(result["startup_ms"]) + ("" if result["compilations"] else " (compiled before)")),
         ("latency", f"{times(result['latency_ms'])} over {result['runs']} runs"),
         ("plan", f"{counted(len(kernels), 'kernel')}, {size(result['workspace_bytes'])} of workspace"),
+        *([("check", result["check"])] if "check" in result else []),
     ]
     return f"{table([('kernel', 'time', 'share', 'floor', 'operators'), *rows], '>>>><')}\n\n{table(overview, '<<')}"

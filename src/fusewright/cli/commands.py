@@ -9,6 +9,7 @@ from fusewright.cli.arrays import write_arrays
 from fusewright.cli.request import model_and_inputs
 from fusewright.cli.text import Outcome, counted, size, table, typed
 from fusewright.devices import all_devices, open_device
+from fusewright.devices.opencl.profiles import PROFILES
 from fusewright.dtypes import Array
 from fusewright.errors import InputError
 from fusewright.runtime.cache import KINDS, Cache
@@ -52,7 +53,8 @@ def devices(_: Namespace) -> Outcome:
     """List the devices of this machine, and what the missing kinds need."""
     (found, problems), default = all_devices(), open_device("auto").name
     rows = [(device.name, device.description + " (default)" * (device.name == default)) for device in found]
-    return Outcome("\n".join([table(rows, "<<"), *(f"not available: {problem}" for problem in problems)]))
+    notes = [*(f"not available: {problem}" for problem in problems), f"profiles: {', '.join(PROFILES)}"]
+    return Outcome("\n".join([table(rows, "<<"), *notes]))
 
 
 def cache(arguments: Namespace) -> Outcome:

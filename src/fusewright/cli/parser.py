@@ -31,6 +31,8 @@ def parser() -> ArgumentParser:
 
     own = add("bench", bench)
     own.add_argument("--seconds", type=float, default=1.0, help="how long to time runs for (default: 1)")
+    own.add_argument("--check", action="store_true", help="compare the results with the reference too")
+    own.set_defaults(expected=None, tolerance=None)
     own.add_argument("--json", action="store_true", help="print JSON, with times in milliseconds")
 
     own = add("explain", explain)
@@ -66,7 +68,7 @@ def _add_model(parser: ArgumentParser) -> None:
 
     # An option that is not given is left out, so that a .fw file can supply it.
     group = parser.add_argument_group("options", argument_default=SUPPRESS)
-    group.add_argument("-d", "--device", help="auto (the default), cpu, opencl[:N] or cuda[:N]")
+    group.add_argument("-d", "--device", help="auto (the default), cpu, opencl[:N][@PROFILE], cuda[:N] or PROFILE")
     group.add_argument("--precision", choices=list(filter(None, PRECISIONS)), help="of stored float32 tensors")
     group.add_argument("--fuse", action=BooleanOptionalAction, help="without it, each operator is a kernel")
     group.add_argument("--tune", action=BooleanOptionalAction, help="time schedules and remember the winners")
