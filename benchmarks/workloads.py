@@ -76,6 +76,8 @@ def classifier(family: str, size: int = 224, **settings: object) -> Workload:
                 layer.reset_parameters()
                 layer.momentum = 1.0
                 nn.init.constant_(layer.weight, 0.5), nn.init.constant_(layer.bias, 0.5)
+        if family == "EfficientNet":  # it pools with a window far larger than the image, which OpenVINO refuses
+            network.efficientnet.pooler = nn.AdaptiveAvgPool2d(1)
         with torch.no_grad():
             network.train()(torch.randn(2, 3, size, size))
         return Function(lambda network, x: network(x).logits, network)

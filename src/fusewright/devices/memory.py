@@ -1,10 +1,13 @@
 """Host memory."""
 
+import math
 import os
+import weakref
+from collections import deque
 
 import numpy as np
 
-from fusewright.dtypes import Array
+from fusewright.dtypes import Array, DType
 from fusewright.errors import DeviceError
 
 CACHE_LINE = 64
@@ -25,6 +28,29 @@ def aligned_bytes(size: int) -> Array:
         raise DeviceError(f"the host has no room for {size} bytes; use a smaller batch") from None
     start = -raw.ctypes.data % CACHE_LINE
     return raw[start : start + size]
+
+
+class Recycler:
+    """Memory for one large result. Fresh pages cost more to map than to fill, so those of a result that nobody holds
+    any longer are used again."""
+
+    KEPT = 2  # the caller usually has the last result still when asking for the next
+
+    def __init__(self) -> None:
+        self.free: deque[Array] = deque(maxlen=self.KEPT)
+
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
+        size = math.prod(shape) * dtype.itemsize
+        try:
+            block = self.free.pop()
+        except IndexError:
+            block = np.empty(0)
+        if not size <= block.size <= 2 * size:
+            block = aligned_bytes(size)
+        # Every view of the result keeps this array alive, as it does not take its memory from another one.
+        lease = np.frombuffer(block.data, np.uint8, size)
+        weakref.finalize(lease, self.free.append, block).atexit = False
+        return lease.view(dtype).reshape(shape)
 
 
 def as_bytes(array: Array) -> Array:

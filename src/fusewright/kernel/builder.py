@@ -194,6 +194,10 @@ class Builder:
         """x as a variable of its own, so that what is derived from it is not taken apart and computed afresh."""
         return variable(self._name(self.index(x)), *bounds(x)) if isinstance(x, Expr) and not x.atom else x
 
+    def between(self, x: Index, lo: int, hi: int) -> Index:
+        """x, in a branch that has made sure of these bounds."""
+        return lo if lo >= hi else variable(self._name(self.index(x)), lo, hi)
+
     def _name(self, reg: Reg) -> str:
         name = self._names.setdefault(reg, f"@{len(self._names):03}")
         self._symbols[name] = reg

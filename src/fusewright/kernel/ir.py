@@ -23,6 +23,7 @@ class Op(Enum):
     SPLAT = auto()
     JOIN = auto()  # the lanes of all arguments, in order
     SLICE = auto()  # detail: the first lane
+    ZIP = auto()  # (a, b): half of their lanes, taken in turns; detail: the first
 
     LOAD = auto()  # (base, [predicate]); detail: an Address. Gives 0 where the predicate is false
     STORE = auto()  # (base, value, [predicate]); detail: an Address

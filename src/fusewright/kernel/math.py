@@ -183,7 +183,13 @@ def _exp(k: Builder, x: Reg) -> Reg:
     n = k.apply(Fn.SUB, shifted, _ROUNDER + 126)
     r = k.apply(Fn.FMA, n, -_LN2_LOW, k.apply(Fn.FMA, n, -_LN2_HIGH, bounded))
     # 2^(n - 1) times twice the series, since 2^128 is no float32 although results just below it are.
-    series = _polynomial(k, r, [2 * c for c in (1, 1, 0.49999994, 0.16666521, 0.04166839, 0.008368716, 0.00138146)])
+    # It is summed in pairs of terms, which need not wait for one another.
+    pairs = [
+        k.apply(Fn.FMA, r, 2 * b, 2 * a)
+        for a, b in ((1, 0.9999997), (0.4999915, 0.16667637), (0.041897967, 0.008290308))
+    ]
+    square = k.apply(Fn.MUL, r, r)
+    series = k.apply(Fn.FMA, k.apply(Fn.FMA, pairs[2], square, pairs[1]), square, pairs[0])
     power = k.bitcast(k.apply(Fn.SHL, k.bitcast(shifted, U32), 23), F32)
     return k.apply(Fn.WHERE, k.apply(Fn.LT, x, -86.8), 0, k.apply(Fn.MUL, series, power))
 

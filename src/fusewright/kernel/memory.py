@@ -1,8 +1,9 @@
 """Loads and stores. An address that mentions the lane number is a vector access, as wide as its layout allows."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import lru_cache
+from typing import NamedTuple
 
 from fusewright.dtypes import BOOL, F32, I32, U8
 from fusewright.functions import Fn
@@ -88,6 +89,38 @@ def store(k: Builder, buffer: Buffer, address: Index, value: Reg, mask: Mask = (
     base, where = _locate(k, buffer, address - lane(width))
     value = k.splat(k.cast(value, U8) if value.dtype == BOOL else value, width)
     k.here(Op.STORE, (base, value, k.holds(mask)) if mask else (base, value), detail=where)
+
+
+class Result(NamedTuple):
+    """An element that is ready to be stored."""
+
+    buffer: Buffer
+    address: Index
+    value: Reg
+    mask: Mask = ()
+
+
+def store_all(k: Builder, results: Iterable[Result]) -> None:
+    """Vectors whose lanes lie far apart, but which lie side by side themselves, are transposed on the way."""
+    pending = {(result.buffer, result.address, result.mask): result.value for result in results}
+    while pending:
+        buffer, address, mask = next(iter(pending))
+        width, count = lanes_of(address), 1
+        if lanes_of(address - lane(width)) > 1 and width.bit_count() == 1 and buffer.held is None:
+            while count < width and all((buffer, address + i, mask) in pending for i in range(count, 2 * count)):
+                count *= 2
+        values = [pending.pop((buffer, address + i, mask)) for i in range(count)]
+        if count == 1:
+            store(k, buffer, address, values[0], mask)
+            continue
+        values = [k.splat(value, width) for value in values]
+        for _ in range(count.bit_length() - 1):
+            pairs = zip(values[: count // 2], values[count // 2 :])
+            values = [k.emit(Op.ZIP, pair, pair[0].dtype, width, half) for pair in pairs for half in (0, width // 2)]
+        for number in range(width):
+            first, *own = substitute((address, *mask), {"@lane": number})
+            line = k.slice(values[number * count // width], number * count % width, count)
+            store(k, buffer, first + lane(count), line, tuple(own))
 
 
 def store_in_background(k: Builder, buffer: Buffer, address: Index, value: Reg) -> None:

@@ -2,7 +2,6 @@
 `load` and consumers inside `results`, so no schedule knows what a bias or an activation is."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import reduce
 
 from fusewright.dtypes import HALVES, I8, I32, I64, U8, U32, U64, DType, arithmetic
@@ -14,21 +13,12 @@ from fusewright.graph.views import replaced
 from fusewright.index import Index, Mask, Point, at, impossible, inside, maximum, substitute, unproven
 from fusewright.kernel import math, memory
 from fusewright.kernel.builder import lanes_of, uniform
-from fusewright.kernel.ir import Buffer, Op, Reg
+from fusewright.kernel.ir import Op, Reg
+from fusewright.kernel.memory import Result
 from fusewright.schedules.images import image_operands
 from fusewright.schedules.tensors import Faults, Location, Tensors
 
 Known = Mapping[Value, Reg]  # the anchors' results at the point being computed
-
-
-@dataclass(frozen=True)
-class Result:
-    """An element that is ready to be stored."""
-
-    buffer: Buffer
-    address: Index
-    value: Reg
-    mask: Mask
 
 
 def tail_of(mask: Mask) -> Mask:
@@ -80,8 +70,7 @@ class Access:
         return ready
 
     def store(self, results: Iterable[Result]) -> None:
-        for result in results:
-            memory.store(self.k, result.buffer, result.address, result.value, result.mask)
+        memory.store_all(self.k, results)
 
     def _compute(self, value: Value, point: Point, mask: Mask, known: Known) -> Reg:
         k, dtype = self.k, arithmetic(value.dtype)

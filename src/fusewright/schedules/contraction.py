@@ -15,7 +15,8 @@ from fusewright.index import Index, Mask, Point, Shape, ceil_div, example, fixed
 from fusewright.kernel import math, memory
 from fusewright.kernel.builder import Builder, lane
 from fusewright.kernel.ir import Reg
-from fusewright.schedules.access import Access, Result
+from fusewright.kernel.memory import Result
+from fusewright.schedules.access import Access
 from fusewright.schedules.base import Block, RowSchedule, waves
 from fusewright.schedules.estimate import Rates, Work, nanoseconds
 from fusewright.schedules.images import weight_image

@@ -24,6 +24,7 @@ from fusewright.index import (
 from fusewright.kernel import math, memory
 from fusewright.kernel.builder import Builder, lane
 from fusewright.kernel.ir import Op, Reg
+from fusewright.kernel.memory import Result
 from fusewright.schedules.access import Access
 from fusewright.schedules.base import Block, nest, steps, waves
 from fusewright.schedules.contraction import Contraction, Cooperative, Fragment, Product
@@ -204,9 +205,18 @@ class Panels(Contraction):
         if self.tiles <= 2 and product.n % self.n0 == 0 and self.is_plain(access, 1, block):
             return in_place
         staged = k.fast(dtype, bounds(product.k)[1] * self.n0)
-        for depth in k.loop(product.k):
+        along_depth = self.context.layouts.innermost(product.rhs) == len(product.batch) and len(product.depth) == 1
+        squares = product.k // self.lanes * self.lanes if along_depth else 0  # read along it, and turned in registers
+        for vector in k.loop(self.vectors if along_depth else 0):
+            for step in k.loop(squares // self.lanes):
+                depth, columns = (
+                    step * self.lanes + lane(self.lanes),
+                    [vector * self.lanes + i for i in range(self.lanes)],
+                )
+                memory.store_all(k, [Result(staged, depth * self.n0 + j, in_place(depth, j)) for j in columns])
+        for step in k.loop(product.k - squares):
             for j in (vector * self.lanes + lane(self.lanes) for vector in range(self.vectors)):
-                memory.store(k, staged, depth * self.n0 + j, in_place(depth, j))
+                memory.store(k, staged, (squares + step) * self.n0 + j, in_place(squares + step, j))
         return lambda depth, j: memory.load(k, staged, depth * self.n0 + j)
 
 

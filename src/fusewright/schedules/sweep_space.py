@@ -1,6 +1,7 @@
 """The sweeps worth considering for a group, likeliest first."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from math import gcd
 
 from fusewright.dtypes import F32, arithmetic
@@ -8,7 +9,9 @@ from fusewright.fusion.group import Group
 from fusewright.graph import Stage
 from fusewright.graph.primitives import Gather
 from fusewright.index import Index, bounds, common_factor, example
-from fusewright.schedules.sweep import Axes, Cells, Rows
+from fusewright.schedules.cells import Cells
+from fusewright.schedules.rows import Rows
+from fusewright.schedules.sweep import Axes
 from fusewright.schedules.tensors import Context
 
 TASK_ELEMENTS = 4096  # less work than this is not worth handing to another core
@@ -29,6 +32,8 @@ def sweeps(group: Group, context: Context) -> list[Cells | Rows]:
         families += [list(_rows(group, context, axes, span)) for span in _spans(axes, axes.reduced, context)]
     if not families or (axes.kept and example(axes.size(axes.reduced)) < max(16, 4 * lanes)):
         families += [list(_cells(group, context, axes, span)) for span in _spans(axes, axes.kept, context)]
+    if turned := list(_turned(group, context, axes)):
+        families.append(list(turned))
     return families[0] if len(families) == 1 else min(families, key=lambda family: family[0].seconds())
 
 
@@ -92,6 +97,21 @@ def _cells(group: Group, context: Context, axes: Axes, span: int) -> Iterator[Ce
                     )
                     options.append((estimate, Cells(context, group, span, lanes, repeat, threads // team, team)))
     yield from (cells for _, cells in sorted(options, key=lambda option: (option[0], option[1].name)))
+
+
+def _turned(group: Group, context: Context, axes: Axes) -> Iterator[Cells]:
+    """For a result that lies otherwise than what it is computed from: squares that are transposed in registers."""
+    turned, hardware = axes.turned(group, context), context.hardware
+    if turned is None:
+        return
+    width = _width(group, context, turned.size(turned.kept[-1:]))
+    line = min(8, 32 // context.stored_type(group.stored[0]).itemsize) if hardware.threaded else min(width, 16)
+    repeat = min(line, power_above(bounds(turned.size(turned.kept[-2:-1]))[0] + 1) // 2)
+    if width > 1 and repeat > 1:
+        single = Cells(context, group, 1, width, repeat, 1, turned=True)
+        rows = _rows_per_task(example(single.groups), example(single.piece) * repeat, context)
+        for share in {min(n, hardware.group_size): 0 for n in (128, 256)} if hardware.threaded else (rows,):
+            yield replace(single, share=share)
 
 
 def _rows(group: Group, context: Context, axes: Axes, span: int) -> Iterator[Rows]:

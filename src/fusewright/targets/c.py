@@ -227,6 +227,8 @@ class _Printer:
                     self.words[reg] = [word for arg in args for word in self.words[arg]]
             case Op.SLICE:
                 self.lanes[reg] = self.lanes[args[0]][reg.detail : reg.detail + reg.lanes]
+            case Op.ZIP:
+                self.lanes[reg] = [self.lanes[args[i % 2]][reg.detail + i // 2] for i in range(reg.lanes)]
             case Op.LOAD:
                 self.load(reg, *args[1:])
             case Op.TEXEL:

@@ -166,6 +166,9 @@ class _Printer:
                 return self.shuffle(_type(reg.dtype, args[0].lanes), self.names[args[0]], "poison", picks)
             case Op.DOT:
                 return self.dot(reg)
+            case Op.ZIP:
+                picks = [reg.detail + i // 2 + i % 2 * reg.lanes for i in range(reg.lanes)]
+                return self.shuffle(kind, self.names[args[0]], self.names[args[1]], picks)
             case Op.LOAD:
                 return self.load(reg, *args[1:])
             case Op.STORE:

@@ -3,6 +3,7 @@
 import os
 import struct
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
@@ -14,13 +15,15 @@ import numpy as np
 
 from fusewright.devices.base import Device, Executor, Job, Program, Role
 from fusewright.devices.cpu.pool import MAX_ARGUMENTS, Pool, driver
-from fusewright.devices.memory import CACHE_LINE, HOST_BYTES, aligned_bytes, as_bytes, require_room
+from fusewright.devices.memory import CACHE_LINE, HOST_BYTES, Recycler, aligned_bytes, as_bytes, require_room
 from fusewright.dtypes import I8, I16, U8, Array
 from fusewright.errors import DeviceError, InputError
 from fusewright.hardware import Hardware
 from fusewright.kernel.ir import Kernel
 from fusewright.targets.llvm import print_kernel
 from fusewright.targets.native import Library, Processor
+
+RECYCLED_BYTES = 1 << 18
 
 
 def describe(processor: Processor, cores: int, cache_bytes: int) -> Hardware:
@@ -89,6 +92,7 @@ class CpuExecutor(Executor):
     def __init__(self, threads: int) -> None:
         self.threads = threads
         self.spare: list[Array] = []  # one block for each run that was ever in flight at the same time
+        self.recyclers: dict[int, Recycler] = defaultdict(Recycler)  # by output
 
     def prepare(self, job: Job) -> Program:
         fast_bytes = max((launch.fast_bytes for launch in job.launches), default=0)
@@ -97,6 +101,7 @@ class CpuExecutor(Executor):
         pool, run, spare, specs = Pool.of(self.threads), driver(), self.spare, job.outputs
         pack = struct.Struct(f"{6 + len(job.inputs) + len(specs)}Q").pack
         arrays, everything, empty = 2 + len(job.inputs) + len(specs), private_bytes + job.workspace_bytes, np.empty
+        makers = [(self.recyclers[n].empty if s.nbytes >= RECYCLED_BYTES else empty, *s) for n, s in enumerate(specs)]
         total_bytes = everything + sum(spec.nbytes for spec in specs)
         # The workspace follows the private bytes in our own block, or starts the caller's.
         tables = _steps(job, private_bytes), _steps(job, 0)
@@ -112,7 +117,7 @@ class CpuExecutor(Executor):
                 if out:
                     outputs = [empty(*spec) if own is None else own for spec, own in zip(specs, out)]
                 else:
-                    outputs = [empty(shape, dtype) for shape, dtype in specs]
+                    outputs = [make(shape, dtype) for make, shape, dtype in makers]
             except (MemoryError, ValueError):
                 raise DeviceError(f"the host has no room for outputs of {[list(s.shape) for s in specs]}") from None
             try:

@@ -8,7 +8,7 @@ from fusewright.functions import Fn
 from fusewright.graph import Value, apply, iota
 from fusewright.graph.primitives import View
 from fusewright.graph.views import reshape
-from fusewright.index import Shape, axes_of, flatten, inside, unproven, volume
+from fusewright.index import Shape, at_most, axes_of, flatten, inside, unproven, volume
 from fusewright.operators import pooling
 from fusewright.operators.elementwise import full, is_nan, where
 from fusewright.operators.linear import channels_first, channels_last
@@ -37,6 +37,9 @@ def window_of(
         padding = pooling.same_padding(extents, size, strides, dilations, odd_first=odd_first)
         return Window(size, strides, padding, dilations)
     padding = [(0, 0)] * count if auto_pad == "VALID" else list(zip(pads, pads[count:]))
+    if ceil_mode and not any(pads) and set(dilations) == {1}:
+        # Rounding up gives one window that covers all of a smaller image: how some models spell a global pool.
+        size = [n if at_most(n + 1, k) and at_most(k, n + s - 1) else k for k, n, s in zip(size, extents, strides)]
     return Window(size, strides, padding, dilations, ceil_mode)
 
 
