@@ -101,6 +101,18 @@ def test_symbolic_sizes_take_part_in_shapes_and_arithmetic(rng):
         assert_allclose(model.run({"x": array})["y"], function(np, array), rtol=1e-6)
 
 
+def test_a_shape_that_is_read_while_sizes_are_open_holds_for_all_of_them():
+    sketch = fw.Sketch()
+    x, other = sketch.input("x", ("n",)), sketch.input("other", ("m",))
+    pooled = fw.pool2d(x[None, :, None, None], "max", 1, stride=3, rounding="ceil")[0, :, 0, 0]
+    for number, y in enumerate([x[:5], x[2:], x[-4:-1:2], x[:2:-1], other + x, pooled]):
+        sketch.output(str(number), fw.full_like(y, y.shape[0]))
+    model = sketch.compile(device="cpu")
+    for n in (1, 3, 8):
+        for y in model.run({"x": np.ones(n), "other": np.ones(1)}).values():
+            assert (y == len(y)).all()
+
+
 def test_an_index_out_of_range_is_an_input_error(device):
     with pytest.raises(fw.InputError, match="out of range"):
         run(lambda x, i: x[i], X, np.int64([0, 2]), device=device)

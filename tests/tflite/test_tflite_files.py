@@ -35,6 +35,11 @@ def test_what_is_not_implemented_is_refused_by_name(tmp_path):
         load(tmp_path, build("ABS", [Tensor(np.zeros(2, np.complex64), True)], [X]))
 
 
+def test_an_operator_needs_all_its_operands(tmp_path):
+    with pytest.raises(fw.ModelError, match="ADD 't1' has wrong operands"):
+        load(tmp_path, build("ADD", [X], [X]))
+
+
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_a_damaged_file_raises_only_our_errors(rng):
     original = np.frombuffer(CONVOLUTION, np.uint8)

@@ -16,7 +16,8 @@ from fusewright.errors import ModelError
 from fusewright.functions import COMPARISONS, ROUNDINGS, TRANSCENDENTALS, Fn
 from fusewright.graph.primitives import Constant, Elementwise, Input, Iota, Primitive, View
 from fusewright.graph.requests import TileSettings
-from fusewright.index import Expr, Index, Shape, axes_of, equal, variables
+from fusewright.index import Expr, Index, Shape, axes_of, equal, maximum, variables
+from fusewright.index.guards import is_open
 
 
 class Stage(IntEnum):
@@ -168,7 +169,10 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
             if extent == 1 or extent == result[axis]:
                 continue
             if result[axis] != 1 and equal(extent, result[axis]):
-                result[axis] = extent if isinstance(extent, int) else result[axis]
+                # Of two sizes without a value yet, either may turn out to be 1.
+                undecided = is_open(extent) and is_open(result[axis])
+                settled = extent if isinstance(extent, int) else result[axis]
+                result[axis] = maximum(extent, result[axis]) if undecided else settled
             elif equal(result[axis], 1):
                 result[axis] = extent
             elif not equal(extent, 1):

@@ -34,7 +34,7 @@ def _typical(var: Var) -> int:
     return var.lo if var.name[0] in "#@" else TYPICAL_SIZE
 
 
-def _is_open(x: Index) -> bool:
+def is_open(x: Index) -> bool:
     """A sketch checks its operators before any size has a value; they are checked again when it has."""
     return any(var.example is None for var in variables(x))
 
@@ -47,7 +47,7 @@ def _assume(condition: Index) -> None:
 
 def at_most(a: Index, b: Index) -> bool:
     """Whether a <= b. For sizes without a value yet, yes unless that is impossible."""
-    if _is_open(b - a):
+    if is_open(b - a):
         return not never_negative(a - b - 1)
     answer = example(b - a) >= 0
     _assume(b - a if answer else a - b - 1)
@@ -59,7 +59,7 @@ def equal(a: Index, b: Index) -> bool:
     difference = a - b
     if not isinstance(difference, Expr):
         return difference == 0
-    if _is_open(difference) or example(difference) == 0:
+    if is_open(difference) or example(difference) == 0:
         return at_most(a, b) and at_most(b, a)
     _assume(maximum(difference, -difference) - 1)
     return False

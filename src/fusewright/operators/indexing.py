@@ -9,6 +9,7 @@ from fusewright.functions import Fn
 from fusewright.graph import Stage, Value, apply, broadcast_shapes, broadcast_to, cast, iota, known_sizes, scalar
 from fusewright.graph import views as v
 from fusewright.index import Expr, Index, Point, at_most, axes_of, bounds, ceil_div, equal, maximum, minimum, volume
+from fusewright.index.guards import is_open
 from fusewright.operators.elementwise import is_nan, where
 from fusewright.operators.reductions import reduce
 
@@ -30,14 +31,17 @@ def slice_axis(x: Value, axis: int, start: Index | None, stop: Index | None, ste
     def resolved(end: Index | None, default: Index) -> Index:
         if end is None:
             return default
-        if at_most(0, end):
-            return end if at_most(end, hi) else hi
-        return end + extent if at_most(lo, end + extent) else lo
+        return _lesser(end, hi) if at_most(0, end) else -_lesser(-end - extent, -lo)
 
     first, last = resolved(start, lo if step > 0 else hi), resolved(stop, hi if step > 0 else lo)
     distance = last - first if step > 0 else first - last
-    count = ceil_div(distance, abs(step)) if at_most(0, distance) else 0
+    count = ceil_div(-_lesser(-distance, 0), abs(step))
     return v.section(x, axis, first if count != 0 else 0, count, step if count not in (0, 1) else 1)
+
+
+def _lesser(a: Index, b: Index) -> Index:
+    """A guard keeps the expression simple. Sizes without a value cannot have one, and a sketch's user may read them."""
+    return minimum(a, b) if is_open(a - b) else a if at_most(a, b) else b
 
 
 def select(x: Value, axis: int, index: Index) -> Value:

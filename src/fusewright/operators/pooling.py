@@ -9,7 +9,8 @@ from fusewright.errors import ModelError
 from fusewright.functions import Fn, identity
 from fusewright.graph import Value, apply, cast, to_float
 from fusewright.graph.views import pad, windows
-from fusewright.index import Index, Shape, at_most, ceil_div, equal, maximum, volume
+from fusewright.index import Index, Shape, at_most, ceil_div, equal, maximum, minimum, volume
+from fusewright.index.guards import is_open
 from fusewright.operators.elementwise import full, power
 from fusewright.operators.reductions import reduce, widened
 
@@ -54,6 +55,9 @@ class Window:
             room = before + extent + after - ((k - 1) * d + 1)
             if not self.ceil or not at_most(0, room):
                 result.append(0)
+            elif is_open(room):
+                last = ceil_div(room, s)
+                result.append(maximum(minimum(last, (before + extent - 1) // s), last - 1) * s - room)
             elif at_most((last := ceil_div(room, s) * s), before + extent - 1):
                 result.append(last - room)
             else:

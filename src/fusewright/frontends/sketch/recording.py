@@ -135,7 +135,7 @@ class Recording(Source):
         parts = {"script": np.frombuffer(json.dumps(self.script).encode(), U8)}
         parts |= {f"constant{n}": op.array.reshape(-1).view(U8) for n, op in enumerate(self.constants)}
         for number, model in enumerate(self.models):
-            parts |= {f"model{number}.{key}": part for key, part in model.lasting().items()}  # type: ignore[attr-defined]
+            parts |= {f"model{number}.{key}": part for key, part in model.lasting().items()}
         return parts
 
 

@@ -20,20 +20,30 @@ from fusewright.operators.transposed import convolve_transposed
 
 PADDING_SAME = 0
 
+
+def _unary(fn: Fn) -> Callable[[Value], Value]:
+    return lambda x: apply(fn, x)
+
+
+def _binary(fn: Fn) -> Callable[[Value, Value], Value]:
+    return lambda x, y: apply(fn, x, y)
+
+
 _ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
     "RELU": a.relu,
     "RELU6": a.relu6,
     "RELU_N1_TO_1": lambda x: e.clip(x, -1, 1),
-    "TANH": partial(apply, Fn.TANH),
+    "TANH": _unary(Fn.TANH),
 }
 
 _ELEMENTWISE: dict[str, Callable[..., Value]] = {
     **_ACTIVATIONS,
-    **{name: partial(apply, Fn[name]) for name in "ABS ADD CEIL COS DIV EXP FLOOR LOG MUL NEG SIN SQRT SUB".split()},  # noqa: SIM905
+    **{fn.name: _unary(fn) for fn in (Fn.ABS, Fn.CEIL, Fn.COS, Fn.EXP, Fn.FLOOR, Fn.LOG, Fn.NEG, Fn.SIN, Fn.SQRT)},
+    **{fn.name: _binary(fn) for fn in (Fn.ADD, Fn.DIV, Fn.MUL, Fn.SUB)},
     "ADD_N": lambda first, *others: sum(others, first),
     "DEQUANTIZE": lambda x: x,
     "ELU": a.elu,
-    "EQUAL": partial(apply, Fn.EQ),
+    "EQUAL": _binary(Fn.EQ),
     "FLOOR_DIV": e.floor_divide,
     "FLOOR_MOD": e.modulo,
     "GREATER": Value.__gt__,
@@ -45,13 +55,13 @@ _ELEMENTWISE: dict[str, Callable[..., Value]] = {
     "LOGICAL_NOT": Value.__invert__,
     "LOGICAL_OR": Value.__or__,
     "LOGISTIC": a.sigmoid,
-    "MAXIMUM": partial(apply, Fn.MAX),
-    "MINIMUM": partial(apply, Fn.MIN),
-    "NOT_EQUAL": partial(apply, Fn.NE),
+    "MAXIMUM": _binary(Fn.MAX),
+    "MINIMUM": _binary(Fn.MIN),
+    "NOT_EQUAL": _binary(Fn.NE),
     "POW": e.power,
     "PRELU": a.leaky_relu,
     "RELU_0_TO_1": lambda x: e.clip(x, 0, 1),
-    "ROUND": partial(apply, Fn.RINT),
+    "ROUND": _unary(Fn.RINT),
     "RSQRT": lambda x: 1 / apply(Fn.SQRT, x),
     "SELECT_V2": e.where,
     "SQUARE": lambda x: x * x,

@@ -147,7 +147,7 @@ clamp = clip
 
 
 @public
-def astype(x: Verbatim, dtype: DType, *, saturate: bool = True) -> Value:
+def astype(x: Verbatim, dtype: DType, *, saturate: bool = True, copy: bool = True) -> Value:
     """Convert the elements. To an integer type that is no wider, integers clip if `saturate` and wrap otherwise.
 
     Floats become integers by truncating and always saturate; NaN gives 0.

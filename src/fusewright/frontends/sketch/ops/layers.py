@@ -15,6 +15,7 @@ from fusewright.graph import NotKnownError, Stage, Value, apply, broadcast_to, c
 from fusewright.graph.requests import TileSettings
 from fusewright.graph.views import expand_dims, move_axis, normalize_axes, permute, reshape
 from fusewright.index import Index, Shape, equal, fixed, volume
+from fusewright.index.guards import is_open
 from fusewright.operators import linear, pooling, quantization
 from fusewright.operators.linear import channels_first, channels_last
 from fusewright.operators.reductions import reduce
@@ -125,6 +126,8 @@ def _window(
 def _convolve(
     image: Value, w: Value, bias: Value | None, window: pooling.Window, groups: int, dtype: DType | None
 ) -> Value:
+    if any(map(is_open, w.shape)):
+        raise UnsupportedError(f"the weights {w} have a symbolic size; give them a fixed shape")
     if any(equal(size, 0) for size in w.shape):
         raise ModelError(f"the weights {w} are empty")
     padding = window.reach(image.shape[1:3])

@@ -42,7 +42,7 @@ def _flat(x: Value) -> Value:
 
 
 @public
-def asarray(x: Verbatim, dtype: DType | None = None) -> Value:
+def asarray(x: Verbatim, dtype: DType | None = None, *, copy: bool | None = None) -> Value:
     """An array as a constant. float64 becomes float32 unless `dtype` says otherwise."""
     return cast(x, dtype or (F32 if x.dtype == F64 and x.stage is graph.Stage.CONSTANT else x.dtype))
 
@@ -112,8 +112,8 @@ def triu(x: Value, k: Index = 0) -> Value:
 
 
 @public
-def reshape(x: Value, shape: Sizes) -> Value:
-    """The same elements in another shape, of which one size may be -1."""
+def reshape(x: Value, shape: Sizes, *, copy: bool | None = None) -> Value:
+    """The same elements in another shape, of which one size may be -1. Values never change, so `copy` has no effect."""
     return views.reshape(x, _listed(shape))
 
 
