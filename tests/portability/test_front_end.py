@@ -10,7 +10,7 @@ from fusewright.devices import open_device
 from fusewright.devices.opencl.profiles import PROFILES
 from fusewright.dtypes import F16
 from fusewright.fusion.goal import Goal
-from fusewright.targets.opencl import PLAIN_DOT, dialect
+from fusewright.targets.opencl import OPENCL, PLAIN_DOT, dialect
 
 pytestmark = pytest.mark.skipif(not shutil.which("clang"), reason="needs clang")
 
@@ -34,8 +34,7 @@ def assert_accepted(source, extensions=(), standard="CL1.2"):
 
 
 def test_every_schedule_needs_no_extension():
-    device = open_device("radeon-7900")
-    assert_accepted(device.prelude + PLAIN_DOT + sources(device, CASES))
+    assert_accepted(OPENCL.prelude + PLAIN_DOT + sources(open_device("radeon-7900"), CASES))
 
 
 def test_source_for_a_cpu(monkeypatch):
@@ -48,7 +47,7 @@ def test_source_for_a_cpu(monkeypatch):
 
 @pytest.mark.parametrize(
     ("profile", "calls"),
-    [("mali-g610", ("read_imagef", "arm_dot", "from_half(v")), ("intel-xe", ("intel_sub_group_shuffle_xor", "dot4(v"))],
+    [("mali-g610", ("read_imagef", "arm_dot", "as_half", "from_half(v")), ("intel-xe", ("intel_sub_group_shuffle_xor", "dot4(v"))],
 )
 def test_the_extensions_of_a_profile(profile, calls):
     device = open_device(profile)

@@ -35,6 +35,13 @@ ushort to_half(float x) { ushort bits; vstore_half_rte(x, 0, (half*)&bits); retu
     images=("read_only image1d_buffer_t", "read_only image2d_t"),
 )
 
+# Plain conversions, which no compiler is tempted to take through memory.
+HALF_CONVERSIONS = """\
+#pragma OPENCL EXTENSION cl_khr_fp16 : enable
+float from_half(ushort bits) { return (float)as_half(bits); }
+ushort to_half(float x) { return as_ushort(convert_half_rte(x)); }
+"""
+
 # Compilers for CPUs take a third less time over these than over `vload8`, which they must first inline and merge.
 LOOSE_VECTORS = """\
 #define LOOSE(type, n) typedef type##n loose_##type##n __attribute__((aligned(1)));
@@ -78,7 +85,8 @@ int dot4(uint a, uint b) {{ return dot_4x8packed_ss_int(a, b); }}
 def dialect(extensions: frozenset[str], on_cpu: bool = False) -> Dialect:
     """With the instructions that these extensions add."""
     shuffle = next(({Op.SHUFFLE: call} for extension, call in SHUFFLES.items() if extension in extensions), {})
-    prelude = OPENCL.prelude + next((text for extension, text in DOTS.items() if extension in extensions), "")
+    prelude = HALF_CONVERSIONS if "cl_khr_fp16" in extensions else OPENCL.prelude
+    prelude += next((text for extension, text in DOTS.items() if extension in extensions), "")
     extended = replace(OPENCL, prelude=prelude, statements={**OPENCL.statements, **shuffle})
     return replace(extended, prelude=prelude + LOOSE_VECTORS, loose_vectors=True) if on_cpu else extended
 

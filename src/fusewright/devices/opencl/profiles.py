@@ -1,6 +1,7 @@
 """GPUs as public `clinfo` listings describe them, and a stand-in that plans for one without being able to run."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NoReturn
 
 from fusewright.devices.base import Device, Executor, Job, Program
@@ -11,41 +12,37 @@ from fusewright.kernel.ir import Kernel
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
 
-# Counts of units are typical of each part, and only guide the cost model.
+FP16 = frozenset({"cl_khr_fp16"})
+DOT = frozenset({"cl_khr_integer_dot_product"})
+
+_MALI = Traits(name="Mali", units=4, max_group=256, max_allocation=GIB, image_side=65536, extensions=FP16)
+_ADRENO = replace(_MALI, max_group=1024, real_local_memory=True, image_side=16384, pitch_alignment=64, denormals=False)
+
+# Counts of units are typical of each part, and only guide the cost model. The Mali-G52 stands for a device without
+# images. Where a listing ties the largest allocation to the board's memory, a common size is taken.
 PROFILES = {
-    "mali-g610": Traits(
+    "mali-g610": replace(
+        _MALI,
         name="Mali-G610",
-        units=4,
         max_group=1024,
         max_allocation=8 * GIB,
-        image_side=65536,
         pitch_alignment=64,
-        extensions=frozenset({"cl_arm_integer_dot_product_int8"}),
+        extensions=FP16 | {"cl_arm_integer_dot_product_int8"},
     ),
-    "mali-g52": Traits(name="Mali-G52", units=2, max_group=384, max_allocation=GIB),
-    "mali-t860": Traits(
-        name="Mali-T860", units=4, max_group=256, max_allocation=GIB, image_side=65536, pitch_alignment=16, float64=True
-    ),
-    "adreno-650": Traits(
-        name="Adreno 650",
-        units=3,
-        max_group=1024,
-        real_local_memory=True,
-        max_allocation=952 * MIB,
-        image_side=16384,
-        pitch_alignment=64,
-        denormals=False,
-    ),
-    "adreno-750": Traits(
-        name="Adreno 750",
-        units=6,
-        max_group=1024,
-        real_local_memory=True,
-        max_allocation=GIB,
-        image_side=16384,
-        pitch_alignment=64,
-        denormals=False,
-        extensions=frozenset({"cl_khr_integer_dot_product"}),
+    "mali-g52": replace(_MALI, name="Mali-G52", units=2, max_group=384, image_side=0),
+    "mali-t860": replace(_MALI, name="Mali-T860", pitch_alignment=16, float64=True),
+    "adreno-650": replace(_ADRENO, name="Adreno 650", units=3, max_allocation=952 * MIB),
+    "adreno-750": replace(_ADRENO, name="Adreno 750", units=6, extensions=FP16 | DOT),
+    "rusticl-adreno": replace(
+        _ADRENO,
+        name="Adreno 643 under rusticl",
+        units=9999,  # as the driver claims
+        real_local_memory=False,
+        max_allocation=2 * GIB,
+        parameter_bytes=4096,
+        alignment=512,
+        pitch_alignment=0,
+        extensions=DOT,
     ),
     "intel-xe": Traits(
         name="Intel Xe-LP",
@@ -57,7 +54,7 @@ PROFILES = {
         parameter_bytes=2048,
         image_side=16384,
         pitch_alignment=4,
-        extensions=frozenset({"cl_intel_subgroups", "cl_khr_subgroup_shuffle", "cl_khr_integer_dot_product"}),
+        extensions=FP16 | DOT | {"cl_intel_subgroups", "cl_khr_subgroup_shuffle"},
     ),
     "radeon-7900": Traits(
         name="Radeon RX 7900 XTX",
@@ -70,17 +67,7 @@ PROFILES = {
         pitch_alignment=256,
         float64=True,
         unified_memory=False,
-    ),
-    "rusticl-adreno": Traits(
-        name="Adreno 643 under rusticl",
-        units=9999,  # as the driver claims
-        max_group=1024,
-        max_allocation=2 * GIB,
-        parameter_bytes=4096,
-        alignment=512,
-        image_side=16384,
-        denormals=False,
-        extensions=frozenset({"cl_khr_integer_dot_product"}),
+        extensions=FP16,
     ),
 }
 

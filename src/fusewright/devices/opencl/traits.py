@@ -55,7 +55,8 @@ class Traits:
 
     @property
     def dialect(self) -> Dialect:
-        return dialect(self.extensions, bool(self.core_vector_bytes))
+        flushing = set() if self.denormals else {"cl_khr_fp16"}  # the core functions keep subnormal halves even there
+        return dialect(self.extensions - flushing, bool(self.core_vector_bytes))
 
     @property
     def hardware(self) -> Hardware:
