@@ -81,10 +81,11 @@ def main():
     parser.add_argument("first", type=int)
     parser.add_argument("count", type=int)
     parser.add_argument("--threads", type=int)
+    parser.add_argument("--steps", type=int, default=6, help="the most operators in a graph")
     options = parser.parse_args()
     worker, tally = Worker(options.device, options.threads), Counter()
     for done, number in enumerate(range(options.first, options.first + options.count), 1):
-        outcome = worker.outcome(recipe := Recipe.numbered(number))
+        outcome = worker.outcome(recipe := Recipe.numbered(number, options.steps))
         tally["failed" if isinstance(outcome, str) else "tight" if outcome else "loose"] += 1
         if isinstance(outcome, str):
             print(*worker.shrunk(recipe, outcome), sep="\n    ", flush=True)

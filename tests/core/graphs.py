@@ -45,9 +45,9 @@ class Recipe:
     steps: tuple[tuple[str, int], ...]
 
     @staticmethod
-    def numbered(number):
+    def numbered(number, most_steps=6):
         random = Random(number)
-        names = random.choices(list(STEPS), WEIGHTS, k=random.choice([1, 2, 2, 3, 3, 4, 4, 6]))
+        names = random.choices(list(STEPS), WEIGHTS, k=min(most_steps, random.choice([1, 2, 2, 3, 3, 4, 4, 6])))
         if number % 4 == 0:  # contractions have the most schedules, so every fourth graph is built around one
             names[len(names) // 3] = random.choice(["matmul", "matmul", "attention", "attention", "convolve"])
         return Recipe(number, tuple((name, random.randrange(10**6)) for name in names))
@@ -112,7 +112,8 @@ class Graph:
     def extent(self):
         if self.symbolic and self.chance(0.4):
             name = self.choose(SYMBOLS)
-            return variable(name, *SYMBOLS[name], example=self.sizes[name])
+            size = variable(name, *SYMBOLS[name], example=self.sizes[name])
+            return size if self.chance(0.7) else self.choose([size - SYMBOLS[name][0], size // 3, size // 2, 2 * size])
         if self.roomy and self.chance(0.6):
             return self.choose([32, 48, 64, 64, 70, 96, 128, 128, 200, 264])
         if self.chance(0.2):  # equal extents hide a wrong axis from every check of shapes

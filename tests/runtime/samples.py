@@ -9,6 +9,7 @@ import numpy as np
 
 import fusewright as fw
 
+FULL = bool(os.environ.get("FUSEWRIGHT_FULL_TESTS"))
 WEIGHTS = np.random.default_rng(0).normal(0, 0.3, (24, 40)).astype(np.float32)
 
 
@@ -50,7 +51,7 @@ def start(script, **environment):
 def output_of(process):
     """The limit only turns a hang into a failure."""
     try:
-        out, errors = process.communicate(timeout=300)
+        out, errors = process.communicate(timeout=3600 if FULL else 300)
     finally:
         process.kill()
     assert (process.returncode, errors) == (0, "")

@@ -1,12 +1,11 @@
 """Threads, processes, signals and memory. Whatever could hang or crash runs in an interpreter of its own."""
 
-import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from runtime.samples import WEIGHTS, assert_works, layers, output_of, start
+from runtime.samples import FULL, WEIGHTS, assert_works, layers, output_of, start
 
 import fusewright as fw
 from fusewright.devices import open_device
@@ -14,7 +13,6 @@ from fusewright.devices.memory import HOST_BYTES
 from fusewright.runtime.loader import Loader
 from fusewright.runtime.tuner import Tuner
 
-LONG = bool(os.environ.get("FUSEWRIGHT_LONG"))
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 
@@ -196,7 +194,7 @@ def test_positions_past_two_to_the_31_are_exact(device):
     sketch.output("corner", x.T[-3:, -2:] + 1)
     sketch.output("picked", fw.take(fw.reshape(x, (-1,)), sketch.input("places", (2,), "int64")))
     sketch.output("greatest", fw.max(x, axis=1))
-    if LONG or device == "cuda":
+    if FULL or device == "cuda":
         sketch.output("whole", fw.flip(x, axis=0) + 1)
     results = sketch.compile(device=device).run({"x": array, "places": [array.size - 1, -2]})
     assert results["corner"].tolist() == [[1, 8], [1, 9], [1, 10]] and results["picked"].tolist() == [9, 8]
@@ -207,7 +205,7 @@ def test_positions_past_two_to_the_31_are_exact(device):
 
 @on_linux
 def test_memory_stays_flat(device):
-    runs, loads = (100_000, 1000) if LONG else (100_000 if device == "cpu" else 3000, 150 if device == "cpu" else 15)
+    runs, loads = (100_000, 1000) if FULL else (100_000 if device == "cpu" else 3000, 150 if device == "cpu" else 15)
     script = f"""
 import gc
 def growth(action, count):

@@ -90,7 +90,7 @@ def _converted(array: Array, dtype: DType) -> Array:
             raise InputError(f"its values, from {array.min()} to {array.max()}, do not fit {dtype}")
     try:
         with np.errstate(over="raise"):
-            return np.require(array, dtype, "CAE")
+            return np.require(array, dtype, ("C", "A", "E"))
     except FloatingPointError:
         raise InputError(f"its values do not fit {dtype}") from None
 

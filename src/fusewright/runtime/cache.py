@@ -71,10 +71,10 @@ class Cache:
                     os.utime(file.fileno())
         except OSError:
             return None
-        return data if checksum == _checksum(key, data) else None
+        return data if checksum == _checksum(key, data.data) else None
 
     def put(self, kind: str, key: str, data: bytes | Array) -> None:
-        content = data if isinstance(data, bytes) else as_bytes(data)
+        content = memoryview(data) if isinstance(data, bytes) else as_bytes(data).data
         try:
             if not self._make_room(CHECKSUM_BYTES + len(content)):
                 return
@@ -83,7 +83,7 @@ class Cache:
             with tempfile.NamedTemporaryFile(dir=self.folder / kind, prefix=f".{key}.", delete=False) as file:
                 try:
                     file.write(_checksum(key, content))
-                    file.write(memoryview(content))
+                    file.write(content)
                     file.flush()
                     os.replace(file.name, self.folder / kind / key)
                 finally:
@@ -121,7 +121,7 @@ class Cache:
         return True
 
 
-def _checksum(key: str, data: bytes | Array) -> bytes:
+def _checksum(key: str, data: memoryview) -> bytes:
     state = xxhash.xxh3_128(key.encode())
-    state.update(memoryview(data))
+    state.update(data)
     return state.digest()
