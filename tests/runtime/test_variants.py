@@ -51,6 +51,16 @@ def test_a_size_that_may_become_zero_is_refused_only_when_it_does():
         model.run({"x": [1, 2]})
 
 
+@pytest.mark.parametrize("sizes", [(9, 2, 5), (9, 5, 2)])
+def test_a_product_may_be_empty_at_some_sizes(sizes):
+    sketch = fw.Sketch()
+    x = sketch.input("x", ("n", 7))
+    sketch.output("y", fw.softmax(x @ x[2:].T) @ x[2:])
+    model = sketch.compile(device="cpu")
+    for n in sizes:
+        np.testing.assert_allclose(model.run({"x": np.ones((n, 7))})["y"], np.full((n, 7), float(n > 2)), rtol=1e-6)
+
+
 def test_forgotten_variants_come_back(monkeypatch):
     monkeypatch.setattr(function, "MAX_PROGRAMS", 2)
     monkeypatch.setattr(function, "MAX_VARIANTS", 2)

@@ -14,6 +14,7 @@ from fusewright.graph import primitives as p
 from fusewright.hardware import Hardware
 from fusewright.index import Point, Shape, at, axes_of, example, inside, volume
 from fusewright.index.expr import complexity
+from fusewright.index.guards import is_empty
 
 MAX_DEPTH = 100  # of the expression that one element is; kernels are written by recursion over it
 MAX_MEMBERS = 400
@@ -34,7 +35,7 @@ def partition(outputs: Sequence[Value], hardware: Hardware, fuse: bool = True) -
             state.visit(value, isinstance(value.op, p.Copy) or apart)
     needed = set(outputs).union(*(group.inputs for group in state.groups))
     for group in state.groups:
-        group.stored = [member for member in group.places if member in needed and 0 not in member.shape]
+        group.stored = [member for member in group.places if member in needed and not is_empty(member.shape)]
     return sorted((group for group in state.groups if group.stored), key=lambda group: group.key)
 
 

@@ -339,8 +339,8 @@ def recombine(x: Index) -> Index:
 
 
 OPERATIONS: dict[str, Callable[[Any, Any], Any]] = {
-    "//": operator.floordiv,
-    "%": operator.mod,
+    "//": lambda a, b: a // (b or 1),  # as in kernels; only an empty tensor's extent makes a divisor 0
+    "%": lambda a, b: a % (b or 1),
     "min": minimum,
     "max": maximum,
 }

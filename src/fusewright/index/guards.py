@@ -1,7 +1,7 @@
 """Questions about symbolic sizes. An answer that ranges cannot prove comes from the sizes seen while tracing, and is
 recorded as a guard: the compiled variant serves only sizes that give the same answers."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
@@ -63,6 +63,10 @@ def equal(a: Index, b: Index) -> bool:
         return at_most(a, b) and at_most(b, a)
     _assume(maximum(difference, -difference) - 1)
     return False
+
+
+def is_empty(shape: Iterable[Index]) -> bool:
+    return not all(at_most(1, extent) for extent in shape)
 
 
 def fixed(x: Index) -> int:

@@ -6,6 +6,7 @@ from fusewright.functions import Fn, identity
 from fusewright.fusion.goal import Goal
 from fusewright.graph import Value, broadcast_to, constant, rewrite
 from fusewright.graph import primitives as p
+from fusewright.index.guards import is_empty
 
 
 def drop_empty(outputs: Sequence[Value], goal: Goal) -> Sequence[Value]:
@@ -16,9 +17,9 @@ def _without_empty(value: Value) -> Value | None:
     def filled(number: float) -> Value:
         return broadcast_to(constant(number, value.dtype), value.shape)
 
-    if 0 in value.shape:
+    if is_empty(value.shape):
         return filled(0)
-    if any(0 in operand.shape for operand in value.operands):
+    if any(is_empty(operand.shape) for operand in value.operands):
         match value.op:
             case p.View(fill=fill):
                 return filled(fill)
