@@ -8,11 +8,13 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fusewright.dtypes import is_float
+from fusewright.dtypes import F32, HALVES, is_float
+from fusewright.functions import Fn
 from fusewright.fusion.goal import Goal
 from fusewright.fusion.group import Group, operand_points
 from fusewright.graph import Stage, Value
 from fusewright.graph import primitives as p
+from fusewright.graph.exponentials import keeps_rows, reduces_rows, shift_of
 from fusewright.index import Point, Shape, axes_of, bounds, counter, example, flatten, variables, volume
 
 MAX_STAGES = 4
@@ -71,6 +73,10 @@ def link(groups: Sequence[Group], outputs: Sequence[Value], goal: Goal) -> list[
         ):
             following[group] = first
 
+    def stored(stages: tuple[Group, ...]) -> tuple[Value, ...]:
+        values = (value for stage in stages for value in stage.stored)
+        return tuple(x for x in values if x in outputs or any(reader not in stages for reader in readers[x]))
+
     chains: dict[Group, tuple[Group, ...]] = {}
     taken: set[Group] = set()
     for group in groups:
@@ -80,14 +86,12 @@ def link(groups: Sequence[Group], outputs: Sequence[Value], goal: Goal) -> list[
         while run[-1] in following and len(run) < MAX_STAGES:
             run.append(following[run[-1]])
         options = [tuple(run[:length]) for length in range(2, len(run) + 1)]
-        legal = [stages for stages in options if _closed(stages, readers) and _fits(stages, goal)]
+        legal = [
+            stages for stages in options if _closed(stages, readers) and _fits(Chain(stages, stored(stages)), goal)
+        ]
         best = max([(group,), *legal], key=lambda stages: len(stages) if group.kernels else _saving(stages, goal))
         chains[best[-1]] = best
         taken.update(best)
-
-    def stored(stages: tuple[Group, ...]) -> tuple[Value, ...]:
-        values = (value for stage in stages for value in stage.stored)
-        return tuple(x for x in values if x in outputs or any(reader not in stages for reader in readers[x]))
 
     return [Chain(chains[group], stored(chains[group])) for group in groups if group in chains]
 
@@ -99,7 +103,7 @@ def _may_link(producer: Group, consumer: Group, fuse: bool) -> bool:
     return fuse and not any(anchor.origin.tile for anchor in (*producer.anchors, *consumer.anchors))
 
 
-def _same_rows(producer: Group, consumer: Group) -> bool:
+def _same_rows(producer: Group, consumer: Group, and_columns: bool = False) -> bool:
     """Whether each row of the consumer reads only that row of the producer."""
     rank = row_axes(producer)
     if rank is None or rank != row_axes(consumer) or producer.domain[:rank] != consumer.domain[:rank]:
@@ -117,6 +121,7 @@ def _same_rows(producer: Group, consumer: Group) -> bool:
         read = value, point = pending.pop()
         if value in consumer.inputs and value in producer.places:
             count = split_axes(value, producer)
+            count = value.rank if and_columns and count is not None else count
             if count is None or point is None or point[:count] != producer.places[value].point[:count]:
                 return False
         elif value in consumer.inlined and value not in consumer.inputs and read not in seen:
@@ -143,12 +148,43 @@ def _least_rows(stages: Sequence[Group], goal: Goal) -> int:
     return 8 if on_matrix_units else 2 if goal.hardware.threaded else 6
 
 
-def _fits(stages: tuple[Group, ...], goal: Goal) -> bool:
-    passed, hardware = Chain(stages, ()).passed, goal.hardware
+def streams(chain: Chain, goal: Goal) -> bool:
+    """Whether a chain is scores, their shifted exponentials and the sum of those, and a product with them, on matrix
+    units. It then needs no room for whole rows: see `schedules.streaming`."""
+    if [type(stage.kind) for stage in chain.stages] != [p.Contract, p.Reduce, p.Contract]:
+        return False
+    first, middle, last = chain.stages
+    (queries, keys), (terms, values) = first.anchors[0].operands, last.anchors[0].operands
+    types, rank = {goal.operand_type(keys), goal.operand_type(values)}, len(first.domain) - 1
+    if not types <= HALVES.intersection(goal.hardware.matrix_types) or Stage.CONSTANT in (keys.stage, values.stage):
+        return False
+    if terms.shape != first.domain or volume(queries.shape[rank:]) not in range(1, 257) or row_axes(first) != rank:
+        return False
+    path = {terms}
+    while keeps_rows(terms):
+        path.add(terms := terms.operands[0])
+    if len(middle.anchors) != 2 or terms.dtype != F32 or shift_of(terms) is not middle.anchors[0]:
+        return False
+    whole_rows = {x for x in (*first.stored, *middle.stored) if x.shape[-1] != 1} | path
+    others = [x for x in (*last.places, *last.inlined) if x not in path and x not in last.anchors]
+    return (
+        reduces_rows(middle.anchors[1], Fn.ADD, terms)
+        and middle.domain == first.domain
+        and _same_rows(first, middle, and_columns=True)
+        and not any(x in whole_rows for other in others for x in other.operands)
+        and whole_rows.isdisjoint([values])
+        and set(middle.stored).isdisjoint(chain.stored)
+    )
+
+
+def _fits(chain: Chain, goal: Goal) -> bool:
+    stages, passed, hardware = chain.stages, chain.passed, goal.hardware
     row_bytes = sum((bounds(volume(x.shape[split_axes(x, g) :]))[1] + 16) * 4 for x, g in passed.items())
     arguments = sum(len(stage.inputs) + len(stage.stored) for stage in stages)
     room = hardware.fast_bytes * (0.8 if hardware.threaded else 2)
-    return row_bytes * _least_rows(stages, goal) <= room and arguments < hardware.max_arguments
+    return (
+        row_bytes * _least_rows(stages, goal) <= room or streams(chain, goal)
+    ) and arguments < hardware.max_arguments
 
 
 def _size(shape: Shape) -> int:

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 
 from fusewright.fusion.demands import leaving_kernels
 from fusewright.fusion.group import LIGHT, Group, Place, is_folded, operand_points, work_of
+from fusewright.fusion.narrowing import store_narrow
 from fusewright.graph import Value, topological, users_of
 from fusewright.graph import primitives as p
 from fusewright.hardware import Hardware
@@ -33,6 +34,7 @@ def partition(outputs: Sequence[Value], hardware: Hardware, fuse: bool = True) -
             ends_operator = any(user.origin != value.origin and user not in outputs for user in users[value])
             apart = value in leaving if value.origin.kernel else ends_operator and not fuse
             state.visit(value, isinstance(value.op, p.Copy) or apart)
+    store_narrow(state.groups if fuse else ())
     needed = set(outputs).union(*(group.inputs for group in state.groups))
     for group in state.groups:
         group.stored = [member for member in group.places if member in needed and not is_empty(member.shape)]

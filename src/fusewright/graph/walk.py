@@ -41,11 +41,16 @@ def with_operands(value: Value, operands: Sequence[Value]) -> Value:
 
 def rewrite(roots: Sequence[Value], rule: Callable[[Value], Value | None]) -> list[Value]:
     """Rebuild a graph from its inputs up. `rule` sees each value with rewritten operands and may replace it."""
+    return replace_each(roots, lambda _, value: rule(value))
+
+
+def replace_each(roots: Sequence[Value], rule: Callable[[Value, Value], Value | None]) -> list[Value]:
+    """The same, for a rule that looks things up in the old graph: it sees each value as it was, and as it is."""
     new: dict[Value, Value] = {}
     for old in topological(roots):
         value = with_operands(old, [new[operand] for operand in old.operands])
         with originating(value.origin):
-            new[old] = rule(value) or value
+            new[old] = rule(old, value) or value
     return [new[root] for root in roots]
 
 

@@ -1,6 +1,6 @@
 """What threads do together. Every thread of the group must reach each of these, equally often."""
 
-from fusewright.dtypes import BOOL, F32, I32, DType
+from fusewright.dtypes import BOOL, I32, DType
 from fusewright.functions import Fn
 from fusewright.index import Index
 from fusewright.kernel.builder import Builder, lane
@@ -53,8 +53,8 @@ def _publish(k: Builder, x: Reg) -> Buffer:
 def matrix_step(k: Builder, a: Reg, b: Reg, sums: Reg, dtype: DType) -> Reg:
     """One warp's [16, 16] x [16, 8] product of 16-bit floats, or [16, 32] x [32, 8] of bytes, added to `sums`.
 
-    Thread 4*g + t has two pairs (of bytes, quads) of depths, each one word. Of `a` it gives the first pair of rows g and g + 8,
-    and then the second pair of both; of `b`, both pairs of column g. It gets columns 2*t and 2*t + 1 of row g, and
+    Thread 4*g + t has two words of depths: pairs, or quads of bytes. Of `a` it gives the first word of rows g and
+    g + 8, and then the second of both; of `b`, both words of column g. It gets columns 2*t and 2*t + 1 of row g, and
     then of row g + 8. Which depths a thread has does not matter, as long as they are the same for both operands.
     """
     if k.hardware.warp_instructions:
@@ -74,16 +74,17 @@ def matrix_step(k: Builder, a: Reg, b: Reg, sums: Reg, dtype: DType) -> Reg:
     return k.read(total)
 
 
-SLAB_DEPTH = 64  # a slab is rows of this many 16-bit floats, and starts on a multiple of 1024 bytes
+SLAB_BYTES = 128  # a slab is rows of this length, and starts on a multiple of 1024 bytes
 
 
-def slab_address(k: Builder, row: Index, vector: Index) -> Index:
+def slab_address(k: Builder, row: Index, vector: Index, dtype: DType) -> Index:
     """Where 16 bytes of a slab lie. Each of 8 rows has them in another order, so a column of them spans all banks."""
-    return row * SLAB_DEPTH + k.symbol(k.apply(Fn.XOR, k.index(vector), k.index(row % 8)), 8) * 8
+    lanes = 16 // dtype.itemsize
+    return (row * 8 + k.symbol(k.apply(Fn.XOR, k.index(vector), k.index(row % 8)), 8)) * lanes + lane(lanes)
 
 
 def block_matrix_step(k: Builder, sums: Reg, slabs: Buffer, a: Index, b: Index) -> None:
-    """Four warps add a [64, 64] x [n, 64]^T product to the variable `sums`, which has n / 2 lanes.
+    """Four warps add the product of a slab of 64 rows and one of n to the variable `sums`, which has n / 2 lanes.
 
     `a` and `b` are where two slabs start. For each 8 columns in turn, thread 4*g + t of warp w has columns 2*t and
     2*t + 1 of row 16*w + g, and then of row 16*w + g + 8. The sums are ready only after `await_matrices`.
@@ -96,7 +97,7 @@ def block_matrix_step(k: Builder, sums: Reg, slabs: Buffer, a: Index, b: Index) 
     for vector in k.loop(8):
 
         def depths(start: Index, line: Index) -> Reg:
-            return convert(k, load(k, slabs, start + slab_address(k, line, vector) + lane(8)), F32)  # noqa: B023
+            return convert(k, load(k, slabs, start + slab_address(k, line, vector, slabs.dtype)), sums.dtype)  # noqa: B023
 
         places = [(row + i // 2 % 2 * 8, column + i // 4 * 8 + i % 2) for i in range(sums.lanes)]
         products = [across_lanes(k, Fn.ADD, k.apply(Fn.MUL, depths(a, i), depths(b, j))) for i, j in places]

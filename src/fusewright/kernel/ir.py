@@ -77,7 +77,6 @@ class Buffer:
     constant: bool = False  # no kernel writes it
     written: bool = False
     fast_offset: int | None = None
-    held: dict[Index, Reg] | None = None  # by address, if it is no memory at all but values that one thread has
     image_width: int | None = None  # if it is read as an image: pixels in a row, or 0 if all are in one line
 
 

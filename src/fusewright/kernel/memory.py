@@ -15,10 +15,6 @@ from fusewright.kernel.ir import PIXEL, Address, Buffer, Op, Reg
 BUFFER_ALIGNMENT = 16  # bytes; the runtime guarantees it wherever a target relies on it
 
 
-class NotHeldError(Exception):
-    """A thread needs a value that only another one has."""
-
-
 @lru_cache(maxsize=4096)
 def halves(indices: tuple[Index, ...]) -> list[tuple[int, int, tuple[Index, ...]]]:
     """A vector of indices cut in two: the first lane, the width and the indices of each part."""
@@ -34,10 +30,6 @@ def by_halves(k: Builder, indices: tuple[Index, ...], build: Callable[[tuple[Ind
 
 def load(k: Builder, buffer: Buffer, address: Index, mask: Mask = ()) -> Reg:
     """The elements at `address`, and 0 where `mask` does not hold."""
-    if buffer.held is not None:
-        if address not in buffer.held:
-            raise NotHeldError
-        return buffer.held[address]
     if impossible(mask):
         return k.const(0, buffer.dtype)
     mask = uniform(mask)
@@ -75,9 +67,7 @@ def _from_image(k: Builder, image: Buffer, address: Index, mask: Mask) -> Reg:
 
 
 def store(k: Builder, buffer: Buffer, address: Index, value: Reg, mask: Mask = ()) -> None:
-    if buffer.held is not None:
-        buffer.held[address] = value
-    if impossible(mask) or buffer.held is not None:
+    if impossible(mask):
         return
     buffer.written = True
     mask = uniform(mask)
@@ -106,7 +96,7 @@ def store_all(k: Builder, results: Iterable[Result]) -> None:
     while pending:
         buffer, address, mask = next(iter(pending))
         width, count = lanes_of(address), 1
-        if lanes_of(address - lane(width)) > 1 and width.bit_count() == 1 and buffer.held is None:
+        if lanes_of(address - lane(width)) > 1 and width.bit_count() == 1:
             while count < width and all((buffer, address + i, mask) in pending for i in range(count, 2 * count)):
                 count *= 2
         values = [pending.pop((buffer, address + i, mask)) for i in range(count)]

@@ -4,7 +4,9 @@ from collections.abc import Callable, Sequence
 
 from fusewright.fusion.goal import Goal
 from fusewright.graph import Value
+from fusewright.passes.deep_products import split_deep_products
 from fusewright.passes.empty import drop_empty
+from fusewright.passes.late_division import divide_late
 from fusewright.passes.long_rows import split_long_rows
 from fusewright.passes.operands import arrange_operands
 from fusewright.passes.quantized import use_integers
@@ -22,6 +24,8 @@ PASSES: tuple[Pass, ...] = (
     use_reciprocals,
     share_repeats,
     merge_siblings,  # after share_repeats, which makes their common operand one value
+    divide_late,
+    split_deep_products,
     use_winograd,
     arrange_operands,  # after use_winograd, whose transforms read their input only once
     split_long_rows,

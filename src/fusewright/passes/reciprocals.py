@@ -9,9 +9,10 @@ from collections.abc import Sequence
 from fusewright.dtypes import F32, HALVES, is_float
 from fusewright.functions import COMPARISONS, ROUNDINGS, Fn
 from fusewright.fusion.goal import Goal
-from fusewright.graph import Stage, Value, originating, scalar, topological, users_of
+from fusewright.graph import Stage, Value, scalar, topological, users_of
 from fusewright.graph import primitives as p
-from fusewright.graph.walk import with_operands
+from fusewright.graph.exponentials import is_fn
+from fusewright.graph.walk import replace_each, with_operands
 
 
 def use_reciprocals(outputs: Sequence[Value], goal: Goal) -> Sequence[Value]:
@@ -20,18 +21,18 @@ def use_reciprocals(outputs: Sequence[Value], goal: Goal) -> Sequence[Value]:
     for value in reversed(values):
         if _decides(value) or (not _sums(value) and not decisive.isdisjoint(users[value])):
             decisive.add(value)
-    new: dict[Value, Value] = {}
     for value in values:
         if _sums(value) or not rounded.isdisjoint(value.operands):
             rounded.add(value)
-        new[value] = with_operands(value, [new[operand] for operand in value.operands])
-        divides = value.op == p.Elementwise(Fn.DIV) and value.dtype in HALVES | {F32} and value.stage is Stage.RUN
-        if divides and value.operands[0] in rounded and value not in decisive:
-            dividend, divisor = new[value].operands
-            with originating(value.origin):
-                if reciprocal := _reciprocal(divisor):
-                    new[value] = Value(p.Elementwise(Fn.MUL), (dividend, reciprocal), value.shape, value.dtype)
-    return [new[output] for output in outputs]
+
+    def rule(old: Value, value: Value) -> Value | None:
+        divides = is_fn(value, Fn.DIV) and value.dtype in HALVES | {F32} and value.stage is Stage.RUN
+        if not divides or old.operands[0] not in rounded or old in decisive:
+            return None
+        reciprocal = _reciprocal(value.operands[1])
+        return reciprocal and Value(p.Elementwise(Fn.MUL), (value.operands[0], reciprocal), value.shape, value.dtype)
+
+    return replace_each(outputs, rule)
 
 
 def _sums(value: Value) -> bool:

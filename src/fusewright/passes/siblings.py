@@ -10,7 +10,7 @@ from fusewright.fusion.goal import Goal
 from fusewright.graph import Origin, Stage, Value, apply, constant, originating, rewrite, scalar, topological, users_of
 from fusewright.graph import primitives as p
 from fusewright.graph.views import concat, section, view
-from fusewright.graph.walk import with_operands
+from fusewright.graph.walk import replace_each, with_operands
 from fusewright.index import at, axes_of, variables, volume
 
 ALIGNMENT = 8  # columns; each part must start on a whole vector
@@ -31,12 +31,14 @@ def merge_siblings(outputs: Sequence[Value], goal: Goal) -> Sequence[Value]:
         if len(members) > 1 and (family := _Family(members, users, outputs)).only_viewed():
             ends |= dict.fromkeys(family.ends, family)
 
-    new: dict[Value, Value] = {}
-    for value in values:
-        new[value] = with_operands(value, [new[operand] for operand in value.operands])
-        if value in ends:
-            new[value] = ends[value].part(value, new[ends[value].members[0].operands[0]])
-    return [new[output] for output in outputs]
+    lhs: dict[Value, Value] = {}  # each product's operand, as rewritten
+
+    def rule(old: Value, value: Value) -> Value | None:
+        if _is_projection(old):
+            lhs[old.operands[0]] = value.operands[0]
+        return ends[old].part(old, lhs[ends[old].members[0].operands[0]]) if old in ends else None
+
+    return replace_each(outputs, rule)
 
 
 def _scale_before_view(value: Value) -> Value | None:

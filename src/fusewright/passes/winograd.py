@@ -65,7 +65,9 @@ def _best_tile(value: Value, hardware: Hardware) -> int:
     def seconds(m: int) -> float:
         points = (m + 2) ** 2 if m else 9
         rows = images * -(-height // (m or 1)) * -(-width // (m or 1))
-        multiplying = 2 * points * rows * inputs * outputs / hardware.flops
+        multiplying = (
+            2 * points * rows * inputs * outputs / hardware.flops * (1 if m else 1.2)
+        )  # with gathering windows
         fetching = 4 * points * inputs * outputs / hardware.bandwidth
         transforming = bool(m) * 6 * points * rows * (inputs + outputs) / hardware.bandwidth
         return max(multiplying, fetching) + 0.25 * min(multiplying, fetching) + transforming

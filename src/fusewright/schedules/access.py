@@ -7,7 +7,7 @@ from functools import reduce
 from fusewright.dtypes import HALVES, I8, I32, I64, U8, U32, U64, DType, arithmetic
 from fusewright.functions import Fn
 from fusewright.fusion.group import Group, is_folded
-from fusewright.graph import Value, scalar
+from fusewright.graph import Stage, Value, scalar
 from fusewright.graph import primitives as p
 from fusewright.graph.views import replaced
 from fusewright.index import Index, Mask, Point, at, impossible, inside, maximum, substitute, unproven
@@ -71,6 +71,17 @@ class Access:
 
     def store(self, results: Iterable[Result]) -> None:
         memory.store_all(self.k, results)
+
+    def prefetch(self, point: Point, ahead: Index = 0) -> None:
+        """Ask the cache for the results at a point of the domain, and for the tensors of their shape that go into them,
+        `ahead` elements further on."""
+        group, tensors = self.group, self.tensors
+        for stored in group.stored:
+            alike = (x for x in group.inputs if x.shape == stored.shape and x.stage is Stage.RUN)
+            for value in (x for x in (stored, *alike) if x not in tensors.in_fast_memory):
+                location = tensors.source(value)
+                address = location.address(at(group.places[stored].point, point))
+                memory.prefetch(self.k, location.buffer, address + ahead * (value is not stored))
 
     def _compute(self, value: Value, point: Point, mask: Mask, known: Known) -> Reg:
         k, dtype = self.k, arithmetic(value.dtype)

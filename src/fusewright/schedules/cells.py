@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
+from math import gcd
 
 from fusewright.functions import Fn
 from fusewright.fusion.group import Group, operand_points
@@ -19,6 +20,7 @@ from fusewright.index import (
     axes_of,
     bounds,
     ceil_div,
+    common_factor,
     example,
     minimum,
     unflatten,
@@ -94,7 +96,7 @@ class Cells(Sweep, Schedule):
         if self.hardware.threaded:
             position = k.group * self.share + k.thread % self.share
             exists = () if total % self.share == 0 else (total - 1 - position,)
-            *rows, piece = unflatten(k.opaque(minimum(position, total - 1) if exists else position), self.grid)
+            *rows, piece = self.position(k.opaque(minimum(position, total - 1) if exists else position))
             k.release()
             self.emit_vector(k, access, rows, piece * self.width, self.width, self.columns % self.width != 0, exists)
             return
@@ -108,11 +110,16 @@ class Cells(Sweep, Schedule):
                     self.emit_vector(k, access, rows, first + start, width, ragged=not isinstance(size, int))
 
     def position(self, number: Index) -> Point:
-        """A place in the grid. On a CPU, turned tiles go down the rows first, which is along the result."""
+        """A place in the grid. Turned tiles go down the rows first, which is along the result: a core all the way,
+        and the threads of a warp in a patch, so that both their loads and their stores cover whole lines."""
         if not self.turned:
             return unflatten(number, self.grid)
-        *outer, piece, row = unflatten(number, (*self.grid[:-2], self.grid[-1], self.grid[-2]))
-        return *outer, row, piece
+        *outer, rows, pieces = self.grid
+        down, across = (gcd(common_factor(n), most) for n, most in ((rows, 8), (pieces, 16)))
+        if not self.hardware.threaded:
+            down, across = 1, 1
+        *outer, piece, row, right, lower = unflatten(number, (*outer, pieces // across, rows // down, across, down))
+        return *outer, row * down + lower, piece * across + right
 
     def regions(self, k: Builder, rows: Sequence[Index]) -> Iterator[list[Index]]:
         """The same rows in branches that each know more about them, so that most windows need no check for padding."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from fusewright.fusion.chains import Chain
+from fusewright.fusion.chains import Chain, streams
 from fusewright.graph import primitives as p
 from fusewright.schedules.base import Schedule
 from fusewright.schedules.chained import chained_schedules
@@ -12,9 +12,9 @@ from fusewright.schedules.given_tile import given_schedules
 from fusewright.schedules.matrix_unit import fragment_schedules
 from fusewright.schedules.mobile import mobile_schedules
 from fusewright.schedules.register_tile import panel_schedules, tile_schedules
-from fusewright.schedules.resident import resident_schedules
 from fusewright.schedules.serial import Scanning, Scattering
 from fusewright.schedules.slabs import slab_schedules
+from fusewright.schedules.streaming import streaming_schedules
 from fusewright.schedules.sweep_space import sweeps
 from fusewright.schedules.tensors import Context
 
@@ -23,7 +23,7 @@ def candidates(chain: Chain, context: Context) -> Sequence[Schedule]:
     group, hardware = chain.stages[0], context.hardware
     found: Iterable[Schedule]
     if len(chain.stages) > 1:
-        found = resident_schedules(chain, context) or chained_schedules(chain, context)
+        found = (streaming_schedules if streams(chain, context) else chained_schedules)(chain, context)
     elif isinstance(group.kind, p.Scan | p.Scatter):
         return [(Scanning if isinstance(group.kind, p.Scan) else Scattering)(context, group)]
     elif not isinstance(group.kind, p.Contract):

@@ -20,6 +20,7 @@ from fusewright.index import (
     flatten,
     minimum,
     unflatten,
+    volume,
 )
 from fusewright.kernel import math, memory
 from fusewright.kernel.builder import Builder, lane
@@ -311,12 +312,37 @@ class Tiles(Cooperative):
                 return math.convert(k, self.packed(access, weight, block.batch, depth, column, end, self.width), dtype)
             return self.rhs(access, block.batch, depth, column + lane(self.width), end, dtype)
 
+        def turned(start: Index, depth: int, column: Index, end: Index | None) -> Reg:
+            lines = (
+                self.rhs(access, block.batch, start + lane(self.k0), column + j, end, dtype) for j in range(self.width)
+            )
+            return k.join([k.slice(line, depth) for line in lines])
+
+        along_depth = not product.packed and self.context.layouts.innermost(product.rhs) == len(product.batch)
+        self.prefetch(k, access)
         for start, end in self.depth_steps(k, self.k0, self.unroll):
             a = [self.lhs(access, row, start + lane(self.k0), end, dtype) for row in rows]
+            columns = [first_column + fragment.column for fragment in fragments[:vectors]]
             for depth in range(self.k0):
-                b = [rhs(start + depth, first_column + fragment.column, end) for fragment in fragments[:vectors]]
+                b = [turned(start, depth, c, end) if along_depth else rhs(start + depth, c, end) for c in columns]
                 tile.add_outer_product(lambda i: k.slice(a[i], depth), b)  # noqa: B023
         return [k.read(total) for sums in tile.sums for total in sums]
+
+    def prefetch(self, k: Builder, access: Access) -> None:
+        """While the previous kernel ends, ask for all the weights, a line for each thread. Otherwise every step of the
+        loop would wait for memory: a model's weights do not stay in the cache from one run to the next."""
+        if not (self.product.packed and k.scope is k.after_wait):
+            return
+        weight, packing = self.product.weight(self.PANEL)
+        line = 128 // weight.dtype.itemsize
+        lines, threads = (
+            volume(packing.batch) * packing.depth * packing.columns // line,
+            example(k.groups) * self.threads,
+        )
+        with k.before_wait():
+            for first in range(0, min(example(lines), 4 * threads), max(1, threads)):
+                for _ in k.when((lines - 1 - (number := first + k.group * self.threads + k.thread),)):
+                    memory.prefetch(k, access.tensors.buffer(weight), number * line)
 
     @property
     def unroll(self) -> int:

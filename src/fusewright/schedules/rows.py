@@ -6,18 +6,18 @@ from functools import cached_property
 
 from fusewright.dtypes import F32
 from fusewright.functions import Fn
-from fusewright.graph import Stage, Value
+from fusewright.graph import Value
 from fusewright.graph import primitives as p
 from fusewright.index import (
     Index,
     Point,
     Shape,
     bounds,
+    example,
     flatten,
     substitute,
     unproven,
 )
-from fusewright.kernel import memory
 from fusewright.kernel.builder import Builder, lane
 from fusewright.kernel.collective import across_lanes, across_threads
 from fusewright.kernel.ir import Reg
@@ -61,6 +61,8 @@ class Rows(Sweep, RowSchedule):
         threaded = self.hardware.threaded
         if block.last_stage:
             k.release()
+        if example(self.groups) > 2 * self.hardware.units:
+            k.after_wait = None  # constants loaded early would take the registers of groups that could be running
         for turn in k.loop(self.rounds if threaded else block.count, unroll=threaded and self.rounds <= 2):
             point, exists = block.row(turn * self.teams + k.thread // self.team, 0 if threaded else 1)
             self.sweep(k, access, [(dict(zip(self.row_axes, point)), exists)], k.thread % self.team, self.width)
@@ -79,21 +81,15 @@ class Rows(Sweep, RowSchedule):
 
     def look_ahead(self, k: Builder, access: Access, point: Point) -> None:
         """A core's own prefetcher stops between passes, so ask for the next row, and for this row's results."""
-        group, length = self.group, self.axes.size(self.axes.reduced)
-        if self.hardware.threaded or len(group.anchors) < 2:
-            return
-        for value in (*group.inputs, *group.stored):
-            if value.shape == group.domain and value not in access.tensors.in_fast_memory and value.stage is Stage.RUN:
-                location = access.tensors.source(value)
-                first = location.address(substitute(point, {"@lane": 0})) + length * (value in group.inputs)
-                for offset in range(0, self.width, 64 // location.buffer.dtype.itemsize):
-                    memory.prefetch(k, location.buffer, first + offset)
+        if not self.hardware.threaded and len(self.group.anchors) > 1:
+            for number in range(0, self.width, 16):
+                access.prefetch(substitute(point, {"@lane": number}), ahead=self.axes.size(self.axes.reduced))
 
     def keep(self, k: Builder, value: Value) -> Location | None:
         reduced, group = self.axes.reduced, self.group
         longest = bounds(self.axes.size(reduced))[1]
         readers = sum(value in member.operands for member in (*group.places, *group.inlined))
-        worthwhile = value in group.places and value.dtype == F32 and readers + (value in group.stored) > 1
+        worthwhile = value in group.places and value.dtype == F32 and readers > 1
         if self.hardware.threaded or not worthwhile or longest * 8 > self.hardware.fast_bytes:
             return None
         shape = self.axes.shape(reduced)

@@ -1,16 +1,15 @@
-"""Large contractions of 16-bit floats: slabs of both operands stream through a ring in shared memory, from where the
-matrix units read them, while the copies for later steps are already under way."""
+"""Large contractions on matrix units: slabs of both operands stream through a ring in shared memory, from where the
+units read them, while the copies for later steps are already under way."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product as combinations
 
-from fusewright.dtypes import F32, HALVES
 from fusewright.fusion.group import Group
 from fusewright.index import Index, Mask, ceil_div, example, unflatten
 from fusewright.kernel import memory
 from fusewright.kernel.builder import Builder, lane
-from fusewright.kernel.collective import SLAB_DEPTH, await_matrices, block_matrix_step, slab_address
+from fusewright.kernel.collective import SLAB_BYTES, await_matrices, block_matrix_step, slab_address
 from fusewright.kernel.ir import Reg
 from fusewright.schedules.access import Access
 from fusewright.schedules.base import Block, waves
@@ -31,7 +30,7 @@ class Slabs(Cooperative):
     # many steps ahead they are, so without it a group that has a unit to itself waits for memory in every step.
     fed: bool
 
-    RATES = Rates(1.2, 7.8, 0.67, 0.0078, 0.0062, 0.0026, 0, 190, 2, 1.1, 630, 490)
+    RATES = Rates(0.7, 5.4, 3.3, 0.009, 0.0065, 0.0034, 0, 190, 1.9, 0.75, 640, 530)
 
     @property
     def threads(self) -> int:
@@ -46,12 +45,17 @@ class Slabs(Cooperative):
         return self.columns
 
     @property
+    def depth(self) -> int:
+        """Of one step."""
+        return SLAB_BYTES // self.product.operand_type.itemsize
+
+    @property
     def step_elements(self) -> int:
-        return (self.block_rows + self.columns) * SLAB_DEPTH
+        return (self.block_rows + self.columns) * self.depth
 
     @property
     def ring_bytes(self) -> int:
-        return self.ring * self.step_elements * 2
+        return self.ring * self.step_elements * self.product.operand_type.itemsize
 
     @property
     def resident(self) -> int:
@@ -77,18 +81,18 @@ class Slabs(Cooperative):
     def multiply(self, k: Builder, access: Access, block: Block, first_column: Index) -> list[Reg]:
         product, dtype = self.product, self.product.operand_type
         slabs = k.fast(dtype, self.ring * self.step_elements, alignment=1024)
-        steps, end = ceil_div(product.k, SLAB_DEPTH), None if product.k % SLAB_DEPTH == 0 else product.k
-        lines = (CREW if self.fed else self.threads) // 8
+        steps, end = ceil_div(product.k, self.depth), None if product.k % self.depth == 0 else product.k
+        lines, lanes = (CREW if self.fed else self.threads) // 8, self.depth // 8
         line, vector = unflatten(k.thread % (8 * lines), (lines, 8))
         k.resident = min(self.resident, waves(self.groups, self.hardware) + (self.columns <= 64))
 
         def put(step: Index, number: Index, element: Reg) -> None:
-            address = step % self.ring * self.step_elements + slab_address(k, number, vector) + lane(8)
-            memory.store_in_background(k, slabs, address, k.splat(element, 8))
+            address = step % self.ring * self.step_elements + slab_address(k, number, vector, dtype)
+            memory.store_in_background(k, slabs, address, k.splat(element, lanes))
 
         def fetch_lhs(step: Index) -> None:
             for first in range(0, self.block_rows, lines):
-                depth = step * SLAB_DEPTH + vector * 8 + lane(8)
+                depth = step * self.depth + vector * lanes + lane(lanes)
                 # Rows past the end are masked, not repeated: these copies bypass the first-level cache, and would all
                 # queue for the same line of the second.
                 row, exists = block.row(first + line, 0)
@@ -98,13 +102,13 @@ class Slabs(Cooperative):
             for first in range(0, self.columns, lines):
                 # Columns are dealt to the lines so that each thread ends up with 8 neighbours: one wide store.
                 panel, tile, t, odd = unflatten(first + line, (self.columns // 32, 4, 4, 2))
-                column, depth = first_column + panel * 32 + t * 8 + tile * 2 + odd, step * SLAB_DEPTH + vector * 8
+                column, depth = first_column + panel * 32 + t * 8 + tile * 2 + odd, step * self.depth + vector * lanes
                 if product.packed:
                     element = self.packed(
-                        access, product.weight(PANEL, SLAB_DEPTH)[0], block.batch, depth, column, None, 8
+                        access, product.weight(PANEL, self.depth)[0], block.batch, depth, column, None, lanes
                     )
                 else:
-                    element = self.rhs(access, block.batch, depth + lane(8), column, end, dtype)
+                    element = self.rhs(access, block.batch, depth + lane(lanes), column, end, dtype)
                 put(step, self.block_rows + first + line, element)
 
         # With room to spare, a step's product may still be running while the next one is started.
@@ -117,7 +121,7 @@ class Slabs(Cooperative):
             for _ in k.when(feeds):
                 for step in range(min(ahead, example(steps)) if early else 0):
                     fetch_rhs(step)
-        sums = k.variable(k.const(0, F32, self.columns // 2))
+        sums = k.variable(k.const(0, product.sum_type, self.columns // 2))
 
         def stream(fetches: bool, multiplies: bool) -> None:
             for step in range(ahead * fetches):
@@ -130,8 +134,8 @@ class Slabs(Cooperative):
                 memory.await_stores(k, ahead - 1) if fetches else k.barrier()
                 if multiplies:
                     start = step % self.ring * self.step_elements
-                    own = start + k.thread // CREW * 64 * SLAB_DEPTH
-                    block_matrix_step(k, sums, slabs, own, start + self.block_rows * SLAB_DEPTH)
+                    own = start + k.thread // CREW * 64 * self.depth
+                    block_matrix_step(k, sums, slabs, own, start + self.block_rows * self.depth)
                 if fetches:
                     for _ in k.when((steps - 1 - step - ahead,)):
                         fetch_lhs(step + ahead)
@@ -154,7 +158,7 @@ class Slabs(Cooperative):
         ]
 
     def work(self, overlapping: bool) -> Work:
-        steps, rows = -(-example(self.product.k) // SLAB_DEPTH), self.block_rows * (1 + overlapping)
+        steps, rows = -(-example(self.product.k) // self.depth), self.block_rows * (1 + overlapping)
         ahead = self.ring if self.ring >= steps else self.ring - 1 - (self.ring >= 4)
         trips = max(0, steps - ahead) / (ahead if self.fed else min(ahead, 1.5))
         serial = self.columns / 8 + (not self.fed) * (rows + self.columns) * 8 / self.threads + 8 * (self.ring == 3)
@@ -164,9 +168,12 @@ class Slabs(Cooperative):
 
 def slab_schedules(group: Group, context: Context) -> Iterator[Slabs]:
     product, hardware = Product(group, context), context.hardware
-    rows, columns, steps = example(product.m), example(product.n), ceil_div(product.k, SLAB_DEPTH)
-    possible = hardware.block_matrices and product.operand_type in HALVES
-    for crews, width in combinations((1, 2), (32, 64, 96, 128, 192, 256)) if possible else ():
+    rows, columns, steps = (
+        example(product.m),
+        example(product.n),
+        ceil_div(product.k * product.operand_type.itemsize, SLAB_BYTES),
+    )
+    for crews, width in combinations((1, 2), (32, 64, 96, 128, 192, 256)) if hardware.block_matrices else ():
         if rows > 32 * crews and width < 2 * columns and CREW * crews <= hardware.group_size:
             for ring in sorted({min(n, steps) if isinstance(steps, int) else n for n in (3, 4, 6, 8)} - {0}):
                 for fed in (False, True)[: 1 + (hardware.warp_instructions and ring >= 4 and ring != steps)]:

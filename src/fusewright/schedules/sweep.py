@@ -109,6 +109,7 @@ class Sweep:
     def sweep(self, k: Builder, access: Access, cells: Sequence[Cell], member: Index, lanes: int) -> None:
         axes, group = self.axes, self.group
         known: list[dict[Value, Reg]] = [{} for _ in cells]
+        left = list(group.stored)
         for anchor in group.anchors:
             assert isinstance(anchor.op, p.Reduce)
             fn, operand, dtype = anchor.op.fn, anchor.operands[0], arithmetic(anchor.dtype)
@@ -122,6 +123,8 @@ class Sweep:
                     x = access.load(operand, point, unproven(tail_of(exists) + present), results)
                     if anchor is group.anchors[-1]:
                         self.look_ahead(k, access, point)
+                    if operand in left:
+                        access.store(access.results(point, results, exists + present, [operand], present))
                     if kept:
                         memory.store(k, kept.buffer, kept.address(point), x, present)
                     x = k.apply(Fn.WHERE, k.holds(present), x, identity(fn, dtype)) if present else x
@@ -131,13 +134,14 @@ class Sweep:
                     fused = fn is Fn.ADD and x.op is Fn.MUL and is_float(dtype)
                     so_far = k.read(total)
                     k.assign(total, k.apply(Fn.FMA, *x.args, so_far) if fused else math.call(k, fn, so_far, x))
+            left = [x for x in left if x is not operand]
             if kept:
                 access.set_aside[operand] = kept
             for result, results in zip(self.combine(k, fn, [k.read(total) for total in totals]), known):
                 results[anchor] = result
         names = {f"#{axis}" for axis in axes.reduced}
-        wide = [x for x in group.stored if any(var.name in names for var in variables(*group.places[x].point))]
-        per_row = [x for x in group.stored if x not in wide]
+        wide = [x for x in left if any(var.name in names for var in variables(*group.places[x].point))]
+        per_row = [x for x in left if x not in wide]
         ready: list[Result] = []
         for (outer, exists), results in zip(cells, known):
             ready += access.results(axes.point(outer), results, unproven((*exists, -member)), per_row)

@@ -128,7 +128,11 @@ def _rows(group: Group, context: Context, axes: Axes, span: int) -> Iterator[Row
     for team in (1 << bits for bits in range(11)):
         if team <= min(hardware.group_size, power_above(vectors), largest):
             turns = -(-vectors // team)
-            serial = turns * (width + 4) * (1 if turns * width <= 64 else 2) + 3 * team.bit_length() + 30 * (team > 32)
+            serial = (
+                turns * (width + 4) * (1 if turns * width <= 32 else 1.2 if turns * width <= 64 else 2)
+                + 3 * team.bit_length()
+                + 30 * (team > 32)
+            )
             scattered = 2 if team * width < 32 and team < vectors else 1
             estimate = serial * (1 + 2 * rows * team / (hardware.units * THREADS_PER_UNIT)) * scattered
             for threads in sorted({max(team, min(n, hardware.group_size)) for n in (64, 128, 256)}):

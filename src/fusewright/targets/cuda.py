@@ -42,12 +42,14 @@ INLINE unsigned long long slab(const void* p) { return 0x4000004000010000ull | (
 
 def _block_step(reg: Reg, sums: Sequence[str], offsets: Sequence[str]) -> str:
     """Every sum is an operand of the wait too, so that the compiler reads none of them before it."""
-    count, outputs = len(sums), ", ".join(f'"+f"({name})' for name in sums)
+    count, floats = len(sums), reg.args[0].dtype == t.F32
+    outputs = ", ".join(f'"+{"f" if floats else "r"}"({name})' for name in sums)
     if reg.op is Op.BLOCK_WAIT:
         return f'asm volatile("wgmma.wait_group.sync.aligned {reg.detail};" : {outputs} :: "memory");'
-    kind, registers = "f16" if reg.detail == t.F16 else "bf16", ", ".join(f"%{i}" for i in range(count))
-    multiply = f"wgmma.mma_async.sync.aligned.m64n{2 * count}k16.f32.{kind}.{kind} {{{registers}}}"
-    steps = "".join(f"{multiply}, %{count + 2 * i}, %{count + 2 * i + 1}, 1, 1, 1, 0, 0; " for i in range(4))
+    kind = {t.F16: "k16.f32.f16.f16", t.BF16: "k16.f32.bf16.bf16", t.I8: "k32.s32.s8.s8"}[reg.detail]
+    multiply = f"wgmma.mma_async.sync.aligned.m64n{2 * count}{kind} {{{', '.join(f'%{i}' for i in range(count))}}}"
+    as_given = "1, 1, 1, 0, 0" if floats else "1"  # add to the sums; neither operand is negated or transposed
+    steps = "".join(f"{multiply}, %{count + 2 * i}, %{count + 2 * i + 1}, {as_given}; " for i in range(4))
     slabs = ", ".join(f'"l"(slab(fast + {offset}) + {2 * i})' for i in range(4) for offset in offsets)
     batch = f"fence.proxy.async.shared::cta; wgmma.fence.sync.aligned; {steps}wgmma.commit_group.sync.aligned;"
     return f'asm volatile("{batch}" : {outputs} : {slabs} : "memory");'

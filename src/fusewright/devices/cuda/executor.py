@@ -3,7 +3,7 @@
 import ctypes
 import threading
 import weakref
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -19,7 +19,6 @@ from fusewright.errors import InputError
 
 GRAPHS_PER_PROGRAM = 4
 STREAMS_PER_MODEL = 8
-MOST_SPARE = 16 << 20  # bytes
 
 
 class Graph:
@@ -81,7 +80,7 @@ class Lane:
     def __init__(self, stream: Any) -> None:
         self.stream, self.handle = stream, stream_handle(stream)
         self.blocks: dict[int, Block] = {}  # by slot: the workspace, and the device's copies of host arrays
-        self.spare: dict[tuple[int, int], Block] = {}  # by the number and size of an output
+        self.spare: dict[int, deque[Block]] = defaultdict(lambda: deque(maxlen=2))  # by output: its earlier results
         self.held: list[Any] = []  # callers' arrays, until the runs that use them have ended
         self.marked: deque[tuple[Any, list[Any]]] = deque()
 
@@ -128,8 +127,6 @@ class CudaExecutor(Executor):
         device, graphs = self.device, dict[tuple[int, ...], Graph]()
         specs = [(spec.shape, spec.dtype, spec.nbytes) for spec in job.outputs]
 
-        small = [(number, size) for number, (_, _, size) in enumerate(specs) if size <= MOST_SPARE]
-
         def program(
             inputs: Sequence[Argument],
             out: Sequence[Argument | None] | None,
@@ -152,8 +149,10 @@ class CudaExecutor(Executor):
                         outputs.append(own.original)
                         addresses.append(own.memory)
                     elif own is None and stays:
-                        block = lane.spare.pop((number, size), None) or device.allocate(size, lane.handle)
-                        outputs.append(CudaArray(block, shape, dtype, device.number, stream))
+                        block = spare.pop() if (spare := lane.spare[number]) else None
+                        if block is None or block.size != size:
+                            block = device.allocate(size, lane.handle)
+                        outputs.append(CudaArray(block, shape, dtype, device.number, stream, spare))
                         addresses.append(block.address)
                     else:
                         addresses.append(self.block(lane, len(addresses), size))
@@ -168,8 +167,6 @@ class CudaExecutor(Executor):
                     self.raise_fault()
                 else:
                     lane.hold((inputs, out, workspace))
-                    # The GPU is busy now, so this is the moment to allocate the next run's results.
-                    lane.spare = {key: device.allocate(key[1], lane.handle) for key in small} if out is None else {}
             return outputs
 
         return program

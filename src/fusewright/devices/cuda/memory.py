@@ -1,5 +1,6 @@
 """Memory on an NVIDIA GPU."""
 
+from collections import deque
 from contextlib import suppress
 from typing import Any
 
@@ -30,11 +31,24 @@ class Block:
 class CudaArray:
     """A result that stays on the GPU. Take it with `from_dlpack` of any array library, or copy it with `numpy()`."""
 
-    __slots__ = ("_block", "_device", "_stream", "dtype", "shape")
+    __slots__ = ("_block", "_device", "_spare", "_stream", "dtype", "shape")
 
-    def __init__(self, block: Block, shape: tuple[int, ...], dtype: DType, device: int, stream: Any = None) -> None:
+    def __init__(
+        self,
+        block: Block,
+        shape: tuple[int, ...],
+        dtype: DType,
+        device: int,
+        stream: Any = None,
+        spare: deque[Block] | None = None,
+    ) -> None:
         self._block, self.shape, self.dtype, self._device = block, shape, dtype, device
         self._stream = stream  # must outlive the block
+        self._spare = spare  # where the block goes afterwards, for another run on the same stream
+
+    def __del__(self) -> None:
+        if self._spare is not None and not self._block.shared:
+            self._spare.append(self._block)
 
     def __repr__(self) -> str:
         return f"CudaArray({self.dtype}{list(self.shape)} on cuda:{self._device})"

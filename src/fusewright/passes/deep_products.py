@@ -1,0 +1,44 @@
+"""A deep product with few results gives each unit of a GPU a small tile, and so a great deal to read. Cut along the
+depth, it has larger tiles. The parts are added by the reduction that follows, so that takes no further kernel."""
+
+from collections.abc import Sequence
+from functools import reduce
+from math import sqrt
+from operator import add
+
+from fusewright.dtypes import HALVES, arithmetic
+from fusewright.fusion.goal import Goal
+from fusewright.graph import Stage, Value, cast, topological, users_of
+from fusewright.graph import primitives as p
+from fusewright.graph.views import move_axis, reshape, section
+from fusewright.graph.walk import replace_each
+from fusewright.index import example, volume
+from fusewright.operators.linear import contract
+
+PARTS = 4
+SLOW_BYTES = 200_000  # for one unit to read: about three microseconds, of which cutting saves half
+
+
+def split_deep_products(outputs: Sequence[Value], goal: Goal) -> Sequence[Value]:
+    users = users_of(topological(outputs))
+
+    def ends_in_reduction(value: Value) -> bool:
+        while len(users[value]) == 1 and isinstance(users[value][0].op, p.Elementwise):
+            value = users[value][0]
+        return any(isinstance(user.op, p.Reduce) and user.op.axes == (value.rank - 1,) for user in users[value])
+
+    def rule(old: Value, value: Value) -> Value | None:
+        if not isinstance(value.op, p.Contract) or value.stage is not Stage.RUN or value.origin.tile:
+            return None
+        lhs, rhs = value.operands
+        if rhs.rank != 2 or value.op.batch or rhs.stage is not Stage.CONSTANT or rhs.shape[0] % (64 * PARTS):
+            return None
+        depth, side = example(rhs.shape[0]), sqrt(example(volume(value.shape)) / goal.hardware.units)
+        on_matrix_units = goal.operand_type(rhs) in HALVES.intersection(goal.hardware.matrix_types)
+        if not (on_matrix_units and side < 64 and 4 * side * depth > SLOW_BYTES and ends_in_reduction(old)):
+            return None
+        pieces = move_axis(reshape(lhs, (*lhs.shape[:-1], PARTS, -1)), -2, 0)
+        parts = contract(pieces, reshape(rhs, (PARTS, depth // PARTS, -1)), 1, 1, arithmetic(value.dtype))
+        return cast(reduce(add, (reshape(section(parts, 0, i, 1), value.shape) for i in range(PARTS))), value.dtype)
+
+    return replace_each(outputs, rule) if goal.fuse and goal.hardware.matrix_types else outputs

@@ -1,0 +1,51 @@
+"""softmax(x) @ v is (exp(x - max(x)) @ v) / sum: one division for each result instead of for each weight, and the
+product no longer has to wait for the sum."""
+
+from collections.abc import Sequence
+
+from fusewright.dtypes import arithmetic
+from fusewright.functions import Fn
+from fusewright.fusion.goal import Goal
+from fusewright.graph import Stage, Value, apply, cast, rewrite, scalar
+from fusewright.graph import primitives as p
+from fusewright.graph.exponentials import is_fn, keeps_rows, reduces_rows, repeated_along_rows, shift_of
+from fusewright.graph.views import reshape
+
+
+def divide_late(outputs: Sequence[Value], goal: Goal) -> Sequence[Value]:
+    return rewrite(outputs, _rule) if goal.fuse else outputs
+
+
+def _rule(value: Value) -> Value | None:
+    if not isinstance(value.op, p.Contract) or value.op.depth != 1 or value.stage is not Stage.RUN:
+        return None
+    weights, cleared = value.operands[0], False
+    while keeps_rows(weights) or _clears_nan(weights):
+        cleared |= _clears_nan(weights)
+        weights = weights.operands[-1]
+    if (parts := _normalized(weights)) is None:
+        return None
+    (lhs, rhs), (terms, total) = value.operands, parts
+    product = Value(value.op, (cast(reshape(terms, lhs.shape), lhs.dtype), rhs), value.shape, arithmetic(value.dtype))
+    per_row = (*lhs.shape[:-1], *[1] * (value.rank - lhs.rank + 1))
+    result = product * cast(reshape(1 / total, per_row), product.dtype)
+    # A softmax row is NaN throughout or nowhere, and the sum of one that is not is at least 1.
+    return cast(apply(Fn.WHERE, reshape(total > 0, per_row), result, 0) if cleared else result, value.dtype)
+
+
+def _clears_nan(value: Value) -> bool:
+    """PyTorch's exporter follows a softmax with where(isnan(x), 0, x)."""
+    if not is_fn(value, Fn.WHERE):
+        return False
+    test, zero, x = value.operands
+    return is_fn(test, Fn.NE) and test.operands[0] is x and test.operands[1] is x and scalar(zero) == 0
+
+
+def _normalized(value: Value) -> tuple[Value, Value] | None:
+    """The exponentials and their sum, if `value` is a softmax along the last axis."""
+    if not (is_fn(value, Fn.MUL) or is_fn(value, Fn.DIV)) or shift_of(terms := value.operands[0]) is None:
+        return None
+    total = repeated_along_rows(value.operands[1])
+    if total and is_fn(value, Fn.MUL):
+        total = total.operands[1] if is_fn(total, Fn.DIV) and scalar(total.operands[0]) == 1 else None
+    return (terms, total) if total and reduces_rows(total, Fn.ADD, terms) else None
