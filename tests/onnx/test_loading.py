@@ -113,6 +113,16 @@ def test_any_intermediate_can_be_an_output():
         fw.load(parsed(LAYER, w=w), extra_outputs=["prodcut"])
 
 
+def test_values_inside_branches_can_be_outputs():
+    model = parsed("""(float[3] x, bool c) => (float[3] y) {
+        y = If(c) <then_branch = g () => (float[] t) { both = Abs(x)  only = Neg(both)  t = Exp(only) },
+                   else_branch = h () => (float[] e) { both = Neg(x)  e = Exp(both) }> }""")
+    loaded, x = fw.load(model, device="cpu", extra_outputs=["only", "both"]), floats(3)
+    for c, only, both in [(True, -abs(x), abs(x)), (False, x[:0], -x)]:
+        results = loaded.run({"x": x, "c": c})
+        assert_same(results["only"], only), assert_same(results["both"], both)
+
+
 def test_declared_shapes_of_outputs_are_not_trusted():
     model = parsed("(float[2, 3] x) => (float[9] y) { y = Transpose(x) }")
     assert fw.load(model, device="cpu").run({"x": floats(2, 3)})["y"].shape == (3, 2)

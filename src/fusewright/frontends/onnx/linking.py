@@ -22,6 +22,35 @@ def link(graph: Graph, functions: Mapping[str, Function]) -> Graph:
     return graph
 
 
+def with_outputs(graph: Graph, names: Sequence[str]) -> Graph:
+    """The graph with these values as further outputs. One from a branch that is not taken comes out empty."""
+    if not graph.outputs or "" in (*graph.inputs, *graph.outputs):
+        raise ModelError("the graph has no outputs, or an input or output without a name")
+    graph, defined = _exposed(graph, list(dict.fromkeys(names)))
+    if missing := [name for name in names if not name or name not in defined]:
+        raise ModelError(f"the model has no value named {missing[0]!r}, outside its loops and functions")
+    return replace(graph, outputs=tuple(dict.fromkeys([*graph.outputs, *names])))
+
+
+def _exposed(graph: Graph, names: Sequence[str]) -> tuple[Graph, set[str]]:
+    """Make each If give those of the values that its branches define. Also tells all that the graph then defines."""
+    defined, nodes = {*graph.inputs, *(name for node in graph.nodes for name in node.outputs)}, []
+    for node in graph.nodes:
+        if node.op == "If" and (wanted := [name for name in names if name not in defined]):
+            branches = {branch: _exposed(branch, wanted) for branch in node.subgraphs}
+            found = [name for name in wanted if any(name in own for _, own in branches.values())]
+            giving = {old: _giving(branch, found, own) for old, (branch, own) in branches.items()}
+            node = replace(with_subgraphs(node, giving.__getitem__), outputs=(*node.outputs, *found))
+            defined.update(found)
+        nodes.append(node)
+    return replace(graph, nodes=nodes), defined
+
+
+def _giving(branch: Graph, names: Sequence[str], defined: set[str]) -> Graph:
+    empty = [Node("Constant", 13, name, (), (name,), {"value_floats": ()}) for name in names if name not in defined]
+    return replace(branch, nodes=[*branch.nodes, *empty], outputs=(*branch.outputs, *names))
+
+
 def instantiate(function: Function, call: Node, prefix: str) -> Graph:
     """A function's body with the inputs and attributes of one call, and with a prefix on the names of its own."""
     if len(call.inputs) > len(function.body.inputs) or len(call.outputs) > len(function.body.outputs):

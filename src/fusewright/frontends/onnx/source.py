@@ -3,7 +3,6 @@
 import json
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -14,7 +13,7 @@ import fusewright.frontends.onnx.ops  # noqa: F401 (fills the table of operators
 from fusewright.dtypes import F32, I64, U8, Array
 from fusewright.errors import ModelError, UnsupportedError
 from fusewright.frontends.onnx.cutting import Cuts
-from fusewright.frontends.onnx.linking import link
+from fusewright.frontends.onnx.linking import link, with_outputs
 from fusewright.frontends.onnx.parsing import parse_model
 from fusewright.frontends.onnx.standard import NEWEST_OPSET, inferred_types, is_implemented
 from fusewright.frontends.onnx.steps import Context, Program
@@ -36,7 +35,7 @@ class OnnxSource(Source):
         self._data, self._extra_outputs, self._check_unchanged = data, list(extra_outputs), check_unchanged
         self._files: dict[str, Array] = {}
         graph, functions = parse_model(data.data, cache(lambda name: self._files.setdefault(name, fetch(name))))
-        self._graph = graph = link(_with_outputs(graph, extra_outputs), functions)
+        self._graph = graph = link(with_outputs(graph, extra_outputs), functions)
         _check_implemented(graph)
         self.inputs = {name: _input_info(name, graph.declared[name]) for name in graph.inputs}
         self.outputs = _output_infos(graph, data.data)
@@ -79,15 +78,6 @@ def _tensor(name: str, output: object) -> Value:
     if not isinstance(output, Value):
         raise UnsupportedError(f"output {name!r} is a sequence or an optional; only tensors can be outputs")
     return output
-
-
-def _with_outputs(graph: Graph, names: Sequence[str]) -> Graph:
-    defined = {*graph.inputs, *(name for node in graph.nodes for name in node.outputs if name)}
-    if missing := [name for name in names if name not in defined]:
-        raise ModelError(f"the model has no value named {missing[0]!r} to give as an output")
-    if not graph.outputs or "" in (*graph.inputs, *graph.outputs):
-        raise ModelError("the graph has no outputs, or an input or output without a name")
-    return replace(graph, outputs=tuple(dict.fromkeys([*graph.outputs, *names])))
 
 
 def _check_implemented(graph: Graph) -> None:

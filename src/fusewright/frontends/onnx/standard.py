@@ -84,5 +84,9 @@ def inferred_types(model: memoryview) -> dict[str, int]:
         graph = shape_inference.infer_shapes(bytes(model)).graph
     except Exception:  # they have no common base, and tracing will say what is wrong
         return {}
-    types = {info.name: info.type.tensor_type.elem_type for info in (*graph.value_info, *graph.output)}
-    return types | {tensor.name: tensor.data_type for tensor in graph.initializer}
+    types, graphs = dict[str, int](), [graph]
+    for graph in graphs:  # the list grows as subgraphs are found
+        types |= {info.name: info.type.tensor_type.elem_type for info in (*graph.value_info, *graph.output)}
+        types |= {tensor.name: tensor.data_type for tensor in graph.initializer}
+        graphs += [attribute.g for node in graph.node for attribute in node.attribute if attribute.HasField("g")]
+    return types
