@@ -38,7 +38,20 @@ def call(k: Builder, fn: Fn, *args: Reg) -> Reg:
         return _APPROXIMATIONS[fn](k, *args)
     if fn is Fn.DIV and args[1].op is Op.CONST and abs(math.frexp(args[1].detail)[0]) == 0.5:
         return k.apply(Fn.MUL, args[0], 1 / args[1].detail) if abs(args[1].detail) > 1e-30 else k.apply(fn, *args)
+    if fn is Fn.DIV and dtype == F32 and k.hardware.quick_math and args[1].op is Op.CONST:
+        return _divide_by(k, *args)
     return k.apply(fn, *args)
+
+
+def _divide_by(k: Builder, x: Reg, divisor: Reg) -> Reg:
+    """Where dividing is a subroutine. Correcting a product with the reciprocal by its exact remainder gives the
+    correctly rounded quotient (Markstein), unless the divisor's significand is all ones."""
+    if not 1e-18 < abs(divisor.detail) < 1e18 or abs(math.frexp(divisor.detail)[0]) > 0.9999999:
+        return k.apply(Fn.DIV, x, divisor)
+    estimate = k.apply(Fn.MUL, x, 1 / divisor.detail)
+    remainder = k.apply(Fn.FMA, estimate, -divisor.detail, x)
+    inexact = k.apply(Fn.AND, k.apply(Fn.NE, remainder, 0), k.apply(Fn.LT, k.apply(Fn.ABS, estimate), math.inf))
+    return k.apply(Fn.WHERE, inexact, k.apply(Fn.FMA, remainder, 1 / divisor.detail, estimate), estimate)
 
 
 def _extreme(k: Builder, fn: Fn, a: Reg, b: Reg) -> Reg:

@@ -6,7 +6,7 @@ from fusewright.fusion.goal import Goal
 from fusewright.fusion.layout import Layouts
 from fusewright.graph import Stage, Value, rewrite, topological
 from fusewright.graph import primitives as p
-from fusewright.graph.views import copy, pad, permute, windows
+from fusewright.graph.views import copy, move_axis, pad, permute, windows
 from fusewright.index import Expr, example, volume
 from fusewright.operators.linear import contract
 
@@ -30,9 +30,18 @@ def arrange_operands(outputs: Sequence[Value], goal: Goal) -> Sequence[Value]:
             return _arrange_image(value, layouts, goal) if pays(example(volume(lhs.shape))) else None
         # Matrix units want the depth contiguous, and vector units the columns.
         rows = example(volume(lhs.shape[value.op.batch : value.op.batch + value.op.rows]))
-        across = layouts.innermost(rhs) != rhs.rank - 1 and goal.operand_type(rhs) not in hardware.matrix_types
-        if rhs.stage is Stage.RUN and across and rows > 256 and pays(example(volume(rhs.shape)) * rows // 64):
-            return Value(value.op, (lhs, copy(rhs)), value.shape, value.dtype)
+        columns, along_columns = example(rhs.shape[-1]), layouts.innermost(rhs) == rhs.rank - 1
+        if rhs.stage is not Stage.RUN or rows <= 256 or not pays(example(volume(rhs.shape)) * rows // 64):
+            return None
+        if goal.operand_type(rhs) not in hardware.matrix_types:
+            return None if along_columns else Value(value.op, (lhs, copy(rhs)), value.shape, value.dtype)
+        if along_columns and columns > 256:  # a narrower one, as in attention, is transposed in registers
+            return Value(
+                value.op,
+                (lhs, move_axis(copy(move_axis(rhs, -1, value.op.batch)), value.op.batch, -1)),
+                value.shape,
+                value.dtype,
+            )
         return None
 
     return rewrite(outputs, rule)

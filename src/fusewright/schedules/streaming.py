@@ -39,7 +39,7 @@ class Streaming(Cooperative):
     down: int  # warps along the rows
     stride: int  # steps of columns between one rescaling and the next
 
-    RATES = Rates(0.16, 1.2, 1.2, 0, 0.006, 0.002, 0.0076, 300, 1.2, 0.2, 900, 640)
+    RATES = Rates(0.16, 1.2, 1.2, 0, 0.016, 0.002, 0.0076, 300, 1.2, 0.2, 900, 640)
 
     @property
     def threads(self) -> int:

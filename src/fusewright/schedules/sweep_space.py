@@ -102,7 +102,7 @@ def _cells(group: Group, context: Context, axes: Axes, span: int) -> Iterator[Ce
 def _turned(group: Group, context: Context, axes: Axes) -> Iterator[Cells]:
     """For a result that lies otherwise than what it is computed from: squares that are transposed in registers."""
     turned, hardware = axes.turned(group, context), context.hardware
-    if turned is None:
+    if turned is None or (hardware.threaded and example(turned.size(turned.kept[-2:-1])) < 32):
         return
     width = _width(group, context, turned.size(turned.kept[-1:]))
     line = min(8, 32 // context.stored_type(group.stored[0]).itemsize) if hardware.threaded else min(width, 16)

@@ -1,0 +1,56 @@
+"""Every schedule compiles for every generation of NVIDIA GPU. NVRTC needs no GPU for that."""
+
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import pytest
+from portability.workloads import WORKLOADS, normal, plans, sketched
+
+from fusewright.dtypes import BF16, F16
+from fusewright.fusion.goal import Goal
+from fusewright.targets import c, cuda
+
+pytest.importorskip("cuda.bindings")
+
+SHARED_BYTES = {75: 65536, 80: 166912, 86: 101376, 89: 101376, 90: 232448, 100: 232448, 120: 101376}
+PRODUCTS = "matmul", "attention", "quantized"
+
+
+def sources(capability, cases):
+    hardware, found = cuda.describe(capability, 4, SHARED_BYTES[capability]), {}
+    device = SimpleNamespace(
+        hardware=hardware, kernels_per_module=1, fingerprint="", print=lambda kernel: c.print_kernel(kernel, cuda.CUDA)
+    )
+    for graph, precision in cases:
+        for plan, _ in plans(graph, device, Goal(hardware, precision), set()):
+            assert all(step.fast_bytes <= hardware.fast_bytes for step in plan.steps)
+            found |= plan.sources
+    return found
+
+
+def assert_compiled(kernels, capability):
+    with ThreadPoolExecutor() as pool:
+        binaries = pool.map(
+            lambda source: cuda.compile_source(cuda.CUDA.prelude + source, capability), kernels.values()
+        )
+        assert all(name.encode() in binary for name, binary in zip(kernels, binaries))
+
+
+def test_every_schedule():
+    deep = sketched(lambda x: x @ normal(1024, 64), normal(70, 1024))
+    cases = [(build(), None) for name, build in WORKLOADS.items() if name != "images"]
+    kernels = sources(
+        90, [*cases, (deep, F16), *((WORKLOADS[name](), half) for name in PRODUCTS for half in (F16, BF16))]
+    )
+    assert {"cells", "rows", "tiles", "fragments", "slabs", "streaming"} <= {name.split("_")[0] for name in kernels}
+    assert_compiled(kernels, 90)
+
+
+@pytest.mark.parametrize("capability", sorted(SHARED_BYTES.keys() - {90}))
+def test_each_generation_gets_what_it_has(capability):
+    kernels = sources(capability, [(WORKLOADS[name](), F16) for name in (*PRODUCTS, "rows")])
+    text = "".join(kernels.values())
+    assert ("mma_float16" in text) == (capability >= 80)
+    assert ("griddepcontrol" in text) == (capability >= 90)
+    assert "wgmma" not in text
+    assert_compiled(kernels, capability)

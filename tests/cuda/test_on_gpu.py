@@ -1,0 +1,75 @@
+"""What only a real NVIDIA GPU shows: its own instructions, and kernels that overlap."""
+
+import random
+
+import numpy as np
+import pytest
+import references
+
+import fusewright as fw
+from fusewright.runtime.tuner import Tuner
+
+
+def normal(*shape):
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+def attend(q, k, v, mask):
+    return fw.softmax(q @ k.mT * 0.2 + mask) @ v
+
+
+def attention_case(rows, columns, width):
+    mask = np.where(np.arange(columns) < columns // 2 + 1, -np.inf, 0).astype(np.float32)
+    q, k, v = normal(2, 3, rows, width), normal(2, 3, columns, width), -normal(2, 3, columns, width + 8)
+    return attend, (q, k, v, mask), references.softmax(q @ k.mT * 0.2 + mask) @ v
+
+
+def product_case(rows, depth, columns):
+    x, w, c = normal(rows, depth), normal(depth, columns), normal(rows, columns)
+    return (lambda x, c: fw.relu(x @ w + c)), (x, c), np.maximum(x.astype(np.float64) @ w + c, 0)
+
+
+def convolution_case():
+    x, w = normal(2, 15, 13, 72), normal(200, 3, 3, 72)
+    return (lambda x: fw.conv2d(x, w, padding=1)), (x,), references.conv2d(x, w, padding=((1, 1), (1, 1)))
+
+
+CASES = {
+    "slabs": [lambda: product_case(333, 1000, 264), convolution_case],
+    "fragments": [lambda: product_case(77, 333, 100), convolution_case],
+    "streaming": [lambda: attention_case(50, 197, 64), lambda: attention_case(20, 9001, 40)],
+}
+
+
+@pytest.mark.parametrize(("precision", "bound"), [("float16", 2e-3), ("bfloat16", 1e-2)])
+@pytest.mark.parametrize(("kind", "case"), [(kind, case) for kind, cases in CASES.items() for case in cases])
+def test_schedules_on_matrix_units(cuda, monkeypatch, tmp_path, kind, case, precision, bound):
+    function, arrays, expected = case()
+    for seed in range(6):
+
+        def choose(_, problems, seed=seed):
+            own = [
+                [s for s in problem.schedules if s.name.startswith(kind)] or problem.schedules for problem in problems
+            ]
+            return [random.Random(seed).choice(schedules) for schedules in own]
+
+        monkeypatch.setattr(Tuner, "__call__", choose)
+        monkeypatch.setenv("FUSEWRIGHT_CACHE", str(tmp_path / str(seed)))
+        found = fw.jit(function, device=cuda, precision=precision)(*arrays)
+        assert np.linalg.norm(found - expected) < bound * np.linalg.norm(expected), seed
+
+
+def test_a_thousand_runs_give_the_same_bits(cuda):
+    """Runs follow one another without a wait, so a kernel that read before its producer had ended would show."""
+    torch = pytest.importorskip("torch")
+    sketch = fw.Sketch()
+    x = sketch.input("x", (4, 128, 256), "float32")
+    for layer in range(4):
+        q, k, v = (x @ (normal(256 + i + layer, 256)[:256] / 16) for i in range(3))
+        x = fw.layer_norm(x + fw.gelu(attend(q, k, v, 0) @ (normal(256, 1024) / 16)) @ (normal(1024, 256) / 32))
+    sketch.output("y", x)
+    model = sketch.compile(device=cuda, precision="float16")
+    inputs = torch.randn(7, 4, 128, 256, device="cuda")
+    expected = [torch.from_numpy(model.run({"x": x.cpu()})["y"]).cuda() for x in inputs]
+    results = [torch.from_dlpack(model.run({"x": inputs[i % 7]})["y"]) for i in range(1000)]
+    assert all(torch.equal(found, expected[i % 7]) for i, found in enumerate(results))
