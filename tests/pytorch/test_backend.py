@@ -86,10 +86,16 @@ def test_modules_of_one_shape_keep_their_own_weights(place, variants):
     for module in modules * 2:
         assert_close(ours(module, x), eager(module, x))
     assert [len(loaded.plan.inputs) for loaded, _ in variants] == [1] * 4
-    packed = weakref.ref(variants[0][0])
+    packed = [weakref.ref(loaded) for loaded, _ in variants]
     del modules, module, variants[:]
     gc.collect()
-    assert packed() is None
+    assert not any(reference() for reference in packed)
+
+
+def test_a_result_is_freed_as_soon_as_it_is_dropped():
+    ours = compiled(layer())
+    ours(torch.randn(4, 8))
+    assert weakref.ref(ours(torch.randn(4, 8)))() is None
 
 
 class Counter(nn.Module):

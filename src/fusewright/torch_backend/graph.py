@@ -21,7 +21,6 @@ from fusewright.errors import UnsupportedError
 from fusewright.frontends.torch.source import TorchSource, ancestry, example
 from fusewright.frontends.torch.tensors import snapshot
 from fusewright.graph import constant
-from fusewright.graph.primitives import Primitive
 from fusewright.runtime.options import Options
 from fusewright.torch_backend.launcher import Launcher
 from fusewright.torch_backend.watch import Watch
@@ -35,14 +34,19 @@ Key = tuple[int, ...]
 
 
 @dataclass
+class _Usage:
+    digests: dict[Node, str]  # of the weights
+    calls: int = 0
+
+
+@dataclass(frozen=True)
 class _Version:
     """The graph with one set of values for its weights."""
 
     launch: Launcher
-    contents: dict[Node, Primitive]
+    usage: _Usage
     watch: Watch
     owners: list[Any]  # weak references, which drop this when one of the weights is freed
-    calls: int = 0
 
 
 class CompiledGraph:
@@ -57,28 +61,28 @@ class CompiledGraph:
         self._weights = [x for x, place in self._places.items() if place in static and x in used and _is_fixed(x)]
         self._pick = self._picker()
         self._versions: dict[Key, _Version] = {}
-        self._retired: list[_Version] = []  # the latest that was replaced, until its successor is made
+        self._retired: list[_Usage] = []  # of the version that was dropped last, until a successor is made
         self._changes: Counter[Node] = Counter()
         self._lock = threading.Lock()
 
     def __call__(self, arguments: list[Any]) -> list[Any]:
         values = dict(zip(self._computed, self._run(arguments))) if self._computed else {}
+        return [self._result(x, values, arguments) if isinstance(x, Node) else x for x in self._results]
 
-        def value_of(node: Node) -> Any:
-            if node in values:
-                return values[node]
-            if node in self._places:
-                return arguments[self._places[node]]
-            return node.target(*map_arg(node.args, value_of), **map_arg(node.kwargs, value_of))
-
-        return [value_of(x) if isinstance(x, Node) else x for x in self._results]
+    def _result(self, node: Node, values: dict[Node, Any], arguments: Sequence[Any]) -> Any:
+        if node in values:
+            return values[node]
+        if node in self._places:
+            return arguments[self._places[node]]
+        operands, keywords = map_arg((node.args, node.kwargs), lambda x: self._result(x, values, arguments))
+        return node.target(*operands, **keywords)
 
     def _run(self, arguments: Sequence[Any]) -> list[Any]:
         weights = self._pick(arguments)
         if version := self._versions.get(tuple(map(id, weights))):
             early = version.launch(arguments) if version.launch.gpu else None  # it works while the weights are checked
             if version.watch.holds(weights):
-                version.calls += 1
+                version.usage.calls += 1
                 return early or version.launch(arguments)
         with self._lock:
             version = self._renewed(arguments)
@@ -86,31 +90,25 @@ class CompiledGraph:
 
     def _renewed(self, arguments: Sequence[Any]) -> _Version:
         stale = self._versions.pop(tuple(map(id, self._pick(arguments))), None)
-        previous = stale or (self._retired.pop() if self._retired else None)
         values = {node: constant(snapshot(x)) for node, x in zip(self._weights, self._pick(arguments))}
-        contents = {node: value.op for node, value in values.items()}
-        if previous and previous.contents == contents:  # the weights were open to writing, but not written
-            launch = previous.launch
+        usage = _Usage({node: repr(value.op) for node, value in values.items()})
+        if stale and stale.usage.digests == usage.digests:  # the weights were open to writing, but not written
+            launch, usage = stale.launch, stale.usage
         else:
-            if previous:
-                self._demote_restless(previous, contents)
+            if stale or self._retired:
+                self._demote_restless(stale.usage if stale else self._retired.pop(), usage)
+            usage.digests = {node: usage.digests[node] for node in self._weights}
             source = TorchSource(self._module, self._computed, {node: values[node] for node in self._weights})
             launch = Launcher(source, self._places, self._computed, replace(self._options, device=self._device()))
         weights = self._pick(arguments)
         key = tuple(map(id, weights))
         retire = partial(_retire, self._versions, self._retired, key)
-        kept = previous.contents if previous and launch is previous.launch else contents
-        version = self._versions[key] = _Version(
-            launch,
-            {node: kept[node] for node in self._weights},
-            Watch(weights),
-            [weakref.ref(x, retire) for x in weights],
-        )
-        return version
+        self._versions[key] = _Version(launch, usage, Watch(weights), [weakref.ref(x, retire) for x in weights])
+        return self._versions[key]
 
-    def _demote_restless(self, previous: _Version, contents: dict[Node, Primitive]) -> None:
-        soon = previous.calls < RESTLESS_CALLS
-        changed = (node for node, content in contents.items() if previous.contents.get(node) != content)
+    def _demote_restless(self, old: _Usage, new: _Usage) -> None:
+        soon = old.calls < RESTLESS_CALLS
+        changed = (node for node, digest in new.digests.items() if old.digests.get(node) != digest)
         self._changes = Counter({node: self._changes[node] * soon + 1 for node in changed})
         if restless := {node for node, count in self._changes.items() if count >= RESTLESS_CHANGES}:
             log.info("%d weights keep changing, and are read at run time from now on", len(restless))
@@ -131,9 +129,9 @@ class CompiledGraph:
         return devices.pop() if devices else "cpu"
 
 
-def _retire(versions: dict[Key, _Version], retired: list[_Version], key: Key, _: object) -> None:
+def _retire(versions: dict[Key, _Version], retired: list[_Usage], key: Key, _: object) -> None:
     if version := versions.pop(key, None):
-        retired[:] = [version]
+        retired[:] = [version.usage]
 
 
 def _is_free(node: Node) -> bool:

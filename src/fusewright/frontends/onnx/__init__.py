@@ -27,7 +27,7 @@ def read(
     `download` is called with the location of each file of external data, to put it beside the model.
     """
     if isinstance(model, Path):
-        folder = Folder(model.absolute().parent)
+        folder = Folder(model.absolute().parent, download)
         data = folder.read(model.absolute())
     else:
         folder, data = Folder(Path.cwd()), np.frombuffer(serialized(model), U8)

@@ -2,6 +2,7 @@
 
 import mmap
 import os
+from collections.abc import Callable
 from pathlib import Path, PureWindowsPath
 
 import numpy as np
@@ -14,8 +15,8 @@ MAPPED_BYTES = 16 << 20
 
 
 class Folder:
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Path, download: Callable[[str], object] | None = None) -> None:
+        self._path, self._download = path, download
         self._mapped: dict[Path, tuple[int, int, int]] = {}
 
     def read(self, path: Path) -> Array:
@@ -34,6 +35,8 @@ class Folder:
         stated = PureWindowsPath(location)
         if not stated.parts or stated.anchor or ".." in stated.parts:
             raise ModelError(f"the location {location!r} of external data leaves the model's folder")
+        if self._download:
+            self._download(stated.as_posix())
         if not os.path.isfile(path := self._path.joinpath(*stated.parts)):
             raise ModelError(f"external data {location!r} is missing from {self._path}")
         return self.read(path)
