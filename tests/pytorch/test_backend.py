@@ -95,7 +95,8 @@ def test_modules_of_one_shape_keep_their_own_weights(place, variants):
 def test_a_result_is_freed_as_soon_as_it_is_dropped():
     ours = compiled(layer())
     ours(torch.randn(4, 8))
-    assert weakref.ref(ours(torch.randn(4, 8)))() is None
+    result = weakref.ref(ours(torch.randn(4, 8)))
+    assert result() is None
 
 
 class Counter(nn.Module):

@@ -82,7 +82,7 @@ def test_random_inputs_are_announced_and_seeded(cli, layers):
     first, again, other = (cli("run", layers, "--shape", "x=5x8", "--seed", seed).out for seed in (1, 1, 2))
     assert "random" in first and "c float32[5, 4]" in first
     assert first == again and first.splitlines()[1] != other.splitlines()[1]
-    assert "y  float32[7, 4]" in cli("run", layers, "--shape", "rows=7").out
+    assert "y  float32[7, 4]" in cli("run", "--shape", "rows=7", layers).out
 
 
 @pytest.mark.parametrize("command", ["run", "explain", "check", "bench"])
@@ -110,7 +110,8 @@ MISTAKES = [
     (["--inputs", "layers.onnx"], 2, "is not a .npy or .npz file"),
     (["--inputs", "words.npz"], 2, "expected float32"),
     (["--shape", "x=3x9"], 2, "input 'x' has shape [3, 9]"),
-    (["--shape", "x=3xten"], 2, "'ten' is not a whole number"),
+    (["--shape", "x=3xten"], 2, "write it as NAME=1x128"),
+    (["--shape", "x=3x8", "--fast"], 2, "unrecognized arguments: --fast"),
     (["--output", "no/such/folder.npz"], 2, "cannot write"),
     (["--threads", "0"], 2, "threads"),
     (["--precision", "float8"], 2, "invalid choice"),

@@ -2,10 +2,9 @@
 
 import os
 import sys
-from argparse import Namespace
 from collections.abc import Sequence
 
-from fusewright.cli.parser import parser
+from fusewright.cli.parser import parse
 from fusewright.cli.progress import reporting
 from fusewright.cli.text import printable
 from fusewright.errors import DeviceError, Error
@@ -15,7 +14,7 @@ BAD_REQUEST, DEVICE_FAILED, INTERRUPTED, BROKEN_PIPE = 2, 3, 130, 141
 
 def main(argv: Sequence[str] | None = None) -> int:
     """The exit status. Besides those above it is 0 for success, and 1 where `check` finds a difference."""
-    arguments = parser().parse_args(argv, Namespace(notes=[]))  # notes say what a command had to assume
+    arguments = parse(argv)
     try:
         with reporting(arguments.verbose):
             outcome = arguments.command(arguments)

@@ -1,7 +1,7 @@
 """The commands and their flags."""
 
 from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from fusewright.cli import commands
@@ -12,7 +12,18 @@ from fusewright.cli.text import Outcome
 from fusewright.runtime.options import PRECISIONS
 
 
-def parser() -> ArgumentParser:
+def parse(argv: Sequence[str] | None) -> Namespace:
+    """Its `notes` collect what a command had to assume."""
+    root = _parser()
+    arguments, rest = root.parse_known_args(argv, Namespace(notes=[], input=[], shape=[]))
+    # Several values may follow one --input or --shape. Declared so, those flags would swallow a MODEL after them.
+    if rest and (not (arguments.input or arguments.shape) or any(word.startswith("-") for word in rest)):
+        root.error(f"unrecognized arguments: {' '.join(rest)}")
+    (arguments.input or arguments.shape).extend(rest)
+    return arguments
+
+
+def _parser() -> ArgumentParser:
     root = ArgumentParser(prog="fusewright", description="Compile, run and inspect neural networks.")
     root.add_argument("--version", action="store_const", dest="command", const=commands.version, help="print it")
     root.set_defaults(command=lambda _: Outcome(root.format_help().rstrip()), verbose=False)
@@ -58,12 +69,10 @@ def _add_model(parser: ArgumentParser) -> None:
     parser.add_argument("-v", "--verbose", action="store_true", help="log what the compiler does")
 
     group = parser.add_argument_group("inputs", "Without files, the inputs are seeded random numbers.")
-    group.add_argument("-i", "--input", action="extend", nargs="+", default=[], metavar="NAME=FILE.npy")
+    group.add_argument("-i", "--input", action="append", default=[], metavar="NAME=FILE.npy")
     group.add_argument("--inputs", type=Path, metavar="FILE.npz", help="several inputs, by name")
     shapes = "the shape of a random input, or the value of a named size"
-    group.add_argument(
-        "--shape", action="extend", nargs="+", default=[], type=_shape, metavar="NAME=1x128", help=shapes
-    )
+    group.add_argument("--shape", action="append", default=[], metavar="NAME=1x128", help=shapes)
     group.add_argument("--seed", type=_whole, default=0, help="of the random inputs")
 
     # An option that is not given is left out, so that a .fw file can supply it.
@@ -80,10 +89,3 @@ def _whole(text: str) -> int:
     if not text.strip().isdecimal():
         raise ArgumentTypeError(f"{text!r} is not a whole number")
     return int(text)
-
-
-def _shape(text: str) -> tuple[str, tuple[int, ...]]:
-    name, equals, sizes = text.rpartition("=")
-    if not equals:
-        raise ArgumentTypeError(f"{text!r} has no '='; write it as NAME=1x128")
-    return name, tuple(map(_whole, sizes.lower().replace(",", "x").split("x") if sizes else ()))

@@ -1,6 +1,7 @@
 """The model and the inputs that a command line asks for."""
 
 import logging
+import re
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
@@ -41,7 +42,7 @@ def model_and_inputs(arguments: Namespace) -> tuple[Model, dict[str, Array]]:
 def inputs_for(expected: Mapping[str, TensorInfo], arguments: Namespace) -> dict[str, Array]:
     if not (arguments.input or arguments.inputs):
         random = np.random.default_rng(arguments.seed)
-        shapes = _shapes(expected, arguments.shape)
+        shapes = _shapes(expected, list(map(_named_shape, arguments.shape)))
         inputs = {name: _random(random, shapes[name], info.dtype) for name, info in expected.items()}
         if inputs:
             arguments.notes.append(f"using random inputs (seed {arguments.seed}): {listed(inputs)}")
@@ -81,6 +82,12 @@ def _named_file(text: str, names: Sequence[str]) -> tuple[str, Array]:
     if len(arrays) != 1 and name not in arrays:
         raise InputError(f"{path} holds {list(arrays)}, but nothing named {name!r}")
     return name, arrays[name] if name in arrays else next(iter(arrays.values()))
+
+
+def _named_shape(text: str) -> tuple[str, tuple[int, ...]]:
+    if not (match := re.fullmatch(r"(.+)=(\d+(?:[xX,]\d+)*)?", text, re.DOTALL)):
+        raise InputError(f"--shape {text!r} is not a name and whole numbers; write it as NAME=1x128")
+    return match[1], tuple(map(int, re.findall(r"\d+", match[2] or "")))
 
 
 def _shapes(
