@@ -47,7 +47,10 @@ def test_source_for_a_cpu(monkeypatch):
 
 @pytest.mark.parametrize(
     ("profile", "calls"),
-    [("mali-g610", ("read_imagef", "arm_dot", "as_half", "from_half(v")), ("intel-xe", ("intel_sub_group_shuffle_xor", "dot4(v"))],
+    [
+        ("mali-g610", ("read_imagef", "arm_dot", "as_half", "from_half(v")),
+        ("intel-xe", ("intel_sub_group_shuffle_xor", "dot4(v")),
+    ],
 )
 def test_the_extensions_of_a_profile(profile, calls):
     device = open_device(profile)
