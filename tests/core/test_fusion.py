@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from core.differential import agrees
+from core.differential import agrees, gpu_shaped
 
 from fusewright.devices import open_device
 from fusewright.dtypes import F16, F32
@@ -98,6 +98,18 @@ def test_attention_keeps_no_scores_in_memory(device, precision):
     arrays = normal(4, 37, 32), normal(4, 45, 32), normal(4, 45, 24), mask
     plan = agrees(attention, open_device(device), *arrays, precision=precision)
     assert len(plan.steps) == 1 and not plan.auxiliary
+
+
+def test_long_attention_on_matrix_units_survives_masks_and_large_scores(device):
+    """Rows whose greatest score comes late, or that start or stay masked, are what a running maximum can get wrong."""
+    device = open_device(device)
+    features = {"shares_memory": True, "matrix_types": (F16,)}
+    hardware = gpu_shaped(device, **features) if device.name == "opencl" else device.hardware
+    mask = np.zeros((20, 301), F32)
+    mask[0, :200], mask[1], mask[2, 1:], mask[3, 290], mask[4, 150] = -np.inf, -np.inf, -np.inf, 300, np.nan
+    mask[5], mask[6, :100], mask[7, 77] = np.linspace(-200, 200, 301), -60000, np.inf
+    arrays = normal(2, 20, 16), normal(2, 301, 16), normal(2, 301, 8) + 3, mask
+    agrees(attention, device, *arrays, hardware=hardware, precision=F16)
 
 
 def test_products_of_one_operand_are_one_contraction(device):
