@@ -13,7 +13,7 @@ from fusewright.devices.base import Spec, strides_of
 from fusewright.dtypes import BF16, F16
 from fusewright.fusion.goal import Goal
 from fusewright.graph import Value, placeholder, rewrite
-from fusewright.index import Strides, example, guards
+from fusewright.index import Strides, guards
 from fusewright.runtime.cache import Cache
 from fusewright.runtime.compiler import compile_graph
 from fusewright.runtime.loader import Loader
@@ -121,7 +121,9 @@ def run_scattered(graph, device, goal, random):
 
 def compare(outputs, found, balls, context):
     for (name, value), array, ball in zip(outputs.items(), found, balls, strict=True):
-        assert (array.shape, array.dtype) == (tuple(map(example, value.shape)), value.dtype), f"{name} of {context}"
+        assert (array.shape, array.dtype) == (tuple(map(guards.traced, value.shape)), value.dtype), (
+            f"{name} of {context}"
+        )
         if len(wrong := np.argwhere(ball.excludes(array))):
             at = tuple(map(int, wrong[0]))
             raise AssertionError(

@@ -22,7 +22,8 @@ from fusewright.graph import (
     topological,
     views,
 )
-from fusewright.index import at_most, bounds, example, variable, volume
+from fusewright.index import at_most, bounds, variable, volume
+from fusewright.index.guards import traced
 from fusewright.operators import activations, elementwise, indexing, linear, pooling, reductions
 from fusewright.operators.quantization import dequantize, quantize
 from fusewright.operators.scans import cumulative
@@ -127,7 +128,7 @@ class Graph:
 
     def data(self, shape, dtype, scale=1.0):
         require(bounds(volume(shape))[1] <= 4 * MOST_ELEMENTS)
-        shape, numbers = tuple(map(example, shape)), self.numbers()
+        shape, numbers = tuple(map(traced, shape)), self.numbers()
         if dtype == BOOL:
             return np.asarray(numbers.random(shape) < 0.5)
         least, greatest = limits(dtype)
@@ -166,8 +167,8 @@ class Graph:
 
     def indices(self, shape, extent):
         require(bounds(extent)[0] > 0 and bounds(volume(shape))[1] <= MOST_ELEMENTS)
-        dtype, n = self.choose([I32, I64]), example(extent)
-        array = np.array(self.numbers().integers(-n, n, tuple(map(example, shape))), dtype)
+        dtype, n = self.choose([I32, I64]), traced(extent)
+        array = np.array(self.numbers().integers(-n, n, tuple(map(traced, shape))), dtype)
         # Shifted, the zero that a masked load gives is out of range, and must not be reported.
         return self.input(shape, dtype, array) if self.chance(0.5) else self.input(shape, dtype, array + 10**6) - 10**6
 

@@ -42,28 +42,40 @@ def test_piper_without_noise(device):
     assert_like_onnxruntime(device, path, *feeds, atol=1e-3)
 
 
-@pytest.mark.skipif(not shutil.which("espeak-ng"), reason="needs espeak-ng")
-def test_whisper_transcribes_speech(device, tmp_path):
-    processor = pytest.importorskip("transformers").WhisperProcessor.from_pretrained("openai/whisper-tiny")
-    words = "The weather is very nice today."
-    subprocess.run(["espeak-ng", "-v", "en-us", "-s", "130", "-w", tmp_path / "speech.wav", words], check=True)
-    with wave.open(str(tmp_path / "speech.wav")) as file:
-        sound, rate = np.frombuffer(file.readframes(file.getnframes()), np.int16) / 32768, file.getframerate()
-    sound = np.interp(np.arange(0, sound.size, rate / 16000), np.arange(sound.size), sound)
-    encoder, decoder = (
-        fw.load(download("Xenova/whisper-tiny", f"onnx/{name}.onnx"), device=device)
-        for name in ("encoder_model", "decoder_model_merged")
-    )
-    features = processor(sound, sampling_rate=16000, return_tensors="np").input_features
-    state = {name: np.zeros((1, 6, 0, 64), np.float32) for name in decoder.inputs if name.startswith("past")}
-    state["encoder_hidden_states"] = encoder.run({"input_features": features})["last_hidden_state"]
+def transcribe(processor, features, encode, decode):
+    """Greedy decoding: the first step has empty caches, and each later one a cache that has grown."""
+    halves = [
+        f"{layer}.{side}.{half}" for layer in range(4) for side in ("decoder", "encoder") for half in ("key", "value")
+    ]
+    state = {f"past_key_values.{name}": np.zeros((1, 6, 0, 64), np.float32) for name in halves}
+    state["encoder_hidden_states"] = encode({"input_features": features})["last_hidden_state"]
     prompt = ["<|startoftranscript|>", "<|en|>", "<|transcribe|>", "<|notimestamps|>"]
     tokens = processor.tokenizer.convert_tokens_to_ids(prompt)
     while tokens[-1] != processor.tokenizer.eos_token_id and len(tokens) < 30:
         cached = len(tokens) > len(prompt)
-        outputs = decoder.run(state | {"input_ids": [tokens[-1:] if cached else tokens], "use_cache_branch": [cached]})
+        step = {"input_ids": np.array([tokens[-1:] if cached else tokens]), "use_cache_branch": np.array([cached])}
+        outputs = decode(state | step)
         tokens.append(int(outputs["logits"][0, -1].argmax()))
-        grown = (name for name in outputs if name.startswith("present") and not (cached and "encoder" in name))
-        state |= {name.replace("present", "past_key_values"): outputs[name] for name in grown}
-    assert processor.decode(tokens, skip_special_tokens=True).strip() == words
+        grown = (name for name in halves if not cached or "decoder" in name)
+        state |= {f"past_key_values.{name}": outputs[f"present.{name}"] for name in grown}
+    return processor.decode(tokens, skip_special_tokens=True)
+
+
+def by_name(session):
+    return lambda feed: dict(zip((output.name for output in session.get_outputs()), session.run(None, feed)))
+
+
+@pytest.mark.skipif(not shutil.which("espeak-ng"), reason="needs espeak-ng")
+def test_whisper_transcribes_speech(device, tmp_path):
+    processor = pytest.importorskip("transformers").WhisperProcessor.from_pretrained("openai/whisper-tiny")
+    subprocess.run(["espeak-ng", "-w", tmp_path / "speech.wav", "Hello, this is a test of the computer."], check=True)
+    with wave.open(str(tmp_path / "speech.wav")) as file:
+        sound, rate = np.frombuffer(file.readframes(file.getnframes()), np.int16) / 32768, file.getframerate()
+    sound = np.interp(np.arange(0, sound.size, rate / 16000), np.arange(sound.size), sound)
+    features = processor(sound, sampling_rate=16000, return_tensors="np").input_features
+    paths = [download("Xenova/whisper-tiny", f"onnx/{name}.onnx") for name in ("encoder_model", "decoder_model_merged")]
+    encoder, decoder = (fw.load(path, device=device) for path in paths)
+    text = transcribe(processor, features, encoder.run, decoder.run)
+    assert text == transcribe(processor, features, *(by_name(reference_session(path)) for path in paths))
+    assert "this is a test" in text.lower()
     assert decoder.compilations <= 4

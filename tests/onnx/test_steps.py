@@ -125,3 +125,12 @@ def test_computed_lengths_compile_only_a_few_times():
     again.run({"durations": np.float32([40, 0])})
     assert again.compilations == 0  # a new process meets another length first, and still finds its kernels
     assert loaded.compilations <= 5  # the sum; then lengths of 0, of 1, up to 16 and up to 64
+
+
+def test_a_size_class_gets_the_same_kernels_whichever_size_came_first(tmp_path, monkeypatch):
+    model, kernels = parsed("(float[n, 64] x) => (float[n, 64] y) { y = MatMul(x, w) }", w=floats(64, 64)), []
+    for rows in (2, 11):
+        monkeypatch.setenv("FUSEWRIGHT_CACHE", str(tmp_path / str(rows)))
+        loaded = assert_like_onnxruntime("cpu", model, {"x": floats(99, 64)}, {"x": floats(rows, 64)})
+        kernels.append([kernel.source for kernel in loaded.plan({"x": (12, 64)}).kernels])
+    assert kernels[0] == kernels[1]

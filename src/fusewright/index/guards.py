@@ -24,8 +24,20 @@ def recording() -> Iterator[list[Index]]:
 
 
 def example(x: Index) -> int:
-    """A representative value, for estimating costs. It promises nothing about other runs."""
+    """A representative value, for estimating costs. It promises nothing about any run.
+
+    A variant serves a whole class of sizes, so it is not planned around a small one that happened to come first.
+    """
+    return max(traced(x), int(fold(x, _mid_class)))
+
+
+def traced(x: Index) -> int:
+    """The value for the sizes of the run that is being traced."""
     return int(fold(x, _typical))
+
+
+def _mid_class(var: Var) -> int:
+    return _typical(var) if var.example is None else max(var.example, var.hi * 3 // 4)
 
 
 def _typical(var: Var) -> int:
@@ -49,7 +61,7 @@ def at_most(a: Index, b: Index) -> bool:
     """Whether a <= b. For sizes without a value yet, yes unless that is impossible."""
     if is_open(b - a):
         return not never_negative(a - b - 1)
-    answer = example(b - a) >= 0
+    answer = traced(b - a) >= 0
     _assume(b - a if answer else a - b - 1)
     return answer
 
@@ -59,7 +71,7 @@ def equal(a: Index, b: Index) -> bool:
     difference = a - b
     if not isinstance(difference, Expr):
         return difference == 0
-    if is_open(difference) or example(difference) == 0:
+    if is_open(difference) or traced(difference) == 0:
         return at_most(a, b) and at_most(b, a)
     _assume(maximum(difference, -difference) - 1)
     return False
@@ -71,6 +83,6 @@ def is_empty(shape: Iterable[Index]) -> bool:
 
 def fixed(x: Index) -> int:
     """The value of a size, at the price of compiling again whenever it changes."""
-    value = example(x)
+    value = traced(x)
     equal(x, value)
     return value

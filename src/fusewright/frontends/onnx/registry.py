@@ -25,7 +25,8 @@ from fusewright.frontends.onnx import limits
 from fusewright.frontends.onnx.structure import Graph, Node
 from fusewright.frontends.onnx.tensors import Tensor
 from fusewright.graph import Value, constant, known_numbers, known_sizes
-from fusewright.index import Index, example, volume
+from fusewright.index import Index, volume
+from fusewright.index.guards import traced
 
 Like: TypeAlias = Annotated[Value, "only its shape and type"]
 Known: TypeAlias = Annotated[Value, "read while tracing"]
@@ -135,7 +136,7 @@ class Operator:
             raise ModelError(f"its input {parameter.name!r} must be a sequence")
         if parameter.annotation not in _READERS:
             return item
-        limits.check_limit(f"the size of its input {parameter.name!r}", example(volume(item.shape)), limits.PARTS)
+        limits.check_limit(f"the size of its input {parameter.name!r}", traced(volume(item.shape)), limits.PARTS)
         return _READERS[parameter.annotation](item)
 
     def _attribute(self, name: str, attribute: Any) -> Any:

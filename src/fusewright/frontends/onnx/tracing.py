@@ -10,7 +10,8 @@ from fusewright.frontends.onnx.registry import Item, operator_for
 from fusewright.frontends.onnx.standard import standard_body
 from fusewright.frontends.onnx.structure import Graph, Node, blaming
 from fusewright.graph import Origin, Stage, Value, originating
-from fusewright.index import example, volume
+from fusewright.index import volume
+from fusewright.index.guards import traced
 
 
 @dataclass(frozen=True)
@@ -45,5 +46,5 @@ class Scope:
                 limits.check_limit("the rank of its result", result.rank, limits.RANK)
                 folded = result.stage is Stage.CONSTANT and node.op != "Constant"
                 most = limits.FOLDED_ELEMENTS if folded else limits.ELEMENTS
-                limits.check_limit("the number of elements in its result", example(volume(result.shape)), most)
+                limits.check_limit("the number of elements in its result", traced(volume(result.shape)), most)
             self.items[name] = result
