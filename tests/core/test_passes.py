@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from core.differential import agrees, build, run
 
+import fusewright as fw
 from fusewright.devices import open_device
 from fusewright.dtypes import F16, F32, I32
 from fusewright.functions import Fn
@@ -128,3 +129,17 @@ def test_half_precision_keeps_masks_and_epsilons(device, rng):
     results = run(build([x], outputs, device, Goal(device.hardware, F16)).job({}), device, [array], Random(1))
     assert all(np.isfinite(result).all() for result in results)
     np.testing.assert_allclose(results[0], evaluate([outputs["masked"]], {"x": array})[0], rtol=2e-3, atol=1e-7)
+
+
+@pytest.mark.parametrize("precision", ["float16", "bfloat16"])
+def test_parts_of_sums_and_their_reciprocals_are_not_narrowed(device, precision):
+    x = np.full((1, 2**22), 3, F32)
+    total, weights = fw.jit(lambda x: (fw.sum(x), fw.softmax(x)), device=device, precision=precision)(x)
+    assert total == 3 * 2**22
+    np.testing.assert_allclose(weights, 2.0**-22, rtol=1e-5)
+
+
+def test_an_index_computed_from_a_product_is_checked_on_its_real_value(device):
+    table, w = np.arange(5, dtype=F32), np.ones((32, 8), F32)
+    pick = fw.jit(lambda x: fw.take(table, fw.reshape(fw.astype(x @ w - 30, "int32"), (-1,))), device=device)
+    np.testing.assert_array_equal(pick(np.ones((4, 32), F32)), np.full(32, 2))

@@ -14,7 +14,7 @@ from fusewright.fusion.goal import Goal
 from fusewright.fusion.group import Group, operand_points
 from fusewright.graph import Stage, Value
 from fusewright.graph import primitives as p
-from fusewright.graph.exponentials import keeps_rows, reduces_rows, shift_of
+from fusewright.graph.exponentials import path_to_weights, reduces_rows, shift_of
 from fusewright.index import Point, Shape, axes_of, bounds, counter, example, flatten, variables, volume
 
 MAX_STAGES = 4
@@ -160,9 +160,8 @@ def streams(chain: Chain, goal: Goal) -> bool:
         return False
     if terms.shape != first.domain or volume(queries.shape[rank:]) not in range(1, 257) or row_axes(first) != rank:
         return False
-    path = {terms}
-    while keeps_rows(terms):
-        path.add(terms := terms.operands[0])
+    *wrappers, terms = path_to_weights(terms)
+    path = {terms, *wrappers, *(x.operands[0] for x in wrappers)}
     if len(middle.anchors) != 2 or terms.dtype != F32 or shift_of(terms) is not middle.anchors[0]:
         return False
     whole_rows = {x for x in (*first.stored, *middle.stored) if x.shape[-1] != 1} | path

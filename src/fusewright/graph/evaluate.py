@@ -119,7 +119,7 @@ def _compute(value: Value, shape: tuple[int, ...], operands: Sequence[Array]) ->
             return FUNCTIONS[fn].accumulate(operands[0], 1, operands[0].dtype)  # type: ignore[attr-defined]
         case p.Scatter(combine):
             return _scatter(value, combine, *operands)
-        case p.Contract(batch, rows, _):
+        case p.Contract(batch=batch, rows=rows):
             a, b = (x if is_float(value.dtype) else x.astype(value.dtype) for x in operands)
             groups, height = math.prod(a.shape[:batch]), math.prod(a.shape[batch : batch + rows])
             depth, width = math.prod(a.shape[batch + rows :]), math.prod(shape[batch + rows :])
@@ -135,7 +135,7 @@ def _compute(value: Value, shape: tuple[int, ...], operands: Sequence[Array]) ->
 def _scatter(value: Value, combine: Fn | None, data: Array, indices: Array, updates: Array) -> Array:
     if ((indices < -data.shape[1]) | (indices >= data.shape[1])).any():
         raise InputError(f"{value.origin.op} {value.origin.name!r}: an index is out of range")
-    result, (outer, _, inner) = data.copy(), np.indices(indices.shape, sparse=True)
+    result, outer, inner = data.copy(), np.arange(len(indices))[:, None, None], np.arange(indices.shape[2])
     if combine is None:
         result[outer, indices, inner] = updates
     else:

@@ -1,8 +1,10 @@
 """Recognising exp(x - max(x)) along the last axis. A factor common to a row can be taken out of it or put in later,
 which is what lets attention see each row only once."""
 
+from fusewright.dtypes import is_float
 from fusewright.functions import Fn
 from fusewright.graph import primitives as p
+from fusewright.graph.known import scalar
 from fusewright.graph.value import Value
 from fusewright.index import axes_of
 
@@ -30,8 +32,20 @@ def shift_of(value: Value) -> Value | None:
     return greatest if reduces_rows(greatest, Fn.MAX, x) else None
 
 
-def keeps_rows(value: Value) -> bool:
-    """Whether a value is its operand in another float type, or with the rows numbered another way."""
-    if isinstance(value.op, p.Reshape):
-        return value.shape[-1:] == value.operands[0].shape[-1:]
-    return is_fn(value, Fn.CAST) and value.dtype.kind not in "iub" and value.operands[0].dtype.kind not in "iub"
+def clears_nan(value: Value) -> bool:
+    """PyTorch's exporter follows a softmax with where(isnan(x), 0, x)."""
+    if not is_fn(value, Fn.WHERE):
+        return False
+    test, zero, x = value.operands
+    return is_fn(test, Fn.NE) and test.operands[0] is x and test.operands[1] is x and scalar(zero) == 0
+
+
+def path_to_weights(value: Value) -> list[Value]:
+    """From a product's left side back through what only renumbers its rows, changes its float type or clears NaN."""
+    path = [value]
+    while True:
+        renumbers = isinstance(value.op, p.Reshape) and value.shape[-1:] == value.operands[0].shape[-1:]
+        converts = is_fn(value, Fn.CAST) and is_float(value.dtype) and is_float(value.operands[0].dtype)
+        if not (renumbers or converts or clears_nan(value)):
+            return path
+        path.append(value := value.operands[-1])

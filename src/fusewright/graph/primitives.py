@@ -69,6 +69,7 @@ class Copy(Primitive):
     """The operand, held in memory in row-major order, or as the caller's `strides` say."""
 
     strides: Strides | None = None
+    partial: bool = False  # it holds parts of sums, which no `precision` narrows
 
 
 @dataclass(frozen=True)

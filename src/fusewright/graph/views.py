@@ -39,8 +39,8 @@ def view(x: Value, shape: Sequence[Index], source: Callable[[Point], Sequence[In
     return Value(p.View(tuple(source(axes_of(tuple(shape))))), (x,), shape, x.dtype)
 
 
-def copy(x: Value) -> Value:
-    return Value(p.Copy(), (x,), x.shape, x.dtype)
+def copy(x: Value, partial: bool = False) -> Value:
+    return Value(p.Copy(partial=partial), (x,), x.shape, x.dtype)
 
 
 def permute(x: Value, axes: Sequence[int]) -> Value:

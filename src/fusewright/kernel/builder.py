@@ -179,6 +179,10 @@ class Builder:
         yield
         self.scope, self.open = scope, opened
 
+    def load_late(self) -> None:
+        """From here on, loads of constants stay where they are written: there are no registers to hold them longer."""
+        self.after_wait = None
+
     def release(self) -> None:
         """Let the next kernel start. Too early, and it takes registers and bandwidth from this one."""
         if self.hardware.overlaps_launches:
@@ -260,7 +264,7 @@ class Builder:
                 tests.append(self.join([self.const(n >= 0, BOOL) for n in numbers]))
                 continue
             offset = condition.terms.get((), 0) if isinstance(condition, Expr) else 0
-            dtype = self._type_for(condition) if abs(offset) < 2**31 else I64
+            dtype = max(self._type_for(condition - offset), self._type_for(offset))
             tests.append(self.apply(Fn.LE, -offset, self.index(condition - offset, dtype)))
         return self._chain(Fn.AND, tests) if tests else self.const(True, BOOL)
 

@@ -24,7 +24,8 @@ from fusewright.kernel.builder import Builder
 from fusewright.kernel.ir import Op, Reg
 
 
-def call(k: Builder, fn: Fn, *args: Reg) -> Reg:
+def call(k: Builder, fn: Fn, *args: Reg, coarse: bool = False) -> Reg:
+    """`coarse` says that the result ends up rounded to 16 bits, so it may lose a few more of its 24."""
     dtype = args[-1].dtype
     if fn in (Fn.MAX, Fn.MIN):
         return _extreme(k, fn, *args)
@@ -32,7 +33,7 @@ def call(k: Builder, fn: Fn, *args: Reg) -> Reg:
         return k.apply(Fn.AND if fn is Fn.LT else Fn.OR, k.apply(Fn.NOT, args[0]), args[1])
     if is_integer(dtype):
         return _on_integers(k, fn, *args)
-    if dtype == F32 and fn is Fn.EXP and k.hardware.quick_math:
+    if dtype == F32 and fn is Fn.EXP and k.hardware.quick_math and coarse:  # good to 4e-6
         return k.emit(Op.EXP2, [k.apply(Fn.MUL, args[0], 1 / math.log(2))], F32, args[0].lanes)
     if dtype == F32 and fn in _APPROXIMATIONS and not (k.hardware.math_library and fn in (Fn.EXP, Fn.LOG)):
         return _APPROXIMATIONS[fn](k, *args)

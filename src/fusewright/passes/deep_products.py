@@ -10,7 +10,7 @@ from fusewright.dtypes import HALVES, arithmetic
 from fusewright.fusion.goal import Goal
 from fusewright.graph import Stage, Value, cast, topological, users_of
 from fusewright.graph import primitives as p
-from fusewright.graph.views import move_axis, reshape, section
+from fusewright.graph.views import copy, move_axis, reshape, section
 from fusewright.graph.walk import replace_each
 from fusewright.index import example, volume
 from fusewright.operators.linear import contract
@@ -28,7 +28,7 @@ def split_deep_products(outputs: Sequence[Value], goal: Goal) -> Sequence[Value]
         return any(isinstance(user.op, p.Reduce) and user.op.axes == (value.rank - 1,) for user in users[value])
 
     def rule(old: Value, value: Value) -> Value | None:
-        if not isinstance(value.op, p.Contract) or value.stage is not Stage.RUN or value.origin.tile:
+        if not isinstance(value.op, p.Contract) or value.stage is not Stage.RUN or value.origin.demands:
             return None
         lhs, rhs = value.operands
         if rhs.rank != 2 or value.op.batch or rhs.stage is not Stage.CONSTANT or rhs.shape[0] % (64 * PARTS):
@@ -38,7 +38,9 @@ def split_deep_products(outputs: Sequence[Value], goal: Goal) -> Sequence[Value]
         if not (on_matrix_units and side < 64 and 4 * side * depth > SLOW_BYTES and ends_in_reduction(old)):
             return None
         pieces = move_axis(reshape(lhs, (*lhs.shape[:-1], PARTS, -1)), -2, 0)
-        parts = contract(pieces, reshape(rhs, (PARTS, depth // PARTS, -1)), 1, 1, arithmetic(value.dtype))
+        parts = copy(
+            contract(pieces, reshape(rhs, (PARTS, depth // PARTS, -1)), 1, 1, arithmetic(value.dtype)), partial=True
+        )
         return cast(reduce(add, (reshape(section(parts, 0, i, 1), value.shape) for i in range(PARTS))), value.dtype)
 
     return replace_each(outputs, rule) if goal.fuse and goal.hardware.matrix_types else outputs

@@ -8,7 +8,14 @@ from fusewright.functions import Fn
 from fusewright.fusion.goal import Goal
 from fusewright.graph import Stage, Value, apply, cast, rewrite, scalar
 from fusewright.graph import primitives as p
-from fusewright.graph.exponentials import is_fn, keeps_rows, reduces_rows, repeated_along_rows, shift_of
+from fusewright.graph.exponentials import (
+    clears_nan,
+    is_fn,
+    path_to_weights,
+    reduces_rows,
+    repeated_along_rows,
+    shift_of,
+)
 from fusewright.graph.views import reshape
 
 
@@ -19,26 +26,16 @@ def divide_late(outputs: Sequence[Value], goal: Goal) -> Sequence[Value]:
 def _rule(value: Value) -> Value | None:
     if not isinstance(value.op, p.Contract) or value.op.depth != 1 or value.stage is not Stage.RUN:
         return None
-    weights, cleared = value.operands[0], False
-    while keeps_rows(weights) or _clears_nan(weights):
-        cleared |= _clears_nan(weights)
-        weights = weights.operands[-1]
+    lhs, rhs = value.operands
+    *wrappers, weights = path_to_weights(lhs)
     if (parts := _normalized(weights)) is None:
         return None
-    (lhs, rhs), (terms, total) = value.operands, parts
+    terms, scale = parts[0], 1 / parts[1]
+    if any(map(clears_nan, wrappers)):  # a softmax row is NaN throughout or nowhere
+        terms, scale = apply(Fn.WHERE, apply(Fn.NE, terms, terms), 0, terms), apply(Fn.WHERE, parts[1] > 0, scale, 0)
     product = Value(value.op, (cast(reshape(terms, lhs.shape), lhs.dtype), rhs), value.shape, arithmetic(value.dtype))
     per_row = (*lhs.shape[:-1], *[1] * (value.rank - lhs.rank + 1))
-    result = product * cast(reshape(1 / total, per_row), product.dtype)
-    # A softmax row is NaN throughout or nowhere, and the sum of one that is not is at least 1.
-    return cast(apply(Fn.WHERE, reshape(total > 0, per_row), result, 0) if cleared else result, value.dtype)
-
-
-def _clears_nan(value: Value) -> bool:
-    """PyTorch's exporter follows a softmax with where(isnan(x), 0, x)."""
-    if not is_fn(value, Fn.WHERE):
-        return False
-    test, zero, x = value.operands
-    return is_fn(test, Fn.NE) and test.operands[0] is x and test.operands[1] is x and scalar(zero) == 0
+    return cast(product * cast(reshape(scale, per_row), product.dtype), value.dtype)
 
 
 def _normalized(value: Value) -> tuple[Value, Value] | None:

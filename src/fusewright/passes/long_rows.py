@@ -7,7 +7,7 @@ from fusewright.functions import identity
 from fusewright.fusion.goal import Goal
 from fusewright.graph import Stage, Value, cast, rewrite
 from fusewright.graph import primitives as p
-from fusewright.graph.views import pad, permute, reshape
+from fusewright.graph.views import copy, pad, permute, reshape
 from fusewright.index import ceil_div, example, volume
 from fusewright.operators.reductions import reduce
 
@@ -31,6 +31,7 @@ def split_long_rows(outputs: Sequence[Value], goal: Goal) -> Sequence[Value]:
         x = reshape(permute(cast(x, arithmetic(x.dtype)), (*before, *axes, *after)), (*outer, length, *inner))
         widths = [(0, pieces * piece - length if axis == axes[0] else 0) for axis in range(x.rank)]
         x = reshape(pad(x, widths, identity(fn, x.dtype)), (*outer, pieces, piece, *inner))
-        return cast(reshape(reduce(fn, reduce(fn, x, axes[0] + 1), axes[0]), value.shape), value.dtype)
+        parts = copy(reduce(fn, x, axes[0] + 1), partial=True)
+        return cast(reshape(reduce(fn, parts, axes[0]), value.shape), value.dtype)
 
     return rewrite(outputs, rule)

@@ -34,6 +34,6 @@ PASSES: tuple[Pass, ...] = (
 
 
 def optimize(outputs: Sequence[Value], goal: Goal) -> Sequence[Value]:
-    for rewrite in PASSES:
-        outputs = rewrite(outputs, goal)
+    for improve in PASSES:
+        outputs = improve(outputs, goal)
     return outputs

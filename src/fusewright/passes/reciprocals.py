@@ -17,7 +17,7 @@ from fusewright.graph.walk import replace_each, with_operands
 
 def use_reciprocals(outputs: Sequence[Value], goal: Goal) -> Sequence[Value]:
     values = topological(outputs)
-    users, decisive, rounded = users_of(values), set(), set()
+    users, decisive, rounded = users_of(values), set[Value](), set[Value]()
     for value in reversed(values):
         if _decides(value) or (not _sums(value) and not decisive.isdisjoint(users[value])):
             decisive.add(value)

@@ -9,6 +9,7 @@ from fusewright.fusion.demands import check_demands
 from fusewright.fusion.goal import Goal
 from fusewright.fusion.layout import Layouts
 from fusewright.fusion.partition import partition
+from fusewright.fusion.precision import wide_values
 from fusewright.graph import Value, originating, topological
 from fusewright.graph.primitives import Copy
 from fusewright.index import Strides, volume
@@ -54,8 +55,14 @@ def compile_graph(
     roots = list(outputs.values())
     chains = link(partition(roots, goal.hardware, goal.fuse), roots, goal)
     check_demands(chains)
+    everything = topological(roots)
     context = Context(
-        goal.hardware, goal.precision, goal.fuse, layouts=Layouts(topological(roots)), outputs=frozenset(roots)
+        goal.hardware,
+        goal.precision,
+        goal.fuse,
+        layouts=Layouts(everything),
+        outputs=frozenset(roots),
+        wide=wide_values(everything),
     )
 
     values = [values_of(chain) for chain in chains]

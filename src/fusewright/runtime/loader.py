@@ -5,6 +5,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakValueDictionary
 
 from fusewright.devices.base import Device, Job, Launch, Operand, Role
 from fusewright.devices.memory import require_room
@@ -18,11 +19,16 @@ from fusewright.schedules.tensors import Weight
 log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True, eq=False)
+class Uploaded:
+    memory: Any
+
+
 @dataclass(frozen=True)
 class Loaded:
     plan: Plan
     functions: dict[str, Any]
-    weights: list[Any]
+    weights: list[Uploaded]
 
     def oversized(self, device: Device) -> dict[str, int]:
         """The kernels whose work-groups the driver would refuse, each with the most threads that it allows."""
@@ -37,7 +43,7 @@ class Loaded:
         def operand(role: Role, number: int) -> Operand:
             if role is Role.WORKSPACE:
                 return Operand(role, offsets[number], lengths[number])
-            return Operand(role, self.weights[number] if role is Role.WEIGHT else number)
+            return Operand(role, self.weights[number].memory if role is Role.WEIGHT else number)
 
         launches = tuple(
             Launch(
@@ -69,15 +75,17 @@ class Loader:
 
     def __init__(self, device: Device, cache: Cache) -> None:
         self.device, self.cache = device, cache
-        self.weights: dict[str, Any] = {}
+        self.weights: WeakValueDictionary[str, Uploaded] = WeakValueDictionary()  # until no variant needs it
 
     def load(self, plan: Plan, recipes: Mapping[str, Weight] | None = None) -> Loaded | None:
         """None if a weight is neither in the cache nor among the recipes."""
         threads = (os.cpu_count() or 1) if self.device.compiles_in_parallel else 1
         with started(lambda key: self.machine_code(key, plan), plan.modules, threads) as codes:
+            weights = []
             for key in plan.weights:
-                if key not in self.weights and not self._load_weight(key, recipes or {}):
+                if (weight := self.weights.get(key) or self._load_weight(key, recipes or {})) is None:
                     return None
+                weights.append(weight)
             functions: dict[str, Any] = {}
             for number, (code, (key, names)) in enumerate(zip(codes, plan.modules.items())):
                 log.info("preparing kernel %d of %d", number + 1, len(codes), extra={"progress": (number, len(codes))})
@@ -87,7 +95,7 @@ class Loader:
                 except DeviceError as error:  # a driver can change without saying so, and disown what it built
                     log.info("compiling again: %s", error)
                     functions.update(zip(names, self.device.load(self._compile(key, plan), names)))
-        return Loaded(plan, functions, [self.weights[key] for key in plan.weights])
+        return Loaded(plan, functions, weights)
 
     def machine_code(self, key: str, plan: Plan) -> bytes:
         cached = self.cache.get("kernels", key)
@@ -99,13 +107,12 @@ class Loader:
         self.cache.put("kernels", key, code)
         return code
 
-    def _load_weight(self, key: str, recipes: Mapping[str, Weight]) -> bool:
+    def _load_weight(self, key: str, recipes: Mapping[str, Weight]) -> Uploaded | None:
         entry = key_of(compiler_digest(), key)
         if (array := self.cache.get("weights", entry)) is None:
             if key not in recipes:
-                return False
+                return None
             require_room(recipes[key].peak_bytes, f"computing the constant {recipes[key].value}")
             array = recipes[key].array()
             self.cache.put("weights", entry, array)
-        self.weights[key] = self.device.upload(array)
-        return True
+        return self.weights.setdefault(key, Uploaded(self.device.upload(array)))

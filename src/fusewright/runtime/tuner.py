@@ -73,8 +73,12 @@ class Tuner:
         seconds = executor.time(job, inputs)
         log.debug("timed %s", {s.name: t for s, t in zip(schedules, seconds)}, extra={"race": (problem, seconds)})
 
+        def run(number: int, arrays: Sequence[Array]) -> Sequence[Array]:
+            return executor.prepare(replace(job, launches=job.launches[number : number + 1]))(arrays, None, None, None)
+
         def results(number: int) -> Sequence[Array]:
-            return executor.prepare(replace(job, launches=job.launches[number : number + 1]))(inputs, None, None, None)
+            run(0, [np.ones_like(x) for x in inputs])  # or a schedule that skips stores would find them done
+            return run(number, inputs)
 
         expected = results(0)
         for number in sorted(range(len(seconds)), key=seconds.__getitem__):

@@ -27,9 +27,11 @@ def tail_of(mask: Mask) -> Mask:
 
 
 class Access:
-    def __init__(self, tensors: Tensors, group: Group) -> None:
+    def __init__(self, tensors: Tensors, group: Group, rehearsal: bool = False) -> None:
         self.k, self.tensors, self.group = tensors.k, tensors, group
         tensors.through_images |= image_operands(group, tensors.context)
+        self.rehearsal = rehearsal  # the anchors' results are made up, so an index out of range is nobody's fault
+        self.coarse = all(tensors.context.stored_type(x) in HALVES for x in group.stored)
         self.set_aside: dict[Value, Location] = {}  # members that an earlier pass over the row has kept
         self._computed: dict[tuple[Value, Point, Mask], Reg] = {}
 
@@ -139,7 +141,7 @@ class Access:
         elif fn is Fn.BITCAST:
             exact = k.bitcast(math.convert(k, operands[0], value.operands[0].dtype), value.dtype)
         else:
-            return math.call(k, fn, *operands)
+            return math.call(k, fn, *operands, coarse=self.coarse)
         return math.convert(k, exact, arithmetic(value.dtype))
 
     def _concat(self, value: Value, axis: int, point: Point, mask: Mask, known: Known) -> Reg:
@@ -180,6 +182,6 @@ class Access:
             position = k.apply(Fn.WHERE, k.apply(Fn.LT, position, 0), k.apply(Fn.ADD, position, size), position)
         good = k.apply(Fn.LT, k.cast(position, U64), k.cast(size, U64))
         bad = k.symbol(k.cast(k.apply(Fn.NOT, good), k.index_type), 2)
-        for _ in k.when((bad - 1,)):
+        for _ in k.when((-1 if self.rehearsal else bad - 1,)):
             memory.store(k, self.tensors.buffer(Faults()), 0, k.const(1, I32), mask)
         return k.symbol(k.cast(k.apply(Fn.WHERE, good, position, 0), k.index(extent).dtype), extent)

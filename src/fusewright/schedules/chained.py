@@ -14,9 +14,10 @@ from fusewright.schedules.access import Access
 from fusewright.schedules.base import Block, RowSchedule, Schedule, waves
 from fusewright.schedules.contraction import Contraction, Cooperative, Product
 from fusewright.schedules.matrix_unit import fragment_schedules
-from fusewright.schedules.register_tile import Panels, panel_shapes, tile_schedules
+from fusewright.schedules.panels import Panels, panel_shapes
 from fusewright.schedules.sweep_space import row_stage
 from fusewright.schedules.tensors import Context, Location, Tensors
+from fusewright.schedules.tiles import tile_schedules
 
 
 @dataclass(frozen=True)
@@ -64,13 +65,18 @@ class Chained(Schedule):
         return passed * self.lead.block_rows + sum(s.partial_bytes for s in self.stages if isinstance(s, Cooperative))
 
     def seconds(self) -> float:
+        if self.hardware.threaded:  # each stage as if alone, but slower where it would have had more groups to spread
+            room = 2 * self.hardware.units / max(1, example(self.groups))
+            products = (stage for stage in self.stages if isinstance(stage, Contraction))
+            crowding = 1 + self.fast_bytes / self.hardware.fast_bytes * (room < 1)
+            return crowding * sum(s.seconds() * max(1, min(example(s.column_blocks), room)) for s in products)
         one_block = sum(s.block_seconds() * example(s.column_blocks) for s in self.stages if isinstance(s, Contraction))
         rows = self.lead.block_rows
         sweeping = sum(
             example(volume(s.group.domain)) / max(1, example(volume(s.row_space[1]))) * rows for s in self.stages
         )
-        spills = not self.hardware.threaded and self.fast_bytes > self.hardware.fast_bytes
-        per_block = one_block * (1.15 if spills else 1) + sweeping * 1e-8 / max(self.threads, 16)
+        spills = self.fast_bytes > self.hardware.fast_bytes
+        per_block = one_block * (1.15 if spills else 1) + sweeping * 6e-10
         return (waves(self.groups, self.hardware) + 0.2) * per_block
 
     def emit(self, k: Builder, tensors: Tensors) -> None:

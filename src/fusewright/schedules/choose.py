@@ -11,12 +11,14 @@ from fusewright.schedules.dots import dot_schedules
 from fusewright.schedules.given_tile import given_schedules
 from fusewright.schedules.matrix_unit import fragment_schedules
 from fusewright.schedules.mobile import mobile_schedules
-from fusewright.schedules.register_tile import panel_schedules, tile_schedules
+from fusewright.schedules.panels import panel_schedules
 from fusewright.schedules.serial import Scanning, Scattering
 from fusewright.schedules.slabs import slab_schedules
+from fusewright.schedules.staged_tiles import staged_schedules
 from fusewright.schedules.streaming import streaming_schedules
 from fusewright.schedules.sweep_space import sweeps
 from fusewright.schedules.tensors import Context
+from fusewright.schedules.tiles import tile_schedules
 
 
 def candidates(chain: Chain, context: Context) -> Sequence[Schedule]:
@@ -34,10 +36,10 @@ def candidates(chain: Chain, context: Context) -> Sequence[Schedule]:
         found = dot_schedules(group, context)
     elif not hardware.threaded:
         found = panel_schedules(group, context)
-    elif Product(group, context).operand_type in hardware.matrix_types:
+    elif product.operand_type in hardware.matrix_types:
         found = (*fragment_schedules(group, context), *slab_schedules(group, context))
     elif not hardware.shares_memory:
         return mobile_schedules(group, context)
     else:
-        found = tile_schedules(group, context)
+        found = (*tile_schedules(group, context), *staged_schedules(group, context))
     return sorted(found, key=lambda schedule: schedule.seconds())

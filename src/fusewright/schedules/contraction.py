@@ -181,11 +181,12 @@ class Cooperative(Contraction):
             if early:
                 # Only the loads of this rehearsal stay. They are then under way during the product, not after it.
                 zeros = [k.const(0, dtype, fragment.width) for fragment in final]
-                self.finish(Access(access.tensors, self.group), block, first, final, zeros)
+                self.finish(Access(access.tensors, self.group, rehearsal=True), block, first, final, zeros)
             sums = self.multiply(k, access, block, first)
             if block.last_stage:
                 k.release()
-                k.after_wait = k.after_wait if early else None  # nor is there room for its constants
+                if not early:
+                    k.load_late()
             if self.split > 1:
                 for fragment, partial in zip(own, sums):
                     memory.store(k, partials, self.partial_address(self.part(k), fragment), partial)

@@ -19,8 +19,10 @@ from fusewright.kernel.ir import Reg
 from fusewright.schedules.access import Access
 from fusewright.schedules.base import Block, nest, steps
 from fusewright.schedules.contraction import Product
-from fusewright.schedules.register_tile import CACHE_LINE, Panels, RegisterTile, Tiles, panel_schedules, tile_schedules
+from fusewright.schedules.panels import CACHE_LINE, Panels, panel_schedules
+from fusewright.schedules.register_tile import RegisterTile
 from fusewright.schedules.tensors import Context
+from fusewright.schedules.tiles import Tiles, tile_schedules
 
 
 def _words(k: Builder, x: Reg, elements: int) -> Reg:

@@ -2,15 +2,16 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import product as combinations
+from itertools import product as cartesian
 
 from fusewright.errors import UnsupportedError
 from fusewright.fusion.group import Group
 from fusewright.graph.requests import TileSettings
 from fusewright.index import Index, bounds, example
 from fusewright.schedules.contraction import Product
-from fusewright.schedules.register_tile import Panels, Tiles, even_parts
+from fusewright.schedules.panels import Panels, even_parts
 from fusewright.schedules.tensors import Context
+from fusewright.schedules.tiles import Tiles
 
 MOST_SUMS = 512  # far more than any device has registers for
 MOST_PRODUCTS = 8192  # in one unrolled step
@@ -41,11 +42,11 @@ def given_schedules(group: Group, context: Context, tile: TileSettings) -> Itera
         )
     tall, wide = (max(1, -(-example(extent) // size)) for extent, size in ((product.m, m0), (product.n, n0)))
     if hardware.threaded:
-        for down, across in combinations((1, 2, 4, 8, 16, 32), repeat=2):
+        for down, across in cartesian((1, 2, 4, 8, 16, 32), repeat=2):
             if down * across <= min(128, hardware.group_size) and down < 2 * tall and across < 2 * wide:
                 yield Tiles(context, group, product, split=1, m0=m0, n0=n0, k0=k0, down=down, across=across)
         return
     width = next(n for n in (16, 8, 4, 2, 1) if n0 % n == 0 and n <= hardware.lanes(product.sum_type))
-    for tiles, panels in combinations(even_parts(tall), even_parts(wide)):
+    for tiles, panels in cartesian(even_parts(tall), even_parts(wide)):
         if tiles == 1 or tiles * m0 * example(product.k) * 2 <= hardware.fast_bytes:
             yield GivenPanels(context, group, product, m0, n0 // width, tiles, panels, width=width, k0=k0)

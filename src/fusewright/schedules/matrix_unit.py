@@ -9,7 +9,7 @@ weights, as they are packed so; its smaller one is a plain run of one row's dept
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import product as combinations
+from itertools import product as cartesian
 
 from fusewright.dtypes import U32
 from fusewright.fusion.group import Group
@@ -87,7 +87,7 @@ class Fragments(Cooperative):
 
     def fragments(self, k: Builder) -> list[Fragment]:
         row, column, _, t = self.corner(k)
-        places = combinations(range(self.tall), range(2), range(0, self.wide, self.run))
+        places = cartesian(range(self.tall), range(2), range(0, self.wide, self.run))
         return [Fragment(row + i * 8 + 2 * t + odd, column + j * 16, 2 * self.run) for i, odd, j in places]
 
     def multiply(self, k: Builder, access: Access, block: Block, first_column: Index) -> list[Reg]:
@@ -112,7 +112,7 @@ class Fragments(Cooperative):
             if self.context.layouts.innermost(product.rhs) == product.rhs.rank - 1:  # read along the columns
                 run = column - 2 * tile + lane(2 * self.run)
                 lines = [self.rhs(access, block.batch, depth + i, run, end, dtype) for i in range(own)]
-                places = [combinations((i, i + n), (2 * tile, 2 * tile + 1), range(n)) for i in (0, 2 * n)]
+                places = [cartesian((i, i + n), (2 * tile, 2 * tile + 1), range(n)) for i in (0, 2 * n)]
                 return [words(k.join([k.slice(lines[i + odd], j) for i, j, odd in four])) for four in places]
             pair = [words(self.rhs(access, block.batch, depth + lane(own), column + i, end, dtype)) for i in (0, 1)]
             return [k.join([k.slice(x, i + word) for word in (0, 1) for x in pair]) for i in (0, 2)]
@@ -120,12 +120,12 @@ class Fragments(Cooperative):
         for start, end in self.depth_steps(k, STEP * n, self.unroll):
             a = [rhs(start + t * own, column, end, j % self.run) for j, column in enumerate(columns)]
             b = [words(self.lhs(access, row, start + t * own + lane(own), end, dtype)) for row in rows]
-            for half, i, j in combinations((0, 1), range(self.tall), range(self.wide)):
+            for half, i, j in cartesian((0, 1), range(self.tall), range(self.wide)):
                 k.assign(sums[i][j], matrix_step(k, a[j][half], k.slice(b[i], 2 * half, 2), k.read(sums[i][j]), dtype))
         totals = [[k.read(total) for total in tiles] for tiles in sums]
         return [
             k.join([k.slice(total, odd + second) for total in tiles[j : j + self.run] for second in (0, 2)])
-            for tiles, odd, j in combinations(totals, range(2), range(0, self.wide, self.run))
+            for tiles, odd, j in cartesian(totals, range(2), range(0, self.wide, self.run))
         ]
 
     def work(self, overlapping: bool) -> Work:
@@ -140,7 +140,7 @@ def fragment_schedules(group: Group, context: Context) -> Iterator[Fragments]:
     rows, columns, depth = (max(1, example(extent)) for extent in (product.m, product.n, product.k))
     steps = -(-depth // (STEP * _per_word(product)))
     splits = [n for n in (1, 2, 3, 4, 5, 6, 8, 9, 12, 16) if n == 1 or (n <= steps and -steps % n * 8 <= steps)]
-    for tall, wide, down, across in combinations((1, 2, 3, 4, 7, 8), (1, 2, 4), (1, 2, 4), (1, 2, 4, 8)):
+    for tall, wide, down, across in cartesian((1, 2, 3, 4, 7, 8), (1, 2, 4), (1, 2, 4), (1, 2, 4, 8)):
         if 8 * tall * down >= 2 * max(rows, 9) or 16 * wide * across >= 2 * max(columns, 9):
             continue
         for split in splits:

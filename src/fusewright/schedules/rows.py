@@ -62,7 +62,7 @@ class Rows(Sweep, RowSchedule):
         if block.last_stage:
             k.release()
         if example(self.groups) > 2 * self.hardware.units:
-            k.after_wait = None  # constants loaded early would take the registers of groups that could be running
+            k.load_late()  # the registers are better spent on more groups
         for turn in k.loop(self.rounds if threaded else block.count, unroll=threaded and self.rounds <= 2):
             point, exists = block.row(turn * self.teams + k.thread // self.team, 0 if threaded else 1)
             self.sweep(k, access, [(dict(zip(self.row_axes, point)), exists)], k.thread % self.team, self.width)

@@ -117,7 +117,7 @@ class Scattering(Serial):
         """Whether one index serves the whole inner axis, so that updates move in vectors."""
         indices, point = self.anchor.operands[1], axes_of(self.anchor.operands[1].shape)
         while isinstance(indices.op, p.View) and not indices.op.valid:
-            indices, point = indices.operands[0], at(indices.op.source, point)
+            point, indices = at(indices.op.source, point), indices.operands[0]
         return all(var.name != "#2" for var in variables(*point))
 
     @property

@@ -3,7 +3,7 @@ units read them, while the copies for later steps are already under way."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import product as combinations
+from itertools import product as cartesian
 
 from fusewright.fusion.group import Group
 from fusewright.index import Index, Mask, ceil_div, example, unflatten
@@ -124,11 +124,11 @@ class Slabs(Cooperative):
         sums = k.variable(k.const(0, product.sum_type, self.columns // 2))
 
         def stream(fetches: bool, multiplies: bool) -> None:
-            for step in range(ahead * fetches):
-                for _ in k.when((steps - 1 - step,)):
-                    fetch_lhs(step)
+            for first in range(ahead * fetches):
+                for _ in k.when((steps - 1 - first,)):
+                    fetch_lhs(first)
                     if not early:
-                        fetch_rhs(step)
+                        fetch_rhs(first)
                 memory.commit_stores(k)
             for step in k.loop(steps, unroll=all_at_once):
                 memory.await_stores(k, ahead - 1) if fetches else k.barrier()
@@ -173,7 +173,7 @@ def slab_schedules(group: Group, context: Context) -> Iterator[Slabs]:
         example(product.n),
         ceil_div(product.k * product.operand_type.itemsize, SLAB_BYTES),
     )
-    for crews, width in combinations((1, 2), (32, 64, 96, 128, 192, 256)) if hardware.block_matrices else ():
+    for crews, width in cartesian((1, 2), (32, 64, 96, 128, 192, 256)) if hardware.block_matrices else ():
         if rows > 32 * crews and width < 2 * columns and CREW * crews <= hardware.group_size:
             for ring in sorted({min(n, steps) if isinstance(steps, int) else n for n in (3, 4, 6, 8)} - {0}):
                 for fed in (False, True)[: 1 + (hardware.warp_instructions and ring >= 4 and ring != steps)]:

@@ -8,7 +8,7 @@ down what it has summed whenever that grows. Several warps may each take a part 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import product as combinations
+from itertools import product as cartesian
 from math import inf
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ from fusewright.dtypes import F32, U32, arithmetic
 from fusewright.functions import Fn
 from fusewright.fusion.chains import Chain
 from fusewright.graph import Value
+from fusewright.graph.exponentials import clears_nan, path_to_weights
 from fusewright.index import Index, Mask, Point, Shape, at, example, fixed, flatten, minimum, unflatten, unproven
 from fusewright.kernel import math
 from fusewright.kernel.builder import Builder, lane
@@ -72,7 +73,7 @@ class Streaming(Cooperative):
 
     def fragments(self, k: Builder) -> list[Fragment]:
         _, y, g, t = unflatten(k.thread, (self.split, self.down, 8, 4))
-        places = combinations((0, 8), range(0, self.block_columns, 8 * self.run), (0, 1))
+        places = cartesian((0, 8), range(0, self.block_columns, 8 * self.run), (0, 1))
         return [Fragment(y * 16 + half + g, first + (2 * t + odd) * self.run, self.run) for half, first, odd in places]
 
     @property
@@ -87,7 +88,7 @@ class Streaming(Cooperative):
             for step in steps:
                 warp.weigh(step, shift, first_column)
         warp.finish_rows()
-        sums, places = list(map(k.read, warp.sums)), combinations((0, 2), range(0, len(warp.sums), self.run), (0, 1))
+        sums, places = list(map(k.read, warp.sums)), cartesian((0, 2), range(0, len(warp.sums), self.run), (0, 1))
         return [k.join([k.slice(x, half + odd) for x in sums[j : j + self.run]]) for half, j, odd in places]
 
 
@@ -110,8 +111,10 @@ class _Warp:
         self.schedule, self.block, self.k, chain = schedule, block, access.k, schedule.chain
         k, tensors = access.k, access.tensors
         self.scores, self.weights, self.access = *(Access(tensors, stage) for stage in chain.stages[:2]), access
+        self.weights.coarse = True  # the weights are rounded for the product
         _, y, self.g, self.t = unflatten(k.thread, (schedule.split, schedule.down, 8, 4))
         self.rows = [block.row(y * 16 + half + self.g, 0) for half in (0, 8)]
+        self.clears = any(map(clears_nan, path_to_weights(schedule.product.lhs)))
         self.maximum, self.sum = chain.stages[1].anchors
         # The epilogue has its rows in other threads, so what it needs of them goes through shared memory.
         self.per_row = [value for value in chain.stages[1].stored if value.shape[-1] == 1]
@@ -138,7 +141,7 @@ class _Warp:
         for tile in range(4):
             column, sums = first + self.g // 2 * 8 + tile * 2 + self.g % 2, k.const(0, F32, 4)
             column = column if end is None else minimum(column, end - 1)
-            for (start, pair), word in combinations(self.queries.items(), (0, 2)):
+            for (start, pair), word in cartesian(self.queries.items(), (0, 2)):
                 keys = k.slice(self.words(product.rhs, self.block.batch, start, (column,)), word, 2)
                 sums = matrix_step(k, _interleaved(k, pair, word), keys, sums, product.operand_type)
             tiles.append(sums)
@@ -155,6 +158,9 @@ class _Warp:
             self.scores.store(self.scores.results(point, known, exists + step.mask, outside, step.mask))
         return step
 
+    def cleared(self, x: Reg) -> Reg:
+        return self.k.apply(Fn.WHERE, self.k.apply(Fn.NE, x, x), 0, x) if self.clears else x
+
     def in_rows(self, value: Value, fill: float, step: _Step) -> list[Reg]:
         points = [(*row, step.first + lane(8)) for row, _ in self.rows]
         elements = (self.weights.load_or(fill, value, p, step.mask, known) for p, known in zip(points, step.known))
@@ -169,11 +175,13 @@ class _Warp:
         k, before_now = self.k, self.k.read(self.greatest)
         greatest = math.call(k, Fn.MAX, before_now, score)
         shift = k.apply(Fn.WHERE, k.apply(Fn.EQ, greatest, -inf), 0, greatest)  # all masked so far is no NaN yet
-        factor = math.call(k, Fn.EXP, k.apply(Fn.SUB, before_now, shift))
+        factor = math.call(k, Fn.EXP, k.apply(Fn.SUB, before_now, shift), coarse=True)
         k.assign(self.greatest, greatest)
         k.assign(self.totals, k.apply(Fn.MUL, k.read(self.totals), factor))
         for total in self.sums:
-            k.assign(total, k.apply(Fn.MUL, k.read(total), k.join([k.slice(factor, i // 2) for i in range(4)])))
+            k.assign(
+                total, k.apply(Fn.MUL, k.read(total), k.join([k.slice(self.cleared(factor), i // 2) for i in range(4)]))
+            )
         return shift
 
     def weigh(self, step: _Step, shift: Reg, first_column: Index) -> None:
@@ -185,13 +193,13 @@ class _Warp:
         k.assign(
             self.totals, k.apply(Fn.ADD, k.read(self.totals), k.join([across_lanes(k, Fn.ADD, x) for x in weights]))
         )
-        pair = [k.bitcast(math.convert(k, x, dtype), U32) for x in weights]
+        pair = [k.bitcast(math.convert(k, self.cleared(x), dtype), U32) for x in weights]
         for j in range(0, len(self.sums), schedule.run):
             run = first_column + j * 8 + self.g * schedule.run + lane(schedule.run)
             lines = [
                 schedule.rhs(self.access, self.block.batch, step.first + i, run, step.end, dtype) for i in range(8)
             ]
-            for word, (tile, total) in combinations((0, 2), enumerate(self.sums[j : j + schedule.run])):
+            for word, (tile, total) in cartesian((0, 2), enumerate(self.sums[j : j + schedule.run])):
                 values = k.bitcast(k.join([k.slice(line, tile) for line in lines[2 * word : 2 * word + 4]]), U32)
                 k.assign(total, matrix_step(k, _interleaved(k, pair, word), values, k.read(total), dtype))
 
@@ -217,7 +225,7 @@ def _interleaved(k: Builder, rows: Sequence[Reg], word: int) -> Reg:
 
 def streaming_schedules(chain: Chain, context: Context) -> Iterator[Streaming]:
     product = Product(chain.stages[-1], context)
-    for split, down, stride in combinations((1, 2, 4, 8), (1, 2, 4, 8), (1, 2)):
+    for split, down, stride in cartesian((1, 2, 4, 8), (1, 2, 4, 8), (1, 2)):
         schedule = Streaming(context, chain.stages[-1], product, split, chain, down, stride)
         useful = split * stride == 1 or STEP * split * stride < 2 * example(product.k)
         fits = schedule.partial_bytes + 16 * schedule.threads < context.hardware.fast_bytes

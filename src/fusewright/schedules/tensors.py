@@ -23,9 +23,10 @@ class Context(Goal):
 
     layouts: Layouts
     outputs: frozenset[Value]
+    wide: frozenset[Value]  # kept in their own type, whatever the precision
 
     def stored_type(self, value: Value) -> DType:
-        given = not value.operands or value.stage is Stage.CONSTANT or value in self.outputs
+        given = not value.operands or value.stage is Stage.CONSTANT or value in self.outputs or value in self.wide
         return value.dtype if given else self.operand_type(value)
 
 

@@ -248,8 +248,8 @@ class _Printer:
             case Op.ASSIGN:
                 self.line(" ".join(f"{a} = {b};" for a, b in zip(self.lanes[args[0]], self.lanes[args[1]])))
             case Op.DOT | Op.EXP2 | Op.RECIPROCAL:
-                operands = zip(*(self.lanes[arg] for arg in args))
-                self.define(reg, [self.dialect.statements[op].format(*lanes) for lanes in operands])
+                by_lane = zip(*(self.lanes[arg] for arg in args))
+                self.define(reg, [self.dialect.statements[op].format(*lanes) for lanes in by_lane])
             case Op.MMA:
                 self.lanes[reg] = [self.declare(self.type(reg.dtype), lane) for lane in self.lanes[args[2]]]
                 operands = ", ".join(self.lanes[reg] + self.lanes[args[0]] + self.lanes[args[1]])

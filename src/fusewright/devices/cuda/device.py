@@ -1,5 +1,6 @@
 """An NVIDIA GPU."""
 
+import ctypes
 import math
 import weakref
 from collections.abc import Sequence
@@ -31,6 +32,8 @@ def _layout(
     """The strides of an array that starts `start` bytes past an aligned address, and the bytes it covers from there."""
     if start % size:
         raise InputError(f"it is misaligned: its address must be a multiple of {size}")
+    # CuPy 14 divides negative byte strides as unsigned numbers. Multiplying back, modulo 2^64, undoes that.
+    steps = steps and tuple(ctypes.c_int64(step * size).value // size for step in steps)
     strides, first, end = strides_of(
         shape, steps or [math.prod(shape[i + 1 :]) for i in range(len(shape))], start // size
     )
@@ -109,7 +112,7 @@ class CudaDevice(Device):
     def load(self, code: bytes, names: Sequence[str]) -> list[Any]:
         return [Function(self.context, code, name, self.hardware.fast_bytes) for name in names]
 
-    def allocate(self, size: int, stream: int) -> Block:
+    def allocate(self, size: int, stream: Any) -> Block:
         return Block(self.context, self.pool, size, stream)
 
     def upload(self, array: Array) -> Block:
@@ -128,7 +131,8 @@ class CudaDevice(Device):
 
     def glance(self, arrays: Sequence[Any], stream: Any) -> tuple[object, Sequence[Any]] | None:
         """For tensors like PyTorch's, on the stream that their library is working on, which needs no ordering."""
-        kind, key, arguments = type(arrays[0]), list[object](), []
+        kind: Any = type(arrays[0])
+        key, arguments = list[object](), []
         if (query := dlpack.stream_query(kind)) is None or not hasattr(kind, "get_device"):
             return None
         for array in arrays:

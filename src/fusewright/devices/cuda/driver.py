@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fusewright.errors import DeviceError
+from fusewright.errors import DeviceError, InputError
 
 try:
     from cuda.bindings import driver as cu
@@ -14,6 +14,7 @@ except ImportError:
 __all__ = ["LEGACY_STREAM", "Context", "check", "cu", "stream_handle"]
 
 LEGACY_STREAM = 1  # the default stream, to the driver and to DLPack alike
+PER_THREAD_STREAM = 2
 
 
 def check(result: tuple[Any, ...]) -> Any:
@@ -28,9 +29,16 @@ def stream_handle(stream: Any) -> int:
     """PyTorch's and CuPy's streams, anything with `__cuda_stream__`, or a plain handle."""
     if stream is None:
         return LEGACY_STREAM
-    if hasattr(stream, "__cuda_stream__"):
-        return int(stream.__cuda_stream__()[1]) or LEGACY_STREAM
-    return int(getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))) or LEGACY_STREAM
+    try:
+        own = stream.__cuda_stream__()[1] if hasattr(stream, "__cuda_stream__") else stream
+        handle = int(getattr(own, "cuda_stream", getattr(own, "ptr", own)))
+    except (TypeError, ValueError):
+        raise InputError(
+            f"stream is a {type(stream).__name__}; a CUDA model takes a CUDA stream or its handle"
+        ) from None
+    if handle == PER_THREAD_STREAM:
+        raise InputError("the per-thread default stream is another stream in each thread; pass a stream of your own")
+    return handle or LEGACY_STREAM
 
 
 class Context:

@@ -7,19 +7,20 @@ from typing import Any
 import numpy as np
 
 from fusewright.devices import dlpack
-from fusewright.devices.cuda.driver import LEGACY_STREAM, Context, check, cu
+from fusewright.devices.cuda.driver import LEGACY_STREAM, Context, check, cu, stream_handle
 from fusewright.dtypes import Array, DType
 
 
 class Block:
     """An allocation ordered on one stream. The context must be current."""
 
-    __slots__ = ("address", "context", "shared", "size", "stream")
+    __slots__ = ("address", "context", "owner", "shared", "size", "stream")
 
-    def __init__(self, context: Context, pool: Any, size: int, stream: int) -> None:
-        self.context, self.size, self.stream = context, size, stream
+    def __init__(self, context: Context, pool: Any, size: int, stream: Any) -> None:
+        self.context, self.size, self.stream = context, size, stream_handle(stream)
+        self.owner = stream  # keeps the stream alive until the block is freed on it
         self.shared = False  # other streams may be using it
-        self.address = int(check(cu.cuMemAllocFromPoolAsync(size or 1, pool, stream)))
+        self.address = int(check(cu.cuMemAllocFromPoolAsync(size or 1, pool, self.stream)))
 
     def __del__(self) -> None:
         with suppress(Exception), self.context:  # at exit or after a fork there is nothing left to free
@@ -31,7 +32,7 @@ class Block:
 class CudaArray:
     """A result that stays on the GPU. Take it with `from_dlpack` of any array library, or copy it with `numpy()`."""
 
-    __slots__ = ("_block", "_device", "_spare", "_stream", "dtype", "shape")
+    __slots__ = ("_block", "_device", "_spare", "dtype", "shape")
 
     def __init__(
         self,
@@ -39,11 +40,9 @@ class CudaArray:
         shape: tuple[int, ...],
         dtype: DType,
         device: int,
-        stream: Any = None,
         spare: deque[Block] | None = None,
     ) -> None:
         self._block, self.shape, self.dtype, self._device = block, shape, dtype, device
-        self._stream = stream  # must outlive the block
         self._spare = spare  # where the block goes afterwards, for another run on the same stream
 
     def __del__(self) -> None:

@@ -1,0 +1,69 @@
+"""What a model's runs on one stream share. They follow one another, so one workspace serves them all."""
+
+import ctypes
+import threading
+from collections import defaultdict, deque
+from contextlib import suppress
+from typing import Any
+
+from fusewright.devices.cuda.device import CudaDevice
+from fusewright.devices.cuda.driver import check, cu, stream_handle
+from fusewright.devices.cuda.memory import Block
+from fusewright.errors import InputError
+
+
+class Lane:
+    """The context must be current, and the lock held, for all methods."""
+
+    def __init__(self, device: CudaDevice, stream: Any) -> None:
+        self.device, self.stream, self.handle, self.lock = device, stream, stream_handle(stream), threading.Lock()
+        self.blocks: dict[int, Block] = {}  # by slot: the workspace, and the device's copies of host arrays
+        self.spare: dict[int, deque[Block]] = defaultdict(lambda: deque(maxlen=2))  # by output: its earlier results
+        self.held: list[Any] = []  # callers' arrays, until the runs that use them have ended
+        self.marked: deque[tuple[Any, list[Any]]] = deque()  # more of them, each lot with an event that follows it
+        # Host memory that kernels can write, so that checking it needs no copy.
+        self.faults_address = int(check(cu.cuMemHostAlloc(4, cu.CU_MEMHOSTALLOC_DEVICEMAP)))
+        self.faults = ctypes.c_int32.from_address(self.faults_address)
+        self.faults.value = 0
+        self.fault: str | None = None  # what to say if it is set
+
+    def __del__(self) -> None:
+        with suppress(Exception), self.device.context:  # at exit or after a fork there is nothing left to free
+            self.fault = None
+            self.wait()
+            cu.cuMemFreeHost(self.faults_address)
+
+    def address(self, slot: int, size: int) -> int:
+        if slot not in self.blocks or self.blocks[slot].size < size:
+            self.blocks[slot] = self.device.allocate(size, self.stream)
+        return self.blocks[slot].address
+
+    def result(self, number: int, size: int) -> Block:
+        block = spare.pop() if (spare := self.spare[number]) else None
+        return block if block and block.size == size else self.device.allocate(size, self.stream)
+
+    def mark(self) -> Any:
+        """An event after all that is queued so far. It is destroyed some time after it has happened."""
+        while self.marked and not cu.cuEventQuery(self.marked[0][0])[0]:
+            cu.cuEventDestroy(self.marked.popleft()[0])
+        event = check(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+        check(cu.cuEventRecord(event, self.handle))
+        self.marked.append((event, self.held))
+        self.held = []
+        return event
+
+    def hold(self, arrays: Any) -> None:
+        self.held.append(arrays)
+        if len(self.held) > 1:  # a caller who synchronizes after each run never pays for an event
+            self.mark()
+
+    def wait(self) -> None:
+        """For all runs, and raise what their kernels recorded."""
+        check(cu.cuStreamSynchronize(self.handle))
+        self.held.clear()
+        while self.marked:
+            cu.cuEventDestroy(self.marked.popleft()[0])
+        if self.faults.value:
+            self.faults.value = 0
+            if self.fault:
+                raise InputError(self.fault)

@@ -1,0 +1,239 @@
+"""Register tiles on a CPU: one core walks over blocks of rows and panels of columns that fit its cache."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import product as cartesian
+
+from fusewright.functions import Fn
+from fusewright.fusion.group import Group
+from fusewright.index import (
+    Index,
+    Shape,
+    bounds,
+    ceil_div,
+    example,
+    flatten,
+    minimum,
+    unflatten,
+)
+from fusewright.kernel import math, memory
+from fusewright.kernel.builder import Builder, lane
+from fusewright.kernel.ir import Op, Reg
+from fusewright.kernel.memory import Result
+from fusewright.schedules.access import Access
+from fusewright.schedules.base import Block, nest, steps, waves
+from fusewright.schedules.contraction import Contraction, Product
+from fusewright.schedules.register_tile import RegisterTile
+from fusewright.schedules.tensors import Context, Tensors
+
+CACHE_LINE = 64
+K_UNROLL = 4
+
+
+@dataclass(frozen=True)
+class Panels(Contraction):
+    m0: int
+    vectors: int  # in N0
+    tiles: int  # of M0 rows, in a task
+    panels: int  # of N0 columns, in a task
+
+    @property
+    def lanes(self) -> int:
+        return self.hardware.lanes(self.product.sum_type)
+
+    @property
+    def n0(self) -> int:
+        return self.vectors * self.lanes
+
+    @property
+    def block_rows(self) -> int:
+        return self.tiles * self.m0
+
+    @property
+    def column_blocks(self) -> Index:
+        return ceil_div(self.product.n, self.panels * self.n0)
+
+    def block_seconds(self) -> float:
+        hardware, product = self.hardware, self.product
+        depth, rows = example(product.words), min(self.block_rows, -(-example(product.m) // self.m0) * self.m0)
+        # A step takes its multiply-adds, or its loads, or the latency of one multiply-add: whichever is longest.
+        step = max(self.m0 * self.vectors, (self.m0 + self.vectors) * 1.15, 8.5) + 0.3
+        multiplying = rows / self.m0 * self.panels * (depth * step + 8 * self.m0 * self.vectors + 30)
+        lhs_bytes, rhs_bytes = rows * depth * 4, self.panels * self.n0 * depth * 4
+        lhs_reads = 1 if lhs_bytes + self.n0 * depth * 8 <= hardware.fast_bytes * 0.75 else self.panels / 2 + 0.5
+        moving = (lhs_bytes * lhs_reads + rhs_bytes * (0.5 if product.packed else 2)) / hardware.bandwidth
+        return (multiplying * 2 * self.lanes / hardware.flops + moving / 2) * hardware.units + 2e-7
+
+    def seconds(self) -> float:
+        """Cores never keep pace exactly, and the smaller the tasks, the less one waits for another at the end."""
+        return (waves(self.groups, self.hardware) + 0.1 * (self.hardware.units > 1)) * self.block_seconds()
+
+    def unroll(self, depth: Index) -> int:
+        return 2 * K_UNROLL if depth in range(8) else K_UNROLL
+
+    def emit_block(self, k: Builder, access: Access, block: Block) -> None:
+        product = self.product
+        lhs, depth_shape = self.lhs_reader(k, access, block)
+        all_panels = ceil_div(product.n, self.n0)
+        first, count = 0 if block.column_block is None else block.column_block * self.panels, all_panels
+        if block.column_block is not None:
+            count = self.panels if all_panels % self.panels == 0 else minimum(self.panels, all_panels - first)
+        for panel in k.loop(count):
+            column = (first + panel) * self.n0
+            rhs = self.rhs_reader(k, access, block, column)
+            for tile in k.loop(ceil_div(block.count, self.m0)):
+                sums = RegisterTile(k, product, self.m0, [self.lanes] * self.vectors)
+                for outer in nest(k, depth_shape[:-1]):
+                    for start, size in steps(k, depth_shape[-1], self.unroll(depth_shape[-1])):
+                        self.prefetch(k, access, block, tile, column, flatten((*outer, start), depth_shape), size)
+                        for inner in k.loop(size, unroll=True):
+                            depth = flatten((*outer, start + inner), depth_shape)
+                            row = [rhs(depth, j * self.lanes + lane(self.lanes)) for j in range(self.vectors)]
+                            sums.add_outer_product(lambda i: lhs(tile * self.m0 + i, depth), row)  # noqa: B023
+                self.finish(k, access, block, tile, column, [[k.read(total) for total in row] for row in sums.sums])
+
+    def finish(
+        self, k: Builder, access: Access, block: Block, tile: Index, first: Index, sums: list[list[Reg]]
+    ) -> None:
+        n = self.product.n
+        whole = () if n % self.n0 == 0 else (n - self.n0 - first,)
+        for condition, ragged in ((whole, False), (tuple(-1 - c for c in whole) or (-1,), True)):
+            for _ in k.when(condition):
+                start = n // self.n0 * self.n0 if ragged else first
+                for i, j in cartesian(range(self.m0), range(self.vectors)):
+                    row, exists = block.row(tile * self.m0 + i, self.m0)
+                    left = n - start - j * self.lanes
+                    width = min(self.lanes, left) if ragged and isinstance(left, int) else self.lanes
+                    if width > 0:
+                        column = start + j * self.lanes + lane(width)
+                        guard = (n - 1 - column,) if ragged else ()
+                        access.store(self.results(access, row, column, k.slice(sums[i][j], 0, width), exists, guard))
+
+    def prefetch(
+        self, k: Builder, access: Access, block: Block, tile: Index, column: Index, depth: Index, size: Index
+    ) -> None:
+        """Fetch the next panel of weights bit by bit while this one is used, so that no tile waits for memory."""
+        product = self.product
+        if not product.packed or not isinstance(size, int) or example(product.k * product.n) < 16384:
+            return
+        weight, packing = product.weight(self.n0, product.run)
+        pace = -(-self.n0 // self.tiles) * product.run
+        start = packing.address(block.batch, 0, column + self.n0) + (tile * product.words + depth) * pace
+        for offset in range(0, size * pace, CACHE_LINE // product.operand_type.itemsize):
+            memory.prefetch(k, access.tensors.buffer(weight), start + offset)
+
+    def is_plain(self, access: Access, side: int, block: Block) -> bool:
+        """Whether an operand can be read in place: one load, at addresses that advance evenly through the depth."""
+        product = self.product
+        k = Builder(self.hardware)
+        probe = Access(Tensors(k, self.context), self.group)
+        batch = tuple(k.symbol(k.here(Op.GROUP, (), k.index_type), extent) for extent in product.batch + product.rows)
+        for point in nest(k, product.depth[:-1]):
+            for start, _ in steps(k, product.depth[-1] * K_UNROLL + K_UNROLL, K_UNROLL):
+                depth = (*point, k.symbol(k.index(start), product.depth[-1]))
+                columns = unflatten(lane(self.lanes), product.columns)
+                where = batch + depth if side == 0 else batch[: len(product.batch)] + depth + columns
+                operand = product.anchor.operands[side]
+                element = self.operand(probe, operand, where, (), operand.dtype if product.dot else product.sum_type)
+                divides = any(reg.op in (Fn.DIV, Fn.REM) for reg in k.scope.code)
+                return element.op is Op.LOAD and len(element.args) == 1 and not divides
+        return False
+
+    def lhs_reader(self, k: Builder, access: Access, block: Block) -> tuple[Callable[[Index, Index], Reg], Shape]:
+        """Anything but a plain operand is first computed into a buffer, a vector at a time and once for all panels."""
+        product, dtype = self.product, self.product.sum_type
+        if self.is_plain(access, 0, block):
+
+            def in_place(number: Index, depth: Index) -> Reg:
+                point = block.row(number, self.m0)[0] + unflatten(depth, product.depth)
+                return self.operand(access, product.lhs, point, (), dtype)
+
+            return in_place, tuple(extent for extent in product.depth if extent != 1) or (1,)
+        pitch = -(-bounds(product.k)[1] // self.lanes) * self.lanes + CACHE_LINE // dtype.itemsize
+        staged = k.fast(dtype, self.block_rows * pitch)
+        for number in k.loop(ceil_div(block.count, self.m0) * self.m0):
+            row = block.row(number, self.m0)[0]
+            for outer in nest(k, product.depth[:-1], unroll=9 if example(product.depth[-1]) <= 16 else 1):
+                for start, size in steps(k, product.depth[-1], self.lanes):
+                    width = size if isinstance(size, int) else self.lanes
+                    point, mask = (*outer, start + lane(width)), (size - 1 - lane(width),)
+                    element = self.operand(access, product.lhs, row + point, mask, dtype)
+                    memory.store(k, staged, number * pitch + flatten(point, product.depth), element)
+        return lambda number, depth: memory.load(k, staged, number * pitch + depth), (product.k,)
+
+    def rhs_reader(self, k: Builder, access: Access, block: Block, first: Index) -> Callable[[Index, Index], Reg]:
+        product, dtype = self.product, self.product.sum_type
+        if product.packed:
+            weight, packing = product.weight(self.n0)
+            buffer = access.tensors.buffer(weight)
+            return lambda depth, j: math.convert(
+                k, memory.load(k, buffer, packing.address(block.batch, depth, first + j)), dtype
+            )
+
+        def in_place(depth: Index, j: Index, ragged: bool = product.n % self.n0 != 0) -> Reg:
+            # Repeating the last column is cheaper than masking where the lanes are fetched one by one anyway.
+            column = minimum(first + j, product.n - 1) if ragged and gathered else first + j
+            point = block.batch + unflatten(depth, product.depth) + unflatten(column, product.columns)
+            return self.operand(
+                access, product.rhs, point, (product.n - 1 - column,) * (ragged and not gathered), dtype
+            )
+
+        gathered = self.context.layouts.innermost(product.rhs) != product.rhs.rank - 1
+        if self.tiles <= 2 and product.n % self.n0 == 0 and self.is_plain(access, 1, block):
+            return in_place
+        staged = k.fast(dtype, bounds(product.k)[1] * self.n0)
+        along_depth = self.context.layouts.innermost(product.rhs) == len(product.batch) and len(product.depth) == 1
+        squares = product.k // self.lanes * self.lanes if along_depth else 0  # read along it, and turned in registers
+        for vector in k.loop(self.vectors if along_depth else 0):
+            for step in k.loop(squares // self.lanes):
+                depth, columns = (
+                    step * self.lanes + lane(self.lanes),
+                    [vector * self.lanes + i for i in range(self.lanes)],
+                )
+                memory.store_all(k, [Result(staged, depth * self.n0 + j, in_place(depth, j)) for j in columns])
+        for step in k.loop(product.k - squares):
+            for j in (vector * self.lanes + lane(self.lanes) for vector in range(self.vectors)):
+                memory.store(k, staged, (squares + step) * self.n0 + j, in_place(squares + step, j))
+        return lambda depth, j: memory.load(k, staged, depth * self.n0 + j)
+
+
+def panel_shapes(product: Product, context: Context) -> Iterator[tuple[int, int]]:
+    """Tiles that fit the registers. N0 depends on the columns alone, so all size variants share one packing."""
+    hardware = context.hardware
+    lanes, columns = hardware.lanes(product.sum_type), example(product.n)
+
+    def tallest(vectors: int) -> int:
+        spare = 2 if product.run == 2 else 1  # a dot product of pairs leaves the addition to a second instruction
+        return min(8, (hardware.registers - vectors - spare) // vectors)
+
+    def cost(vectors: int) -> float:
+        loads_per_product = 1 / vectors + 1 / tallest(vectors)
+        return (
+            -(-columns // (vectors * lanes)) * vectors * (max(1, loads_per_product * 1.15) + 0.05 * loads_per_product)
+        )
+
+    choices = range(1, 3 if hardware.registers <= 16 and columns > 24 * 4 else 4 if hardware.registers <= 16 else 5)
+    vectors = min(choices, key=cost)
+    for m0 in range(1, tallest(vectors) + 1):
+        if m0 <= bounds(product.m)[1] and (m0 >= min(4, tallest(vectors)) or example(product.m) < 8):
+            yield m0, vectors
+
+
+def panel_schedules(group: Group, context: Context) -> Iterator[Panels]:
+    product = Product(group, context)
+    lanes, depth_bytes = context.hardware.lanes(product.sum_type), 4 * max(1, example(product.words))
+    for m0, vectors in panel_shapes(product, context):
+        all_tiles, all_panels = (
+            max(1, -(-example(product.m) // m0)),
+            max(1, -(-example(product.n) // (vectors * lanes))),
+        )
+        most_tiles = max(1, 2 * context.hardware.fast_bytes // (m0 * depth_bytes))
+        for tiles, panels in cartesian(even_parts(all_tiles), even_parts(all_panels)):
+            if tiles <= most_tiles:
+                yield Panels(context, group, product, m0, vectors, tiles, panels)
+
+
+def even_parts(total: int) -> list[int]:
+    """Sizes that cut `total` into nearly equal parts."""
+    counts = [n << shift for n in (2, 3) for shift in range(total.bit_length())]
+    return sorted({-(-total // count) for count in (1, 5, 7, *counts)})

@@ -1,0 +1,154 @@
+"""Register tiles on a GPU: a group of threads with one tile each, which read their operands through the caches."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import product as cartesian
+
+from fusewright.fusion.group import Group
+from fusewright.index import (
+    Index,
+    common_factor,
+    example,
+    unflatten,
+    volume,
+)
+from fusewright.kernel import math, memory
+from fusewright.kernel.builder import Builder, lane
+from fusewright.kernel.ir import Reg
+from fusewright.schedules.access import Access
+from fusewright.schedules.base import Block, waves
+from fusewright.schedules.contraction import Cooperative, Fragment, Product
+from fusewright.schedules.estimate import Rates, Work
+from fusewright.schedules.register_tile import RegisterTile
+from fusewright.schedules.tensors import Context
+
+
+@dataclass(frozen=True)
+class Tiles(Cooperative):
+    m0: int
+    n0: int
+    k0: int
+    down: int  # threads along the rows
+    across: int  # and along the columns
+
+    PANEL = 32  # columns of packed weights that lie together
+    RATES = Rates(0.16, 1.1, 0.51, 0.023, 0.0091, 0.00075, 0.0099, 670, 0.75, 0.56, 630, 640)
+
+    @property
+    def threads(self) -> int:
+        return self.down * self.across * self.split
+
+    @property
+    def block_rows(self) -> int:
+        return self.down * self.m0
+
+    @property
+    def block_columns(self) -> int:
+        return self.across * self.n0
+
+    @cached_property
+    def width(self) -> int:
+        return next(n for n in (4, 2, 1) if self.n0 % n == 0)
+
+    def fragments(self, k: Builder) -> list[Fragment]:
+        """Neighbouring threads take neighbouring vectors, so that together they read and write whole lines."""
+        _, y, x = unflatten(k.thread, (self.split, self.down, self.across))
+        columns = [(j * self.across + x) * self.width for j in range(self.n0 // self.width)]
+        return [Fragment(y * self.m0 + i, column, self.width) for i in range(self.m0) for column in columns]
+
+    def multiply(self, k: Builder, access: Access, block: Block, first_column: Index) -> list[Reg]:
+        product, dtype, fragments, vectors = (
+            self.product,
+            self.product.sum_type,
+            self.fragments(k),
+            self.n0 // self.width,
+        )
+        rows = [block.row(fragment.row, 0)[0] for fragment in fragments[::vectors]]
+        tile = RegisterTile(k, product, self.m0, [self.width] * vectors)
+
+        def turned(start: Index, depth: int, column: Index, end: Index | None) -> Reg:
+            lines = (
+                self.rhs(access, block.batch, start + lane(self.k0), column + j, end, dtype) for j in range(self.width)
+            )
+            return k.join([k.slice(line, depth) for line in lines])
+
+        along_depth = not product.packed and self.context.layouts.innermost(product.rhs) == len(product.batch)
+        self.prefetch(k, access)
+        for start, end in self.depth_steps(k, self.k0, self.unroll):
+            a = [self.lhs(access, row, start + lane(self.k0), end, dtype) for row in rows]
+            columns = [first_column + fragment.column for fragment in fragments[:vectors]]
+            for depth in range(self.k0):
+                b = [
+                    turned(start, depth, c, end) if along_depth else self.columns(access, block, start + depth, c, end)
+                    for c in columns
+                ]
+                tile.add_outer_product(lambda i: k.slice(a[i], depth), b)  # noqa: B023
+        return [k.read(total) for sums in tile.sums for total in sums]
+
+    def columns(self, access: Access, block: Block, depth: Index, first: Index, end: Index | None) -> Reg:
+        """One vector of the right-hand side."""
+        product, dtype = self.product, self.product.sum_type
+        if not product.packed:
+            return self.rhs(access, block.batch, depth, first + lane(self.width), end, dtype)
+        weight, _ = product.weight(self.PANEL)
+        return math.convert(access.k, self.packed(access, weight, block.batch, depth, first, end, self.width), dtype)
+
+    def prefetch(self, k: Builder, access: Access) -> None:
+        """While the previous kernel ends, ask for all the weights, a line for each thread. Otherwise every step of the
+        loop would wait for memory: a model's weights do not stay in the cache from one run to the next."""
+        if not (self.product.packed and k.scope is k.after_wait):
+            return
+        weight, packing = self.product.weight(self.PANEL)
+        line = 128 // weight.dtype.itemsize
+        lines, threads = (
+            volume(packing.batch) * packing.depth * packing.columns // line,
+            example(k.groups) * self.threads,
+        )
+        with k.before_wait():
+            for first in range(0, min(example(lines), 4 * threads), max(1, threads)):
+                for _ in k.when((lines - 1 - (number := first + k.group * self.threads + k.thread),)):
+                    memory.prefetch(k, access.tensors.buffer(weight), number * line)
+
+    @property
+    def unroll(self) -> int:
+        return max(1, min(4, 256 // (self.m0 * self.n0 * self.k0)))
+
+    def work(self, overlapping: bool) -> Work:
+        rounds, products = -(-example(self.product.words) // (self.k0 * self.split)), self.m0 * self.n0 * self.k0
+        steps, rhs_loads, rows = (
+            rounds * -(-self.threads // 32),
+            self.n0 // self.width * self.k0,
+            max(1, 32 // self.across),
+        )
+        instructions = products + self.m0 * (2 + 3 * overlapping) + rhs_loads
+        lines = self.m0 * min(rows, self.down), rhs_loads * max(1, min(self.across, 32) / 8, rows / self.down)
+        fitting = 65536 // (self.threads * (self.m0 * self.n0 + 4 * (self.m0 + rhs_loads) + 24))
+        return Work(
+            steps * instructions, steps * lines[0], steps * lines[1], rounds / self.unroll, rounds * products, fitting
+        )
+
+    def seconds(self) -> float:
+        if self.hardware.shares_memory:
+            return super().seconds()
+        # No warps to speak of: arithmetic and loads count, with a preference for small groups.
+        rounds = -(-example(self.product.words) // self.k0)
+        step = self.m0 * self.n0 * self.k0 + 3 * (self.m0 + self.n0 // self.width * self.k0) + 8
+        threads = max(1, waves(self.groups, self.hardware)) * self.threads * (1 + abs(self.threads - 64) / 2e3)
+        return threads * (rounds * step + 10 * self.m0 * self.n0) * 1e-9
+
+
+def tile_schedules(group: Group, context: Context) -> Iterator[Tiles]:
+    product, hardware = Product(group, context), context.hardware
+    rows, columns, depth = (max(1, example(extent)) for extent in (product.m, product.n, product.words))
+    k0 = next(n for n in (4, 2, 1) if common_factor(product.depth[-1]) % n == 0 or len(product.depth) == 1)
+    splits = (1, 2, 4, 8, 16, 32) if hardware.shares_memory else (1,)
+    for m0, n0 in ((1, 1), (1, 4), (2, 4), (4, 4), (8, 4), (4, 8), (8, 8)):
+        if m0 * n0 > 2 * hardware.registers or (m0 > rows) or (n0 > 2 * columns) or (n0 == 1 and columns > 2):
+            continue
+        for down, across, split in cartesian((1, 2, 4, 8, 16, 32), (1, 2, 4, 8, 16, 32), splits):
+            tiles = Tiles(context, group, product, split, m0, n0, k0, down, across)
+            useful = (split == 1 or split * k0 <= depth) and (across <= 8 or across * n0 < 2 * columns)
+            fits = tiles.partial_bytes <= hardware.fast_bytes and tiles.threads * m0 * n0 <= 16384
+            if useful and fits and min(32, hardware.group_size) <= tiles.threads <= min(512, hardware.group_size):
+                yield tiles
