@@ -21,6 +21,7 @@ from fusewright.operators import indexing
 from fusewright.operators.activations import relu
 from fusewright.operators.linear import convolve, matmul
 from fusewright.operators.reductions import reduce, softmax
+from fusewright.operators.scatter import scatter_along_axis
 from fusewright.passes.pipeline import optimize
 
 
@@ -114,6 +115,11 @@ def test_nothing_is_summed_to_zero_and_multiplied_to_one(device):
         )
 
     agrees(function, open_device(device), np.ones((3, 0), F32), np.ones((0, 5), F32))
+
+
+def test_half_precision_scatters_its_sums_in_float32(device):
+    arrays = np.zeros(2, F32), np.zeros(3000, I32), np.ones(3000, F32)  # float16 stops counting at 2048
+    agrees(lambda *xs: scatter_along_axis(*xs, 0, Fn.ADD), open_device(device), *arrays, precision=F16)
 
 
 def test_half_precision_keeps_masks_and_epsilons(device, rng):

@@ -11,7 +11,7 @@ from fusewright.fusion.goal import Goal
 from fusewright.fusion.layout import Layouts
 from fusewright.graph import Stage, Value, digest, topological
 from fusewright.graph.evaluate import evaluate
-from fusewright.graph.primitives import View
+from fusewright.graph.primitives import Scatter, View
 from fusewright.index import Index, Point, Shape, example, fixed, flatten, volume
 from fusewright.kernel.builder import Builder
 from fusewright.kernel.ir import PIXEL, Buffer
@@ -27,7 +27,8 @@ class Context(Goal):
 
     def stored_type(self, value: Value) -> DType:
         given = not value.operands or value.stage is Stage.CONSTANT or value in self.outputs or value in self.wide
-        return value.dtype if given else self.operand_type(value)
+        accumulates = isinstance(value.op, Scatter) and value.op.fn is not None  # its running sums live in memory
+        return value.dtype if given or accumulates else self.operand_type(value)
 
 
 class Digit(NamedTuple):
