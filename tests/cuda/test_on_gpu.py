@@ -73,3 +73,16 @@ def test_a_thousand_runs_give_the_same_bits(cuda):
     expected = [torch.from_numpy(model.run({"x": x.cpu()})["y"]).cuda() for x in inputs]
     results = [torch.from_dlpack(model.run({"x": inputs[i % 7]})["y"]) for i in range(1000)]
     assert all(torch.equal(found, expected[i % 7]) for i, found in enumerate(results))
+
+
+def test_a_call_like_an_earlier_one_is_still_checked_and_writes_its_own_out(cuda):
+    torch = pytest.importorskip("torch")
+    sketch = fw.Sketch()
+    sketch.output("y", sketch.input("x", (64, 64)) * 2)
+    model, x = sketch.compile(device="cuda"), torch.rand(64, 64, device="cuda")
+    for y in [torch.zeros_like(x), torch.zeros_like(x)] * 2:
+        x += 1
+        assert model.run({"x": x}, out={"y": y})["y"] is y
+        assert torch.equal(y, x * 2)
+    with pytest.raises(fw.InputError, match="overlap"):
+        model.run({"x": x}, out={"y": x})

@@ -95,3 +95,17 @@ def test_a_bad_index_is_reported_by_synchronize(queue):
     result = model.run(on_device(queue, {"ids": np.array([1, -1], np.int32)}))["y"]
     model.synchronize()
     assert result.get().tolist() == [1, 4]
+
+
+def test_a_call_like_an_earlier_one_is_still_checked_and_uses_its_own_arrays(queue):
+    model = layers(6, device="opencl")
+    for given in (GOOD, feed(6, 1)):
+        inputs, y = on_device(queue, GOOD), arrays.empty(queue, (6, 40), np.float32)
+        for _ in range(2):
+            assert model.run(inputs, out={"y": y})["y"] is y
+            inputs["x"].set(given["x"]), inputs["c"].set(given["c"])
+        assert_answer(y.get(), given)
+    with pytest.raises(fw.InputError, match="overlap"):
+        model.run(inputs, out={"y": inputs["c"]})
+    with pytest.raises(fw.InputError, match="unknown"):
+        model.run(inputs, out={"z": y})

@@ -66,10 +66,14 @@ class Model:
             arrays = []
         if type(inputs) is not dict or not len(inputs) == len(arrays) == len(self._types):
             arguments.check_names(inputs, self.inputs)
-        plain = out is None and workspace is None
-        glance = self._device.glance(arrays, stream) if plain and arrays and type(arrays[0]) is not np.ndarray else None
+        glance = None
+        if arrays and type(arrays[0]) is not np.ndarray and workspace is None:
+            own = [out.get(name) for name in self.outputs] if type(out) is dict else []
+            if out is None or (type(out) is dict and len(out) == len(own)):
+                glance = self._device.glance(arrays + own, stream, bool(own))
         if glance and (ready := self._ready.get(glance[0])):
-            return dict(zip(ready[1], ready[0](glance[1], None, None, stream)))
+            return dict(zip(ready[1], ready[0](glance[1][: len(arrays)], glance[1][len(arrays) :], None, stream)))
+        plain = out is None and workspace is None
         key: list[object] = [stream is None]
         for position, (name, dtype) in enumerate(self._types):
             array = arrays[position]
@@ -81,7 +85,7 @@ class Model:
         ready = self._ready.get(tuple(key)) if plain and not glance else None
         if ready and (stream is None or self._device.home_of(stream) is self._device):
             return dict(zip(ready[1], ready[0](arrays, None, None, stream)))
-        return self._run_checked(arrays, glance[0] if glance else tuple(key), out, workspace, stream)
+        return self._run_checked(arrays, glance[0] if glance else tuple(key) if plain else None, out, workspace, stream)
 
     def _run_checked(
         self,
@@ -111,7 +115,7 @@ class Model:
                 arguments.check_output(name, target, spec)
         if workspace is not None:
             arguments.check_workspace(workspace, binding.job.workspace_bytes, device)
-        if not written and not function.read and (stream is None or function is self._function):
+        if key and not function.read and (stream is None or function is self._function):
             if len(self._ready) >= MAX_PROGRAMS:
                 self._ready.clear()
             self._ready[key] = binding.program, list(self.outputs)

@@ -129,7 +129,7 @@ class CudaDevice(Device):
 
         return CudaExecutor(self)
 
-    def glance(self, arrays: Sequence[Any], stream: Any) -> tuple[object, Sequence[Any]] | None:
+    def glance(self, arrays: Sequence[Any], stream: Any, located: bool) -> tuple[object, Sequence[Any]] | None:
         """For tensors like PyTorch's, on the stream that their library is working on, which needs no ordering."""
         kind: Any = type(arrays[0])
         key, arguments = list[object](), []
@@ -139,7 +139,7 @@ class CudaDevice(Device):
             if type(array) is not kind or array.get_device() != self.number:
                 return None
             past = (address := array.data_ptr()) % BUFFER_ALIGNMENT
-            key += array.shape, array.stride(), array.dtype, past
+            key += array.shape, array.stride(), array.dtype, address if located else past
             arguments.append((address - past, array))
         return (tuple(key), arguments) if (query(self.number) or LEGACY_STREAM) == stream_handle(stream) else None
 

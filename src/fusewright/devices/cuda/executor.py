@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fusewright.devices.base import Argument, DeviceArray, Executor, Job, Launch, Program
+from fusewright.devices.base import DeviceArray, Executor, Job, Launch, Program
 from fusewright.devices.cuda.device import CudaDevice
 from fusewright.devices.cuda.driver import LEGACY_STREAM, check, cu, stream_handle
 from fusewright.devices.cuda.graphs import WORKSPACE, Graph, Graphs
@@ -37,9 +37,9 @@ class CudaExecutor(Executor):
         specs = [(number, *spec, spec.nbytes) for number, spec in enumerate(job.outputs)]
 
         def program(
-            inputs: Sequence[Any], out: Sequence[Argument | None] | None, workspace: DeviceArray | None, stream: Any
+            inputs: Sequence[Any], out: Sequence[Any] | None, workspace: DeviceArray | None, stream: Any
         ) -> list[Any]:
-            """An input is a host array, a `DeviceArray`, or an address and its owner from `CudaDevice.glance`."""
+            """An array is a host array, a `DeviceArray`, or an address and its owner from `CudaDevice.glance`."""
             with device.context, (lane := self.lane(stream)).lock:
                 scratch = lane.address(WORKSPACE, job.workspace_bytes) if workspace is None else workspace.span[1]
                 addresses, uploads, outputs, downloads = [lane.faults_address, scratch], 0, list[Any](), []
@@ -58,6 +58,9 @@ class CudaExecutor(Executor):
                     if isinstance(own, DeviceArray):
                         outputs.append(own.original)
                         addresses.append(own.memory)
+                    elif isinstance(own, tuple):
+                        outputs.append(own[1])
+                        addresses.append(own[0])
                     elif own is None and stays:
                         block = lane.result(number, size)
                         outputs.append(CudaArray(block, shape, dtype, device.number, lane.spare[number]))
@@ -106,6 +109,11 @@ class CudaExecutor(Executor):
             lane.faults.value = 0
             cu.cuEventDestroy(start), cu.cuEventDestroy(end)
         return times
+
+    def raise_fault(self) -> None:
+        for lane in list(self.lanes.values()):
+            with lane.lock:
+                lane.raise_fault()
 
     def synchronize(self) -> None:
         with self.device.context:

@@ -3,7 +3,6 @@
 import ctypes
 import threading
 from collections import defaultdict, deque
-from contextlib import suppress
 from typing import Any
 
 from fusewright.devices.cuda.device import CudaDevice
@@ -28,10 +27,13 @@ class Lane:
         self.fault: str | None = None  # what to say if it is set
 
     def __del__(self) -> None:
-        with suppress(Exception), self.device.context:  # at exit or after a fork there is nothing left to free
-            self.fault = None
-            self.wait()
-            cu.cuMemFreeHost(self.faults_address)
+        try:
+            with self.device.context:
+                self.fault = None
+                self.wait()
+                cu.cuMemFreeHost(self.faults_address)
+        except Exception:  # at exit or after a fork there is nothing left to free, and no `suppress`
+            pass
 
     def address(self, slot: int, size: int) -> int:
         if slot not in self.blocks or self.blocks[slot].size < size:
@@ -63,6 +65,9 @@ class Lane:
         self.held.clear()
         while self.marked:
             cu.cuEventDestroy(self.marked.popleft()[0])
+        self.raise_fault()
+
+    def raise_fault(self) -> None:
         if self.faults.value:
             self.faults.value = 0
             if self.fault:

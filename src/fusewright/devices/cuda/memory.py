@@ -1,7 +1,6 @@
 """Memory on an NVIDIA GPU."""
 
 from collections import deque
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -23,10 +22,13 @@ class Block:
         self.address = int(check(cu.cuMemAllocFromPoolAsync(size or 1, pool, self.stream)))
 
     def __del__(self) -> None:
-        with suppress(Exception), self.context:  # at exit or after a fork there is nothing left to free
-            if self.shared:
-                cu.cuCtxSynchronize()
-            cu.cuMemFreeAsync(self.address, LEGACY_STREAM if self.shared else self.stream)
+        try:
+            with self.context:
+                if self.shared:
+                    cu.cuCtxSynchronize()
+                cu.cuMemFreeAsync(self.address, LEGACY_STREAM if self.shared else self.stream)
+        except Exception:  # at exit or after a fork there is nothing left to free, and no `suppress`
+            pass
 
 
 class CudaArray:

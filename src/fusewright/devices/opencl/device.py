@@ -1,10 +1,10 @@
 """An OpenCL device within one context: ours, or the one that a caller's arrays belong to."""
 
 import tempfile
-import warnings
 from collections.abc import Sequence
 from functools import cache, cached_property
 from pathlib import Path
+from traceback import format_exception_only
 from typing import Any
 
 import numpy as np
@@ -86,11 +86,14 @@ class OpenCLDevice(Device):
         source = "\n".join([self.prelude, *sources])
         try:
             program = self._build(source)
-            return source.encode() if self.loads_source else bytes(program.binaries[program.devices.index(self.device)])
+            if self.loads_source:
+                return source.encode()
+            position = program.get_info(cl.program_info.DEVICES).index(self.device)
+            return bytes(program.get_info(cl.program_info.BINARIES)[position])
         except cl.Error as error:
             folder = Path(tempfile.mkdtemp(prefix="fusewright-"))
             (folder / "kernels.cl").write_text(source)
-            (folder / "build.log").write_text(f"{self.fingerprint}\n{error}\n")
+            (folder / "build.log").write_text("\n".join([self.fingerprint, *format_exception_only(error)]))
             raise DeviceError(
                 f"the driver of {self.description} failed to build a kernel; the source is in {folder / 'kernels.cl'} "
                 f"and the log in {folder / 'build.log'}; please report them, and try fuse=False or device='cpu'"
@@ -105,8 +108,14 @@ class OpenCLDevice(Device):
             return [(program, cl.Kernel(program, name)) for name in names]
 
     def _build(self, *origin: Any) -> Any:
-        with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
-            return cl.Program(self.context, *origin).build(self.options, [self.device], cache_dir=False)
+        """Below `cl.Program`, which warns of any build log. A warning cannot be silenced for one thread alone."""
+        program: Any = cl._cl._Program(self.context, *origin)
+        try:
+            program._build(" ".join(self.options).encode(), [self.device])
+        except cl.Error as error:
+            error.add_note(program.get_build_info(self.device, cl.program_build_info.LOG))
+            raise
+        return program
 
     def most_threads(self, function: Any) -> int:
         return int(function[1].get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, self.device))
@@ -143,6 +152,15 @@ class OpenCLDevice(Device):
         if context not in self._in_other_contexts:
             self._in_other_contexts[context] = OpenCLDevice(self.number, context, self.hardware, self.profile)
         return self._in_other_contexts[context]
+
+    def glance(self, arrays: Sequence[Any], stream: Any, located: bool) -> tuple[object, Sequence[Any]] | None:
+        key = [stream.context if type(stream) is cl.CommandQueue else type(stream)]
+        for array in arrays:
+            if type(array) is not cl.array.Array or (buffer := array.base_data) is None:
+                return None
+            key += array.shape, array.strides, array.offset, array.dtype, array.context, buffer.size
+            key.append(located and buffer.int_ptr)
+        return tuple(key), arrays
 
     def adopt(self, array: Any, stream: Any) -> DeviceArray:
         if not isinstance(array, cl.array.Array):

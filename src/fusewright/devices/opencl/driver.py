@@ -2,8 +2,7 @@
 
 import ctypes
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -23,14 +22,17 @@ __all__ = ["cl", "devices", "entry_point", "reporting", "traits_of"]
 _first_process = cache(os.getpid)
 
 
-@contextmanager
-def reporting(action: str) -> Iterator[None]:
-    if _first_process() != os.getpid():  # the driver would wait for threads that only the parent has
-        raise DeviceError("OpenCL cannot be used in a process forked after it was started; use the 'spawn' method")
-    try:
-        yield
-    except (cl.Error, MemoryError) as error:
-        raise DeviceError(f"OpenCL failed to {action}: {error}") from None
+class reporting:
+    def __init__(self, action: str) -> None:
+        self.action = action
+
+    def __enter__(self) -> None:
+        if _first_process() != os.getpid():  # the driver would wait for threads that only the parent has
+            raise DeviceError("OpenCL cannot be used in a process forked after it was started; use the 'spawn' method")
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error and isinstance(error, cl.Error | MemoryError):
+            raise DeviceError(f"OpenCL failed to {self.action}: {error}") from None
 
 
 @cache

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fusewright.devices.base import Argument, DeviceArray, Executor, Job, Program, Role
+from fusewright.devices.base import DeviceArray, Executor, Job, Program, Role
 from fusewright.devices.opencl.device import OpenCLDevice
 from fusewright.devices.opencl.driver import cl, reporting
 from fusewright.devices.opencl.launches import Launches
@@ -53,10 +53,13 @@ class OpenCLExecutor(Executor):
 
     def follow(self, queue: Any, events: list[Any]) -> None:
         """Have the queue wait for these events, and for the run before."""
-        if self.last_queue not in (None, queue):
-            events.append(cl.enqueue_marker(self.last_queue))
-            self.last_queue.flush()
-        if events:
+        if queue is not self.last_queue:
+            if queue.properties & cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE:
+                raise InputError("the queue executes out of order; pass an in-order queue as stream")
+            if self.last_queue not in (None, queue):
+                events.append(cl.enqueue_marker(self.last_queue))
+                self.last_queue.flush()
+        if events := [event for event in events if event.command_queue != queue]:
             cl.enqueue_barrier(queue, events)
         self.last_queue = queue
 
@@ -79,69 +82,69 @@ class _Program:
             self.launches = Launches(job, executor.store)
 
     def __call__(
-        self,
-        inputs: Sequence[Argument],
-        out: Sequence[Argument | None] | None,
-        workspace: DeviceArray | None,
-        stream: Any,
+        self, inputs: Sequence[Any], out: Sequence[Any] | None, workspace: DeviceArray | None, stream: Any
     ) -> list[Any]:
-        executor, out = self.executor, out or [None] * len(self.job.outputs)
-        given = [x.original for x in (*inputs, *out, workspace) if isinstance(x, DeviceArray)]
-        queue = stream or next((array.queue for array in given if array.queue), executor.device.queue)
-        if queue.properties & cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE:
-            raise InputError("the queue executes out of order; pass an in-order queue as stream")
+        """An array is a host array, a `DeviceArray`, or pyopencl's own from `OpenCLDevice.glance`."""
+        executor, count = self.executor, len(inputs)
+        arrays = [*inputs, *(out or [None] * len(self.job.outputs)), workspace]
+        arrays = [x.original if type(x) is DeviceArray else x for x in arrays]
+        queue, events = stream, []
+        for array in arrays:
+            if isinstance(array, cl.array.Array):
+                queue = queue or array.queue
+                events += array.events
+        queue = queue or executor.device.queue
         with executor.lock, reporting("run the model"):
-            executor.follow(queue, [event for array in given for event in array.events])
+            executor.follow(queue, events)
             executor.fault = self.job.fault or executor.fault
             try:
-                return self.run(queue, inputs, out, workspace)
+                return self.run(queue, arrays[:count], arrays[count:-1], arrays[-1])
             except BaseException:
                 queue.finish()  # kernels may be at work on host arrays that are about to be freed
                 raise
             finally:
-                self.launches.release_host_arrays()
+                if type(self.sharing) is Borrowing:
+                    self.launches.release_host_arrays()
 
-    def run(
-        self, queue: Any, inputs: Sequence[Argument], out: Sequence[Argument | None], workspace: DeviceArray | None
-    ) -> list[Any]:
-        launches, stays = self.launches, any(isinstance(x, DeviceArray) for x in inputs)
+    def run(self, queue: Any, inputs: Sequence[Any], out: Sequence[Any], workspace: Any) -> list[Any]:
+        launches, stays = self.launches, not {np.ndarray}.issuperset(map(type, inputs))
         for number, arena in enumerate(launches.arenas):
             slot = Role.WORKSPACE, number
             if workspace is None:
                 launches.bind(slot, self.executor.store.buffer(slot, len(arena)))
             else:
-                launches.bind(slot, workspace.memory, workspace.span[1] + arena.start)
+                launches.bind(slot, workspace.base_data, workspace.offset + arena.start)
         transfers = [self.feed(queue, number, x, stays) for number, x in enumerate(inputs)]
         outputs = [self.place(queue, number, own, stays) for number, own in enumerate(out)]
         launches.enqueue(queue)
         on_host = [(number, output) for number, output in enumerate(outputs) if isinstance(output, np.ndarray)]
-        transfers += [self.way(y).fetch(queue, launches.bound[Role.OUTPUT, n][0], y) for n, y in on_host if y.size]
         if on_host or not stays:
+            transfers += [self.way(y).fetch(queue, launches.bound[Role.OUTPUT, n][0], y) for n, y in on_host if y.size]
             self.executor.finish()
             return outputs
         done = cl.enqueue_marker(queue)
         queue.flush()
         for output in outputs:
-            output.add_event(done)
+            output.events[:] = [done]  # which follows those that were there
         return outputs
 
     def way(self, array: Array) -> Copying:
         return self.sharing if self.sharing.suits(array) else self.executor.copying
 
-    def feed(self, queue: Any, number: int, x: Argument, stays: bool) -> Any:
+    def feed(self, queue: Any, number: int, x: Any, stays: bool) -> Any:
         slot = Role.INPUT, number
-        if isinstance(x, DeviceArray):
-            return self.launches.bind(slot, x.memory)
+        if not isinstance(x, np.ndarray):
+            return self.launches.bind(slot, x.base_data)
         way = self.executor.copying if stays else self.way(x)  # the caller may change x as soon as the call returns
         buffer = way.buffer_for(slot, x, cl.mem_flags.READ_ONLY)
         self.launches.bind(slot, buffer)
         transfer = way.send(queue, buffer, x) if x.size else None
         return transfer.wait() if stays and transfer else transfer
 
-    def place(self, queue: Any, number: int, own: Argument | None, stays: bool) -> Any:
+    def place(self, queue: Any, number: int, own: Any, stays: bool) -> Any:
         slot, spec = (Role.OUTPUT, number), self.job.outputs[number]
-        if isinstance(own, DeviceArray) or (own is None and stays):
-            array = cl.array.empty(queue, *spec) if own is None else own.original
+        if isinstance(own, cl.array.Array) or (own is None and stays):
+            array = cl.array.empty(queue, *spec) if own is None else own
             self.launches.bind(slot, array.base_data)
             return array
         array = np.empty(*spec) if own is None else own
