@@ -3,12 +3,14 @@
 A key and its place are packed into one int64, so all numbers differ and the order is stable.
 """
 
+import math
+
 from fusewright.dtypes import F32, F64, I32, I64, U32, U64, DType, is_float, limits
 from fusewright.functions import Fn
 from fusewright.graph import Value, apply, cast, iota
 from fusewright.graph.primitives import Elementwise
 from fusewright.graph.views import copy, expand_dims, gather, move_axis, pad, reshape
-from fusewright.index import Index, at_most, axes_of, ceil_div, volume
+from fusewright.index import Index, at_most, axes_of, ceil_div, example, volume
 from fusewright.operators.elementwise import clip, is_nan, where
 from fusewright.operators.indexing import positions, take_along_axis
 from fusewright.operators.reductions import reduce
@@ -44,22 +46,44 @@ def _ordered_integers(x: Value) -> Value:
 
 
 def _argsort_rows(keys: Value, count: Index) -> Value:
-    """Runs stop growing once they hold `count`, so the first few of many cost little more than one look at each."""
     rows, length = keys.shape
-    runs = _sorted_runs(apply(Fn.SHL, cast(keys, I64), 32) | positions(keys, 1))
-    width = RUN
+    if length == 0:
+        return iota((rows, count), 0, I32)
+    return cast(_least(_shortlisted(apply(Fn.SHL, cast(keys, I64), 32) | positions(keys, 1), count), count), I32)
+
+
+def _shortlisted(numbers: Value, count: Index) -> Value:
+    """The least `count` numbers lie in the `count` blocks with the least minima, so the others need no sorting."""
+    rows, length = numbers.shape
+    block = math.isqrt(example(length) // max(example(count), 1))  # as many minima to sort as numbers after them
+    if block < 4 or not at_most(block * count, length):
+        return numbers
+    blocks = _in_blocks(numbers, block)
+    chosen = apply(Fn.DIV, cast(_least(reduce(Fn.MIN, blocks, 2), count), I32), block)
+    return reshape(
+        gather(blocks, (rows, count, block), lambda p: (p[0], expand_dims(chosen, 2), p[2])), (rows, count * block)
+    )
+
+
+def _in_blocks(numbers: Value, size: int) -> Value:
+    rows, length = numbers.shape
+    count = ceil_div(length, size)
+    return copy(reshape(pad(numbers, [(0, 0), (0, count * size - length)], LAST), (rows, count, size)))
+
+
+def _least(numbers: Value, count: Index) -> Value:
+    """The first `count` of each row, in order. Runs stop growing once they hold that many."""
+    runs, width = _sorted_runs(numbers), RUN
     while not at_most(runs.shape[1], 1):
         longer = width if at_most(count, width) else 2 * width
         runs, width = _merged_pairs(runs, width, longer), longer
-    firsts = pad(reshape(runs, (rows, runs.shape[1] * width)), [(0, 0), (0, count - runs.shape[1] * width)])
-    return cast(firsts, I32) if length != 0 else iota((rows, count), 0, I32)
+    length = runs.shape[1] * width
+    return pad(reshape(runs, (runs.shape[0], length)), [(0, 0), (0, count - length)])
 
 
 def _sorted_runs(numbers: Value) -> Value:
     """[rows, n] -> [rows, runs, RUN]. The element of rank r is the least of those with at least r others below."""
-    rows, length = numbers.shape
-    count = ceil_div(length, RUN)
-    runs = copy(reshape(pad(numbers, [(0, 0), (0, count * RUN - length)], LAST), (rows, count, RUN)))
+    runs = _in_blocks(numbers, RUN)
     ranks = reduce(Fn.ADD, cast(expand_dims(runs, -1) < expand_dims(runs, -2), I32), -2)
     wanted = iota((RUN,), axes_of((RUN,))[0], I32)
     candidates = where(expand_dims(copy(ranks), -1) >= wanted, expand_dims(runs, -1), LAST)
