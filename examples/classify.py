@@ -67,8 +67,8 @@ def race(functions, frame, rounds):
     samples = {name: [] for name in functions}
     for _ in range(rounds):
         for name, function in functions.items():
-            time.sleep(0.1)
-            for _ in range(5):
+            time.sleep(0.3)
+            for _ in range(10):
                 start = time.perf_counter()
                 function(frame)
                 samples[name].append(time.perf_counter() - start)
@@ -80,7 +80,7 @@ def main():
     parser.add_argument("model")
     parser.add_argument("--image", help="without one, a random frame of 1280 x 720")
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--rounds", type=int, default=10)
+    parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     if arguments.image:
         from PIL import Image

@@ -23,6 +23,8 @@ _watches: "WeakSet[Watch]" = WeakSet()
 
 
 class Watch:
+    _aliases: list[torch.Tensor]
+
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
         for other in list(_watches):  # they may share a storage with us, and must look before its mark is renewed
             other.holds(other._aliases)

@@ -93,7 +93,7 @@ def _adaptive_max_pool(x: Value, size: Shape) -> tuple[Value, None]:
     extents = x.shape[-len(size) :]
     if not all(equal(extent % count, 0) for extent, count in zip(extents, size)):
         raise UnsupportedError(f"windows of unequal sizes are not implemented; {list(size)} must divide {x}")
-    return _max_pool(len(size), x, [extent // count for extent, count in zip(extents, size)])
+    return _max_pool(len(size), x, tuple(extent // count for extent, count in zip(extents, size)))
 
 
 def _antialiased(kernel: resize.Filter, x: Value, size: Shape, corners: bool, *scales: float | None) -> Value:
