@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import references
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from runtime.samples import assert_works, layers
@@ -110,6 +111,24 @@ def test_a_winner_replaces_the_plan_that_was_cached_before(folder, monkeypatch):
     monkeypatch.setattr(CpuExecutor, "time", lambda _, job, __: [-n for n in range(len(job.launches))])
     plain, tuned, later = (assert_works(layers(300, tune=tune)) for tune in (False, True, False))
     assert kernel_names(plain) != kernel_names(tuned) == kernel_names(later)
+
+
+@pytest.mark.parametrize(("chained_seconds", "kernels"), [(2, 1), (4, 3)])
+def test_tuning_decides_whether_a_chain_is_one_kernel(folder, device, monkeypatch, rng, chained_seconds, kernels):
+    fastest = tuner.Tuner._fastest
+
+    def timed(self, problem):
+        return fastest(self, problem)[0], chained_seconds if problem.chain.passed else 1
+
+    monkeypatch.setattr(tuner, "CANDIDATES", 2)
+    monkeypatch.setattr(tuner.Tuner, "_fastest", timed)
+    sketch, x = fw.Sketch(), rng.normal(size=(4, 48, 16)).astype(np.float32)
+    given = sketch.input("x", x.shape)
+    sketch.output("y", fw.softmax(given @ given.mT) @ given)
+    for tune in (True, False):
+        model = sketch.compile(device=device, tune=tune)
+        np.testing.assert_allclose(model.run({"x": x})["y"], references.softmax(x @ x.mT) @ x, atol=1e-4)
+        assert len(model.plan().kernels) == kernels
 
 
 def test_a_fast_schedule_with_other_values_loses(folder, monkeypatch, caplog):

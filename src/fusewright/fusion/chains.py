@@ -18,6 +18,7 @@ from fusewright.graph.exponentials import path_to_weights, reduces_rows, shift_o
 from fusewright.index import Point, Shape, axes_of, bounds, counter, example, flatten, variables, volume
 
 MAX_STAGES = 4
+MAX_PASSED = 1 << 26  # elements
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,15 @@ class Chain:
     def passed(self) -> dict[Value, Group]:
         """Values that a later stage reads, each with the stage that computes it."""
         return {x: stage for stage in self.stages for x in stage.stored if any(x in s.inputs for s in self.stages)}
+
+    @property
+    def apart(self) -> list["Chain"]:
+        return [Chain((stage,), tuple(stage.stored)) for stage in self.stages]
+
+    @property
+    def optional(self) -> bool:
+        """Whether it may run as `apart` instead: nobody has asked for it, and memory can take what it passes on."""
+        return not self.stages[0].kernels and 0 < sum(_size(x.shape) for x in self.passed) <= MAX_PASSED
 
 
 def row_axes(group: Group) -> int | None:

@@ -1,7 +1,8 @@
 """The whole pipeline: graph, passes, fusion, schedules, source, plan."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 
 from fusewright.devices.base import Device, Role
 from fusewright.fusion.chains import Chain, link
@@ -46,6 +47,7 @@ def compile_graph(
     choose: Choose = best_estimates,
     strides: Mapping[str, Strides] | None = None,
     refused: Mapping[str, int] | None = None,
+    splits: Callable[[Problem, Iterable[Problem]], bool] = lambda whole, stages: False,
 ) -> tuple[Plan, dict[str, Weight]]:
     """`refused` has, by name, the most threads of kernels that the driver found too large."""
     outputs = {}
@@ -65,12 +67,22 @@ def compile_graph(
         wide=wide_values(everything),
     )
 
-    values = [values_of(chain) for chain in chains]
-    keys = [structure_of(chain, own, context) for chain, own in zip(chains, values)]
-    models = {key: number for number, key in reversed(list(enumerate(keys)))}
-    problems = [Problem(key, chains[number], candidates(chains[number], context)) for key, number in models.items()]
+    known: dict[str, Problem] = {}
+    values = cache(values_of)
+
+    @cache
+    def problem(chain: Chain) -> Problem:
+        if (key := structure_of(chain, values(chain), context)) not in known:
+            known[key] = Problem(key, chain, candidates(chain, context))
+        return known[key]
+
+    def parts(chain: Chain) -> list[Chain]:
+        return chain.apart if chain.optional and splits(problem(chain), map(problem, chain.apart)) else [chain]
+
+    chains = [part for chain in chains for part in parts(chain)]
+    problems = list({p.key: p for p in map(problem, chains)}.values())
     written = {p.key: _accepted(s, p.chain, device, refused or {}) for p, s in zip(problems, choose(problems))}
-    drafts = [written[key].moved(dict(zip(values[models[key]], own))) for key, own in zip(keys, values)]
+    drafts = [written[problem(c).key].moved(dict(zip(values(problem(c).chain), values(c)))) for c in chains]
     return assemble(list(zip(chains, drafts)), inputs, outputs, context, device)
 
 

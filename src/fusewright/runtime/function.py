@@ -154,7 +154,9 @@ class Function:
             refused: dict[str, int] = {}
             while True:
                 device, goal = session.device, session.goal
-                plan, recipes = compile_graph(placeholders, results, device, goal, tuner, strides, refused)
+                plan, recipes = compile_graph(
+                    placeholders, results, device, goal, tuner, strides, refused, tuner.splits
+                )
                 plan = replace(plan, tuning=tuner.remembered)
                 loaded = session.loader.load(plan, recipes)
                 assert loaded

@@ -1,7 +1,8 @@
 """Choosing schedules by timing them, and remembering the winners."""
 
 import logging
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -43,17 +44,31 @@ class Tuner:
                 log.info(
                     "tuning kernel %d of %d", number + 1, len(problems), extra={"progress": (number, len(problems))}
                 )
-                schedule = self.race(problem)
-                self.cache.put("tuning", self.key(problem), (name := schedule.name).encode())
+                schedule = self.race(problem)[0]
+                name = schedule.name
             self.remembered[self.key(problem)] = name
             chosen.append(schedule or problem.schedules[0])
         return chosen
 
-    def race(self, problem: Problem) -> Schedule:
-        """The fastest of the likeliest schedules, among those that agree with the first."""
+    def splits(self, whole: Problem, stages: Iterable[Problem]) -> bool:
+        """Whether the stages of a chain are faster as kernels of their own."""
+        key = key_of(self.key(whole), "stages")
+        if (verdict := self.winner(key)) is None and self.measure:
+            verdict = "apart" if sum(self.race(stage)[1] for stage in stages) < self.race(whole)[1] else "together"
+            self.cache.put("tuning", key, verdict.encode())
+        self.remembered[key] = verdict
+        return verdict == "apart"
+
+    def race(self, problem: Problem) -> tuple[Schedule, float]:
+        schedule, seconds = self._fastest(problem)
+        self.cache.put("tuning", self.key(problem), schedule.name.encode())
+        return schedule, seconds
+
+    def _fastest(self, problem: Problem) -> tuple[Schedule, float]:
+        """The fastest of the likeliest schedules, among those that agree with the first, and its seconds."""
         schedules, chain = problem.schedules[:CANDIDATES], problem.chain
-        if len(schedules) == 1 or schedules[0].groups == 0:
-            return schedules[0]
+        if schedules[0].groups == 0:
+            return schedules[0], 0
         drafts = [write(schedule, self.device) for schedule in schedules]
         outputs = {str(number): value for number, value in enumerate(chain.stored)}
         read = (x for draft in drafts for x in draft.arguments if isinstance(x, Value) and x not in chain.stored)
@@ -63,7 +78,7 @@ class Tuner:
         assert loaded
         if oversized := loaded.oversized(self.device):
             accepted = [schedule for schedule, draft in zip(schedules, drafts) if draft.name not in oversized]
-            return self.race(replace(problem, schedules=accepted or schedules[:1]))
+            return self._fastest(replace(problem, schedules=accepted)) if accepted else (schedules[0], math.inf)
         symbols = variables(*(x for value in values_of(chain) for x in (*value.shape, *value.op.indices)))
         job = loaded.job({var.name: var.example or 0 for var in symbols})
         specs = tuple(map(_covering, given, job.inputs)), tuple(map(_covering, chain.stored, job.outputs))
@@ -83,9 +98,9 @@ class Tuner:
         expected = results(0)
         for number in sorted(range(len(seconds)), key=seconds.__getitem__):
             if all(map(_agree, results(number), expected)):
-                return schedules[number]
+                return schedules[number], seconds[number]
             log.warning("schedule %s gave other values than %s", schedules[number].name, schedules[0].name)
-        return schedules[0]
+        return schedules[0], seconds[0]
 
 
 def _covering(value: Value, spec: Spec) -> Spec:
