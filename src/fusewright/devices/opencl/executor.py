@@ -108,12 +108,11 @@ class _Program:
 
     def run(self, queue: Any, inputs: Sequence[Any], out: Sequence[Any], workspace: Any) -> list[Any]:
         launches, stays = self.launches, not {np.ndarray}.issuperset(map(type, inputs))
-        for number, arena in enumerate(launches.arenas):
-            slot = Role.WORKSPACE, number
+        for slot, size in launches.scratch.items():
             if workspace is None:
-                launches.bind(slot, self.executor.store.buffer(slot, len(arena)))
+                launches.bind(slot, self.executor.store.buffer(slot, size))
             else:
-                launches.bind(slot, workspace.base_data, workspace.offset + arena.start)
+                launches.bind(slot, workspace.base_data, workspace.offset)
         transfers = [self.feed(queue, number, x, stays) for number, x in enumerate(inputs)]
         outputs = [self.place(queue, number, own, stays) for number, own in enumerate(out)]
         launches.enqueue(queue)

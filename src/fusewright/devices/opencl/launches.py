@@ -10,11 +10,11 @@ import numpy as np
 
 from fusewright.devices.base import Job, Operand, Role
 from fusewright.devices.opencl.driver import cl, entry_point
-from fusewright.devices.opencl.memory import Store, arenas, image_of
+from fusewright.devices.opencl.memory import Store, image_of, sharers
 from fusewright.errors import DeviceError
 from fusewright.targets.native import Library, Processor
 
-Slot = tuple[Role, int]  # an input, an output or an arena of the workspace
+Slot = tuple[Role, int]  # an input, an output or a group of the workspace's pieces
 
 
 @cache
@@ -31,7 +31,7 @@ class _Use(NamedTuple):
 
     kernel: Any
     position: int
-    piece: tuple[int, int] | None  # offset and size within an arena
+    piece: tuple[int, int] | None  # offset and size within the workspace
     image: tuple[str, int] | None
 
 
@@ -44,14 +44,18 @@ class Launches:
         self.table = np.array([*((k.int_ptr, *own) for k, own in zip(self.kernels, self.sizes)), (0, 0, 0)], np.uint64)
         self.table_address = self.table.ctypes.data
         self.uses: dict[Slot, list[_Use]] = {}
-        self.bound: dict[Slot, tuple[Any, int, list[Any]]] = {}  # the buffer, where it starts, and what was made of it
+        self.bound: dict[
+            Slot, tuple[Any, int | None, list[Any]]
+        ] = {}  # the buffer, where it starts, and what was made of it
         self.held: list[Any] = []  # a kernel does not keep its arguments alive
 
         # Not every driver lays an image over a sub-buffer, so a tensor that is read as one has a buffer to itself.
         pieces = {x for launch in job.launches for x in launch.buffers if x.role is Role.WORKSPACE}
         imaged = pieces & {launch.buffers[position] for launch in job.launches for position, *_ in launch.images}
         self.apart = {x: store.buffer(("image", number), x.size) for number, x in enumerate(sorted(imaged))}
-        self.arenas = arenas(((x.where, x.size) for x in pieces - imaged if x.size), self.device.traits.max_allocation)
+        groups = sharers((x.where, x.size) for x in pieces - imaged if x.size)
+        self.scratch = {(Role.WORKSPACE, number): group[0][1] for number, group in enumerate(groups)}  # bytes of each
+        self.slots = {piece: slot for slot, group in zip(self.scratch, groups) for piece in group}
 
         spills = [x.groups * x.fast_bytes * self.device.traits.spills(x.fast_bytes) for x in job.launches]
         for kernel, launch, spill in zip(self.kernels, job.launches, spills):
@@ -73,9 +77,7 @@ class Launches:
             buffer = self.apart[operand]
             self._set(kernel, position, image_of(self.device, buffer, *image) if image else buffer)
         elif role is Role.WORKSPACE:
-            number = next(n for n, arena in enumerate(self.arenas) if arena.start <= where <= arena.stop - size)
-            piece = where - self.arenas[number].start, size
-            self.uses.setdefault((role, number), []).append(_Use(kernel, position, piece, None))
+            self.uses.setdefault(self.slots[where, size], []).append(_Use(kernel, position, (where, size), None))
         else:
             self.uses.setdefault((role, where), []).append(_Use(kernel, position, None, image))
 
@@ -83,13 +85,14 @@ class Launches:
         kernel.set_arg(position, memory)
         self.held.append(memory)
 
-    def bind(self, slot: Slot, buffer: Any, start: int = 0) -> None:
+    def bind(self, slot: Slot, buffer: Any, start: int | None = None) -> None:
+        """With `start`, the buffer holds a caller's workspace from that byte on."""
         if slot in self.bound and self.bound[slot][0] is buffer and self.bound[slot][1] == start:
             return
         views: dict[object, Any] = {(None, None): buffer}
         for kernel, position, piece, image in self.uses.get(slot, ()):
             if piece and (piece, image) not in views:
-                views[piece, image] = buffer.get_sub_region(start + piece[0], piece[1])
+                views[piece, image] = buffer if start is None else buffer.get_sub_region(start + piece[0], piece[1])
             elif image and (piece, image) not in views:
                 views[piece, image] = image_of(self.device, buffer, *image)
             kernel.set_arg(position, views[piece, image])

@@ -15,18 +15,19 @@ from fusewright.kernel.memory import BUFFER_ALIGNMENT
 LEAST_SHARED_BYTES = 64 * 1024  # less is copied sooner than the driver can map it
 
 
-def arenas(pieces: Iterable[tuple[int, int]], limit: int) -> list[range]:
-    """Stretches of a workspace, none longer than `limit` unless one piece is, that hold each (offset, size) whole.
+def sharers(pieces: Iterable[tuple[int, int]]) -> list[list[tuple[int, int]]]:
+    """A workspace's pieces (offset, size) in groups that can each take turns in one buffer, the largest first.
 
-    They may overlap: tensors share bytes to save room, never to pass data on, so each can be an allocation of its own.
+    The pieces of a group have a byte in common, so no two are in use at once. Whole buffers stay below a device's
+    limit on one allocation, and launch faster than overlapping sub-buffers: NVIDIA's driver takes up to 30 us on those.
     """
-    found: list[range] = []
-    for offset, size in sorted(pieces):
-        if found and offset + size - found[-1].start <= limit:
-            found[-1] = range(found[-1].start, max(found[-1].stop, offset + size))
-        else:
-            found.append(range(offset, offset + size))
-    return found
+    groups: list[list[tuple[int, int]]] = []
+    for offset, size in sorted(pieces, key=lambda piece: (-piece[1], piece[0])):
+        group = next((g for g in groups if all(offset < at + n and at < offset + size for at, n in g)), None)
+        if group is None:
+            groups.append(group := [])
+        group.append((offset, size))
+    return groups
 
 
 def image_of(device: OpenCLDevice, buffer: Any, dtype: str, width: int) -> Any:
