@@ -23,6 +23,7 @@ class Hardware:
     shuffles: bool = False  # it has the instruction for that; otherwise the values go through shared memory
     matrix_types: tuple[DType, ...] = ()  # operand types of the 16x8x16 matrix instruction
     dots: tuple[tuple[DType, DType], ...] = ()  # integer types whose 32-bit words one instruction multiplies
+    small_byte_dot: bool = False  # multiplies uint8 by int8 too, but exactly only while pairs add up within 16 bits
     block_matrices: bool = False  # four warps can multiply 64 rows at once, straight from shared memory
     warp_instructions: bool = False  # without them, matrix steps are spelled out in shared memory
     overlaps_launches: bool = False  # a kernel can start, and fetch its weights, before the previous one ends

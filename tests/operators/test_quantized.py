@@ -78,6 +78,15 @@ def test_no_partial_sum_saturates(target, rng, x_type, w_type):
     assert_array_equal(changing, np.int32(x) @ w)
 
 
+@pytest.mark.parametrize("reach", [64, 65])
+def test_small_weights_do_not_saturate_either(rng, reach):
+    x, w = rng.integers(0, 256, (9, 84), np.uint8), rng.integers(-reach, reach + 1, (84, 21), np.int8)
+    x[0], w[:, 0], w[:, 1] = 255, reach, -reach
+    for zero in (0, 200):
+        found = run(lambda t, zero=zero: fw.dequantize(t, 1.0, zero) @ fw.dequantize(w, 1.0, 0), x)
+        assert_array_equal(found, (np.int32(x) - zero) @ w)
+
+
 @pytest.mark.parametrize(("channels", "w_zero"), [(16, 128), (3, 128), (6, 99)])
 def test_a_convolution_is_exact_and_pads_with_the_zero_point(target, rng, channels, w_zero):
     x, w = (rng.integers(0, 256, shape, np.uint8) for shape in ((2, 7, 6, channels), (20, 3, 3, channels)))

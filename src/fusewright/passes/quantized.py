@@ -12,16 +12,16 @@ Scales and zero points are handled in compact form: with extent 1 along every ax
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TypeAlias
 
 import numpy as np
 
-from fusewright.dtypes import F32, I16, I32, U8, DType, is_integer, limits
+from fusewright.dtypes import F32, I8, I16, I32, U8, DType, is_integer, limits
 from fusewright.functions import Fn
-from fusewright.fusion.goal import Goal
+from fusewright.fusion.goal import Goal, suits_small_byte_dot
 from fusewright.graph import Stage, Value, apply, cast, constant, known, rewrite, scalar
 from fusewright.graph import primitives as p
 from fusewright.graph.views import reshape
+from fusewright.hardware import Hardware
 from fusewright.index import bounds, inside, variables, volume
 from fusewright.operators.elementwise import clip
 from fusewright.operators.reductions import reduce
@@ -31,22 +31,19 @@ LARGEST_PRODUCT = 255 * 255  # of two 8-bit values less their zero points
 ROUNDER, ROUNDER_BITS, ROUNDER_RANGE = 1.5 * 2**23, 0x4B400000, 2**22
 SAME_SCALE = 1e-6  # converters round the product of two scales in their own ways
 
-Types: TypeAlias = tuple[DType, DType]
-
 
 def use_integers(outputs: Sequence[Value], goal: Goal) -> list[Value]:
-    byte_dot = next((types for types in sorted(goal.hardware.dots, key=str) if types[0].itemsize == 1), None)
-    return rewrite(outputs, partial(_rule, byte_dot))
+    return rewrite(outputs, partial(_rule, goal.hardware))
 
 
-def _rule(byte_dot: Types | None, value: Value) -> Value | None:
+def _rule(hardware: Hardware, value: Value) -> Value | None:
     if value.stage is not Stage.RUN:
         return None
     match value.op:
         case p.Contract() if value.dtype == I32:
-            return _integer_product(byte_dot, value.op, *value.operands)
+            return _integer_product(hardware, value.op, *value.operands)
         case p.Contract() if value.dtype == F32:
-            return _scaled_product(byte_dot, value.op, *value.operands)
+            return _scaled_product(hardware, value.op, *value.operands)
         case p.Reduce(Fn.ADD, axes) if _is(value.operands[0], Fn.MUL):
             return _window_sum(axes, *value.operands[0].operands)
         case p.Elementwise(Fn.ADD) if value.dtype == F32:
@@ -213,7 +210,7 @@ def _scaled_sum(value: Value) -> Scaled | None:
     return scaled if x and isinstance(x.op, p.Contract | p.Reduce) else None
 
 
-def _scaled_product(byte_dot: Types | None, op: p.Contract, lhs: Value, rhs: Value) -> Value | None:
+def _scaled_product(hardware: Hardware, op: p.Contract, lhs: Value, rhs: Value) -> Value | None:
     a, b, rows = Scaled.of(lhs), Scaled.of(rhs), op.batch + op.rows
     if (
         not a
@@ -223,11 +220,11 @@ def _scaled_product(byte_dot: Types | None, op: p.Contract, lhs: Value, rhs: Val
     ):
         return None
     may_overflow = bounds(volume(lhs.shape[rows:]))[1] * LARGEST_PRODUCT > limits(I32)[1]
-    sums = None if may_overflow else _integer_product(byte_dot, op, a.integers, b.integers)
+    sums = None if may_overflow else _integer_product(hardware, op, a.integers, b.integers)
     return sums and Scaled(sums, _per_row(op, a.scale, sums.rank) * _per_column(op, b.scale)).value
 
 
-def _integer_product(byte_dot: Types | None, op: p.Contract, lhs: Value, rhs: Value) -> Value | None:
+def _integer_product(hardware: Hardware, op: p.Contract, lhs: Value, rhs: Value) -> Value | None:
     """sum((a - zero) * b) = sum(a * b) - zero * sum(b), which keeps both operands in 8 bits.
 
     It needs a `b` with no zero point of its own, whose sums are constants. Otherwise the zero points are subtracted
@@ -237,6 +234,9 @@ def _integer_product(byte_dot: Types | None, op: p.Contract, lhs: Value, rhs: Va
     if not a or not b:
         return None
     shape = lhs.shape[: op.batch + op.rows] + rhs.shape[op.batch + op.depth :]
+    byte_dot = next((types for types in hardware.dots if types[0].itemsize == 1), None)
+    if not byte_dot and suits_small_byte_dot(b.as_bytes(I8), hardware):
+        byte_dot = U8, I8
     if byte_dot and b.zero_point(byte_dot[1]) == 0:
         number, zero = a.zero_point(byte_dot[0]), _compact(a.zero, a.views)
         x, w = a.as_bytes(byte_dot[0]), b.as_bytes(byte_dot[1])

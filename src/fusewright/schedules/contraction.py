@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from functools import cached_property, reduce
 from typing import ClassVar
 
-from fusewright.dtypes import I32, DType, arithmetic
+from fusewright.dtypes import I16, I32, U8, DType, arithmetic
 from fusewright.functions import Fn
+from fusewright.fusion.goal import suits_small_byte_dot
 from fusewright.fusion.group import Group, work_of
 from fusewright.graph import Stage, Value
 from fusewright.graph.primitives import Contract
@@ -41,7 +42,12 @@ class Product:
         self.epilogue = sum(map(work_of, group.places))  # instructions for each result, roughly
         self.packed = self.rhs.stage is Stage.CONSTANT
         types, tile = (self.lhs.dtype, self.rhs.dtype), self.anchor.origin.tile
-        self.dot = types if types in self.hardware.dots and self.sum_type == I32 and not tile else None
+        # The operands' types, and then that of the sums of pairs, if the instruction has narrow ones.
+        self.dot: tuple[DType, ...] | None = None
+        if self.sum_type == I32 and not tile:
+            small = types[0] == U8 and suits_small_byte_dot(self.rhs, self.hardware)
+            self.dot = types if types in self.hardware.dots else (*types, I16) if small else None
+        self.adds_apart = I16 in (self.dot or ())  # the addition to the sums is an instruction of its own
         self.run = 4 // self.rhs.dtype.itemsize if self.dot else 1  # depths that one multiply-add takes
         self.words = ceil_div(self.k, self.run)
 

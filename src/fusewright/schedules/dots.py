@@ -40,7 +40,7 @@ def _interleaved(k: Builder, depths: Sequence[Reg], columns: int) -> Reg:
 class DotPanels(Panels):
     def unroll(self, depth: Index) -> int:
         """Where the additions are instructions of their own, LLVM regroups those of many steps, and spills."""
-        return 2 if self.product.run == 2 else super().unroll(depth)
+        return 2 if self.product.adds_apart else super().unroll(depth)
 
     def lhs_reader(self, k: Builder, access: Access, block: Block) -> tuple[Callable[[Index, Index], Reg], Shape]:
         product, dtype, run = self.product, self.product.lhs.dtype, self.product.run

@@ -203,7 +203,7 @@ def panel_shapes(product: Product, context: Context) -> Iterator[tuple[int, int]
     lanes, columns = hardware.lanes(product.sum_type), example(product.n)
 
     def tallest(vectors: int) -> int:
-        spare = 2 if product.run == 2 else 1  # a dot product of pairs leaves the addition to a second instruction
+        spare = 1 + product.run // 2 * product.adds_apart  # for products on their way to the sums
         return min(8, (hardware.registers - vectors - spare) // vectors)
 
     def cost(vectors: int) -> float:

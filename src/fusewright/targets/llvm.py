@@ -199,6 +199,10 @@ class _Printer:
         kind, sums, element = _type(reg.dtype, reg.lanes), self.names[reg.args[2]], reg.detail[0]
         narrow = _type(element, reg.lanes * 4 // element.itemsize)
         operands = [(narrow, self.value(f"bitcast {self.typed(words)} to {narrow}")) for words in reg.args[:2]]
+        if len(reg.detail) > 2:
+            pairs = _type(I16, 2 * reg.lanes)
+            summed = self.value(self.call(pairs, "llvm.x86.avx2.pmadd.ub.sw", *operands))
+            element, operands = I16, [(pairs, summed), (pairs, _literal(1, I16, 2 * reg.lanes))]
         if element == I16:
             return self.value(f"add {kind} {sums}, {self.value(self.call(kind, DOTS[I16, reg.lanes], *operands))}")
         return self.value(self.call(kind, DOTS[element, reg.lanes], (kind, sums), *operands))
