@@ -13,10 +13,10 @@ from fusewright.fusion.partition import partition
 from fusewright.fusion.precision import wide_values
 from fusewright.graph import Value, originating, topological
 from fusewright.graph.primitives import Copy
-from fusewright.index import Strides, volume
+from fusewright.index import Strides
 from fusewright.passes.pipeline import optimize
 from fusewright.runtime.cache import compiler_digest, key_of
-from fusewright.runtime.drafts import Draft, arithmetic_of, origins_of, structure_of, values_of, write
+from fusewright.runtime.drafts import Draft, arithmetic_of, elements_used, origins_of, structure_of, values_of, write
 from fusewright.runtime.plan import Plan, Step, Tensor
 from fusewright.schedules.base import Schedule
 from fusewright.schedules.choose import candidates
@@ -121,10 +121,9 @@ def assemble(
         return Tensor(value.shape, context.stored_type(value).name)
 
     def step(chain: Chain, draft: Draft, origins: tuple[tuple[str, str], ...]) -> Step:
-        traffic = sum(
-            volume(x.shape) * context.stored_type(x).itemsize for x in draft.arguments if isinstance(x, Value)
-        )
-        traffic += sum(volume(x.value.shape) * x.dtype.itemsize for x in draft.arguments if isinstance(x, Weight))
+        touched = [(x, context.stored_type(x)) for x in draft.arguments if isinstance(x, Value)]
+        touched += [(x.value, x.dtype) for x in draft.arguments if isinstance(x, Weight)]
+        traffic = sum(elements_used(x, chain) * dtype.itemsize for x, dtype in touched)
         launch = draft.groups, draft.threads, draft.fast_bytes, tuple(map(slot, draft.arguments)), draft.sizes
         return Step(draft.name, *launch, origins, chain.stages[0].reason, arithmetic_of(chain), traffic, draft.images)
 

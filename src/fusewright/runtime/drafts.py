@@ -10,7 +10,7 @@ from fusewright.fusion.chains import Chain
 from fusewright.fusion.group import is_folded
 from fusewright.graph import Stage, Value, scalar, topological
 from fusewright.graph import primitives as p
-from fusewright.index import Index, volume
+from fusewright.index import Index, minimum, volume
 from fusewright.runtime.cache import key_of
 from fusewright.schedules.base import Schedule
 from fusewright.schedules.tensors import Argument, Context, Faults, Weight
@@ -103,6 +103,14 @@ def origins_of(chains: Sequence[Chain]) -> list[tuple[tuple[str, str], ...]]:
         return tuple(dict.fromkeys((x.origin.op, x.origin.name) for x in own if x.origin.op))
 
     return list(map(credited, computed))
+
+
+def elements_used(value: Value, chain: Chain) -> Index:
+    """Of a tensor that a kernel reads or writes: all, except of a table that it only picks from."""
+    readers = [x for stage in chain.stages for x in (*stage.places, *stage.inlined) if value in x.operands]
+    if readers and all(isinstance(x.op, p.Gather) for x in readers):
+        return minimum(volume(value.shape), sum(volume(x.shape) for x in readers))
+    return volume(value.shape)
 
 
 def arithmetic_of(chain: Chain) -> Index:

@@ -218,6 +218,19 @@ class Cooperative(Contraction):
         corners = [unflatten(minimum(cell, last) * width, shape) for cell in cells]
         return [Fragment(row, column, width, unproven([last - cell])) for (row, column), cell in zip(corners, cells)]
 
+    def prefetch(self, k: Builder, access: Access, panel: int, run: int = 1) -> None:
+        """While the previous kernel ends, ask for all the weights, a line for each thread. Otherwise every step of the
+        loop would wait for memory: a model's weights do not stay in the cache from one run to the next."""
+        if not (self.product.packed and k.scope is k.after_wait):
+            return
+        weight, packing = self.product.weight(panel, run)
+        line, threads = 128 // weight.dtype.itemsize, example(k.groups) * self.threads
+        lines = volume(packing.batch) * packing.depth * packing.columns // line
+        with k.before_wait():
+            for first in range(0, min(example(lines), 4 * threads), max(1, threads)):
+                for _ in k.when((lines - 1 - (number := first + k.group * self.threads + k.thread),)):
+                    memory.prefetch(k, access.tensors.buffer(weight), number * line)
+
     def finish(
         self, access: Access, block: Block, first: Index, fragments: Sequence[Fragment], sums: Sequence[Reg]
     ) -> list[Result]:

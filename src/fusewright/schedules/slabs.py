@@ -121,6 +121,8 @@ class Slabs(Cooperative):
             for _ in k.when(feeds):
                 for step in range(min(ahead, example(steps)) if early else 0):
                     fetch_rhs(step)
+        if not all_at_once:
+            self.prefetch(k, access, PANEL, self.depth)
         sums = k.variable(k.const(0, product.sum_type, self.columns // 2))
 
         def stream(fetches: bool, multiplies: bool) -> None:

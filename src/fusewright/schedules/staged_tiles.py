@@ -75,7 +75,7 @@ class StagedTiles(Tiles):
                 element = self.columns(access, block, step * depth + d, first_column + column, end)
                 yield Result(slabs, start + rhs_start + d * self.block_columns + column, element, owned)
 
-        self.prefetch(k, access)
+        self.prefetch(k, access, self.PANEL)
         tile = RegisterTile(k, product, self.m0, [4] * vectors)
         for _ in k.when((steps - 1,)):
             access.store(fetch(0, 0))

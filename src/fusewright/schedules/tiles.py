@@ -11,9 +11,8 @@ from fusewright.index import (
     common_factor,
     example,
     unflatten,
-    volume,
 )
-from fusewright.kernel import math, memory
+from fusewright.kernel import math
 from fusewright.kernel.builder import Builder, lane
 from fusewright.kernel.ir import Reg
 from fusewright.schedules.access import Access
@@ -74,7 +73,7 @@ class Tiles(Cooperative):
             return k.join([k.slice(line, depth) for line in lines])
 
         along_depth = not product.packed and self.context.layouts.innermost(product.rhs) == len(product.batch)
-        self.prefetch(k, access)
+        self.prefetch(k, access, self.PANEL)
         for start, end in self.depth_steps(k, self.k0, self.unroll):
             a = [self.lhs(access, row, start + lane(self.k0), end, dtype) for row in rows]
             columns = [first_column + fragment.column for fragment in fragments[:vectors]]
@@ -93,22 +92,6 @@ class Tiles(Cooperative):
             return self.rhs(access, block.batch, depth, first + lane(self.width), end, dtype)
         weight, _ = product.weight(self.PANEL)
         return math.convert(access.k, self.packed(access, weight, block.batch, depth, first, end, self.width), dtype)
-
-    def prefetch(self, k: Builder, access: Access) -> None:
-        """While the previous kernel ends, ask for all the weights, a line for each thread. Otherwise every step of the
-        loop would wait for memory: a model's weights do not stay in the cache from one run to the next."""
-        if not (self.product.packed and k.scope is k.after_wait):
-            return
-        weight, packing = self.product.weight(self.PANEL)
-        line = 128 // weight.dtype.itemsize
-        lines, threads = (
-            volume(packing.batch) * packing.depth * packing.columns // line,
-            example(k.groups) * self.threads,
-        )
-        with k.before_wait():
-            for first in range(0, min(example(lines), 4 * threads), max(1, threads)):
-                for _ in k.when((lines - 1 - (number := first + k.group * self.threads + k.thread),)):
-                    memory.prefetch(k, access.tensors.buffer(weight), number * line)
 
     @property
     def unroll(self) -> int:
