@@ -51,7 +51,9 @@ def reference_session(model):
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads, options.log_severity_level = 1, 3
-    return onnxruntime.InferenceSession(model.SerializeToString() if isinstance(model, onnx.ModelProto) else model, options)
+    return onnxruntime.InferenceSession(
+        model.SerializeToString() if isinstance(model, onnx.ModelProto) else model, options
+    )
 
 
 def assert_same(found, expected, rtol=1e-4, atol=1e-5):
