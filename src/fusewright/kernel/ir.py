@@ -114,9 +114,11 @@ class Scope:
             if reg.body:
                 yield from reg.body.walk()
 
-    def cost(self) -> float:
-        """About how many instructions one run through this scope takes."""
-        return sum(reg.body.cost() * (reg.detail or 1) if reg.body else _COSTS.get(reg.op, 1) for reg in self.code)
+    def cost(self, one_branch: bool = False) -> float:
+        """About how many instructions one run through this scope takes; with `one_branch`, through its longest only."""
+        costs = {r: r.body.cost(one_branch) * (r.detail or 1) if r.body else _COSTS.get(r.op, 1) for r in self.code}
+        branches = sorted(cost for reg, cost in costs.items() if one_branch and reg.op is Op.WHEN)
+        return sum(costs.values()) - sum(branches[:-1])
 
     def prune(self, live: set[Reg]) -> None:
         """Drop instructions that no effect depends on."""

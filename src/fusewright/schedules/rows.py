@@ -90,7 +90,7 @@ class Rows(Sweep, RowSchedule):
         longest = bounds(self.axes.size(reduced))[1]
         readers = sum(value in member.operands for member in (*group.places, *group.inlined))
         worthwhile = value in group.places and value.dtype == F32 and readers > 1
-        if self.hardware.threaded or not worthwhile or longest * 8 > self.hardware.fast_bytes:
+        if self.hardware.threaded or not worthwhile or longest > self.hardware.fast_bytes:  # the shared cache will do
             return None
         shape = self.axes.shape(reduced)
         return Location(k.fast(F32, longest), lambda point: flatten([point[axis] for axis in reduced], shape))

@@ -154,4 +154,4 @@ class Sweep:
     def instructions(self) -> float:
         """What one thread executes, found by writing the kernel."""
         assert isinstance(self, Schedule)
-        return self.trace()[0].finish("probe").body.cost()
+        return self.trace()[0].finish("probe").body.cost(one_branch=not self.hardware.threaded)
