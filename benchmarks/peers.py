@@ -14,14 +14,35 @@ Contestants = dict[str, Callable[[], object]]
 
 
 def reference(path: Path, inputs: Inputs) -> np.ndarray:
-    """The first output, from onnxruntime with its optimisations off."""
+    """The first output, from LiteRT, or from onnxruntime with its optimisations off."""
+    if path.suffix == ".tflite":
+        return litert(path, inputs, 2)()
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = 2
     return onnxruntime.InferenceSession(path, options).run(None, inputs)[0]
 
 
+def litert(path: Path, inputs: Inputs, threads: int) -> Callable[[], np.ndarray]:
+    from ai_edge_litert.interpreter import Interpreter
+
+    interpreter = Interpreter(str(path), num_threads=threads)
+    interpreter.allocate_tensors()
+    given = {x["index"]: inputs[x["name"]] for x in interpreter.get_input_details()}
+    output = interpreter.get_output_details()[0]["index"]
+
+    def run() -> np.ndarray:
+        for index, array in given.items():
+            interpreter.set_tensor(index, array)
+        interpreter.invoke()
+        return interpreter.get_tensor(output)
+
+    return run
+
+
 def on_cpu(path: Path, inputs: Inputs, threads: int) -> Contestants:
+    if path.suffix == ".tflite":
+        return {"LiteRT": litert(path, inputs, threads)}
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])

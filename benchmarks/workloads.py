@@ -134,6 +134,10 @@ WORKLOADS = {
         lambda batch: normal("input_features", batch, 80, 3000),
         published="Xenova/whisper-tiny/onnx/encoder_model.onnx",
     ),
+    # Put MoveNet Lightning's int8 file in the folder, as movenet.tflite.
+    "movenet": Workload(
+        lambda _: {"serving_default_input:0": np.random.default_rng(0).integers(0, 256, (1, 192, 192, 3), np.uint8)}
+    ),
     # No schedule or cost model was fitted to these.
     "convnext": classifier("ConvNext"),
     "regnet": classifier("RegNet", depths=[1, 3, 6, 6], hidden_sizes=[48, 104, 208, 440], groups_width=8),
