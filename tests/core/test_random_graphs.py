@@ -3,7 +3,9 @@
 import pytest
 from core.campaign import Worker
 from core.differential import check
-from core.graphs import Graph, Recipe
+from core.graphs import STEPS, Graph, Recipe
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 from fusewright.devices import open_device
 from fusewright.fusion import partition
@@ -19,6 +21,17 @@ SAMPLE = {"cpu": 60, "opencl": 6, "cuda": 90}
 def test_random_graphs_agree_with_the_reference(device, part):
     for number in range(part, SAMPLE[device], 3):
         check(Recipe.numbered(number), open_device(device))
+
+
+seeds = st.integers(0, 10**6)
+steps = st.lists(st.tuples(st.sampled_from(list(STEPS)), seeds), min_size=1, max_size=4).map(tuple)
+
+
+@settings(derandomize=True, deadline=None, database=None, max_examples=30, suppress_health_check=list(HealthCheck))
+@given(st.builds(Recipe, seeds, steps))
+def test_any_steps_in_any_order_agree_with_the_reference(recipe):
+    """Every step is as likely as another here, unlike in the campaign."""
+    check(recipe, open_device("cpu"))
 
 
 # A step that can show the fault, to shorten the search; what is replaced; and by what, given the original.

@@ -1,7 +1,8 @@
 """Reading models: functions, external data, extra outputs, lasting forms, and large graphs."""
 
+import cProfile
 import pickle
-import time
+import pstats
 
 import numpy as np
 import onnx
@@ -146,16 +147,17 @@ def test_the_backend_runs_single_nodes():
     assert onnx_backend.supports_device("CPU") and not onnx_backend.supports_device("TPU")
 
 
-def test_a_long_chain_takes_linear_time():
-    def seconds(count):
+def test_a_long_chain_takes_linear_work():
+    def calls(count):
         nodes = "\n".join(
             f"v{i + 1} = {'Add' if i % 2 else 'Sub'}(v{i}, {'a' if i % 2 else 'b'})" for i in range(count)
         )
         model = parsed(f"(int32[5] v0, int32[5] a, int32[5] b) => (int32[5] v{count}) {{ {nodes} }}")
-        start, x = time.process_time(), np.arange(5, dtype=np.int32)
-        (y,) = fw.load(model, device="cpu").run({"v0": x, "a": 3 * x, "b": x}).values()
+        x = np.arange(5, dtype=np.int32)
+        with cProfile.Profile() as profile:
+            (y,) = fw.load(model, device="cpu").run({"v0": x, "a": 3 * x, "b": x}).values()
         np.testing.assert_array_equal(y, x * (1 + count))
-        return time.process_time() - start
+        return pstats.Stats(profile).total_calls
 
     count = 50_000 if FULL else 5_000
-    assert seconds(count // 10) * 25 > seconds(count)
+    assert calls(count // 10) * 12 > calls(count)
