@@ -4,7 +4,7 @@ import pytest
 from core.campaign import Worker
 from core.differential import check
 from core.graphs import STEPS, Graph, Recipe
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 from fusewright.devices import open_device
@@ -29,6 +29,7 @@ steps = st.lists(st.tuples(st.sampled_from(list(STEPS)), seeds), min_size=1, max
 
 @settings(derandomize=True, deadline=None, database=None, max_examples=30, suppress_health_check=list(HealthCheck))
 @given(st.builds(Recipe, seeds, steps))
+@example(Recipe(510445, (("reduce", 934987),)))  # a split row of float16 must not pass through bfloat16
 def test_any_steps_in_any_order_agree_with_the_reference(recipe):
     """Every step is as likely as another here, unlike in the campaign."""
     check(recipe, open_device("cpu"))

@@ -28,10 +28,10 @@ def split_long_rows(outputs: Sequence[Value], goal: Goal) -> Sequence[Value]:
         pieces = 4 * hardware.units // rows
         piece = ceil_div(length, pieces * 64) * 64
         outer, inner = x.shape[: axes[0]], [x.shape[axis] for axis in after]
-        x = reshape(permute(cast(x, arithmetic(x.dtype)), (*before, *axes, *after)), (*outer, length, *inner))
+        x = reshape(permute(x, (*before, *axes, *after)), (*outer, length, *inner))
         widths = [(0, pieces * piece - length if axis == axes[0] else 0) for axis in range(x.rank)]
         x = reshape(pad(x, widths, identity(fn, x.dtype)), (*outer, pieces, piece, *inner))
-        parts = copy(reduce(fn, x, axes[0] + 1), partial=True)
+        parts = copy(reduce(fn, cast(x, arithmetic(x.dtype)), axes[0] + 1), partial=True)
         return cast(reshape(reduce(fn, parts, axes[0]), value.shape), value.dtype)
 
     return rewrite(outputs, rule)
