@@ -4,6 +4,7 @@ A vector is held as one C expression per lane. Where the dialect has vector type
 """
 
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -50,6 +51,7 @@ class _Printer:
     def __init__(self, kernel: Kernel, dialect: Dialect) -> None:
         self.kernel, self.dialect = kernel, dialect
         self.lines: list[str] = []
+        self.declarations: set[int] = set()  # by line, which is also the number in the variable's name
         self.depth = 1
         self.lanes: dict[Reg, list[str]] = {}
         self.vectors: dict[Reg, str] = {}  # values that exist as one variable of a vector type
@@ -69,13 +71,23 @@ class _Printer:
         header = dialect.header.format(
             name=kernel.name, threads=kernel.threads, resident=kernel.resident, parameters=", ".join(parameters)
         )
-        return "\n".join([header + " {", *self.lines, "}", ""])
+        return "\n".join([header + " {", *self.needed_lines(), "}", ""])
+
+    def needed_lines(self) -> list[str]:
+        """Without the declarations of lanes that nothing reads, of which compilers would warn."""
+        lines, read = [], set[str]()
+        for number, line in reversed(list(enumerate(self.lines))):
+            if number not in self.declarations or str(number) in read:
+                lines.append(line)
+                read.update(re.findall(r"\bv(\d+)", line))
+        return lines[::-1]
 
     def line(self, text: str) -> None:
         self.lines.append("  " * self.depth + text)
 
     def declare(self, kind: str, value: str) -> str:
         name = f"v{len(self.lines)}"
+        self.declarations.add(len(self.lines))
         self.line(f"{kind} {name} = {value};")
         return name
 
