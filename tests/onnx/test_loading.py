@@ -161,3 +161,12 @@ def test_a_long_chain_takes_linear_work():
 
     count = 50_000 if FULL else 5_000
     assert calls(count // 10) * 12 > calls(count)
+
+
+@pytest.mark.parametrize("name", ["MODEL.ONNX", "model", "my models/моя 模型.onnx"])
+def test_any_file_name_in_a_read_only_folder(tmp_path, name):
+    (path := tmp_path / name).parent.mkdir(exist_ok=True)
+    path.write_bytes(parsed("(float[3] x) => (float[3] y) { y = Neg(x) }").SerializeToString())
+    path.parent.chmod(0o555)
+    np.testing.assert_array_equal(fw.load(path, device="cpu").run({"x": [1, 2, 3]})["y"], [-1, -2, -3])
+    assert list(path.parent.iterdir()) == [path]
