@@ -78,6 +78,8 @@ def _from_lists(given: Any, dtype: DType) -> Array:
 
 
 def _converted(array: Array, dtype: DType) -> Array:
+    if type(array) is np.ndarray and array.dtype == dtype and array.flags.c_contiguous:
+        return array
     if type(array) is not np.ndarray and np.ma.is_masked(array):
         raise InputError("it has masked elements; fill them first")
     found = array.dtype.newbyteorder("=") if array.dtype.byteorder == ">" else array.dtype

@@ -40,7 +40,7 @@ class Model:
         self._elsewhere: dict[Device, Function] = {}  # in the contexts of callers' arrays
         session = self._function.session  # the steps must not refer to the model, or only the collector would free it
         self._steps = source.steps(lambda piece: on_host_arrays(Function(piece, session)))
-        self._ready: dict[object, tuple[Program, list[str]]] = {}  # for calls already seen and checked
+        self._checked: dict[object, Program] = {}  # by what a glance tells of a call
         if self._steps is None and (shapes := self._fixed_shapes()) is not None:
             with suppress(NotKnownError):
                 self._function.binding_for(shapes)
@@ -60,43 +60,20 @@ class Model:
     ) -> dict[str, Any]:
         """The outputs by name. They are NumPy arrays, unless an input is on the model's GPU: then they stay there, and
         the call returns without waiting."""
-        try:
-            arrays = [inputs[name] for name in self.inputs]
-        except (LookupError, TypeError):
-            arrays = []
-        if type(inputs) is not dict or not len(inputs) == len(arrays) == len(self._types):
-            arguments.check_names(inputs, self.inputs)
-        glance = None
-        if arrays and type(arrays[0]) is not np.ndarray and workspace is None:
-            own = [out.get(name) for name in self.outputs] if type(out) is dict else []
-            if out is None or (type(out) is dict and len(out) == len(own)):
-                glance = self._device.glance(arrays + own, stream, bool(own))
-        if glance and (ready := self._ready.get(glance[0])):
-            return dict(zip(ready[1], ready[0](glance[1][: len(arrays)], glance[1][len(arrays) :], None, stream)))
-        plain = out is None and workspace is None
-        key: list[object] = [stream is None]
-        for position, (name, dtype) in enumerate(self._types):
-            array = arrays[position]
-            if type(array) is not np.ndarray or array.dtype is not dtype or not array.flags.c_contiguous:
-                array = arrays[position] = arguments.as_input(name, array, dtype, self._device, stream)
-                if type(array) is DeviceArray:
-                    key += array.strides, array.home
-            key.append(array.shape)
-        ready = self._ready.get(tuple(key)) if plain and not glance else None
-        if ready and (stream is None or self._device.home_of(stream) is self._device):
-            return dict(zip(ready[1], ready[0](arrays, None, None, stream)))
-        return self._run_checked(arrays, glance[0] if glance else tuple(key) if plain else None, out, workspace, stream)
+        key = None
+        if type(inputs) is dict and (out is None or type(out) is dict) and workspace is None:
+            arrays = [*map(inputs.get, self.inputs), *(map(out.get, self.outputs) if out else ())]
+            if glance := self._device.glance(arrays, stream, bool(out)):
+                key, given = (glance[0], count := len(inputs), len(out or ())), glance[1]
+                if program := self._checked.get(key):
+                    return dict(zip(self.outputs, program(given[:count], given[count:], None, stream)))
+        return self._check_and_run(inputs, out, workspace, stream, key)
 
-    def _run_checked(
-        self,
-        arrays: list[Argument],
-        key: object,
-        out: Mapping[str, Any] | None,
-        workspace: Any,
-        stream: Any,
+    def _check_and_run(
+        self, inputs: Mapping[str, Any], out: Mapping[str, Any] | None, workspace: Any, stream: Any, key: object
     ) -> dict[str, Any]:
-        device = self._device
-        arguments.check_shapes([array.shape for array in arrays], self.inputs)
+        """Later calls with the same `key`, if there is one, need no checks."""
+        device, arrays = self._device, self._arrays(inputs, stream)
         arguments.check_names({} if out is None else out, self.outputs, "out", partial=True)
         own = {name: arguments.as_own(f"out[{name!r}]", array, device, stream) for name, array in (out or {}).items()}
         written = {f"out[{name!r}]": array for name, array in own.items()}
@@ -115,16 +92,23 @@ class Model:
                 arguments.check_output(name, target, spec)
         if workspace is not None:
             arguments.check_workspace(workspace, binding.job.workspace_bytes, device)
-        if key and not function.read and (stream is None or function is self._function):
-            if len(self._ready) >= MAX_PROGRAMS:
-                self._ready.clear()
-            self._ready[key] = binding.program, list(self.outputs)
+        converted = any(isinstance(x, np.ndarray) and x is not inputs[name] for name, x in zip(self.inputs, arrays))
+        if key and not converted and not function.read:
+            if len(self._checked) >= MAX_PROGRAMS:
+                self._checked.clear()
+            self._checked[key] = binding.program
         packed = [None if isinstance(x, np.ndarray) and not x.flags.c_contiguous else x for x in targets]
         results = dict(zip(self.outputs, binding.program(arrays, packed, workspace, stream)))
         for name, target, direct in zip(self.outputs, targets, packed):
             if isinstance(target, np.ndarray) and direct is None:
                 target[...] = _on_host(results[name])
         return results | dict(out or {})
+
+    def _arrays(self, inputs: Mapping[str, Any], stream: Any) -> list[Argument]:
+        arguments.check_names(inputs, self.inputs)
+        arrays = [arguments.as_input(name, inputs[name], dtype, self._device, stream) for name, dtype in self._types]
+        arguments.check_shapes([array.shape for array in arrays], self.inputs)
+        return arrays
 
     def _run_steps(
         self, steps: Run, arrays: Sequence[Argument], own: Mapping[str, Argument], out: Mapping[str, Any], stream: Any
@@ -189,10 +173,7 @@ class Model:
         return describe([binding for binding, _ in seen], self._device), seconds
 
     def _observe(self, inputs: Mapping[str, Any]) -> list[tuple[Binding, list[Array]]]:
-        arguments.check_names(inputs, self.inputs)
-        arrays = [arguments.as_input(name, inputs[name], dtype, self._device, None) for name, dtype in self._types]
-        on_host = [x.home.download(x, None) if isinstance(x, DeviceArray) else x for x in arrays]
-        arguments.check_shapes([array.shape for array in on_host], self.inputs)
+        on_host = [x.home.download(x, None) if isinstance(x, DeviceArray) else x for x in self._arrays(inputs, None)]
         if self._steps is None:
             return [(self._function.binding(on_host), on_host)]
         seen: list[tuple[Binding, list[Array]]] = []

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from enum import StrEnum, auto
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
+
 from fusewright.dtypes import Array, DType
 from fusewright.errors import InputError
 from fusewright.hardware import Hardware
@@ -123,10 +125,17 @@ class Device(ABC):
         return self.hardware.group_size
 
     def glance(self, arrays: Sequence[Any], stream: Any, located: bool) -> tuple[object, Sequence[Any]] | None:
-        """A shortcut past `adopt` for calls like an earlier one: all that there is to check about these arrays, as a
+        """A shortcut for calls like an earlier one: all that there is to check about these arrays, as a
         key, and the arrays as a program takes them. None if that cannot be told so quickly. With `located`, the key
         also says where they are, and so whether they overlap."""
-        return None
+        if located or stream is not None:
+            return None
+        key: list[object] = []
+        for array in arrays:
+            if type(array) is not np.ndarray:
+                return None
+            key += array.shape, array.strides, array.dtype
+        return tuple(key), arrays
 
     def adopt(self, array: Any, stream: Any) -> DeviceArray:
         """Describe an array that is not in host memory."""

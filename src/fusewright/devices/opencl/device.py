@@ -3,15 +3,15 @@
 import tempfile
 from collections.abc import Sequence
 from functools import cache, cached_property
+from operator import attrgetter
 from pathlib import Path
-from traceback import format_exception_only
 from typing import Any
 
 import numpy as np
 
 from fusewright.devices.base import Device, DeviceArray, Executor, strides_of
 from fusewright.devices.memory import as_bytes
-from fusewright.devices.opencl.driver import cl, devices, reporting, traits_of
+from fusewright.devices.opencl.driver import built, cl, devices, reporting, traits_of
 from fusewright.devices.opencl.profiles import PROFILES
 from fusewright.dtypes import Array
 from fusewright.errors import DeviceError, InputError
@@ -20,6 +20,9 @@ from fusewright.kernel.ir import Kernel
 
 # Their functions exist only in languages after OpenCL C 1.2.
 LATER_EXTENSIONS = "cl_khr_subgroup_shuffle", "cl_khr_integer_dot_product"
+
+_FIELDS = "shape", "strides", "offset", "dtype", "context", "base_data.size"
+_LAYOUT, _PLACE = attrgetter(*_FIELDS), attrgetter(*_FIELDS, "base_data.int_ptr")
 
 
 class OpenCLDevice(Device):
@@ -93,7 +96,7 @@ class OpenCLDevice(Device):
         except cl.Error as error:
             folder = Path(tempfile.mkdtemp(prefix="fusewright-"))
             (folder / "kernels.cl").write_text(source)
-            (folder / "build.log").write_text("\n".join([self.fingerprint, *format_exception_only(error)]))
+            (folder / "build.log").write_text("\n".join([self.fingerprint, str(error)]))
             raise DeviceError(
                 f"the driver of {self.description} failed to build a kernel; the source is in {folder / 'kernels.cl'} "
                 f"and the log in {folder / 'build.log'}; please report them, and try fuse=False or device='cpu'"
@@ -101,21 +104,12 @@ class OpenCLDevice(Device):
 
     def load(self, code: bytes, names: Sequence[str]) -> list[Any]:
         with reporting("load a kernel"):
-            program = (
-                self._build(code.decode(errors="replace")) if self.loads_source else self._build([self.device], [code])
-            )
+            program = self._build(code.decode(errors="replace") if self.loads_source else code)
             # Some drivers forget a program that only its kernels refer to.
             return [(program, cl.Kernel(program, name)) for name in names]
 
-    def _build(self, *origin: Any) -> Any:
-        """Below `cl.Program`, which warns of any build log. A warning cannot be silenced for one thread alone."""
-        program: Any = cl._cl._Program(self.context, *origin)
-        try:
-            program._build(" ".join(self.options).encode(), [self.device])
-        except cl.Error as error:
-            error.add_note(program.get_build_info(self.device, cl.program_build_info.LOG))
-            raise
-        return program
+    def _build(self, code: str | bytes) -> Any:
+        return built(self.context, self.device, code, " ".join(self.options))
 
     def most_threads(self, function: Any) -> int:
         return int(function[1].get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, self.device))
@@ -154,13 +148,13 @@ class OpenCLDevice(Device):
         return self._in_other_contexts[context]
 
     def glance(self, arrays: Sequence[Any], stream: Any, located: bool) -> tuple[object, Sequence[Any]] | None:
-        key = [stream.context if type(stream) is cl.CommandQueue else type(stream)]
-        for array in arrays:
-            if type(array) is not cl.array.Array or (buffer := array.base_data) is None:
-                return None
-            key += array.shape, array.strides, array.offset, array.dtype, array.context, buffer.size
-            key.append(located and buffer.int_ptr)
-        return tuple(key), arrays
+        if {*map(type, arrays)} != {cl.array.Array}:
+            return super().glance(arrays, stream, located)
+        context = stream.context if type(stream) is cl.CommandQueue else type(stream)
+        try:
+            return (context, *map(_PLACE if located else _LAYOUT, arrays)), arrays
+        except AttributeError:  # an empty array has no buffer
+            return None
 
     def adopt(self, array: Any, stream: Any) -> DeviceArray:
         if not isinstance(array, cl.array.Array):

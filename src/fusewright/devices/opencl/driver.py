@@ -1,6 +1,7 @@
 """Finding OpenCL devices, and asking what they have."""
 
 import ctypes
+import inspect
 import os
 from contextlib import suppress
 from functools import cache
@@ -16,10 +17,10 @@ try:
 except ImportError:
     raise DeviceError("OpenCL needs pyopencl; install it with: pip install 'fusewright[opencl]'") from None
 
-__all__ = ["cl", "devices", "entry_point", "reporting", "traits_of"]
+__all__ = ["built", "cl", "devices", "entry_point", "reporting", "traits_of"]
 
 
-_first_process = cache(os.getpid)
+_forked: list[bool] = []  # not empty in a child of the process that started OpenCL
 
 
 class reporting:
@@ -27,7 +28,7 @@ class reporting:
         self.action = action
 
     def __enter__(self) -> None:
-        if _first_process() != os.getpid():  # the driver would wait for threads that only the parent has
+        if _forked:  # the driver would wait for threads that only the parent has
             raise DeviceError("OpenCL cannot be used in a process forked after it was started; use the 'spawn' method")
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -38,7 +39,7 @@ class reporting:
 @cache
 def devices() -> list[Any]:
     """GPUs first, so that number 0 is the one most likely wanted."""
-    _first_process()
+    os.register_at_fork(after_in_child=lambda: _forked.append(True))
     found = []
     with suppress(cl.Error):
         for platform in cl.get_platforms():
@@ -50,7 +51,27 @@ def devices() -> list[Any]:
 def entry_point(name: str) -> Any:
     """A function of the OpenCL library that pyopencl has loaded."""
     process = ctypes.CDLL(None)  # a preloaded implementation, such as Oclgrind, comes first for pyopencl too
-    return getattr(process if hasattr(process, name) else ctypes.CDLL(cl._cl.__file__), name)
+    return getattr(process if hasattr(process, name) else ctypes.CDLL(inspect.getfile(cl.Context)), name)
+
+
+def built(context: Any, device: Any, code: str | bytes, options: str) -> Any:
+    """A program from source or a binary. `cl.Program.build` would warn of any build log, and a warning cannot be
+    silenced for one thread alone."""
+    pointer = ctypes.c_void_p
+    if isinstance(code, bytes):
+        program = cl.Program(context, [device], [code])
+    else:
+        create, status = entry_point("clCreateProgramWithSource"), ctypes.c_int()
+        create.restype, text = pointer, ctypes.c_char_p(code.encode())
+        handle = create(pointer(context.int_ptr), 1, ctypes.byref(text), None, ctypes.byref(status))
+        if not handle:
+            raise cl.RuntimeError(f"clCreateProgramWithSource failed: {cl.status_code.to_string(status.value, '%d')}")
+        program = cl.Program.from_int_ptr(handle, retain=False)
+    targets = ctypes.byref(pointer(device.int_ptr))
+    if failure := entry_point("clBuildProgram")(pointer(program.int_ptr), 1, targets, options.encode(), None, None):
+        log = program.get_build_info(device, cl.program_build_info.LOG)
+        raise cl.RuntimeError(f"clBuildProgram failed: {cl.status_code.to_string(failure, '%d')}\n{log}")
+    return program
 
 
 def _pitch_alignment(device: Any) -> int:

@@ -2,7 +2,7 @@
 
 %Launch = type { ptr, i64, i64 }  ; kernel, global size, local size; a null kernel ends the list
 
-define i32 @enqueue_all(ptr %enqueue, ptr %queue, ptr %first) {
+define i32 @enqueue_all(ptr %enqueue, ptr %first, ptr %queue) {
 entry:
   br label %next
 next:

@@ -16,6 +16,7 @@ from fusewright.dtypes import Array
 from fusewright.errors import InputError
 
 TIMED_ROUNDS = 7
+_RUNNING = reporting("run the model")
 
 
 class OpenCLExecutor(Executor):
@@ -27,6 +28,7 @@ class OpenCLExecutor(Executor):
         sharing = Borrowing if device.traits.core_vector_bytes else Mapping
         self.sharing = sharing(self.store) if device.traits.unified_memory else self.copying
         self.last_queue: Any = None
+        self.followed: list[Any] = []  # events that it need not wait for again
         self.fault: str | None = None  # of the runs that nobody has checked yet
 
     def prepare(self, job: Job) -> Program:
@@ -53,15 +55,16 @@ class OpenCLExecutor(Executor):
 
     def follow(self, queue: Any, events: list[Any]) -> None:
         """Have the queue wait for these events, and for the run before."""
+        awaited = [*events]
         if queue is not self.last_queue:
             if queue.properties & cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE:
                 raise InputError("the queue executes out of order; pass an in-order queue as stream")
             if self.last_queue not in (None, queue):
-                events.append(cl.enqueue_marker(self.last_queue))
+                awaited.append(cl.enqueue_marker(self.last_queue))
                 self.last_queue.flush()
-        if events := [event for event in events if event.command_queue != queue]:
-            cl.enqueue_barrier(queue, events)
-        self.last_queue = queue
+        if awaited := [event for event in awaited if event.command_queue != queue]:
+            cl.enqueue_barrier(queue, awaited)
+        self.last_queue, self.followed = queue, events
 
     def finish(self) -> None:
         message, self.fault = self.fault, None
@@ -78,27 +81,39 @@ class OpenCLExecutor(Executor):
 class _Program:
     def __init__(self, executor: OpenCLExecutor, job: Job, sharing: Copying) -> None:
         self.executor, self.job, self.sharing = executor, job, sharing
+        self.fresh = [None] * len(job.outputs)
+        self.memory: list[Any] | None = None  # of the last run, if it was all the caller's: the kernels still have it
         with executor.lock, reporting("prepare a run"):
             self.launches = Launches(job, executor.store)
 
     def __call__(
         self, inputs: Sequence[Any], out: Sequence[Any] | None, workspace: DeviceArray | None, stream: Any
-    ) -> list[Any]:
+    ) -> Sequence[Any]:
         """An array is a host array, a `DeviceArray`, or pyopencl's own from `OpenCLDevice.glance`."""
-        executor, count = self.executor, len(inputs)
-        arrays = [*inputs, *(out or [None] * len(self.job.outputs)), workspace]
-        arrays = [x.original if type(x) is DeviceArray else x for x in arrays]
-        queue, events = stream, []
-        for array in arrays:
+        executor, count, queue = self.executor, len(inputs), stream
+        arrays, memory, events = [*inputs, *(out or self.fresh), workspace], [], []
+        for position, array in enumerate(arrays):
+            if type(array) is DeviceArray:
+                array = arrays[position] = array.original
             if isinstance(array, cl.array.Array):
                 queue = queue or array.queue
                 events += array.events
-        queue = queue or executor.device.queue
-        with executor.lock, reporting("run the model"):
-            executor.follow(queue, events)
+                memory.append(array.base_data)
+        queue, outputs = queue or executor.device.queue, arrays[count:-1]
+        all_on_device = workspace is None and len(memory) == count + len(outputs)
+        with executor.lock, _RUNNING:
+            if queue is not executor.last_queue or events != executor.followed:
+                executor.follow(queue, events)
             executor.fault = self.job.fault or executor.fault
+            if count and all_on_device and memory == self.memory:
+                self.start(queue, outputs)
+                executor.followed = [event for array in arrays[:-1] for event in array.events]
+                return outputs
             try:
-                return self.run(queue, arrays[:count], arrays[count:-1], arrays[-1])
+                self.memory = None
+                outputs = self.run(queue, arrays[:count], outputs, arrays[-1])
+                self.memory = memory if all_on_device else None
+                return outputs
             except BaseException:
                 queue.finish()  # kernels may be at work on host arrays that are about to be freed
                 raise
@@ -115,17 +130,21 @@ class _Program:
                 launches.bind(slot, workspace.base_data, workspace.offset)
         transfers = [self.feed(queue, number, x, stays) for number, x in enumerate(inputs)]
         outputs = [self.place(queue, number, own, stays) for number, own in enumerate(out)]
-        launches.enqueue(queue)
         on_host = [(number, output) for number, output in enumerate(outputs) if isinstance(output, np.ndarray)]
-        if on_host or not stays:
-            transfers += [self.way(y).fetch(queue, launches.bound[Role.OUTPUT, n][0], y) for n, y in on_host if y.size]
-            self.executor.finish()
+        if stays and not on_host:
+            self.start(queue, outputs)
             return outputs
-        done = cl.enqueue_marker(queue)
+        launches.enqueue(queue)
+        transfers += [self.way(y).fetch(queue, launches.bound[Role.OUTPUT, n][0], y) for n, y in on_host if y.size]
+        self.executor.finish()
+        return outputs
+
+    def start(self, queue: Any, outputs: Sequence[Any]) -> None:
+        """Run without waiting."""
+        done = self.launches.enqueue(queue)
         queue.flush()
         for output in outputs:
             output.events[:] = [done]  # which follows those that were there
-        return outputs
 
     def way(self, array: Array) -> Copying:
         return self.sharing if self.sharing.suits(array) else self.executor.copying

@@ -19,7 +19,7 @@ Slot = tuple[Role, int]  # an input, an output or a group of the workspace's pie
 
 @cache
 def _native() -> tuple[Callable[[int, int], int], Library]:
-    """(queue, table of launches) -> status. The code lasts as long as its library."""
+    """(table of launches, queue) -> status. The code lasts as long as its library."""
     source = files(__package__).joinpath("enqueue.ll").read_text()
     library = Library(Processor.host().compile(source), "enqueue_all")
     enqueue_all = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 3)(library.address("enqueue_all"))
@@ -41,8 +41,10 @@ class Launches:
         # A kernel object holds its arguments, so each launch needs its own.
         self.kernels = [cl.Kernel(program, x.function_name) for program, x in (own.function for own in job.launches)]
         self.sizes = [(launch.groups * launch.threads, launch.threads) for launch in job.launches]
-        self.table = np.array([*((k.int_ptr, *own) for k, own in zip(self.kernels, self.sizes)), (0, 0, 0)], np.uint64)
-        self.table_address = self.table.ctypes.data
+        rows = [(kernel.int_ptr, *own) for kernel, own in zip(self.kernels, self.sizes)]
+        self.table = np.array([*rows[:-1], (0, 0, 0)], np.uint64)
+        self.all_but_last = partial(_native()[0], self.table.ctypes.data) if len(rows) > 1 else None
+        self.last = (self.kernels[-1], *zip(self.sizes[-1])) if rows else None
         self.uses: dict[Slot, list[_Use]] = {}
         self.bound: dict[
             Slot, tuple[Any, int | None, list[Any]]
@@ -101,6 +103,8 @@ class Launches:
     def release_host_arrays(self) -> None:
         self.bound = {slot: own for slot, own in self.bound.items() if getattr(own[0], "hostbuf", None) is None}
 
-    def enqueue(self, queue: Any) -> None:
-        if status := _native()[0](queue.int_ptr, self.table_address):
+    def enqueue(self, queue: Any) -> Any:
+        """Returns the last kernel's event, which costs the driver less than a marker after it."""
+        if self.all_but_last and (status := self.all_but_last(queue.int_ptr)):
             raise DeviceError(f"OpenCL failed to launch a kernel: {cl.status_code.to_string(status, '%d')}")
+        return cl.enqueue_nd_range_kernel(queue, *self.last) if self.last else cl.enqueue_marker(queue)
