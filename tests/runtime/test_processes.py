@@ -11,7 +11,7 @@ import fusewright as fw
 from fusewright.devices import open_device
 from fusewright.devices.memory import HOST_BYTES
 from fusewright.runtime.loader import Loader
-from fusewright.runtime.tuner import Tuner
+from fusewright.runtime.trial import Trial
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -122,7 +122,7 @@ if {device!r} == "cpu":
     output_of(start(script))
 
 
-@pytest.mark.parametrize(("owner", "name"), [(Loader, "machine_code"), (Loader, "_load_weight"), (Tuner, "race")])
+@pytest.mark.parametrize(("owner", "name"), [(Loader, "machine_code"), (Loader, "_load_weight"), (Trial, "inputs")])
 def test_ctrl_c_while_compiling_or_tuning_leaves_the_model_usable(folder, monkeypatch, owner, name):
     def interrupt(*_):
         raise KeyboardInterrupt

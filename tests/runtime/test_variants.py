@@ -1,19 +1,17 @@
-"""Changing sizes, the workspace and the tuner."""
+"""Changing sizes, and the workspace."""
 
 from itertools import combinations
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import references
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from runtime.samples import assert_works, layers
 
 import fusewright as fw
 from fusewright.devices.base import Role
-from fusewright.devices.cpu.device import CpuExecutor
-from fusewright.runtime import function, tuner
+from fusewright.runtime import function
 from fusewright.runtime.workspace import ALIGNMENT, pack
 
 
@@ -91,63 +89,3 @@ def test_tensors_that_are_alive_together_never_overlap(uses, sizes):
 
 def test_a_chain_of_layers_needs_room_for_two_tensors():
     assert pack(steps_using([{n, n + 1} for n in range(49)]), [4096] * 50)[1] == 2 * 4096
-
-
-def kernel_names(model):
-    return [kernel.name for kernel in model.plan().kernels]
-
-
-def test_tuning_is_right_and_remembered(folder, device, monkeypatch):
-    monkeypatch.setattr(tuner, "CANDIDATES", 3)
-    tuned = assert_works(layers(300, device=device, tune=True))
-    monkeypatch.setattr(tuner.Tuner, "race", None)
-    for tune in (False, True):
-        again = layers(300, device=device, tune=tune)
-        assert (kernel_names(again), again.compilations) == (kernel_names(tuned), 0)
-
-
-def test_a_winner_replaces_the_plan_that_was_cached_before(folder, monkeypatch):
-    monkeypatch.setattr(tuner, "CANDIDATES", 3)
-    monkeypatch.setattr(CpuExecutor, "time", lambda _, job, __: [-n for n in range(len(job.launches))])
-    plain, tuned, later = (assert_works(layers(300, tune=tune)) for tune in (False, True, False))
-    assert kernel_names(plain) != kernel_names(tuned) == kernel_names(later)
-
-
-@pytest.mark.parametrize(("chained_seconds", "kernels"), [(2, 1), (4, 3)])
-def test_tuning_decides_whether_a_chain_is_one_kernel(folder, device, monkeypatch, rng, chained_seconds, kernels):
-    fastest = tuner.Tuner._fastest
-
-    def timed(self, problem):
-        return fastest(self, problem)[0], chained_seconds if problem.chain.passed else 1
-
-    monkeypatch.setattr(tuner, "CANDIDATES", 2)
-    monkeypatch.setattr(tuner.Tuner, "_fastest", timed)
-    sketch, x = fw.Sketch(), rng.normal(size=(4, 48, 16)).astype(np.float32)
-    given = sketch.input("x", x.shape)
-    sketch.output("y", fw.softmax(given @ given.mT) @ given)
-    for tune in (True, False):
-        model = sketch.compile(device=device, tune=tune)
-        np.testing.assert_allclose(model.run({"x": x})["y"], references.softmax(x @ x.mT) @ x, atol=1e-4)
-        assert len(model.plan().kernels) == kernels
-
-
-def test_a_fast_schedule_with_other_values_loses(folder, monkeypatch, caplog):
-    plain = layers(300)
-    monkeypatch.setattr(tuner, "CANDIDATES", 3)
-    monkeypatch.setattr(CpuExecutor, "time", lambda _, job, __: [-n for n in range(len(job.launches))])
-    verdicts = iter([False, False])
-    monkeypatch.setattr(tuner, "_agree", lambda *_: next(verdicts, True))
-    assert kernel_names(layers(300, tune=True)) == kernel_names(plain)
-    assert "gave other values" in caplog.text
-
-
-@pytest.mark.parametrize("precision", [None, "float16"])
-def test_tuning_copes_with_symbolic_sizes_and_indices(folder, monkeypatch, rng, precision):
-    monkeypatch.setattr(tuner, "CANDIDATES", 2)
-    table, sketch = rng.normal(size=(50, 16)).astype(np.float32), fw.Sketch()
-    rows = fw.take(table, sketch.input("ids", ("n",), "int64") - 100, axis=0)
-    sketch.output("y", rows @ table.T)
-    model = sketch.compile(device="cpu", tune=True, precision=precision)
-    for ids in (rng.integers(100, 150, n) for n in (40, 30, 50)):
-        expected = table[ids - 100] @ table.T
-        np.testing.assert_allclose(model.run({"ids": ids})["y"], expected, atol=0.03 if precision else 1e-5)

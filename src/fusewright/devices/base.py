@@ -159,6 +159,12 @@ class Executor(ABC):
     def time(self, job: Job, inputs: Sequence[Array]) -> list[float]:
         """Seconds for each launch."""
 
+    def compare(self, jobs: Sequence[Job], inputs: Sequence[Array]) -> list[float]:
+        """Seconds for each of some jobs that share most of their launches. Only the differences mean anything."""
+        shared = set.intersection(*(set(map(id, job.launches)) for job in jobs))  # whose times would only add noise
+        timed = (zip(job.launches, self.time(job, inputs)) for job in jobs)
+        return [sum(seconds for launch, seconds in own if id(launch) not in shared) for own in timed]
+
     @abstractmethod
     def synchronize(self) -> None:
         """Wait for all runs, and raise what their kernels recorded."""

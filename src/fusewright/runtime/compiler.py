@@ -39,6 +39,50 @@ def best_estimates(problems: Sequence[Problem]) -> Sequence[Schedule]:
     return [problem.schedules[0] for problem in problems]
 
 
+def estimated_apart(whole: Problem, stages: Iterable[Problem]) -> bool:
+    return False
+
+
+class Outline:
+    """A graph cut into chains, before any schedule is chosen."""
+
+    def __init__(self, results: Mapping[str, Value], goal: Goal, strides: Mapping[str, Strides]) -> None:
+        self.outputs: dict[str, Value] = {}
+        for name, value in zip(results, optimize(list(results.values()), goal)):
+            with originating(value.origin):  # even an input, a constant or a second name for a result is written out
+                self.outputs[name] = Value(Copy(strides.get(name)), (value,), value.shape, value.dtype)
+        roots = list(self.outputs.values())
+        self.chains = link(partition(roots, goal.hardware, goal.fuse), roots, goal)
+        check_demands(self.chains)
+        everything = topological(roots)
+        self.context = Context(
+            goal.hardware,
+            goal.precision,
+            goal.fuse,
+            layouts=Layouts(everything),
+            outputs=frozenset(roots),
+            wide=wide_values(everything),
+        )
+        self._values = cache(values_of)
+        self._problems: dict[Chain | str, Problem] = {}  # by chain, and by key
+
+    @property
+    def possible_chains(self) -> list[Chain]:
+        """Each chain, and after it its stages if they may run apart."""
+        return [form for chain in self.chains for form in (chain, *chain.apart * chain.optional)]
+
+    def problem(self, chain: Chain) -> Problem:
+        if chain not in self._problems:
+            if (key := structure_of(chain, self._values(chain), self.context)) not in self._problems:
+                self._problems[key] = Problem(key, chain, candidates(chain, self.context))
+            self._problems[chain] = self._problems[key]
+        return self._problems[chain]
+
+    def moved(self, draft: Draft, chain: Chain) -> Draft:
+        """A draft for a chain's problem, on that chain's own values."""
+        return draft.moved(dict(zip(self._values(self.problem(chain).chain), self._values(chain))))
+
+
 def compile_graph(
     inputs: Sequence[Value],
     results: Mapping[str, Value],
@@ -47,43 +91,23 @@ def compile_graph(
     choose: Choose = best_estimates,
     strides: Mapping[str, Strides] | None = None,
     refused: Mapping[str, int] | None = None,
-    splits: Callable[[Problem, Iterable[Problem]], bool] = lambda whole, stages: False,
+    splits: Callable[[Problem, Iterable[Problem]], bool] = estimated_apart,
+    tune: Callable[[Outline], None] | None = None,
 ) -> tuple[Plan, dict[str, Weight]]:
     """`refused` has, by name, the most threads of kernels that the driver found too large."""
-    outputs = {}
-    for name, value in zip(results, optimize(list(results.values()), goal)):
-        with originating(value.origin):  # even an input, a constant or a second name for a result is written out
-            outputs[name] = Value(Copy((strides or {}).get(name)), (value,), value.shape, value.dtype)
-    roots = list(outputs.values())
-    chains = link(partition(roots, goal.hardware, goal.fuse), roots, goal)
-    check_demands(chains)
-    everything = topological(roots)
-    context = Context(
-        goal.hardware,
-        goal.precision,
-        goal.fuse,
-        layouts=Layouts(everything),
-        outputs=frozenset(roots),
-        wide=wide_values(everything),
-    )
-
-    known: dict[str, Problem] = {}
-    values = cache(values_of)
-
-    @cache
-    def problem(chain: Chain) -> Problem:
-        if (key := structure_of(chain, values(chain), context)) not in known:
-            known[key] = Problem(key, chain, candidates(chain, context))
-        return known[key]
+    outline = Outline(results, goal, strides or {})
+    problem = outline.problem
+    if tune:
+        tune(outline)
 
     def parts(chain: Chain) -> list[Chain]:
         return chain.apart if chain.optional and splits(problem(chain), map(problem, chain.apart)) else [chain]
 
-    chains = [part for chain in chains for part in parts(chain)]
+    chains = [part for chain in outline.chains for part in parts(chain)]
     problems = list({p.key: p for p in map(problem, chains)}.values())
     written = {p.key: _accepted(s, p.chain, device, refused or {}) for p, s in zip(problems, choose(problems))}
-    drafts = [written[problem(c).key].moved(dict(zip(values(problem(c).chain), values(c)))) for c in chains]
-    return assemble(list(zip(chains, drafts)), inputs, outputs, context, device)
+    kernels = [(chain, outline.moved(written[problem(chain).key], chain)) for chain in chains]
+    return assemble(kernels, inputs, outline.outputs, outline.context, device)
 
 
 def _accepted(schedule: Schedule, chain: Chain, device: Device, refused: Mapping[str, int]) -> Draft:

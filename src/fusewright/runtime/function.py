@@ -132,7 +132,7 @@ class Function:
 
     def _as_tuned(self, plan: Plan) -> bool:
         """Whether a cached plan has the winners that are remembered now, and all that were asked for."""
-        tuner = Tuner(self.session.device, self.session.cache, False)
+        tuner = Tuner(self.session.device, self.session.cache)
         complete = not self.session.options.tune or all(plan.tuning.values())
         return complete and all(tuner.winner(key) == name for key, name in plan.tuning.items())
 
@@ -140,7 +140,7 @@ class Function:
         session = self.session
         log.info("compiling for sizes %s", signature.numbers)
         placeholders, given = trace_inputs({n: info.dtype for n, info in self.source.inputs.items()}, signature, call)
-        tuner = Tuner(session.device, session.cache, session.options.tune)
+        tuner = Tuner(session.device, session.cache)
         with guards.recording() as assumed:
             try:
                 results = self.source.trace(given)
@@ -153,9 +153,9 @@ class Function:
             strides = {name: own for name, own in zip(results, call.strides[len(self.names) :]) if own}
             refused: dict[str, int] = {}
             while True:
-                device, goal = session.device, session.goal
+                device, goal, tune = session.device, session.goal, tuner.tune if session.options.tune else None
                 plan, recipes = compile_graph(
-                    placeholders, results, device, goal, tuner, strides, refused, tuner.splits
+                    placeholders, results, device, goal, tuner, strides, refused, tuner.splits, tune
                 )
                 plan = replace(plan, tuning=tuner.remembered)
                 loaded = session.loader.load(plan, recipes)

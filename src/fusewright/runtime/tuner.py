@@ -1,116 +1,137 @@
-"""Choosing schedules by timing them, and remembering the winners."""
+"""Choosing schedules by timing them, and remembering the winners.
+
+In its heat, each distinct kernel's likeliest schedules are timed alone. That flatters some: their weights and code stay
+in the caches, and no neighbour wants the device. So the best few meet in a final, where each runs in the whole model.
+"""
 
 import logging
-import math
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeVar
 
-import numpy as np
-
-from fusewright.devices.base import Device, Spec, strides_of
-from fusewright.dtypes import Array, is_float
-from fusewright.graph import Value
-from fusewright.graph.primitives import Copy, Input
-from fusewright.index import variables
+from fusewright.devices.base import Device, Executor, Job
+from fusewright.fusion.chains import Chain
+from fusewright.runtime.background import started
 from fusewright.runtime.cache import Cache, key_of
-from fusewright.runtime.compiler import Problem, assemble
-from fusewright.runtime.drafts import values_of, write
+from fusewright.runtime.compiler import Outline, Problem, estimated_apart
+from fusewright.runtime.drafts import Draft, write
 from fusewright.runtime.loader import Loader
+from fusewright.runtime.trial import Trial
 from fusewright.schedules.base import Schedule
 
 log = logging.getLogger(__name__)
+Item = TypeVar("Item")
+Drafts = dict[str, Draft]  # by the name of the schedule
 
 CANDIDATES = 20  # for each kernel
+FINALISTS = 5
+WITHIN = 1.3  # of the best time in the heat, to reach the final
+APART = "apart"  # in place of a schedule's name: each stage of the chain is a kernel of its own
 
 
 class Tuner:
-    def __init__(self, device: Device, cache: Cache, measure: bool) -> None:
-        self.device, self.cache, self.measure = device, cache, measure
-        self.remembered: dict[str, str | None] = {}  # what was looked up, by cache key
+    def __init__(self, device: Device, cache: Cache) -> None:
+        self.device, self.cache, self.loader = device, cache, Loader(device, cache)
+        self.remembered: dict[str, str | None] = {}  # what was looked up or found, by cache key
 
     def key(self, problem: Problem) -> str:
         return key_of(self.device.fingerprint, self.device.hardware, problem.key)
 
     def winner(self, key: str) -> str | None:
-        entry = self.cache.get("tuning", key)
-        return None if entry is None else entry.tobytes().decode()
+        if key not in self.remembered:
+            entry = self.cache.get("tuning", key)
+            self.remembered[key] = None if entry is None else entry.tobytes().decode()
+        return self.remembered[key]
 
     def __call__(self, problems: Sequence[Problem]) -> list[Schedule]:
-        chosen = []
-        for number, problem in enumerate(problems):
-            name = self.winner(self.key(problem))
-            schedule = next((s for s in problem.schedules if s.name == name), None)
-            if schedule is None and self.measure:
-                log.info(
-                    "tuning kernel %d of %d", number + 1, len(problems), extra={"progress": (number, len(problems))}
-                )
-                schedule = self.race(problem)[0]
-                name = schedule.name
-            self.remembered[self.key(problem)] = name
-            chosen.append(schedule or problem.schedules[0])
-        return chosen
+        return [self.known(problem) or problem.schedules[0] for problem in problems]
+
+    def known(self, problem: Problem) -> Schedule | None:
+        name = self.winner(self.key(problem))
+        return next((s for s in problem.schedules if s.name == name), None) if name else None
 
     def splits(self, whole: Problem, stages: Iterable[Problem]) -> bool:
         """Whether the stages of a chain are faster as kernels of their own."""
-        key = key_of(self.key(whole), "stages")
-        if (verdict := self.winner(key)) is None and self.measure:
-            verdict = "apart" if sum(self.race(stage)[1] for stage in stages) < self.race(whole)[1] else "together"
-            self.cache.put("tuning", key, verdict.encode())
-        self.remembered[key] = verdict
-        return verdict == "apart"
+        name = self.winner(self.key(whole))
+        return name == APART if name else estimated_apart(whole, stages)
 
-    def race(self, problem: Problem) -> tuple[Schedule, float]:
-        schedule, seconds = self._fastest(problem)
-        self.cache.put("tuning", self.key(problem), schedule.name.encode())
-        return schedule, seconds
+    def tune(self, outline: Outline) -> None:
+        """Find a winner for each problem that has none."""
+        problems = {problem.key: problem for problem in map(outline.problem, outline.possible_chains)}
+        undecided = [p for p in problems.values() if not (self.known(p) or self.winner(self.key(p)) == APART)]
+        if not undecided:
+            return
+        executor = self.device.executor()
+        finalists = {key: self._write([s]) if (s := self.known(p)) else {} for key, p in problems.items()}
+        # One thread writes kernels while those of the others are compiled. Nothing is timed until all have ended.
+        with started(self._enter, undecided, 3 if self.device.compiles_in_parallel else 1) as futures:
+            entries = [future.result() for future in _counted("writing candidates for kernel", futures)]
+        for problem, entry in zip(_counted("tuning kernel", undecided), entries):
+            finalists[problem.key] = _heat(*entry, executor)
+        final = _Final(outline, finalists, self.loader, executor)
+        for problem in _counted("confirming kernel", undecided):
+            final.decide(problem)
+        for problem in undecided:
+            self.remembered[self.key(problem)] = name = final.leaders[problem.key]
+            self.cache.put("tuning", self.key(problem), name.encode())
 
-    def _fastest(self, problem: Problem) -> tuple[Schedule, float]:
-        """The fastest of the likeliest schedules, among those that agree with the first, and its seconds."""
-        schedules, chain = problem.schedules[:CANDIDATES], problem.chain
-        if schedules[0].groups == 0:
-            return schedules[0], 0
-        drafts = [write(schedule, self.device) for schedule in schedules]
+    def _write(self, schedules: Iterable[Schedule]) -> Drafts:
+        return {schedule.name: write(schedule, self.device) for schedule in schedules}
+
+    def _enter(self, problem: Problem) -> tuple[Drafts, Trial]:
+        chain, drafts = problem.chain, self._write(problem.schedules[:CANDIDATES])
         outputs = {str(number): value for number, value in enumerate(chain.stored)}
-        read = (x for draft in drafts for x in draft.arguments if isinstance(x, Value) and x not in chain.stored)
-        given = list(dict.fromkeys(read))
-        plan, recipes = assemble([(chain, d) for d in drafts], given, outputs, schedules[0].context, self.device)
-        loaded = Loader(self.device, self.cache).load(plan, recipes)
-        assert loaded
-        if oversized := loaded.oversized(self.device):
-            accepted = [schedule for schedule, draft in zip(schedules, drafts) if draft.name not in oversized]
-            return self._fastest(replace(problem, schedules=accepted)) if accepted else (schedules[0], math.inf)
-        symbols = variables(*(x for value in values_of(chain) for x in (*value.shape, *value.op.indices)))
-        job = loaded.job({var.name: var.example or 0 for var in symbols})
-        specs = tuple(map(_covering, given, job.inputs)), tuple(map(_covering, chain.stored, job.outputs))
-        job = replace(job, inputs=specs[0], outputs=specs[1], fault=None)  # made-up indices may be out of range
-        random, executor = np.random.default_rng(0), self.device.executor()
-        inputs = [random.uniform(0.1, 1 if is_float(s.dtype) else 9, s.shape).astype(s.dtype) for s in job.inputs]
-        seconds = executor.time(job, inputs)
-        log.debug("timed %s", {s.name: t for s, t in zip(schedules, seconds)}, extra={"race": (problem, seconds)})
-
-        def run(number: int, arrays: Sequence[Array]) -> Sequence[Array]:
-            return executor.prepare(replace(job, launches=job.launches[number : number + 1]))(arrays, None, None, None)
-
-        def results(number: int) -> Sequence[Array]:
-            run(0, [np.ones_like(x) for x in inputs])  # or a schedule that skips stores would find them done
-            return run(number, inputs)
-
-        expected = results(0)
-        for number in sorted(range(len(seconds)), key=seconds.__getitem__):
-            if all(map(_agree, results(number), expected)):
-                return schedules[number], seconds[number]
-            log.warning("schedule %s gave other values than %s", schedules[number].name, schedules[0].name)
-        return schedules[0], seconds[0]
+        kernels = [(chain, draft) for draft in drafts.values()]
+        return drafts, Trial(kernels, outputs, problem.schedules[0].context, self.loader)
 
 
-def _covering(value: Value, spec: Spec) -> Spec:
-    """An array that has room for a value, with the gaps that the caller's strides leave in it."""
-    strides = value.op.strides if isinstance(value.op, Input | Copy) else None
-    return Spec((strides_of(spec.shape, strides.steps, strides.offset)[2],), spec.dtype) if strides else spec
+def _heat(drafts: Drafts, trial: Trial, executor: Executor) -> Drafts:
+    """The fastest few that give the values of the likeliest, best first, and the likeliest itself."""
+    names = list(drafts)
+    likeliest, best = min(trial.launches, default=0), []
+    if len(trial.launches) > 1:
+        seconds = dict(zip(trial.launches, executor.time(trial.job(trial.launches), trial.inputs())))
+        log.debug("timed alone: %s", {names[n]: t for n, t in seconds.items()})
+        agrees = trial.check_against(likeliest, executor)
+        for n in sorted(seconds, key=seconds.__getitem__):
+            if best and (len(best) == FINALISTS or seconds[n] > WITHIN * seconds[best[0]]):
+                break
+            if n == likeliest or agrees(n):
+                best.append(n)
+            else:
+                log.warning("schedule %s gave other values than %s", names[n], names[likeliest])
+    return {names[n]: drafts[names[n]] for n in (*best, likeliest)}
 
 
-def _agree(found: Array, expected: Array) -> bool:
-    if not is_float(found.dtype):
-        return bool(np.abs(found.astype(np.float64) - expected).max(initial=0) <= 1)  # a rounding may go either way
-    a, b = (np.nan_to_num(x.astype(np.float64), posinf=0, neginf=0) for x in (found, expected))
-    return bool(np.linalg.norm(a - b) <= (1e-2 if found.dtype.itemsize == 2 else 2e-3) * np.linalg.norm(b))
+class _Final:
+    """The whole model, in which one problem after another tries its finalists while the others run their leaders."""
+
+    def __init__(self, outline: Outline, finalists: dict[str, Drafts], loader: Loader, executor: Executor) -> None:
+        self.outline, self.finalists, self.executor = outline, finalists, executor
+        self.leaders = {key: next(iter(drafts), APART) for key, drafts in finalists.items()}
+        self.entries = [(chain, name) for chain in outline.possible_chains for name in finalists[self.key(chain)]]
+        kernels = [(chain, outline.moved(finalists[self.key(chain)][name], chain)) for chain, name in self.entries]
+        self.trial = Trial(kernels, outline.outputs, outline.context, loader)
+        self.inputs = self.trial.inputs()
+
+    def key(self, chain: Chain) -> str:
+        return self.outline.problem(chain).key
+
+    def job(self, choices: dict[str, str]) -> Job:
+        chains = {part for c in self.outline.chains for part in (c.apart if choices[self.key(c)] == APART else [c])}
+        return self.trial.job(
+            n for n, (c, name) in enumerate(self.entries) if c in chains and choices[self.key(c)] == name
+        )
+
+    def decide(self, problem: Problem) -> None:
+        names = [*self.finalists[problem.key], *[APART] * problem.chain.optional]
+        jobs = [self.job(self.leaders | {problem.key: name}) for name in names]
+        if len({tuple(map(id, job.launches)) for job in jobs}) > 1:  # not so for a stage of a chain that stays whole
+            seconds = dict(zip(names, self.executor.compare(jobs, self.inputs)))
+            log.debug("timed in the model: %s", seconds)
+            self.leaders[problem.key] = min(seconds, key=seconds.__getitem__)
+
+
+def _counted(activity: str, items: Sequence[Item]) -> Iterator[Item]:
+    for number, item in enumerate(items):
+        log.info("%s %d of %d", activity, number + 1, len(items), extra={"progress": (number, len(items))})
+        yield item

@@ -1,17 +1,19 @@
 """Running on CUDA: one graph launch for the whole model."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
 from fusewright.devices.base import DeviceArray, Executor, Job, Launch, Program
 from fusewright.devices.cuda.device import CudaDevice
-from fusewright.devices.cuda.driver import LEGACY_STREAM, check, cu, stream_handle
-from fusewright.devices.cuda.graphs import WORKSPACE, Graph, Graphs
+from fusewright.devices.cuda.driver import check, cu, stream_handle
+from fusewright.devices.cuda.graphs import WORKSPACE, Graphs
 from fusewright.devices.cuda.lanes import Lane
 from fusewright.devices.cuda.memory import CudaArray
+from fusewright.devices.cuda.stopwatch import Stopwatch
 from fusewright.dtypes import Array
 
 STREAMS_PER_MODEL = 8
@@ -83,32 +85,28 @@ class CudaExecutor(Executor):
 
     def time(self, job: Job, inputs: Sequence[Array]) -> list[float]:
         """Each launch back to back with itself in a graph; alone, the events around it would take longer than it."""
+        with self.stopwatch(job, inputs) as watch:
+
+            def seconds(launch: Launch) -> float:
+                more = max(1, min(24, int(2e-4 / (few := watch.seconds([[launch] * 2], 3)[0]))))
+                return (watch.seconds([[launch] * (2 + more)], 3)[0] - few) / more
+
+            return list(map(seconds, job.launches))
+
+    def compare(self, jobs: Sequence[Job], inputs: Sequence[Array]) -> list[float]:
+        """As whole graphs, since a kernel overlaps with its neighbours."""
+        with self.stopwatch(jobs[0], inputs) as watch:
+            return watch.seconds([job.launches for job in jobs], 15)
+
+    @contextmanager
+    def stopwatch(self, job: Job, inputs: Sequence[Array]) -> Iterator[Stopwatch]:
+        """For launches on the tensors that a run of this job leaves on the device."""
         self.prepare(job)(inputs, None, None, None)
         with self.device.context, (lane := self.lane(None)).lock:
             slots = range(WORKSPACE, WORKSPACE + 1 + len(job.inputs) + len(job.outputs))
             addresses = lane.faults_address, *(lane.blocks[slot].address for slot in slots)
-            start, end = (check(cu.cuEventCreate(0)) for _ in range(2))
-
-            def replay(graph: Graph) -> float:
-                check(cu.cuGraphLaunch(graph.executable, LEGACY_STREAM))  # keeps the GPU busy while the rest is queued
-                check(cu.cuEventRecord(start, LEGACY_STREAM))
-                check(cu.cuGraphLaunch(graph.executable, LEGACY_STREAM))
-                check(cu.cuEventRecord(end, LEGACY_STREAM))
-                check(cu.cuEventSynchronize(end))
-                return float(check(cu.cuEventElapsedTime(start, end))) * 1e-3
-
-            def repeated(launch: Launch, count: int) -> float:
-                graph = Graph([launch] * count, len(job.inputs), addresses, self.device.hardware.overlaps_launches)
-                return min(replay(graph) for _ in range(3))
-
-            def seconds(launch: Launch) -> float:
-                more = max(1, min(24, int(2e-4 / (few := repeated(launch, 2)))))
-                return (repeated(launch, 2 + more) - few) / more
-
-            times = list(map(seconds, job.launches))
+            yield Stopwatch(len(job.inputs), addresses, self.device.hardware.overlaps_launches)
             lane.faults.value = 0
-            cu.cuEventDestroy(start), cu.cuEventDestroy(end)
-        return times
 
     def raise_fault(self) -> None:
         for lane in list(self.lanes.values()):
