@@ -48,6 +48,7 @@ class Fn(StrEnum):
     LOG1P = auto()
     POW = auto()
     ERF = auto()
+    SIGMOID = auto()
     SIN = auto()
     COS = auto()
     TAN = auto()

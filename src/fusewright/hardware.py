@@ -27,7 +27,8 @@ class Hardware:
     block_matrices: bool = False  # four warps can multiply 64 rows at once, straight from shared memory
     warp_instructions: bool = False  # without them, matrix steps are spelled out in shared memory
     overlaps_launches: bool = False  # a kernel can start, and fetch its weights, before the previous one ends
-    math_library: bool = False  # has fast exp and log of its own
+    rounds_once: bool = False  # a multiply-add is sure to use its product unrounded
+    math_library: bool = False  # has fast exponentials, logarithms and sines of its own
     quick_math: bool = False  # has instructions for 2^x and 1/x, and for a max and min that NaN passes through
     converts_half: bool = True  # has instructions between float16 and float32
     float64: bool = True

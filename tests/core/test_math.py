@@ -38,15 +38,18 @@ def same_bits(found, expected):
         return ((found.view(unsigned) == expected.view(unsigned)) | (np.isnan(found) & np.isnan(expected))).all()
 
 
+@pytest.mark.parametrize("features", [{}, {"rounds_once": False}])
 @np.errstate(all="ignore")
-def test_approximations_are_good_to_a_few_ulps(device, rng):
-    references = {Fn.EXP: np.exp, Fn.LOG: np.log, Fn.TANH: np.tanh, Fn.ERF: np.vectorize(math.erf)}
-    x = np.concatenate([spread_floats(16411), rng.uniform(-10, 10, 2**17).astype(F32)])
-    results = computed([lambda x, fn=fn: apply(fn, x) for fn in references], device, x, math_library=False)
-    for (fn, exact), found in zip(references.items(), results):
+def test_approximations_are_good_to_a_few_ulps(device, rng, features):
+    references = {fn: getattr(np, fn) for fn in (Fn.EXP, Fn.EXPM1, Fn.LOG, Fn.LOG1P, Fn.TANH, Fn.SIN, Fn.COS)}
+    references |= {Fn.ERF: np.vectorize(math.erf), Fn.SIGMOID: lambda x: np.exp(-np.logaddexp(0, -x))}
+    zeros_of_waves = np.arange(-(2**16), 2**16) * np.pi / 2
+    x = np.concatenate([spread_floats(16411), rng.uniform(-10, 10, 2**17), zeros_of_waves], dtype=F32)
+    functions = [lambda x, fn=fn: apply(fn, x) for fn in references]
+    for (fn, exact), found in zip(references.items(), computed(functions, device, x, math_library=False, **features)):
         expected = exact(x.astype(F64)).astype(F32)
-        np.testing.assert_allclose(found, expected, rtol=6e-7, atol=2.1e-38, err_msg=fn)
-        if fn in (Fn.TANH, Fn.ERF):
+        np.testing.assert_allclose(found, expected, rtol=1e-6 if fn is Fn.SIGMOID else 6e-7, atol=2.1e-38, err_msg=fn)
+        if fn in (Fn.TANH, Fn.ERF, Fn.SIN, Fn.COS, Fn.SIGMOID):
             assert np.nanmax(np.abs(found)) == 1
 
 

@@ -39,6 +39,7 @@ FUNCTIONS: dict[Fn, Callable[..., Any]] = {fn: getattr(np, fn) for fn in Fn if h
     Fn.LE: np.less_equal,
     Fn.EQ: np.equal,
     Fn.NE: np.not_equal,
+    Fn.SIGMOID: lambda x: 1 / (1 + np.exp(-x)),
     Fn.ERF: np.vectorize(math.erf, otypes=[np.float64]),
 }
 _INDEX_OPERATIONS: dict[str, Any] = {"//": np.floor_divide, "%": np.mod, "min": np.minimum, "max": np.maximum}

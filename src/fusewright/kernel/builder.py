@@ -160,6 +160,11 @@ class Builder:
             with self._nested(Op.WHEN, [self.holds(mask)]):
                 yield
 
+    def when_any(self, flags: Reg) -> Iterator[None]:
+        """The same, for a vector of booleans that were computed from data."""
+        with self._nested(Op.WHEN, [flags]):
+            yield
+
     @contextmanager
     def waiting(self) -> Iterator[None]:
         """The part of a kernel that depends on earlier kernels. Loads of constants move to before the wait."""

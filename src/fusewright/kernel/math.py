@@ -1,7 +1,6 @@
 """The defined meaning of each `Fn`, built from what machines have."""
 
 import math
-from collections.abc import Callable, Sequence
 
 from fusewright.dtypes import (
     BF16,
@@ -20,7 +19,9 @@ from fusewright.dtypes import (
     limits,
 )
 from fusewright.functions import Fn
+from fusewright.kernel.approximations import approximation
 from fusewright.kernel.builder import Builder
+from fusewright.kernel.extremes import clamp, extreme
 from fusewright.kernel.ir import Op, Reg
 
 
@@ -28,15 +29,17 @@ def call(k: Builder, fn: Fn, *args: Reg, coarse: bool = False) -> Reg:
     """`coarse` says that the result ends up rounded to 16 bits, so it may lose a few more of its 24."""
     dtype = args[-1].dtype
     if fn in (Fn.MAX, Fn.MIN):
-        return _extreme(k, fn, *args)
+        return extreme(k, fn, *args)
     if dtype == BOOL and fn in (Fn.LT, Fn.LE):
         return k.apply(Fn.AND if fn is Fn.LT else Fn.OR, k.apply(Fn.NOT, args[0]), args[1])
     if is_integer(dtype):
         return _on_integers(k, fn, *args)
     if dtype == F32 and fn is Fn.EXP and k.hardware.quick_math and coarse:  # good to 4e-6
         return k.emit(Op.EXP2, [k.apply(Fn.MUL, args[0], 1 / math.log(2))], F32, args[0].lanes)
-    if dtype == F32 and fn in _APPROXIMATIONS and not (k.hardware.math_library and fn in (Fn.EXP, Fn.LOG)):
-        return _APPROXIMATIONS[fn](k, *args)
+    if dtype == F32 and (approximate := approximation(fn, k.hardware)):
+        return approximate(k, *args)
+    if fn is Fn.SIGMOID:
+        return k.apply(Fn.DIV, 1, k.apply(Fn.ADD, call(k, Fn.EXP, k.apply(Fn.NEG, *args), coarse=coarse), 1))
     if fn is Fn.DIV and args[1].op is Op.CONST and abs(math.frexp(args[1].detail)[0]) == 0.5:
         return k.apply(Fn.MUL, args[0], 1 / args[1].detail) if abs(args[1].detail) > 1e-30 else k.apply(fn, *args)
     if fn is Fn.DIV and dtype == F32 and k.hardware.quick_math and args[1].op is Op.CONST:
@@ -53,23 +56,6 @@ def _divide_by(k: Builder, x: Reg, divisor: Reg) -> Reg:
     remainder = k.apply(Fn.FMA, estimate, -divisor.detail, x)
     inexact = k.apply(Fn.AND, k.apply(Fn.NE, remainder, 0), k.apply(Fn.LT, k.apply(Fn.ABS, estimate), math.inf))
     return k.apply(Fn.WHERE, inexact, k.apply(Fn.FMA, remainder, 1 / divisor.detail, estimate), estimate)
-
-
-def _extreme(k: Builder, fn: Fn, a: Reg, b: Reg) -> Reg:
-    if a.dtype == BOOL:
-        return k.apply(Fn.OR if fn is Fn.MAX else Fn.AND, a, b)
-    if a.dtype == F32 and k.hardware.quick_math:
-        return k.apply(fn, a, b)
-    if b.op is Op.CONST:
-        a, b = b, a
-    best = k.apply(Fn.WHERE, k.apply(Fn.LT, *((b, a) if fn is Fn.MAX else (a, b))), a, b)  # b if either is NaN
-    if not is_float(a.dtype) or (a.op is Op.CONST and not math.isnan(a.detail)):
-        return best
-    return k.apply(Fn.WHERE, k.apply(Fn.NE, a, a), a, best)
-
-
-def clamp(k: Builder, x: Reg, lo: float, hi: float) -> Reg:
-    return _extreme(k, Fn.MIN, _extreme(k, Fn.MAX, x, k.const(lo, x.dtype)), k.const(hi, x.dtype))
 
 
 def add_compensated(k: Builder, total: Reg, excess: Reg, x: Reg) -> None:
@@ -174,78 +160,3 @@ def _round_to_half(k: Builder, x: Reg, dtype: DType) -> Reg:
         result = k.apply(Fn.WHERE, k.apply(Fn.LT, size, 2.0**-14), subnormal, normal)
         result = k.apply(Fn.OR, result, k.apply(Fn.AND, k.apply(Fn.SHR, bits, 16), 0x8000))
     return k.bitcast(k.cast(k.apply(Fn.WHERE, k.apply(Fn.NE, x, x), 0x7FFF, result), U16), dtype)
-
-
-# Float32 approximations, good to 6e-7 relative. The coefficients are minimax fits, lowest power first.
-
-
-def _polynomial(k: Builder, x: Reg, coefficients: Sequence[float]) -> Reg:
-    total = k.const(coefficients[-1], F32)
-    for coefficient in reversed(coefficients[:-1]):
-        total = k.apply(Fn.FMA, total, x, coefficient)
-    return total
-
-
-_LN2_HIGH, _LN2_LOW = 0.693359375, math.log(2) - 0.693359375  # the first has few bits, so its multiples are exact
-_ROUNDER = 1.5 * 2**23  # adding it rounds to a whole number and leaves that number in the low bits
-
-
-def _exp(k: Builder, x: Reg) -> Reg:
-    """2^n * e^r with |r| <= ln(2) / 2. Results below 2e-38 are 0: subnormal numbers are slow on many CPUs."""
-    bounded = clamp(k, x, -86.8, 89)
-    shifted = k.apply(Fn.FMA, bounded, 1 / math.log(2), _ROUNDER + 126)
-    n = k.apply(Fn.SUB, shifted, _ROUNDER + 126)
-    r = k.apply(Fn.FMA, n, -_LN2_LOW, k.apply(Fn.FMA, n, -_LN2_HIGH, bounded))
-    # 2^(n - 1) times twice the series, since 2^128 is no float32 although results just below it are.
-    # It is summed in pairs of terms, which need not wait for one another.
-    pairs = [
-        k.apply(Fn.FMA, r, 2 * b, 2 * a)
-        for a, b in ((1, 0.9999997), (0.4999915, 0.16667637), (0.041897967, 0.008290308))
-    ]
-    square = k.apply(Fn.MUL, r, r)
-    series = k.apply(Fn.FMA, k.apply(Fn.FMA, pairs[2], square, pairs[1]), square, pairs[0])
-    power = k.bitcast(k.apply(Fn.SHL, k.bitcast(shifted, U32), 23), F32)
-    return k.apply(Fn.WHERE, k.apply(Fn.LT, x, -86.8), 0, k.apply(Fn.MUL, series, power))
-
-
-def _log(k: Builder, x: Reg) -> Reg:
-    """n * ln(2) + 2 * atanh((m - 1) / (m + 1)), for x = 2^n * m with m between sqrt(1/2) and sqrt(2)."""
-    tiny = k.apply(Fn.LT, x, 2.0**-126)
-    bits = k.bitcast(k.apply(Fn.WHERE, tiny, k.apply(Fn.MUL, x, 2.0**23), x), I32)
-    exponent = k.apply(Fn.SHR, call(k, Fn.SUB, bits, k.const(0x3F3504F3, I32)), 23)
-    m = k.bitcast(call(k, Fn.SUB, bits, call(k, Fn.SHL, exponent, k.const(23, I32))), F32)
-    n = k.apply(Fn.SUB, k.cast(exponent, F32), k.apply(Fn.WHERE, tiny, k.const(23, F32), 0))
-    s = k.apply(Fn.DIV, k.apply(Fn.SUB, m, 1), k.apply(Fn.ADD, m, 1))
-    series = k.apply(Fn.MUL, s, _polynomial(k, k.apply(Fn.MUL, s, s), [2 / odd for odd in (1, 3, 5, 7, 9)]))
-    result = k.apply(Fn.FMA, n, _LN2_HIGH, k.apply(Fn.FMA, n, _LN2_LOW, series))
-    result = k.apply(Fn.WHERE, k.apply(Fn.LT, x, math.inf), result, x)
-    return k.apply(Fn.WHERE, k.apply(Fn.EQ, x, 0), -math.inf, k.apply(Fn.WHERE, k.apply(Fn.LT, x, 0), math.nan, result))
-
-
-def _sigmoid_shaped(edge: float, above: Sequence[float], below: Sequence[float]) -> Callable[[Builder, Reg], Reg]:
-    """An odd function that is x * P(x^2) / Q(x^2) up to `edge`, and exactly 1 from there on."""
-
-    def approximate(k: Builder, x: Reg) -> Reg:
-        square = _extreme(k, Fn.MIN, k.apply(Fn.MUL, x, x), k.const(edge**2, F32))
-        p, q = _polynomial(k, square, above), _polynomial(k, square, below)
-        quick = k.hardware.quick_math
-        ratio = k.apply(Fn.MUL, p, k.emit(Op.RECIPROCAL, [q], F32, q.lanes)) if quick else k.apply(Fn.DIV, p, q)
-        return clamp(k, k.apply(Fn.MUL, x, ratio), -1, 1)  # past the edge the ratio is fixed, so the product passes 1
-
-    return approximate
-
-
-_APPROXIMATIONS: dict[Fn, Callable[..., Reg]] = {
-    Fn.EXP: _exp,
-    Fn.LOG: _log,
-    Fn.TANH: _sigmoid_shaped(
-        8.7,
-        (1.0, 0.13400471, 0.0035187493, 2.0993915e-05, 1.3897741e-08),
-        (1.0, 0.4673379, 0.025964914, 0.00033236563, 7.9965736e-07),
-    ),
-    Fn.ERF: _sigmoid_shaped(
-        3.85,
-        (1.1283789, 0.2994275, 0.065291636, 0.007908232, 0.00028507167),
-        (1.0, 0.59868693, 0.15746142, 0.0233661, 0.001992297, 1.6852306e-05),
-    ),
-}

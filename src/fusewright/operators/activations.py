@@ -30,13 +30,13 @@ def shrink(x: Value, threshold: float = 0.5, bias: float = 0.0) -> Value:
 
 
 def sigmoid(x: Value) -> Value:
-    return cast(1 / (1 + apply(Fn.EXP, -widened(x))), to_float(x).dtype)
+    return cast(apply(Fn.SIGMOID, widened(x)), to_float(x).dtype)
 
 
 def swish(x: Value, beta: float = 1.0) -> Value:
     """x * sigmoid(beta * x); SiLU when beta is 1."""
     wide = widened(x)
-    return cast(wide / (1 + apply(Fn.EXP, -wide if beta == 1 else wide * -beta)), to_float(x).dtype)
+    return cast(wide * sigmoid(wide if beta == 1 else wide * beta), to_float(x).dtype)
 
 
 def hard_sigmoid(x: Value, slope: float = 1 / 6, offset: float = 0.5) -> Value:
@@ -85,8 +85,8 @@ def gelu(x: Value, approximate: bool = False) -> Value:
     """The approximation is the usual one with tanh, written as (1 + tanh(u)) / 2 = sigmoid(2u)."""
     wide = widened(x)
     if approximate:
-        gain = -2 * math.sqrt(2 / math.pi)
-        result = wide / (1 + apply(Fn.EXP, wide * (wide * wide * (0.044715 * gain) + gain)))
+        gain = 2 * math.sqrt(2 / math.pi)
+        result = wide * sigmoid(wide * (wide * wide * (0.044715 * gain) + gain))
     else:
         result = wide * (apply(Fn.ERF, wide * math.sqrt(0.5)) * 0.5 + 0.5)
     return cast(result, to_float(x).dtype)

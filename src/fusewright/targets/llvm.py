@@ -127,6 +127,12 @@ class _Printer:
     def lane(self, reg: Reg, number: int) -> str:
         return self.names[reg] if reg.lanes == 1 else self.value(f"extractelement {self.typed(reg)}, i32 {number}")
 
+    def any_lane(self, flags: Reg) -> str:
+        if flags.lanes == 1:
+            return self.names[flags]
+        bits = self.value(f"bitcast {self.typed(flags)} to i{flags.lanes}")
+        return self.value(f"icmp ne i{flags.lanes} {bits}, 0")
+
     def vector(self, reg: Reg, lanes: list[str]) -> str:
         if reg.lanes == 1:
             return lanes[0]
@@ -188,7 +194,7 @@ class _Printer:
                 self.loop(reg)
             case Op.WHEN:
                 assert reg.body
-                end = self.branch(self.names[args[0]])
+                end = self.branch(self.any_lane(args[0]))
                 self.scope(reg.body)
                 self.enter(end)
             case _:

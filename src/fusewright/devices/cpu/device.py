@@ -41,6 +41,7 @@ def describe(processor: Processor, cores: int, cache_bytes: int) -> Hardware:
         launch_seconds=1e-6,
         small_byte_dot=vector_bytes == 32 and "avx2" in features and vnni not in features,
         dots=tuple(types for feature, types in dots.items() if feature in features),
+        rounds_once=bool({"fma", "neon"} & features),
         converts_half=bool({"f16c", "neon"} & features),
         max_arguments=MAX_ARGUMENTS // 4,
     )

@@ -1,0 +1,141 @@
+"""Float32 functions from plain arithmetic, so that they run on whole vectors.
+
+They are good to 6e-7 relative, and the sigmoid to 1e-6. The coefficients are minimax fits, lowest power first.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from fusewright.dtypes import F32, I32, U32
+from fusewright.functions import Fn
+from fusewright.hardware import Hardware
+from fusewright.kernel.builder import Builder
+from fusewright.kernel.extremes import clamp, extreme
+from fusewright.kernel.ir import Op, Reg
+
+_LN2 = math.log(2)
+_LN2_HIGH = 0.693359375  # has few bits, so its multiples are exact
+_PI_PARTS = 3.141592502593994, 1.5099578831723193e-07, 1.0780605906948477e-14  # all positive, so -0 stays -0
+_ROUNDER = 1.5 * 2**23  # adding it rounds to a whole number and leaves that number in the low bits
+_NEAR_ANGLES = 2.0**16  # up to here, three parts of pi leave enough of an angle's digits
+
+
+def approximation(fn: Fn, hardware: Hardware) -> Callable[[Builder, Reg], Reg] | None:
+    """None where the device's own library should compute the function."""
+    found = {Fn.TANH: _tanh, Fn.ERF: _erf}
+    if not hardware.math_library:
+        found |= {Fn.EXP: _exp, Fn.EXPM1: _expm1, Fn.SIGMOID: _sigmoid, Fn.LOG: _log, Fn.LOG1P: _log1p}
+        if hardware.rounds_once:
+            found |= {Fn.SIN: partial(_wave, Fn.SIN), Fn.COS: partial(_wave, Fn.COS)}
+    return found.get(fn)
+
+
+def _polynomial(k: Builder, x: Reg, coefficients: Sequence[float]) -> Reg:
+    total = k.const(coefficients[-1], F32)
+    for coefficient in reversed(coefficients[:-1]):
+        total = k.apply(Fn.FMA, total, x, coefficient)
+    return total
+
+
+def _octaves(k: Builder, x: Reg, sign: int = 1, offset: int = 0) -> tuple[Reg, Reg]:
+    """2^(n + offset) and r, for x = sign * n * ln(2) + r with |r| <= ln(2) / 2. The power 2^-127 comes out as 0."""
+    shifted = k.apply(Fn.FMA, x, sign / _LN2, _ROUNDER + 127 + offset)
+    n = k.apply(Fn.SUB, shifted, _ROUNDER + 127 + offset)
+    for part in (_LN2,) if k.hardware.rounds_once else (_LN2_HIGH, _LN2 - _LN2_HIGH):
+        x = k.apply(Fn.FMA, n, -sign * part, x)
+    return k.bitcast(k.apply(Fn.SHL, k.bitcast(shifted, U32), 23), F32), x
+
+
+def _exp(k: Builder, x: Reg) -> Reg:
+    """2^(n - 1) times twice e^r: 2^128 is no float32, although results just below it are. That also makes 0 of the
+    results that would be subnormal, which are slow on many CPUs."""
+    power, r = _octaves(k, clamp(k, x, -87.3, 89), offset=-1)
+    series = [2 * c for c in (1, 0.9999997, 0.49999148, 0.16667637, 0.041898098, 0.008290284)]
+    return k.apply(Fn.MUL, _polynomial(k, r, series), power)
+
+
+def _expm1(k: Builder, x: Reg) -> Reg:
+    """2^n * (e^r - 1) + (2^n - 1), by halves as in `_exp`."""
+    power, r = _octaves(k, clamp(k, x, -87.3, 89), offset=-1)
+    series = _polynomial(k, r, (0.49999997, 0.16666543, 0.0416672, 0.008366538, 0.0013882518))
+    half = k.apply(Fn.FMA, k.apply(Fn.FMA, series, k.apply(Fn.MUL, r, r), r), power, k.apply(Fn.SUB, power, 0.5))
+    return k.apply(Fn.WHERE, k.apply(Fn.LT, k.apply(Fn.ABS, x), 1e-8), x, k.apply(Fn.ADD, half, half))
+
+
+def _sigmoid(k: Builder, x: Reg) -> Reg:
+    """e^-r is (c - r) / (c + r) for c = r * coth(r / 2), which is nearly a parabola. That division is free, as it
+    merges with the one in 1 / (1 + e^-x)."""
+    power, r = _octaves(k, clamp(k, x, -89, 87), sign=-1)
+    c = _polynomial(k, k.apply(Fn.MUL, r, r), (2.0000126, 0.1662502))
+    above = k.apply(Fn.ADD, c, r)
+    return k.apply(Fn.DIV, above, k.apply(Fn.FMA, power, k.apply(Fn.SUB, c, r), above))
+
+
+def _log(k: Builder, x: Reg, subnormals: bool = True) -> Reg:
+    """n * ln(2) + 2 * atanh((m - 1) / (m + 1)), for x = 2^n * m with m between sqrt(1/2) and sqrt(2)."""
+    tiny = k.apply(Fn.LT, x, 2.0**-126)
+    normal = k.apply(Fn.WHERE, tiny, k.apply(Fn.MUL, x, 2.0**23), x) if subnormals else x
+    root_half = 0x3F3504F3
+    bits = k.apply(Fn.SUB, k.bitcast(normal, U32), root_half)
+    m = k.bitcast(k.apply(Fn.ADD, k.apply(Fn.AND, bits, 2**23 - 1), root_half), F32)
+    n = k.cast(k.apply(Fn.SHR, k.bitcast(bits, I32), 23), F32)
+    n = k.apply(Fn.SUB, n, k.apply(Fn.WHERE, tiny, k.const(23, F32), 0)) if subnormals else n
+    s = k.apply(Fn.DIV, k.apply(Fn.SUB, m, 1), k.apply(Fn.ADD, m, 1))
+    series = _polynomial(k, k.apply(Fn.MUL, s, s), (2, 0.6665561, 0.41202384))
+    result = k.apply(Fn.FMA, s, series, k.apply(Fn.MUL, n, _LN2))
+    result = k.apply(Fn.WHERE, k.apply(Fn.LT, x, math.inf), result, x)
+    return k.apply(Fn.WHERE, k.apply(Fn.EQ, x, 0), -math.inf, k.apply(Fn.WHERE, k.apply(Fn.LT, x, 0), math.nan, result))
+
+
+def _log1p(k: Builder, x: Reg) -> Reg:
+    """log(u) for the rounded u = 1 + x, plus what the rounding took away times the slope there."""
+    u = k.apply(Fn.ADD, x, 1)
+    lost = k.apply(Fn.DIV, k.apply(Fn.SUB, x, k.apply(Fn.SUB, u, 1)), u)  # NaN where the result is infinite
+    result = k.apply(Fn.ADD, _log(k, u, subnormals=False), k.apply(Fn.WHERE, k.apply(Fn.LT, lost, 1), lost, 1))
+    return k.apply(Fn.WHERE, k.apply(Fn.EQ, u, 1), x, result)
+
+
+def _wave(fn: Fn, k: Builder, x: Reg) -> Reg:
+    """The sine or cosine, as the sine of the distance to its nearest zero. Huge angles are left to the library."""
+    if fn is Fn.SIN:
+        shifted = k.apply(Fn.FMA, x, 1 / math.pi, _ROUNDER)
+        half_turns = k.apply(Fn.SUB, shifted, _ROUNDER)
+    else:
+        shifted = k.apply(Fn.ADD, k.apply(Fn.FMA, x, 1 / math.pi, 0.5), _ROUNDER)
+        half_turns = k.apply(Fn.SUB, k.apply(Fn.SUB, shifted, _ROUNDER), 0.5)
+    r = x
+    for part in _PI_PARTS:
+        r = k.apply(Fn.FMA, half_turns, -part, r)
+    series = _polynomial(k, k.apply(Fn.MUL, r, r), (1, -0.16666658, 0.008333011, -0.00019805404, 2.5962695e-06))
+    sign = k.apply(Fn.SHL, k.bitcast(shifted, U32), 31)
+    signed = k.bitcast(k.apply(Fn.XOR, k.bitcast(k.apply(Fn.MUL, r, series), U32), sign), F32)
+    result, far = k.variable(clamp(k, signed, -1, 1)), k.apply(Fn.LT, _NEAR_ANGLES, k.apply(Fn.ABS, x))
+    for _ in k.when_any(far):
+        k.assign(result, k.apply(Fn.WHERE, far, k.emit(fn, [x], F32, x.lanes, floor=k.scope.depth), k.read(result)))
+    return k.read(result)
+
+
+def _saturating(edge: float, above: Sequence[float], below: Sequence[float]) -> Callable[[Builder, Reg], Reg]:
+    """An odd function that is x * P(x^2) / Q(x^2) up to `edge`, and exactly 1 from there on."""
+
+    def approximate(k: Builder, x: Reg) -> Reg:
+        square = extreme(k, Fn.MIN, k.apply(Fn.MUL, x, x), k.const(edge**2, F32))
+        p, q = _polynomial(k, square, above), _polynomial(k, square, below)
+        quick = k.hardware.quick_math
+        ratio = k.apply(Fn.MUL, p, k.emit(Op.RECIPROCAL, [q], F32, q.lanes)) if quick else k.apply(Fn.DIV, p, q)
+        return clamp(k, k.apply(Fn.MUL, x, ratio), -1, 1)  # past the edge the ratio is fixed, so the product passes 1
+
+    return approximate
+
+
+_tanh = _saturating(
+    8.7,
+    (1.0, 0.13400471, 0.0035187493, 2.0993915e-05, 1.3897741e-08),
+    (1.0, 0.4673379, 0.025964914, 0.00033236563, 7.9965736e-07),
+)
+_erf = _saturating(
+    3.85,
+    (1.1283789, 0.2994275, 0.065291636, 0.007908232, 0.00028507167),
+    (1.0, 0.59868693, 0.15746142, 0.0233661, 0.001992297, 1.6852306e-05),
+)
