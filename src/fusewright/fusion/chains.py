@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from fusewright.dtypes import F32, HALVES, is_float
 from fusewright.functions import Fn
 from fusewright.fusion.goal import Goal
-from fusewright.fusion.group import Group, operand_points
+from fusewright.fusion.group import COLUMNS_PER_READ, Group, operand_points
 from fusewright.graph import Stage, Value
 from fusewright.graph import primitives as p
 from fusewright.graph.exponentials import path_to_weights, reduces_rows, shift_of
@@ -19,6 +19,7 @@ from fusewright.index import Point, Shape, axes_of, bounds, counter, example, fl
 
 MAX_STAGES = 4
 MAX_PASSED = 1 << 26  # elements
+REDUCING_WORK = 24  # for each element of a norm, in floating-point operations that would take as long
 
 
 @dataclass(frozen=True)
@@ -212,11 +213,21 @@ def _saving(stages: tuple[Group, ...], goal: Goal) -> float:
     blocks = -(-_size(stages[0].domain[:rank]) // (16 if hardware.threaded else 6))
     gain = sum(2 * _size(x.shape) * x.dtype.itemsize for x in Chain(stages, ()).passed) / hardware.bandwidth
     gain += hardware.launch_seconds * (len(stages) - 1)
+    losses = []
     for stage in stages:
         if isinstance(stage.kind, p.Contract):
             rhs = stage.anchors[0].operands[1]
             weights = _size(rhs.shape[stage.kind.batch :]) * rhs.dtype.itemsize
             if rhs.stage is Stage.CONSTANT or not stage.kind.batch:
                 rereading = weights * max(blocks, hardware.units) / hardware.bandwidth
-                gain -= rereading / (2 if hardware.threaded else 1)
-    return gain
+                losses.append(rereading / (2 if hardware.threaded else 1))
+    if (
+        hardware.threaded
+        and isinstance(last := stages[-1].kind, p.Contract)
+        and isinstance(stages[0].kind, p.Reduce)
+        and len(stages) == 2
+    ):
+        # Groups can share out the columns instead, if each repeats the reductions.
+        repeats = -(-_size(stages[-1].domain[last.batch + last.rows :]) // COLUMNS_PER_READ)
+        return gain - min(sum(losses), _size(stages[0].domain) * repeats * REDUCING_WORK / hardware.flops)
+    return gain - sum(losses)

@@ -9,6 +9,7 @@ from fusewright.graph import primitives as p
 from fusewright.index import Mask, Point, Shape, at, example, volume
 
 MAX_FOLDED = 1 << 28  # elements; NumPy would need several times their size for its temporaries
+COLUMNS_PER_READ = 64  # a contraction reads its left side again for about this many columns
 LIGHT = (p.Elementwise, p.View, p.Concat, p.Gather, p.Iota, p.Copy)  # any element can be computed on its own
 
 

@@ -8,7 +8,7 @@ Otherwise it floats: whoever reads it computes it, until that would cost more th
 from collections.abc import Iterable, Sequence
 
 from fusewright.fusion.demands import leaving_kernels
-from fusewright.fusion.group import LIGHT, Group, Place, is_folded, operand_points, work_of
+from fusewright.fusion.group import COLUMNS_PER_READ, LIGHT, Group, Place, is_folded, operand_points, work_of
 from fusewright.fusion.narrowing import store_narrow
 from fusewright.graph import Value, topological, users_of
 from fusewright.graph import primitives as p
@@ -21,7 +21,6 @@ MAX_DEPTH = 100  # of the expression that one element is; kernels are written by
 MAX_MEMBERS = 400
 MAX_FLOATING_WORK = 120
 MAX_COMPLEXITY = 100  # of a point; each reshape of a transpose can triple it
-COLUMNS_PER_READ = 64  # a contraction reads its left side again for about this many columns
 
 
 def partition(outputs: Sequence[Value], hardware: Hardware, fuse: bool = True) -> list[Group]:

@@ -68,7 +68,8 @@ class Access:
                     # A value that is 16-bit in the model overflows as usual; one narrowed by `precision` saturates.
                     conversion = math.convert if value.dtype in HALVES else math.narrow
                     stored = conversion(self.k, element, location.buffer.dtype)
-                    ready.append(Result(location.buffer, location.address(where), stored, unproven(mask + valid)))
+                    wanted = unproven(mask + valid + location.writable)
+                    ready.append(Result(location.buffer, location.address(where), stored, wanted))
         return ready
 
     def store(self, results: Iterable[Result]) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from fusewright.dtypes import DType, arithmetic
-from fusewright.fusion.chains import Chain, split_axes
+from fusewright.fusion.chains import Chain, row_axes, split_axes
 from fusewright.graph import Value
 from fusewright.graph.primitives import Contract
 from fusewright.index import Index, Point, Shape, bounds, ceil_div, example, flatten, unflatten, volume
@@ -13,8 +13,10 @@ from fusewright.kernel.builder import Builder
 from fusewright.schedules.access import Access
 from fusewright.schedules.base import Block, RowSchedule, Schedule, waves
 from fusewright.schedules.contraction import Contraction, Cooperative, Product
+from fusewright.schedules.estimate import LAUNCH
 from fusewright.schedules.matrix_unit import fragment_schedules
 from fusewright.schedules.panels import Panels, panel_shapes
+from fusewright.schedules.rows import Rows
 from fusewright.schedules.sweep_space import row_stage
 from fusewright.schedules.tensors import Context, Location, Tensors
 from fusewright.schedules.tiles import tile_schedules
@@ -24,10 +26,13 @@ from fusewright.schedules.tiles import tile_schedules
 class Chained(Schedule):
     chain: Chain
     stages: tuple[RowSchedule, ...]
+    # Each block of the last stage's columns has a group of its own, which repeats the stages before. So a norm can go
+    # into the next product even when there are too few rows to fill the device.
+    spread: bool = False
 
     @property
     def name(self) -> str:
-        return "_".join(stage.name for stage in self.stages)
+        return "_".join(stage.name for stage in self.stages) + "_spread" * self.spread
 
     @property
     def threads(self) -> int:
@@ -40,7 +45,7 @@ class Chained(Schedule):
 
     @property
     def grid(self) -> Shape:
-        return self.lead.grid[:-1]
+        return *self.lead.grid[:-1], self.stages[-1].column_blocks if self.spread else 1
 
     @property
     def groups(self) -> Index:
@@ -64,12 +69,15 @@ class Chained(Schedule):
         passed = sum(dtype.itemsize * pitch for dtype, _, pitch in map(self.row_format, self.chain.passed))
         return passed * self.lead.block_rows + sum(s.partial_bytes for s in self.stages if isinstance(s, Cooperative))
 
+    @property
+    def fits(self) -> bool:
+        if self.hardware.threaded:
+            return self.fast_bytes + 8 * self.threads <= self.hardware.fast_bytes  # with room for the rows' exchanges
+        return self.fast_bytes <= 4 * self.hardware.fast_bytes
+
     def seconds(self) -> float:
-        if self.hardware.threaded:  # each stage as if alone, but slower where it would have had more groups to spread
-            room = 2 * self.hardware.units / max(1, example(self.groups))
-            products = (stage for stage in self.stages if isinstance(stage, Contraction))
-            crowding = 1 + self.fast_bytes / self.hardware.fast_bytes * (room < 1)
-            return crowding * sum(s.seconds() * max(1, min(example(s.column_blocks), room)) for s in products)
+        if self.hardware.threaded:
+            return self.threaded_seconds()
         one_block = sum(s.block_seconds() * example(s.column_blocks) for s in self.stages if isinstance(s, Contraction))
         rows = self.lead.block_rows
         sweeping = sum(
@@ -79,9 +87,21 @@ class Chained(Schedule):
         per_block = one_block * (1.15 if spills else 1) + sweeping * 6e-10
         return (waves(self.groups, self.hardware) + 0.2) * per_block
 
+    def threaded_seconds(self) -> float:
+        """The stages one after another, each with all its blocks of columns in turn unless they are spread."""
+        crowd, total = max(1, waves(self.groups, self.hardware)), LAUNCH
+        for stage in self.stages:
+            if isinstance(stage, Cooperative):
+                turns = 1 if self.spread and stage is self.stages[-1] else example(stage.column_blocks)
+                total += turns * (stage.crowded_seconds(crowd) - LAUNCH)
+            elif isinstance(stage, Rows):
+                elements = stage.block_rows * example(volume(stage.group.domain[row_axes(stage.group) :]))
+                total += 3e-7 * stage.rounds + crowd * elements / min(self.threads, 256) * 1e-8
+        return total * (1 + self.fast_bytes / self.hardware.fast_bytes * (crowd > 2))
+
     def emit(self, k: Builder, tensors: Tensors) -> None:
         (batch_shape, row_shape), rows = self.lead.row_space, self.lead.block_rows
-        *batch, row_block = unflatten(k.group, self.grid)
+        *batch, row_block, column_block = unflatten(k.group, self.grid)
         batch = [k.opaque(coordinate) for coordinate in batch]
         first = k.opaque(row_block) * rows
         origin = flatten(batch, batch_shape) * volume(row_shape) + first
@@ -95,7 +115,9 @@ class Chained(Schedule):
         tensors.not_needed_outside = set(self.chain.passed) - set(self.chain.stored)
         for stage in self.stages:
             last = stage is self.stages[-1]
-            stage.emit_block(k, Access(tensors, stage.group), Block(tuple(batch), row_shape, first, rows, None, last))
+            tensors.writes = () if last else (-column_block,)
+            block = Block(tuple(batch), row_shape, first, rows, column_block if last and self.spread else None, last)
+            stage.emit_block(k, Access(tensors, stage.group), block)
             if not last:
                 k.barrier()
 
@@ -132,8 +154,9 @@ def chained_schedules(chain: Chain, context: Context) -> Iterator[Chained]:
                 min(by_stage[s], key=rank) if s in products else row_stage(s, context, block_rows, threads)
                 for s in chain.stages
             ]
-            chained = Chained(context, chain, tuple(stages))
-            exchanges = 8 * threads * hardware.threaded
-            if chained.fast_bytes + exchanges <= hardware.fast_bytes * (1 if hardware.threaded else 4):
+            if (chained := Chained(context, chain, tuple(stages))).fits:
                 yield chained
                 break
+        for last in sorted(by_stage.get(chain.stages[-1], ()), key=lambda s: s.seconds())[: 3 * hardware.threaded]:
+            if last.column_blocks != 1 and (chained := Chained(context, chain, (*stages[:-1], last), True)).fits:
+                yield chained

@@ -120,9 +120,13 @@ class Cooperative(Contraction):
         """`overlapping` windows take more instructions to address."""
 
     def seconds(self) -> float:
+        return self.crowded_seconds(max(1, waves(self.groups, self.hardware)))
+
+    def crowded_seconds(self, groups: int) -> float:
+        """When one unit has to run this many groups."""
         product, sizes = self.product, (self.block_rows, self.block_columns)
         lhs, rhs = (size * example(product.k) * product.operand_type.itemsize for size in sizes)
-        work, groups = self.work(volume(product.depth[:-1]) != 1), max(1, waves(self.groups, self.hardware))
+        work = self.work(volume(product.depth[:-1]) != 1)
         results = sizes[0] * sizes[1] * (product.epilogue + 4)
         return 1e-9 * nanoseconds(work, self.RATES, groups, self.threads, (lhs, rhs), results, self.partial_bytes)
 

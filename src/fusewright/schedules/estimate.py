@@ -7,6 +7,8 @@ are least-squares fits to 6,000 timed schedules of ResNet-50, MobileNetV2, MiniL
 from math import hypot
 from typing import NamedTuple
 
+LAUNCH = 6.4e-7  # seconds from the end of one kernel until the next is under way
+
 
 class Work(NamedTuple):
     """Of one group."""

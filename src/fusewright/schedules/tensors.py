@@ -12,7 +12,7 @@ from fusewright.fusion.layout import Layouts
 from fusewright.graph import Stage, Value, digest, topological
 from fusewright.graph.evaluate import evaluate
 from fusewright.graph.primitives import Scatter, View
-from fusewright.index import Index, Point, Shape, example, fixed, flatten, volume
+from fusewright.index import Index, Mask, Point, Shape, example, fixed, flatten, volume
 from fusewright.kernel.builder import Builder
 from fusewright.kernel.ir import PIXEL, Buffer
 
@@ -111,6 +111,7 @@ Argument = Value | Weight | Faults
 class Location:
     buffer: Buffer
     address: Callable[[Point], Index]
+    writable: Mask = ()
 
 
 class Tensors:
@@ -122,6 +123,7 @@ class Tensors:
         self.in_fast_memory: dict[Value, Location] = {}
         self.not_needed_outside: set[Value] = set()
         self.through_images: set[Value] = set()
+        self.writes: Mask = ()  # where several groups compute the same values: whether this one stores them
 
     def buffer(self, argument: Argument) -> Buffer:
         if argument not in self.buffers:
@@ -146,4 +148,4 @@ class Tensors:
     def _in_memory(self, value: Value) -> Location:
         folded = value.stage is Stage.CONSTANT and value not in self.context.outputs
         buffer = self.buffer(Weight(value, value.dtype) if folded else value)
-        return Location(buffer, lambda point: self.context.layouts.address(value, point))
+        return Location(buffer, lambda point: self.context.layouts.address(value, point), self.writes)
