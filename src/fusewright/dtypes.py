@@ -1,35 +1,46 @@
 """Element types. They are NumPy's, with bfloat16 from ml_dtypes."""
 
-from typing import Any, TypeAlias
+from typing import Any, Final, TypeAlias, TypeVar
 
-import ml_dtypes
 import numpy as np
 
 from fusewright.errors import ModelError, UnsupportedError
 
 DType: TypeAlias = np.dtype[Any]
 Array: TypeAlias = np.ndarray[Any, Any]
+Entry = TypeVar("Entry")
 
 BOOL: DType = np.dtype(np.bool_)
 I8, I16, I32, I64 = (np.dtype(f"i{size}") for size in (1, 2, 4, 8))
 U8, U16, U32, U64 = (np.dtype(f"u{size}") for size in (1, 2, 4, 8))
 F16, F32, F64 = (np.dtype(f"f{size}") for size in (2, 4, 8))
-BF16: DType = np.dtype(ml_dtypes.bfloat16)
+# Importing ml_dtypes takes longer than starting most models. So this is only a name, which NumPy lets compare equal to
+# the type. `as_dtype(BF16)` is the type itself.
+BF16: Final = "bfloat16"
 
-HALVES = frozenset({F16, BF16})
-FLOATS = HALVES | {F32, F64}
-SUPPORTED = FLOATS | {BOOL, I8, I16, I32, I64, U8, U16, U32, U64}
+HALVES = F16, BF16
+FLOATS = F32, F64, *HALVES
+SUPPORTED = BOOL, I8, I16, I32, I64, U8, U16, U32, U64, *FLOATS
+
+
+class ByType(dict[DType | str, Entry]):
+    """A table that has BF16 among its keys: the type equals its name, but hashes differently."""
+
+    def __missing__(self, dtype: DType) -> Entry:
+        return self[next(key for key in self if key == dtype)]
 
 
 def as_dtype(spec: Any) -> DType:
     """The element type that a name or a NumPy type stands for."""
+    if isinstance(spec, str) and spec == BF16:
+        import ml_dtypes  # noqa: F401 (teaches NumPy the name)
     try:
-        dtype: DType = np.dtype(spec).newbyteorder("=")
+        dtype = np.dtype(spec).newbyteorder("=")
     except TypeError:
         raise ModelError(f"{spec!r} is not an element type; use a name such as 'float32'") from None
     if dtype not in SUPPORTED:
         raise UnsupportedError(f"element type {dtype} is not implemented; use one of {sorted(map(str, SUPPORTED))}")
-    return dtype
+    return np.dtype(SUPPORTED[SUPPORTED.index(dtype)])  # the very object that arrays have, for quick checks with `is`
 
 
 def is_float(dtype: DType) -> bool:
@@ -50,7 +61,7 @@ def limits(dtype: DType) -> tuple[Any, Any]:
     if dtype == BOOL:
         return False, True
     if is_float(dtype):
-        greatest = float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
+        greatest = float.fromhex("0x1.FEp127") if dtype == BF16 else float(np.finfo(dtype).max)
         return -greatest, greatest
     return int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from fusewright.dtypes import DType
+from fusewright.dtypes import HALVES, DType
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Hardware:
     shares_memory: bool = False  # a group's threads exchange data quickly; not so where local memory is emulated
     warp: int = 1  # threads that can shuffle values among themselves
     shuffles: bool = False  # it has the instruction for that; otherwise the values go through shared memory
-    matrix_types: tuple[DType, ...] = ()  # operand types of the 16x8x16 matrix instruction
+    matrix_types: tuple[DType | str, ...] = ()  # operand types of the 16x8x16 matrix instruction
     dots: tuple[tuple[DType, DType], ...] = ()  # integer types whose 32-bit words one instruction multiplies
     small_byte_dot: bool = False  # multiplies uint8 by int8 too, but exactly only while pairs add up within 16 bits
     block_matrices: bool = False  # four warps can multiply 64 rows at once, straight from shared memory
@@ -42,6 +42,9 @@ class Hardware:
     def threaded(self) -> bool:
         """Whether a group is many threads, as on a GPU, rather than one thread with wide vectors."""
         return self.group_size > 1
+
+    def multiplies_halves(self, dtype: DType) -> bool:
+        return dtype in HALVES and dtype in self.matrix_types
 
     def lanes(self, dtype: DType) -> int:
         return max(1, self.vector_bytes // dtype.itemsize)

@@ -8,13 +8,14 @@ import numpy as np
 from core.error_bounds import reference
 from core.fences import POISON, run_fenced
 from core.graphs import Graph
+from references import BF16
 
 from fusewright.devices.base import Spec, strides_of
-from fusewright.dtypes import BF16, F16
+from fusewright.devices.cache import Cache
+from fusewright.dtypes import F16
 from fusewright.fusion.goal import Goal
 from fusewright.graph import Value, placeholder, rewrite
 from fusewright.index import Strides, guards
-from fusewright.runtime.cache import Cache
 from fusewright.runtime.compiler import compile_graph
 from fusewright.runtime.loader import Loader
 from fusewright.runtime.plan import Plan

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from random import Random
 
 import numpy as np
+from references import BF16
 
-from fusewright.dtypes import BF16, BOOL, F16, F32, F64, I8, I32, I64, SUPPORTED, U8, is_float, is_integer, limits
+from fusewright.dtypes import BOOL, F16, F32, F64, I8, I32, I64, SUPPORTED, U8, as_dtype, is_float, is_integer, limits
 from fusewright.errors import ModelError
 from fusewright.functions import COMPARISONS, ROUNDINGS, TRANSCENDENTALS, Fn
 from fusewright.graph import (
@@ -30,7 +31,7 @@ from fusewright.operators.scans import cumulative
 from fusewright.operators.scatter import scatter_along_axis
 from fusewright.operators.sorting import argsort
 
-TYPES = sorted(SUPPORTED, key=str)
+TYPES = sorted(map(as_dtype, SUPPORTED), key=str)
 EXTENTS = (1, 1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8, 8, 9, 12, 15, 16, 16, 17, 24, 31, 32, 33, 40, 64, 65, 100, 130)
 SYMBOLS = {"s0": (2, 16), "s1": (2, 16), "s2": (17, 64)}
 MOST_ELEMENTS = 150_000

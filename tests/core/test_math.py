@@ -7,14 +7,16 @@ from random import Random
 import numpy as np
 import pytest
 from core.differential import agrees, build, run
+from references import BF16
 
 from fusewright.devices import open_device
-from fusewright.dtypes import BF16, BOOL, F16, F32, F64, SUPPORTED, is_float, is_integer, limits
+from fusewright.dtypes import BOOL, F16, F32, F64, SUPPORTED, as_dtype, is_float, is_integer, limits
 from fusewright.functions import TRANSCENDENTALS, Fn
 from fusewright.fusion.goal import Goal
 from fusewright.graph import apply, cast, placeholder
 
-INTEGERS = sorted(filter(is_integer, SUPPORTED), key=str)
+TYPES = sorted(map(as_dtype, SUPPORTED), key=str)
+INTEGERS = list(filter(is_integer, TYPES))
 SPECIAL = [0.0, -0.0, math.inf, -math.inf, math.nan, 1, -1, 1e-45, 1e-38, 3.4e38, -3.4e38]
 
 
@@ -112,4 +114,4 @@ def test_integers_wrap_and_never_trap(device, dtype):
 @pytest.mark.parametrize("source", [BOOL, F16, BF16, *INTEGERS[:4], INTEGERS[5], INTEGERS[6]], ids=str)
 def test_every_type_converts_to_every_other(source):
     x = np.array([*limits(source), 0, 1, 100, *([math.nan, -math.inf, -2.5] if is_float(source) else [])], source)
-    agrees(lambda x: tuple(cast(x, dtype) for dtype in sorted(SUPPORTED, key=str)), open_device("cpu"), x)
+    agrees(lambda x: tuple(cast(x, dtype) for dtype in TYPES), open_device("cpu"), x)

@@ -5,8 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 from portability.workloads import WORKLOADS, normal, plans, sketched
+from references import BF16
 
-from fusewright.dtypes import BF16, F16
+from fusewright.dtypes import F16
 from fusewright.fusion.goal import Goal
 from fusewright.targets import c, cuda
 

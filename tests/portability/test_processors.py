@@ -9,12 +9,13 @@ from itertools import accumulate
 import numpy as np
 import pytest
 from portability.workloads import WORKLOADS, check, normal, plans, sketched
+from references import BF16
 
 import fusewright as fw
 from fusewright.devices.base import Executor, Role
 from fusewright.devices.cpu.device import CpuDevice
 from fusewright.devices.memory import as_bytes
-from fusewright.dtypes import BF16, F16
+from fusewright.dtypes import F16
 from fusewright.fusion.goal import Goal
 from fusewright.runtime.compiler import compile_graph
 from fusewright.targets.native import Processor

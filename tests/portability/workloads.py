@@ -8,10 +8,11 @@ import numpy as np
 from core.differential import NoCache, compare
 from core.error_bounds import reference
 from onnx_models import FULL
+from references import BF16
 
 import fusewright as fw
 from fusewright.devices.opencl.profiles import PROFILES
-from fusewright.dtypes import BF16, F16, I8
+from fusewright.dtypes import F16, I8
 from fusewright.fusion.goal import Goal
 from fusewright.graph import Value, placeholder
 from fusewright.graph.primitives import Scatter, Transform

@@ -11,9 +11,9 @@ from onnx import helper, numpy_helper
 from runtime.samples import WEIGHTS, assert_works, layers, output_of, start
 
 import fusewright as fw
+from fusewright.devices.cache import Cache, key_of
 from fusewright.devices.cpu.device import CpuDevice
 from fusewright.runtime import function, loader
-from fusewright.runtime.cache import Cache, key_of
 from fusewright.runtime.options import Options
 from fusewright.targets.native import Processor
 

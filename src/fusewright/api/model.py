@@ -13,10 +13,10 @@ from fusewright.api import arguments, saving
 from fusewright.api.plan import PlanInfo, describe
 from fusewright.devices import open_device
 from fusewright.devices.base import Argument, Device, DeviceArray, Program, Spec
+from fusewright.devices.cache import Cache
 from fusewright.dtypes import Array
 from fusewright.errors import InputError, UnsupportedError
 from fusewright.graph import NotKnownError
-from fusewright.runtime.cache import Cache
 from fusewright.runtime.function import MAX_PROGRAMS, Binding, Function, Session
 from fusewright.runtime.options import Options
 from fusewright.runtime.source import Run, Source, TensorInfo

@@ -10,7 +10,7 @@ from tokenize import TokenError
 
 import numpy as np
 
-from fusewright.dtypes import BF16, F32, Array
+from fusewright.dtypes import BF16, F32, Array, as_dtype
 from fusewright.errors import InputError
 
 
@@ -33,7 +33,7 @@ def read_arrays(path: Path) -> dict[str | None, Array]:
 
 def _typed(array: Array) -> Array:
     """NumPy saves bfloat16 as pairs of bytes without a type."""
-    return array.view(BF16) if array.dtype == np.dtype("V2") else array
+    return array.view(as_dtype(BF16)) if array.dtype == np.dtype("V2") else array
 
 
 def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:

@@ -14,17 +14,17 @@ from fusewright.cli.arrays import read_arrays
 from fusewright.cli.request import by_name, model_and_inputs
 from fusewright.cli.text import Outcome, table, typed
 from fusewright.devices import open_device
-from fusewright.dtypes import BF16, F16, F64, I8, U8, Array, DType, is_float
+from fusewright.devices.cache import key_of
+from fusewright.dtypes import F64, Array, is_float
 from fusewright.graph import NotKnownError, Stage, Value, constant, placeholder, topological, users_of
 from fusewright.graph.evaluate import evaluate
-from fusewright.runtime.cache import key_of
 from fusewright.runtime.function import Function, Session
 from fusewright.runtime.source import Source
 
 log = logging.getLogger(__name__)
 
 TOLERANCE = 1e-4
-ROUNDED_TOLERANCES: dict[DType | None, float] = {F16: 1e-2, BF16: 5e-2, I8: 5e-2, U8: 5e-2}  # where floats become these
+ROUNDED_TOLERANCES = {"float16": 1e-2, "bfloat16": 5e-2, "int8": 5e-2, "uint8": 5e-2}  # where floats become these
 
 
 def check(arguments: Namespace) -> Outcome:
@@ -57,7 +57,7 @@ class Checker:
         if self.tolerance is not None:
             return self.tolerance
         rounded = {x.dtype for x in values if any(is_float(operand.dtype) for operand in x.operands)}
-        return max(ROUNDED_TOLERANCES.get(dtype, TOLERANCE) for dtype in {self.session.options.narrow_type, *rounded})
+        return max(ROUNDED_TOLERANCES.get(str(kind), TOLERANCE) for kind in {self.session.options.precision, *rounded})
 
     def compare(self, found: Mapping[str, Array], expected: Mapping[str, Array], tolerance: float) -> list[str]:
         """The names of the outputs that differ."""

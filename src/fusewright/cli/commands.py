@@ -9,10 +9,10 @@ from fusewright.cli.arrays import write_arrays
 from fusewright.cli.request import model_and_inputs
 from fusewright.cli.text import Outcome, counted, size, table, typed
 from fusewright.devices import all_devices, open_device
+from fusewright.devices.cache import KINDS, Cache
 from fusewright.devices.opencl.profiles import PROFILES
 from fusewright.dtypes import Array
 from fusewright.errors import InputError
-from fusewright.runtime.cache import KINDS, Cache
 
 log = logging.getLogger(__name__)
 

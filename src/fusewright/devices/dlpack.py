@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fusewright.dtypes import BF16, SUPPORTED, Array, DType
+from fusewright.dtypes import BF16, SUPPORTED, Array, DType, as_dtype
 from fusewright.errors import InputError
 
 CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13
@@ -29,8 +29,8 @@ class Tensor(ctypes.Structure):
     )
 
 
-_TYPE_CODES = {dtype: 4 if dtype == BF16 else {"i": 0, "u": 1, "f": 2, "b": 6}[dtype.kind] for dtype in SUPPORTED}
-_TYPES = {(code, 8 * dtype.itemsize): dtype for dtype, code in _TYPE_CODES.items()}
+_CODES = {"i": 0, "u": 1, "f": 2, "V": 4, "b": 6}  # by NumPy's kind; that of bfloat16 is "V"
+_TYPES = {(_CODES[x.kind], 8 * x.itemsize): x for x in SUPPORTED if isinstance(x, np.dtype)}
 _contents = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
@@ -60,7 +60,9 @@ def stream_query(kind: type) -> Callable[[int], int] | None:
 
 
 def element_type(tensor: Tensor) -> DType:
-    if (dtype := _TYPES.get((tensor.type_code, tensor.bits))) is None or tensor.lanes != 1:
+    key = tensor.type_code, tensor.bits
+    dtype = as_dtype(BF16) if key == (_CODES["V"], 16) else _TYPES.get(key)
+    if dtype is None or tensor.lanes != 1:
         raise InputError(f"its element type (DLPack code {tensor.type_code}, {tensor.bits} bits) is not implemented")
     return dtype
 
@@ -92,5 +94,5 @@ def capsule_for(address: int, shape: tuple[int, ...], dtype: DType, device: tupl
     """NumPy builds the capsule, without touching the memory, and so supplies a deleter that any thread may call."""
     capsule = array_at(address, shape, dtype, owner).__dlpack__()
     tensor = tensor_in(capsule)
-    (tensor.device_type, tensor.device_id), tensor.type_code = device, _TYPE_CODES[dtype]
+    (tensor.device_type, tensor.device_id), tensor.type_code = device, _CODES[dtype.kind]
     return capsule

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fusewright.dtypes import F32, HALVES, is_float
+from fusewright.dtypes import F32, is_float
 from fusewright.functions import Fn
 from fusewright.fusion.goal import Goal
 from fusewright.fusion.group import COLUMNS_PER_READ, Group, operand_points
@@ -167,7 +167,7 @@ def streams(chain: Chain, goal: Goal) -> bool:
     first, middle, last = chain.stages
     (queries, keys), (terms, values) = first.anchors[0].operands, last.anchors[0].operands
     types, rank = {goal.operand_type(keys), goal.operand_type(values)}, len(first.domain) - 1
-    if not types <= HALVES.intersection(goal.hardware.matrix_types) or Stage.CONSTANT in (keys.stage, values.stage):
+    if not all(map(goal.hardware.multiplies_halves, types)) or Stage.CONSTANT in (keys.stage, values.stage):
         return False
     if terms.shape != first.domain or volume(queries.shape[rank:]) not in range(1, 257) or row_axes(first) != rank:
         return False

@@ -10,7 +10,7 @@ from typing import Self
 
 import numpy as np
 
-from fusewright.dtypes import BF16, Array
+from fusewright.dtypes import BF16, Array, as_dtype
 from fusewright.errors import ModelError
 from fusewright.graph import Value
 from fusewright.graph.views import permute, reshape, section
@@ -54,7 +54,7 @@ class WeightFormat:
         padded = np.pad(weights, [(0, -weights.shape[0] % v), (0, 0), (0, 0), (0, -weights.shape[3] % b)])
         outputs, height, width, inputs = padded.shape
         blocks = padded.reshape(outputs // v, v, height, width, inputs // b, b).transpose(0, 2, 3, 4, 1, 5)
-        return blocks.astype(BF16 if self.bfloat16 else weights.dtype, order="C").reshape(padded.shape)
+        return blocks.astype(as_dtype(BF16) if self.bfloat16 else weights.dtype, order="C").reshape(padded.shape)
 
     def unpacked(self, packed: Value, outputs: Index | None, inputs: Index) -> Value:
         """The OHWI weights, as a view of the packed ones. No `outputs` means that none of the filters is padding."""

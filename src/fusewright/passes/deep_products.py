@@ -6,7 +6,7 @@ from functools import reduce
 from math import sqrt
 from operator import add
 
-from fusewright.dtypes import HALVES, arithmetic
+from fusewright.dtypes import arithmetic
 from fusewright.fusion.goal import Goal
 from fusewright.graph import Stage, Value, cast, topological, users_of
 from fusewright.graph import primitives as p
@@ -34,7 +34,7 @@ def split_deep_products(outputs: Sequence[Value], goal: Goal) -> Sequence[Value]
         if rhs.rank != 2 or value.op.batch or rhs.stage is not Stage.CONSTANT or rhs.shape[0] % (64 * PARTS):
             return None
         depth, side = example(rhs.shape[0]), sqrt(example(volume(value.shape)) / goal.hardware.units)
-        on_matrix_units = goal.operand_type(rhs) in HALVES.intersection(goal.hardware.matrix_types)
+        on_matrix_units = goal.hardware.multiplies_halves(goal.operand_type(rhs))
         if not (on_matrix_units and side < 64 and 4 * side * depth > SLOW_BYTES and ends_in_reduction(old)):
             return None
         pieces = move_axis(reshape(lhs, (*lhs.shape[:-1], PARTS, -1)), -2, 0)

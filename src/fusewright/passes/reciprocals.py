@@ -26,7 +26,7 @@ def use_reciprocals(outputs: Sequence[Value], goal: Goal) -> Sequence[Value]:
             rounded.add(value)
 
     def rule(old: Value, value: Value) -> Value | None:
-        divides = is_fn(value, Fn.DIV) and value.dtype in HALVES | {F32} and value.stage is Stage.RUN
+        divides = is_fn(value, Fn.DIV) and value.dtype in (F32, *HALVES) and value.stage is Stage.RUN
         if not divides or old.operands[0] not in rounded or old in decisive:
             return None
         reciprocal = _reciprocal(value.operands[1])

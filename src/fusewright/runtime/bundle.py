@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from fusewright.devices.cache import Cache
 from fusewright.dtypes import U8, Array
-from fusewright.runtime.cache import Cache
 from fusewright.runtime.function import Function, Session
 from fusewright.runtime.signature import encode_calls
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from fusewright.devices.base import Device, Role
+from fusewright.devices.cache import compiler_digest, key_of
 from fusewright.fusion.chains import Chain, link
 from fusewright.fusion.demands import check_demands
 from fusewright.fusion.goal import Goal
@@ -15,7 +16,6 @@ from fusewright.graph import Value, originating, topological
 from fusewright.graph.primitives import Copy
 from fusewright.index import Strides
 from fusewright.passes.pipeline import optimize
-from fusewright.runtime.cache import compiler_digest, key_of
 from fusewright.runtime.drafts import Draft, arithmetic_of, elements_used, origins_of, structure_of, values_of, write
 from fusewright.runtime.plan import Plan, Step, Tensor
 from fusewright.schedules.base import Schedule

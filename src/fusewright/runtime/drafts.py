@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from fusewright.devices.base import Device
+from fusewright.devices.cache import key_of
 from fusewright.dtypes import F64
 from fusewright.errors import UnsupportedError
 from fusewright.fusion.chains import Chain
@@ -11,7 +12,6 @@ from fusewright.fusion.group import is_folded
 from fusewright.graph import Stage, Value, scalar, topological
 from fusewright.graph import primitives as p
 from fusewright.index import Index, minimum, volume
-from fusewright.runtime.cache import key_of
 from fusewright.schedules.base import Schedule
 from fusewright.schedules.tensors import Argument, Context, Faults, Weight
 

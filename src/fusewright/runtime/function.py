@@ -10,12 +10,12 @@ from typing import Any
 from weakref import WeakSet
 
 from fusewright.devices.base import Argument, Device, DeviceArray, Executor, Job, Program
+from fusewright.devices.cache import Cache, compiler_digest, key_of
 from fusewright.dtypes import Array
 from fusewright.errors import InputError, ModelError
 from fusewright.fusion.goal import Goal
 from fusewright.graph import NotKnownError
 from fusewright.index import Strides, guards
-from fusewright.runtime.cache import Cache, compiler_digest, key_of
 from fusewright.runtime.compiler import compile_graph
 from fusewright.runtime.loader import Loaded, Loader
 from fusewright.runtime.options import Options

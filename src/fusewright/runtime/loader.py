@@ -8,10 +8,10 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from fusewright.devices.base import Device, Job, Launch, Operand, Role
+from fusewright.devices.cache import Cache, compiler_digest, key_of
 from fusewright.devices.memory import require_room
 from fusewright.errors import DeviceError
 from fusewright.runtime.background import started
-from fusewright.runtime.cache import Cache, compiler_digest, key_of
 from fusewright.runtime.plan import Plan, Sizes, value_of
 from fusewright.runtime.workspace import pack
 from fusewright.schedules.tensors import Weight

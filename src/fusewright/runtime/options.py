@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from fusewright.dtypes import BF16, F16, DType
+from fusewright.dtypes import DType, as_dtype
 from fusewright.errors import UnsupportedError
 
-PRECISIONS = {None: None, "float32": None, "float16": F16, "bfloat16": BF16}
+PRECISIONS = None, "float32", "float16", "bfloat16"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,4 +24,4 @@ class Options:
 
     @property
     def narrow_type(self) -> DType | None:
-        return PRECISIONS[self.precision]
+        return None if self.precision in (None, "float32") else as_dtype(self.precision)

@@ -9,9 +9,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from fusewright.devices.base import Device, Executor, Job
+from fusewright.devices.cache import Cache, key_of
 from fusewright.fusion.chains import Chain
 from fusewright.runtime.background import started
-from fusewright.runtime.cache import Cache, key_of
 from fusewright.runtime.compiler import Outline, Problem, estimated_apart
 from fusewright.runtime.drafts import Draft, write
 from fusewright.runtime.loader import Loader

@@ -29,7 +29,7 @@ class Dialect:
     """Templates are for `str.format`. The prelude must define `from_half` and `to_half`, over 16-bit integers."""
 
     prelude: str
-    types: Mapping[DType, str]
+    types: Mapping[DType | str, str]
     header: str  # {name}, {threads}, {resident}, {parameters}
     fast_memory: str  # declares the bytes `fast`: {size}
     spaces: tuple[str, str]  # qualifiers of pointers to global and to fast memory

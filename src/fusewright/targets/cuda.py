@@ -10,7 +10,7 @@ from fusewright.kernel.ir import Op, Reg
 from fusewright.targets.c import Dialect
 from fusewright.targets.opencl import TYPES as OPENCL_TYPES
 
-TYPES = OPENCL_TYPES | {t.BOOL: "bool", t.I8: "signed char", t.I64: "long long", t.U64: "unsigned long long"}
+TYPES = t.ByType({**OPENCL_TYPES, t.BOOL: "bool", t.I8: "signed char", t.I64: "long long", t.U64: "unsigned long long"})
 
 PRELUDE = r"""typedef unsigned char uchar; typedef unsigned short ushort; typedef unsigned uint;
 #define INLINE static __device__ __forceinline__
@@ -46,7 +46,7 @@ def _block_step(reg: Reg, sums: Sequence[str], offsets: Sequence[str]) -> str:
     outputs = ", ".join(f'"+{"f" if floats else "r"}"({name})' for name in sums)
     if reg.op is Op.BLOCK_WAIT:
         return f'asm volatile("wgmma.wait_group.sync.aligned {reg.detail};" : {outputs} :: "memory");'
-    kind = {t.F16: "k16.f32.f16.f16", t.BF16: "k16.f32.bf16.bf16", t.I8: "k32.s32.s8.s8"}[reg.detail]
+    kind = t.ByType({t.F16: "k16.f32.f16.f16", t.BF16: "k16.f32.bf16.bf16", t.I8: "k32.s32.s8.s8"})[reg.detail]
     multiply = f"wgmma.mma_async.sync.aligned.m64n{2 * count}{kind} {{{', '.join(f'%{i}' for i in range(count))}}}"
     as_given = "1, 1, 1, 0, 0" if floats else "1"  # add to the sums; neither operand is negated or transposed
     steps = "".join(f"{multiply}, %{count + 2 * i}, %{count + 2 * i + 1}, {as_given}; " for i in range(4))

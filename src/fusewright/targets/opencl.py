@@ -6,10 +6,10 @@ from fusewright import dtypes as t
 from fusewright.kernel.ir import Op
 from fusewright.targets.c import Dialect
 
-TYPES = {
+TYPES = t.ByType({
     t.BOOL: "int", t.I8: "char", t.I16: "short", t.I32: "int", t.I64: "long", t.U8: "uchar", t.U16: "ushort",
     t.U32: "uint", t.U64: "ulong", t.F16: "ushort", t.BF16: "ushort", t.F32: "float", t.F64: "double",
-}  # fmt: skip
+})  # fmt: skip
 
 OPENCL = Dialect(
     prelude="""\

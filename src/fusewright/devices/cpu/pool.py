@@ -11,6 +11,7 @@ from string import Template
 
 import numpy as np
 
+from fusewright.devices.drivers import load_driver
 from fusewright.devices.memory import aligned_bytes
 from fusewright.targets.native import Library, Processor
 
@@ -31,7 +32,7 @@ def _library() -> Library:
     )
     names = re.findall(r"declare \w+ @(Py\w+)", source)
     imports = {name: ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0 for name in names}
-    return Library(host.compile(source), "run", "serve", imports=imports)
+    return load_driver(source, "run", "serve", imports=imports)
 
 
 @cache

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fusewright.devices.base import Job, Operand, Role
+from fusewright.devices.drivers import load_driver
 from fusewright.devices.opencl.driver import cl, entry_point
 from fusewright.devices.opencl.memory import Store, image_of, sharers
 from fusewright.errors import DeviceError
-from fusewright.targets.native import Library, Processor
+from fusewright.targets.native import Library
 
 Slot = tuple[Role, int]  # an input, an output or a group of the workspace's pieces
 
@@ -21,7 +22,7 @@ Slot = tuple[Role, int]  # an input, an output or a group of the workspace's pie
 def _native() -> tuple[Callable[[int, int], int], Library]:
     """(table of launches, queue) -> status. The code lasts as long as its library."""
     source = files(__package__).joinpath("enqueue.ll").read_text()
-    library = Library(Processor.host().compile(source), "enqueue_all")
+    library = load_driver(source, "enqueue_all")
     enqueue_all = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 3)(library.address("enqueue_all"))
     return partial(enqueue_all, entry_point("clEnqueueNDRangeKernel")), library
 

@@ -15,7 +15,7 @@ from fusewright.frontends.onnx import limits
 from fusewright.frontends.onnx.wire import Message
 from fusewright.graph import Value, constant
 
-ELEMENT_TYPES: dict[int, DType] = {
+ELEMENT_TYPES: dict[int, DType | str] = {
     1: t.F32, 2: t.U8, 3: t.I8, 4: t.U16, 5: t.I16, 6: t.I32, 7: t.I64, 9: t.BOOL, 10: t.F16, 11: t.F64, 12: t.U32,
     13: t.U64, 16: t.BF16,
 }  # fmt: skip
@@ -35,7 +35,7 @@ def element_type(code: int) -> DType:
         raise UnsupportedError(f"element type {_OTHER_TYPES[code]} is not implemented; use one of {names}")
     if code not in ELEMENT_TYPES:
         raise ModelError(f"{code} is not the number of an ONNX element type")
-    return ELEMENT_TYPES[code]
+    return t.as_dtype(ELEMENT_TYPES[code])
 
 
 def _checked_shape(dims: Array, name: str) -> tuple[int, ...]:

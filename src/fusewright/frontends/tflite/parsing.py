@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import tflite
 
-from fusewright.dtypes import F32, I32, SUPPORTED, Array, DType
+from fusewright.dtypes import F32, I32, SUPPORTED, Array, DType, as_dtype
 from fusewright.errors import ModelError, UnsupportedError
 
 ABSENT = -1  # an optional operand that is left out
@@ -141,7 +141,7 @@ def _options(operator: Any) -> dict[str, Any]:
 def _tensor(model: Any, tensor: Any, file: Array) -> Tensor:
     name, shape = _text(tensor.Name()), _numbers(tensor, "Shape")
     type_name = names_of("TensorType").get(tensor.Type(), str(tensor.Type()))
-    dtype = next((dtype for dtype in SUPPORTED if dtype.name == type_name.lower()), None)
+    dtype = as_dtype(type_name.lower()) if type_name.lower() in map(str, SUPPORTED) else None
     if dtype is None or tensor.Sparsity() or tensor.IsVariable():
         what = f"of type {type_name}" if dtype is None else "sparse" if tensor.Sparsity() else "a variable"
         raise UnsupportedError(f"tensor {name!r} is {what}; use a dense float32, float16 or int8 model without state")

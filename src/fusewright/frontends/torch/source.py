@@ -11,6 +11,7 @@ import torch
 from torch.fx import GraphModule, Node, map_arg
 
 import fusewright.frontends.torch.ops  # noqa: F401 (fills the table of operators)
+from fusewright.devices.cache import key_of
 from fusewright.dtypes import BOOL, F64, I64, DType
 from fusewright.errors import ModelError, UnsupportedError
 from fusewright.frontends.torch.registry import Implementation, implementation_of
@@ -18,7 +19,6 @@ from fusewright.frontends.torch.tensors import element_type, inverse, memory_ord
 from fusewright.graph import Origin, Value, as_value, cast, constant, known_numbers, known_sizes, originating
 from fusewright.graph.views import permute
 from fusewright.index import Expr, at_most, equal, fixed, maximum, minimum
-from fusewright.runtime.cache import key_of
 from fusewright.runtime.source import Source, TensorInfo
 
 _NUMBER_TYPES = {torch.SymInt: I64, torch.SymFloat: F64, torch.SymBool: BOOL}

@@ -4,16 +4,16 @@ from collections.abc import Sequence
 
 import torch
 
-from fusewright.dtypes import SUPPORTED, Array, DType
+from fusewright.dtypes import SUPPORTED, Array, DType, as_dtype
 from fusewright.errors import UnsupportedError
 
-_TYPES = {getattr(torch, dtype.name): dtype for dtype in SUPPORTED}
+_TYPES = {getattr(torch, str(dtype)): dtype for dtype in SUPPORTED}
 
 
 def element_type(dtype: torch.dtype) -> DType:
     if dtype not in _TYPES:
         raise UnsupportedError(f"element type {dtype} is not implemented; use one of {sorted(map(str, SUPPORTED))}")
-    return _TYPES[dtype]
+    return as_dtype(_TYPES[dtype])
 
 
 def snapshot(tensor: torch.Tensor) -> Array:

@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from fusewright.dtypes import BF16, F32, F64, DType, arithmetic, is_float, is_integer, limits
+from fusewright.dtypes import BF16, F32, F64, DType, arithmetic, as_dtype, is_float, is_integer, limits
 from fusewright.errors import ModelError, UnsupportedError
 from fusewright.frontends.sketch.arguments import Verbatim
 from fusewright.frontends.sketch.tensor import public
@@ -173,7 +173,7 @@ def conv2d(
             raise UnsupportedError("weights in a fixed format need layout 'NHWC' and one group")
         w = packing.unpacked(w, out_channels, image.shape[3])
         if packing.bfloat16:
-            image, out_dtype = cast(image, BF16), out_dtype or x.dtype
+            image, out_dtype = cast(image, as_dtype(BF16)), out_dtype or x.dtype
     if out_channels is not None and not equal(w.shape[0], out_channels):
         raise ModelError(f"out_channels is {out_channels}, but the weights hold {w.shape[0]} filters")
     window = _window(image, w.shape[1:3], stride, padding, dilation, rounding)
