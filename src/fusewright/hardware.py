@@ -28,6 +28,7 @@ class Hardware:
     warp_instructions: bool = False  # without them, matrix steps are spelled out in shared memory
     overlaps_launches: bool = False  # a kernel can start, and fetch its weights, before the previous one ends
     rounds_once: bool = False  # a multiply-add is sure to use its product unrounded
+    cluster_groups: int = 1  # most groups that can run together and write to one another's shared memory
     math_library: bool = False  # has fast exponentials, logarithms and sines of its own
     quick_math: bool = False  # has instructions for 2^x and 1/x, and for a max and min that NaN passes through
     converts_half: bool = True  # has instructions between float16 and float32

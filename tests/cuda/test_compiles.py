@@ -51,7 +51,7 @@ def test_every_schedule():
 def test_each_generation_gets_what_it_has(capability):
     kernels = sources(capability, [(WORKLOADS[name](), F16) for name in (*PRODUCTS, "rows")])
     text = "".join(kernels.values())
-    assert ("mma_float16" in text) == (capability >= 80)
+    assert "mma_float16" in text and "mma_int8" in text
     assert ("griddepcontrol" in text) == (capability >= 90)
     assert "wgmma" not in text
     assert_compiled(kernels, capability)

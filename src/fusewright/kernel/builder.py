@@ -51,7 +51,8 @@ class Builder:
         self.open = [self.root]
         self.after_wait: Scope | None = None
         self.buffers: list[Buffer] = []
-        self.fast_bytes, self.resident = 0, 0
+        self.fast_bytes, self.resident, self.cluster = 0, 0, 1
+        self.counters: list[int] = []  # places in fast memory, for the exchanges that a cluster still has to make
         self.exchanges: dict[Any, Buffer] = {}
         self._symbols: dict[str, Reg] = {}
         self._names: dict[Reg, str] = {}
@@ -293,7 +294,8 @@ class Builder:
         used |= {reg.detail[1].buffer for reg in code if reg.op is Op.COPY}
         buffers = tuple(buffer for buffer in self.buffers if buffer in used)
         sizes = tuple(sorted({reg.detail for reg in code if reg.op is Op.SIZE}))
-        return Kernel(name, buffers, sizes, self.root, self.groups, self.threads, self.fast_bytes, self.resident)
+        launch = self.groups, self.threads, self.fast_bytes, self.resident, self.cluster
+        return Kernel(name, buffers, sizes, self.root, *launch)
 
 
 def _in_each_lane(x: Index) -> list[int] | None:

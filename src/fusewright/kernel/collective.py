@@ -1,8 +1,8 @@
 """What threads do together. Every thread of the group must reach each of these, equally often."""
 
-from fusewright.dtypes import BOOL, I32, DType
+from fusewright.dtypes import BOOL, I32, U32, U64, DType
 from fusewright.functions import Fn
-from fusewright.index import Index
+from fusewright.index import Index, unflatten
 from fusewright.kernel.builder import Builder, lane
 from fusewright.kernel.ir import Buffer, Op, Reg
 from fusewright.kernel.math import call, convert
@@ -32,11 +32,39 @@ def across_threads(k: Builder, fn: Fn, x: Reg, count: int, stride: int = 1) -> R
         fan_in = min(count, 16)
         board = _publish(k, x)
         first = k.thread - k.thread // stride % fan_in * stride
-        parts = [load(k, board, (first + i * stride) * x.lanes + lane(x.lanes)) for i in range(fan_in)]
-        while len(parts) > 1:
-            parts = [call(k, fn, a, b) for a, b in zip(parts[::2], parts[1::2])]
-        x, count, stride = parts[0], count // fan_in, stride * fan_in
+        x = _gather(k, fn, board, [first + i * stride for i in range(fan_in)], x.lanes)
+        count, stride = count // fan_in, stride * fan_in
     return x
+
+
+def _gather(k: Builder, fn: Fn, board: Buffer, places: list[Index], lanes: int) -> Reg:
+    parts = [load(k, board, place * lanes + lane(lanes)) for place in places]
+    while len(parts) > 1:
+        parts = [call(k, fn, a, b) for a, b in zip(parts[::2], parts[1::2])]
+    return parts[0]
+
+
+def form_cluster(k: Builder, groups: int, exchanges: int) -> None:
+    """Prepare for so many calls of `across_groups`, none of them in a loop."""
+    if groups > 1:
+        start = k.fast(U64, exchanges).fast_offset or 0
+        k.cluster, k.counters = groups, [start + 8 * number for number in range(exchanges)]
+        k.here(Op.COUNTERS, detail=(start, exchanges))
+
+
+def across_groups(k: Builder, fn: Fn, x: Reg, stride: int) -> Reg:
+    """Reduce 32-bit values over a cluster. In each group, threads whose numbers are `stride` apart give the same."""
+    if k.cluster == 1:
+        return x
+    member, column = unflatten(k.thread, (k.threads // stride, stride))
+    board, counter = k.fast(x.dtype, k.cluster * stride * x.lanes), k.counters.pop()
+    k.emit(Op.MEET, (), BOOL, floor=k.scope.depth)  # only once, as equal instructions are shared
+    for _ in k.when((k.cluster - 1 - member,)):
+        first = (board.fast_offset or 0) + 4 * (k.group % k.cluster * stride + column) * x.lanes
+        for i in range(x.lanes):
+            k.here(Op.SEND, (k.index(member), k.index(first + 4 * i), k.bitcast(k.slice(x, i), U32)), detail=counter)
+    k.here(Op.RECEIVE, detail=(counter, 4 * k.cluster * stride * x.lanes))
+    return _gather(k, fn, board, [number * stride + column for number in range(k.cluster)], x.lanes)
 
 
 def _publish(k: Builder, x: Reg) -> Buffer:

@@ -43,6 +43,12 @@ class Op(Enum):
     DOT = auto()  # (a, b, sums): each sum plus the products of the integers in two words; detail: their types
     MMA = auto()  # (a, b, sums); detail: the operand type
 
+    # Groups of a cluster send words to one another's fast memory, where counters tell how many bytes have come.
+    COUNTERS = auto()  # detail: where they start, and how many there are
+    MEET = auto()  # all groups of the cluster have their counters
+    SEND = auto()  # (the group's number in the cluster, where to in bytes, the word); detail: where the counter is
+    RECEIVE = auto()  # detail: where the counter is, and how many bytes to wait for
+
     EXP2 = auto()  # this and the next are quick, and good to a bit or two
     RECIPROCAL = auto()
 
@@ -58,6 +64,7 @@ PIXEL = 4  # elements
 
 EFFECTS = frozenset({Op.STORE, Op.PREFETCH, Op.ASSIGN, Op.BARRIER, Op.WAIT, Op.RELEASE})
 EFFECTS |= {Op.COPY, Op.COPY_COMMIT, Op.COPY_WAIT, Op.BLOCK_MMA, Op.BLOCK_WAIT}
+EFFECTS |= {Op.COUNTERS, Op.MEET, Op.SEND, Op.RECEIVE}
 _COSTS: dict[Op | Fn, float] = {
     Op.CONST: 0,
     Op.READ: 0,
@@ -144,3 +151,4 @@ class Kernel:
     threads: int
     fast_bytes: int
     resident: int = 0  # groups that must fit on one unit together, which limits their registers; 0 leaves it open
+    cluster: int = 1  # neighbouring groups that run together

@@ -12,6 +12,7 @@ from fusewright.schedules.given_tile import given_schedules
 from fusewright.schedules.matrix_unit import fragment_schedules
 from fusewright.schedules.mobile import mobile_schedules
 from fusewright.schedules.panels import panel_schedules
+from fusewright.schedules.resident import resident_schedules
 from fusewright.schedules.serial import Scanning, Scattering
 from fusewright.schedules.slabs import slab_schedules
 from fusewright.schedules.staged_tiles import staged_schedules
@@ -29,7 +30,7 @@ def candidates(chain: Chain, context: Context) -> Sequence[Schedule]:
     elif isinstance(group.kind, p.Scan | p.Scatter):
         return [(Scanning if isinstance(group.kind, p.Scan) else Scattering)(context, group)]
     elif not isinstance(group.kind, p.Contract):
-        return sweeps(group, context)
+        return [*sorted(resident_schedules(group, context), key=lambda s: s.seconds()), *sweeps(group, context)]
     elif tile := group.anchors[0].origin.tile:
         found = given_schedules(group, context, tile)
     elif (product := Product(group, context)).dot and product.operand_type not in hardware.matrix_types:

@@ -30,7 +30,7 @@ class Dialect:
 
     prelude: str
     types: Mapping[DType | str, str]
-    header: str  # {name}, {threads}, {resident}, {parameters}
+    header: str  # {name}, {threads}, {resident}, {cluster}, {parameters}
     fast_memory: str  # declares the bytes `fast`: {size}
     spaces: tuple[str, str]  # qualifiers of pointers to global and to fast memory
     read_only: str  # qualifier of a pointer whose memory nothing writes while the kernel runs
@@ -38,6 +38,7 @@ class Dialect:
     reinterpret: Callable[[str, DType, DType], str]  # between a float and an integer of one size
     statements: Mapping[Op, str]
     native_vectors: bool
+    cluster: str = ""  # what the header says of a cluster of {0} groups
     loose_vectors: bool = False  # the prelude has types such as `loose_float8`, which need no alignment
     images: tuple[str, str] = ("", "")  # types of the parameters that are images of one and of two dimensions
     block_step: Callable[[Reg, Sequence[str], Sequence[str]], str] | None = None  # given its sums and its offsets
@@ -69,7 +70,11 @@ class _Printer:
             for i, b in enumerate(kernel.buffers)
         ] + [f"{dialect.types[np.dtype('i8')]} n{i}" for i in range(len(kernel.sizes))]
         header = dialect.header.format(
-            name=kernel.name, threads=kernel.threads, resident=kernel.resident, parameters=", ".join(parameters)
+            name=kernel.name,
+            threads=kernel.threads,
+            resident=kernel.resident,
+            cluster=dialect.cluster.format(kernel.cluster) * (kernel.cluster > 1),
+            parameters=", ".join(parameters),
         )
         return "\n".join([header + " {", *self.needed_lines(), "}", ""])
 
@@ -279,7 +284,7 @@ class _Printer:
             case Op.WHEN:
                 self.block(f"if ({self.lanes[args[0]][0]})", reg)
             case _:
-                self.line(self.dialect.statements[op].format(reg.detail))
+                self.line(self.dialect.statements[op].format(reg.detail, *(self.lanes[x][0] for x in args)))
                 if reg.body:
                     self.scope(reg.body)
 

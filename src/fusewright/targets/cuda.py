@@ -29,12 +29,38 @@ INLINE void copy16(void* to, const void* from, bool valid) {
 }
 // Describes rows of 128 bytes in the 128-byte swizzle: the address, and 1024 bytes from one 8 rows to the next.
 INLINE unsigned long long slab(const void* p) { return 0x4000004000010000ull | (shared_address(p) & 0x3ffff) >> 4; }
+INLINE void open_counters(uchar* first, int count) {
+  if (threadIdx.x < count) asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" :: "r"(shared_address(first) + 8 * threadIdx.x));
+  asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
+}
+INLINE void send(int group, uchar* to, uint word, uchar* counter) {
+  asm volatile("{ .reg .b32 p, c; mapa.shared::cluster.u32 p, %0, %2; mapa.shared::cluster.u32 c, %1, %2; "
+    "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [p], %3, [c]; }"
+    :: "r"(shared_address(to)), "r"(shared_address(counter)), "r"(group), "r"(word) : "memory");
+}
+INLINE void receive(uchar* counter, uint bytes) {
+  uint at = shared_address(counter), done = 0;
+  if (threadIdx.x == 0) asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(at), "r"(bytes));
+  while (!done) asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], 0; selp.b32 %0, 1, 0, p; }"
+    : "=r"(done) : "r"(at) : "memory");
+}
+#if __CUDA_ARCH__ >= 800
 #define MMA(type, c0, c1, c2, c3, a0, a1, a2, a3, b0, b1) asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type \
   ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
   : "+f"(c0), "+f"(c1), "+f"(c2), "+f"(c3) : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1))
 #define mma_int8(c0, c1, c2, c3, a0, a1, a2, a3, b0, b1) asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 " \
   "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
   : "+r"(c0), "+r"(c1), "+r"(c2), "+r"(c3) : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1))
+#else  // The instructions of sm_75 take half of the depth, and for bytes also half of the rows.
+#define HALF(c0, c1, c2, c3, a0, a1, b) asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 " \
+  "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};" \
+  : "+f"(c0), "+f"(c1), "+f"(c2), "+f"(c3) : "r"(a0), "r"(a1), "r"(b))
+#define QUARTER(c0, c1, a, b) asm("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};" \
+  : "+r"(c0), "+r"(c1) : "r"(a), "r"(b))
+#define MMA(type, c0, c1, c2, c3, a0, a1, a2, a3, b0, b1) HALF(c0, c1, c2, c3, a0, a1, b0); HALF(c0, c1, c2, c3, a2, a3, b1)
+#define mma_int8(c0, c1, c2, c3, a0, a1, a2, a3, b0, b1) \
+  QUARTER(c0, c1, a0, b0); QUARTER(c2, c3, a1, b0); QUARTER(c0, c1, a2, b1); QUARTER(c2, c3, a3, b1)
+#endif
 #define mma_float16(...) MMA("f16", __VA_ARGS__)
 #define mma_bfloat16(...) MMA("bf16", __VA_ARGS__)
 """
@@ -58,7 +84,7 @@ def _block_step(reg: Reg, sums: Sequence[str], offsets: Sequence[str]) -> str:
 CUDA = Dialect(
     prelude=PRELUDE,
     types=TYPES,
-    header='extern "C" __global__ __launch_bounds__({threads}, {resident})\nvoid {name}({parameters})',
+    header='extern "C" __global__ __launch_bounds__({threads}, {resident}){cluster}\nvoid {name}({parameters})',
     fast_memory="extern __shared__ __align__(1024) uchar fast[];  // {size} bytes",
     spaces=("", ""),
     read_only="",  # __restrict__ would let the compiler load an activation before the wait for its producer
@@ -79,9 +105,14 @@ CUDA = Dialect(
         Op.COPY_WAIT: 'asm volatile("cp.async.wait_group {0};" ::: "memory");',
         Op.PREFETCH: 'asm volatile("prefetch.global.L2 [%0];" :: "l"{0});',
         Op.WAIT: 'asm volatile("griddepcontrol.wait;" ::: "memory");',
+        Op.COUNTERS: "open_counters(fast + {0[0]}, {0[1]});",
+        Op.MEET: 'asm volatile("barrier.cluster.wait.aligned;" ::: "memory");',
+        Op.SEND: "send({1}, fast + {2}, {3}, fast + {0});",
+        Op.RECEIVE: "receive(fast + {0[0]}, {0[1]});",
         Op.RELEASE: 'asm volatile("griddepcontrol.launch_dependents;");',
     },
     native_vectors=False,
+    cluster=" __cluster_dims__({0}, 1, 1)",
     block_step=_block_step,
 )
 
@@ -99,11 +130,12 @@ def describe(capability: int, multiprocessors: int, shared_bytes: int) -> Hardwa
         shares_memory=True,
         warp=32,
         shuffles=True,
-        matrix_types=(t.F16, t.BF16, t.I8) if capability >= 80 else (),
+        matrix_types=(t.F16, t.BF16, t.I8) if capability >= 80 else (t.F16, t.I8),
         dots=((t.I8, t.I8),),
         block_matrices=capability == 90,
         warp_instructions=True,
         overlaps_launches=capability >= 90,
+        cluster_groups=8 if capability >= 90 else 1,
         math_library=True,
         quick_math=capability >= 80,
         max_arguments=256,
