@@ -95,10 +95,10 @@ def resident_schedules(group: Group, context: Context) -> Iterator[Resident]:
     widest = min(8, hardware.lanes(context.stored_type(group.stored[-1])))
     width = next(n for n in (8, 4, 2, 1) if n <= widest and common_factor(axes.domain[axes.innermost or 0]) % n == 0)
     shares = (1,) if lengthwise else (2, 4, 8, 16, 32)
-    for width, share, threads, cluster in cartesian(
+    for lanes, share, threads, cluster in cartesian(
         {width, max(1, width // 2)}, shares, (128, 256, 512, 1024), (1, 2, 4, 8)
     ):
-        schedule = Resident(context, group, width, share, threads // share, cluster)
+        schedule = Resident(context, group, lanes, share, threads // share, cluster)
         legal = threads <= hardware.group_size and cluster <= min(hardware.cluster_groups, schedule.team)
         if legal and 16 <= schedule.values <= min(MOST_VALUES, 65536 // threads - 24):
             yield schedule

@@ -30,7 +30,8 @@ INLINE void copy16(void* to, const void* from, bool valid) {
 // Describes rows of 128 bytes in the 128-byte swizzle: the address, and 1024 bytes from one 8 rows to the next.
 INLINE unsigned long long slab(const void* p) { return 0x4000004000010000ull | (shared_address(p) & 0x3ffff) >> 4; }
 INLINE void open_counters(uchar* first, int count) {
-  if (threadIdx.x < count) asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" :: "r"(shared_address(first) + 8 * threadIdx.x));
+  uint own = shared_address(first) + 8 * threadIdx.x;
+  if (threadIdx.x < count) asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" :: "r"(own));
   asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
 }
 INLINE void send(int group, uchar* to, uint word, uchar* counter) {
@@ -41,8 +42,8 @@ INLINE void send(int group, uchar* to, uint word, uchar* counter) {
 INLINE void receive(uchar* counter, uint bytes) {
   uint at = shared_address(counter), done = 0;
   if (threadIdx.x == 0) asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(at), "r"(bytes));
-  while (!done) asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], 0; selp.b32 %0, 1, 0, p; }"
-    : "=r"(done) : "r"(at) : "memory");
+  while (!done) asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], 0; "
+    "selp.b32 %0, 1, 0, p; }" : "=r"(done) : "r"(at) : "memory");
 }
 #if __CUDA_ARCH__ >= 800
 #define MMA(type, c0, c1, c2, c3, a0, a1, a2, a3, b0, b1) asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type \
@@ -57,7 +58,8 @@ INLINE void receive(uchar* counter, uint bytes) {
   : "+f"(c0), "+f"(c1), "+f"(c2), "+f"(c3) : "r"(a0), "r"(a1), "r"(b))
 #define QUARTER(c0, c1, a, b) asm("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};" \
   : "+r"(c0), "+r"(c1) : "r"(a), "r"(b))
-#define MMA(type, c0, c1, c2, c3, a0, a1, a2, a3, b0, b1) HALF(c0, c1, c2, c3, a0, a1, b0); HALF(c0, c1, c2, c3, a2, a3, b1)
+#define MMA(type, c0, c1, c2, c3, a0, a1, a2, a3, b0, b1) \
+  HALF(c0, c1, c2, c3, a0, a1, b0); HALF(c0, c1, c2, c3, a2, a3, b1)
 #define mma_int8(c0, c1, c2, c3, a0, a1, a2, a3, b0, b1) \
   QUARTER(c0, c1, a0, b0); QUARTER(c2, c3, a1, b0); QUARTER(c0, c1, a2, b1); QUARTER(c2, c3, a3, b1)
 #endif
