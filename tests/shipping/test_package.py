@@ -6,6 +6,7 @@ from pathlib import Path
 
 import onnx
 import pytest
+from runtime.samples import output_of, start
 
 import fusewright as fw
 
@@ -50,3 +51,13 @@ def test_external_data_is_downloaded_with_its_model(layers, feed, tmp_path, monk
     monkeypatch.setattr(hub, "hf_hub_download", download)
     assert fw.load("hf://owner/repo@v2/onnx/m.onnx", device="cpu").run(feed())["y"].shape == (3, 4)
     assert asked == [("owner/repo", "v2", "onnx/m.onnx"), ("owner/repo", "v2", "onnx/data")]
+
+
+def test_a_warm_start_imports_only_what_it_needs(layers, tmp_path, monkeypatch):
+    monkeypatch.setenv("FUSEWRIGHT_CACHE", str(tmp_path / "cache"))
+    script = f"""
+fw.load({str(layers)!r}, device="cpu").plan({{"x": (3, 8)}})
+print([name for name in ("fusewright.schedules", "fusewright.passes", "ml_dtypes", "onnx") if name in sys.modules])
+"""
+    assert output_of(start(script)) == "['fusewright.schedules', 'fusewright.passes']"
+    assert output_of(start(script)) == "[]"

@@ -7,7 +7,6 @@ Not a zip file, whose checksums alone take longer than the rest of a model's sta
 
 import json
 import os
-import secrets
 import struct
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -29,7 +28,7 @@ def write(path: Path, facts: Mapping[str, Any], parts: Mapping[str, Array]) -> N
     contents = [as_bytes(part).data for part in parts.values()]
     listed = [[name, len(content), xxhash.xxh3_128_hexdigest(content)] for name, content in zip(parts, contents)]
     index = json.dumps({"facts": facts, "parts": listed}).encode()
-    draft = path.parent / f".{secrets.token_hex(8)}.partial"
+    draft = path.parent / f".{os.urandom(8).hex()}.partial"
     try:
         file = draft.open("xb")
         try:

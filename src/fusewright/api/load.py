@@ -11,6 +11,7 @@ from fusewright.api import container
 from fusewright.api.hub import HubFile
 from fusewright.api.model import Model
 from fusewright.api.saving import Saved, open_saved
+from fusewright.devices import open_device
 from fusewright.errors import ModelError, UnsupportedError
 from fusewright.runtime.options import Options
 from fusewright.runtime.source import Source
@@ -27,9 +28,10 @@ def load(model: Location, *, extra_outputs: Sequence[str] = (), trusted: bool = 
     The options are `device`, `precision`, `fuse`, `tune` and `threads`. `extra_outputs` names intermediate values of an
     ONNX model to return as well. Only if a .fw file is `trusted` is the native code in it run.
     """
-    Options(**options)  # a mistake in them should not wait for a download
+    given = Options(**options)  # a mistake in them should not wait for a download
+    device = open_device(given.device, given.threads)
     source, saved_options, cache = open_model(model, extra_outputs, trusted)
-    return Model(source, Options(**saved_options | options), cache=cache)
+    return Model(source, Options(**saved_options | options), device, cache)
 
 
 def read(model: Location, extra_outputs: Sequence[str] = ()) -> Source:

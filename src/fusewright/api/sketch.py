@@ -19,7 +19,6 @@ from fusewright.fusion.goal import Goal
 from fusewright.graph import placeholder
 from fusewright.index.guards import TYPICAL_SIZE
 from fusewright.operators.weight_formats import WeightFormat
-from fusewright.runtime.compiler import compile_graph
 from fusewright.runtime.options import Options
 from fusewright.runtime.plan import Plan
 from fusewright.runtime.source import TensorInfo
@@ -77,6 +76,8 @@ class Sketch:
         return []
 
     def _plan(self, sizes: Mapping[str, int], options: Options) -> Plan:
+        from fusewright.runtime.compiler import compile_graph  # a warm start does without it
+
         recording, device = self.record(), open_device(options.device, options.threads)
         inputs = {
             name: placeholder(

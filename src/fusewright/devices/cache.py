@@ -73,6 +73,9 @@ class Cache:
             return None
         return data if checksum == _checksum(key, data.data) else None
 
+    def text(self, kind: str, key: str) -> str | None:
+        return None if (entry := self.get(kind, key)) is None else entry.tobytes().decode()
+
     def put(self, kind: str, key: str, data: bytes | Array) -> None:
         content = memoryview(data) if isinstance(data, bytes) else as_bytes(data).data
         try:

@@ -16,13 +16,11 @@ from fusewright.errors import InputError, ModelError
 from fusewright.fusion.goal import Goal
 from fusewright.graph import NotKnownError
 from fusewright.index import Strides, guards
-from fusewright.runtime.compiler import compile_graph
 from fusewright.runtime.loader import Loaded, Loader
 from fusewright.runtime.options import Options
 from fusewright.runtime.plan import Plan, Sizes
 from fusewright.runtime.signature import Call, History, Signature, decode_calls, trace_inputs
 from fusewright.runtime.source import Source
-from fusewright.runtime.tuner import Tuner
 
 log = logging.getLogger(__name__)
 
@@ -132,11 +130,13 @@ class Function:
 
     def _as_tuned(self, plan: Plan) -> bool:
         """Whether a cached plan has the winners that are remembered now, and all that were asked for."""
-        tuner = Tuner(self.session.device, self.session.cache)
         complete = not self.session.options.tune or all(plan.tuning.values())
-        return complete and all(tuner.winner(key) == name for key, name in plan.tuning.items())
+        return complete and all(self.session.cache.text("tuning", key) == name for key, name in plan.tuning.items())
 
     def _compile(self, signature: Signature, call: Call, key: str) -> Loaded:
+        from fusewright.runtime.compiler import compile_graph  # a warm start does without them
+        from fusewright.runtime.tuner import Tuner
+
         session = self.session
         log.info("compiling for sizes %s", signature.numbers)
         placeholders, given = trace_inputs({n: info.dtype for n, info in self.source.inputs.items()}, signature, call)

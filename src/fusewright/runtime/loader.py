@@ -1,10 +1,12 @@
 """Putting a plan's kernels and weights on a device."""
 
+from __future__ import annotations
+
 import logging
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
 from fusewright.devices.base import Device, Job, Launch, Operand, Role
@@ -14,7 +16,9 @@ from fusewright.errors import DeviceError
 from fusewright.runtime.background import started
 from fusewright.runtime.plan import Plan, Sizes, value_of
 from fusewright.runtime.workspace import pack
-from fusewright.schedules.tensors import Weight
+
+if TYPE_CHECKING:
+    from fusewright.schedules.tensors import Weight
 
 log = logging.getLogger(__name__)
 

@@ -38,8 +38,7 @@ class Tuner:
 
     def winner(self, key: str) -> str | None:
         if key not in self.remembered:
-            entry = self.cache.get("tuning", key)
-            self.remembered[key] = None if entry is None else entry.tobytes().decode()
+            self.remembered[key] = self.cache.text("tuning", key)
         return self.remembered[key]
 
     def __call__(self, problems: Sequence[Problem]) -> list[Schedule]:

@@ -1,10 +1,15 @@
 """Compiling LLVM IR to object code, and loading that code into this process."""
 
+import ctypes
 import itertools
+import mmap
+import re
+import sys
 import threading
 import weakref
 from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
+from pathlib import Path
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -57,6 +62,16 @@ LIBRARIES_PER_JIT = 64
 
 _library_numbers = itertools.count()
 _link_lock = threading.Lock()
+
+
+def release_llvm() -> None:
+    """Starting LLVM brings 35 MB of its library into this process, for code that ran once. Give back the parts that
+    are still as in the file; Linux maps a page again when it is needed."""
+    listing = Path("/proc/self/smaps").read_text(errors="replace") if sys.platform == "linux" else ""
+    for mapping in re.split(r"\n(?=\w+-)", listing):
+        if (found := re.match(r"(\w+)-(\w+) r-.*/libllvmlite", mapping)) and re.search(r"Anonymous: +0 ", mapping):
+            start, end = int(found[1], 16), int(found[2], 16)
+            ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
 
 
 @lru_cache(maxsize=1)

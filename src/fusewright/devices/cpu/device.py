@@ -21,7 +21,7 @@ from fusewright.errors import DeviceError, InputError
 from fusewright.hardware import Hardware
 from fusewright.kernel.ir import Kernel
 from fusewright.targets.llvm import print_kernel
-from fusewright.targets.native import Library, Processor
+from fusewright.targets.native import Library, Processor, release_llvm
 
 RECYCLED_BYTES = 1 << 18
 
@@ -65,6 +65,8 @@ class CpuDevice(Device):
     @cache
     def open(threads: int | None) -> "CpuDevice":
         usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        driver()
+        release_llvm()
         return CpuDevice(Processor.host(), threads or usable)
 
     def print(self, kernel: Kernel) -> str:

@@ -31,4 +31,6 @@ def read(
         data = folder.read(model.absolute())
     else:
         folder, data = Folder(Path.cwd()), np.frombuffer(serialized(model), U8)
-    return OnnxSource(data, folder.fetch, extra_outputs, folder.check_unchanged)
+    source = OnnxSource(data, folder.fetch, extra_outputs, folder.check_unchanged)
+    folder.release()
+    return source

@@ -18,6 +18,7 @@ class Folder:
     def __init__(self, path: Path, download: Callable[[str], object] | None = None) -> None:
         self._path, self._download = path, download
         self._mapped: dict[Path, tuple[int, int, int]] = {}
+        self._mappings: list[mmap.mmap] = []
 
     def read(self, path: Path) -> Array:
         try:
@@ -25,7 +26,8 @@ class Folder:
                 if (status := os.fstat(file.fileno())).st_size < MAPPED_BYTES:
                     return np.frombuffer(file.read(), U8)
                 self._mapped[path] = _stamp(status)
-                return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), U8)
+                self._mappings.append(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+                return np.frombuffer(self._mappings[-1], U8)
         except OSError as error:
             raise ModelError(f"cannot read {path}: {error.strerror}") from None
 
@@ -40,6 +42,11 @@ class Folder:
         if not os.path.isfile(path := self._path.joinpath(*stated.parts)):
             raise ModelError(f"external data {location!r} is missing from {self._path}")
         return self.read(path)
+
+    def release(self) -> None:
+        """Take the pages that were read out of this process's memory. Only compiling will need them again."""
+        for mapping in self._mappings:
+            mapping.madvise(mmap.MADV_DONTNEED)
 
     def check_unchanged(self) -> None:
         """A mapping shows what is written to its file later. One that was deleted or replaced keeps its content."""
