@@ -6,7 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 from onnx import TensorProto, helper
-from onnx_models import assert_like_onnxruntime, floats, integers, one_node, parsed
+from onnx.reference import ReferenceEvaluator
+from onnx_models import assert_like_onnxruntime, assert_same, floats, integers, one_node, parsed
 
 import fusewright as fw
 from fusewright.frontends.onnx.catalog import page
@@ -196,3 +197,23 @@ def test_multinomial_follows_the_softmax():
 
 def test_the_list_of_operators_is_current():
     assert (Path(__file__).parents[2] / "docs" / "operators.md").read_text() == page()
+
+
+def test_float16_attention_with_masked_rows_keeps_no_scores_in_memory(device):
+    mask = np.tri(40, 300, 200, dtype=bool)
+    mask[[3, 39]] = False
+    q, k, v = (floats(1, 2, length, 16, dtype=np.float16) for length in (40, 300, 300))
+    model, feed = one_node("Attention", q, k, v, mask, opset=24)
+    loaded = fw.load(model, device=device)
+    assert_same(loaded.run(feed)["y0"], ReferenceEvaluator(model).run(None, feed)[0], atol=2e-3)
+    assert not any(tensor.shape[-3:] == (2, 40, 300) for tensor in loaded.plan(inputs=feed).auxiliary)
+    # The weights are rounded, and still add up to one.
+    mean = loaded.run(feed | {"x2": np.full_like(v, 1.999)})["y0"]
+    assert (mean == np.where(mask.any(1), np.float16(1.999), 0)[:, None]).all()
+
+
+def test_what_is_appended_to_a_long_cache_is_computed_once():
+    model = parsed("""(float[3, 2000, 64] past, float[3, 1, 64] x) => (float[3, 2001, 64] y) {
+        s = Sin(x)  y = Concat<axis = 1>(past, s) }""")
+    loaded = assert_like_onnxruntime("cpu", model, {"past": floats(3, 2000, 64), "x": floats(3, 1, 64)})
+    assert [kernel.ops for kernel in loaded.plan().kernels] == [("Sin",), ("Concat",)]

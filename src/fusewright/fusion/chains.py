@@ -178,7 +178,8 @@ def streams(chain: Chain, goal: Goal) -> bool:
     whole_rows = {x for x in (*first.stored, *middle.stored) if x.shape[-1] != 1} | path
     others = [x for x in (*last.places, *last.inlined) if x not in path and x not in last.anchors]
     return (
-        reduces_rows(middle.anchors[1], Fn.ADD, terms)
+        reduces_rows(middle.anchors[1], Fn.ADD, summed := middle.anchors[1].operands[0])
+        and path_to_weights(summed)[-1] is terms
         and middle.domain == first.domain
         and _same_rows(first, middle, and_columns=True)
         and not any(x in whole_rows for other in others for x in other.operands)

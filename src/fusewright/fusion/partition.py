@@ -58,6 +58,9 @@ class _Partition:
         if not isinstance(value.op, LIGHT):
             self.visit_heavy(value)
             return
+        if isinstance(value.op, p.Concat):  # each element computes every part, and keeps one
+            for part in value.operands:
+                self.limit_rereading(part, _size(value.shape))
         if isinstance(value.op, p.View) and not must_store:
             self.limit_rereading(value.operands[0], _size(value.shape))
         elif self.join(value, self.latest(value)):
