@@ -11,7 +11,7 @@ from fusewright.api.load import load
 from fusewright.api.model import Model
 from fusewright.devices import open_device
 from fusewright.errors import DeviceError, InputError, UnsupportedError
-from fusewright.frontends.onnx import read
+from fusewright.frontends.onnx import OnnxSource, read
 
 
 class PreparedModel(BackendRep):
@@ -29,10 +29,19 @@ class PreparedModel(BackendRep):
         return namedtupledict("Outputs", list(outputs))(*outputs.values())
 
 
-def prepare(model: onnx.ModelProto, device: str = "CPU", **options: Any) -> PreparedModel:
-    """`options` are those of `fusewright.load`. ONNX's test runner passes its tolerances too, which are not ours."""
+def prepare(model: onnx.ModelProto, device: str = "CPU", *, random: bool = False, **options: Any) -> PreparedModel:
+    """`options` are those of `fusewright.load`. ONNX's test runner passes its tolerances too, which are not ours.
+
+    Back ends stand in for one another, but ONNX names no generator. So random draws have to be allowed with `random`.
+    """
     own = {name: value for name, value in options.items() if name not in ("rtol", "atol")}
-    return PreparedModel(load(model, device=device.lower(), **own))
+    loaded = load(model, device=device.lower(), **own)
+    if isinstance(loaded.source, OnnxSource) and not random and (nodes := loaded.source.random_nodes):
+        raise UnsupportedError(
+            f"{nodes[0]} draws random numbers, which would differ from any other back end's; "
+            "pass random=True to accept that, or use fusewright.load"
+        )
+    return PreparedModel(loaded)
 
 
 def run_model(model: onnx.ModelProto, inputs: Any, device: str = "CPU", **options: Any) -> tuple[Any, ...]:
@@ -50,12 +59,11 @@ def run_node(
     return run_model(make.make_model(graph, opset_imports=[opset]), arrays, device, **options)
 
 
-def is_compatible(model: onnx.ModelProto, device: str = "CPU", **_: Any) -> bool:
+def is_compatible(model: onnx.ModelProto, device: str = "CPU", *, random: bool = False, **_: Any) -> bool:
     try:
-        read(model)
+        return (not read(model).random_nodes or random) and supports_device(device)
     except UnsupportedError:
         return False
-    return supports_device(device)
 
 
 def supports_device(device: str) -> bool:

@@ -3,23 +3,23 @@
 import random
 import re
 import warnings
+from functools import partial
 
+import numpy as np
 import onnx
 import pytest
 from onnx.backend.test.runner import Runner
-from onnx_models import FULL
+from onnx.reference import ReferenceEvaluator
+from onnx_models import FULL, one_node
 
 import fusewright as fw
 from fusewright import onnx_backend
 
 SHARDS = 8
 
-# Only NumPy can give these values: draws from its generator, and its own rounding errors (1.9e-7 where a transform is
-# exactly 0; float16 rounded after every step). onnxruntime differs from them too.
-UNREPRODUCIBLE = re.compile("test_(bernoulli|dft_inverse|attention_4d_causal_fp16)")
 # Of the tests on tensors of our element types, only these may be refused.
 UNSUPPORTED = re.compile(
-    "test_(adagrad|adam|momentum|nesterov|training_dropout|ai_onnx_ml|dequantizepacked|image_decoder|tfidf)"
+    "test_(adagrad|adam|momentum|nesterov|training_dropout|bernoulli|ai_onnx_ml|dequantizepacked|image_decoder|tfidf)"
 )
 
 
@@ -28,10 +28,7 @@ def cases():
     with warnings.catch_warnings(action="ignore"):
         from onnx.backend.test.case.node import collect_testcases
 
-        found = sorted(
-            (case for case in collect_testcases(None) if not UNREPRODUCIBLE.match(case.name)),
-            key=lambda case: case.name,
-        )
+        found = sorted(collect_testcases(None), key=lambda case: case.name)
     return random.Random(0).sample(found, len(found))
 
 
@@ -44,11 +41,27 @@ def has_plain_types(case):
     return set(types) <= {1, 2, 3, 4, 5, 6, 7, 9, 10, 11, 12, 13, onnx.TensorProto.BFLOAT16}
 
 
+def in_float64(model, inputs):
+    """What ONNX's own evaluator gives with float64 in place of float32, rounded at the end."""
+    feed = {
+        info.name: x.astype(np.float64) if x.dtype == np.float32 else x for info, x in zip(model.graph.input, inputs)
+    }
+    return [y.astype(np.float32) if y.dtype == np.float64 else y for y in ReferenceEvaluator(model).run(None, feed)]
+
+
 def check(case, device):
+    similar = partial(Runner.assert_similar_outputs, rtol=case.rtol, atol=case.atol)
     prepared = onnx_backend.prepare(case.model, device.upper())
     for inputs, outputs in case.data_sets:
-        results = prepared.run(list(map(as_array, inputs)))
-        Runner.assert_similar_outputs(list(map(as_array, outputs)), list(results), case.rtol, case.atol)
+        given, stored = list(map(as_array, inputs)), list(map(as_array, outputs))
+        results = list(prepared.run(given))
+        try:
+            similar(stored, results)
+        except AssertionError:
+            # Stored values carry NumPy's rounding errors. Only where the exact answer fails too does it stand in.
+            similar(exact := in_float64(case.model, given), results)
+            with pytest.raises(AssertionError):
+                similar(stored, exact)
 
 
 @pytest.mark.parametrize("shard", range(SHARDS))
@@ -64,3 +77,18 @@ def test_node_tests(cases, device, shard):
         except AssertionError as error:
             failures.append(f"{case.name}: {error}")
     assert not failures
+
+
+def test_the_cases_that_rounding_decides(cases, device):
+    chosen = [case for case in cases if re.match("test_(dft_inverse|attention_4d_(causal_)?fp16)", case.name)]
+    assert len(chosen) >= 6
+    for case in chosen:
+        check(case, device)
+
+
+def test_the_back_end_draws_random_numbers_only_if_allowed():
+    model, feed = one_node("Bernoulli", np.full(10_000, 0.3, np.float32))
+    assert not onnx_backend.is_compatible(model) and onnx_backend.is_compatible(model, random=True)
+    with pytest.raises(fw.UnsupportedError, match=r"Bernoulli.*random=True"):
+        onnx_backend.prepare(model)
+    assert 0.27 < onnx_backend.run_model(model, feed, random=True)[0].mean() < 0.33

@@ -5,8 +5,9 @@ import subprocess
 import wave
 
 import numpy as np
+import onnx
 import pytest
-from onnx_models import FULL, assert_like_onnxruntime, integers, reference_session
+from onnx_models import FULL, assert_like_onnxruntime, floats, integers, reference_session
 
 import fusewright as fw
 
@@ -15,6 +16,10 @@ pytestmark = pytest.mark.skipif(not FULL, reason="downloads models; set FUSEWRIG
 
 def download(repository, file):
     return pytest.importorskip("huggingface_hub").hf_hub_download(repository, file)
+
+
+def error(found, expected):
+    return np.linalg.norm(found - expected) / np.linalg.norm(expected)
 
 
 def sentence(length):
@@ -40,6 +45,22 @@ def test_piper_without_noise(device):
     scales = np.float32([0, 1, 0])
     feeds = [{"input": integers(1, 60, 1, n), "input_lengths": np.array([n]), "scales": scales} for n in (30, 41)]
     assert_like_onnxruntime(device, path, *feeds, atol=1e-3)
+
+
+def test_kokoro_on_both_sides_of_its_phase(device):
+    """It takes the angle of bins that are 0 but for rounding, so one sign decides between pi and -pi, and even
+    onnxruntime's optimisation levels give different waveforms. Given one spectrum, the rest has to agree."""
+    model = onnx.load(download("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"))
+    (stft,) = (node for node in model.graph.node if node.op_type == "STFT")
+    spectrum = stft.output[0]
+    model.graph.output.append(onnx.ValueInfoProto(name=spectrum))
+    feed = {"input_ids": integers(1, 100, 1, 12), "style": floats(1, 256) / 10, "speed": np.float32([1])}
+    waveform, feed[spectrum] = reference_session(model).run(None, feed)
+    stft.output[0] = model.graph.output[-1].name = "computed"
+    model.graph.input.append(onnx.helper.make_tensor_value_info(spectrum, onnx.TensorProto.FLOAT, [None] * 4))
+    found = fw.load(model, device=device).run(feed)
+    assert error(found["computed"], feed[spectrum]) < 2e-2  # sines of a running sum; onnxruntime's levels: 5e-3
+    assert error(found["waveform"], waveform) < 1e-3
 
 
 def transcribe(processor, features, encode, decode):

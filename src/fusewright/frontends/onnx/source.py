@@ -14,6 +14,7 @@ from fusewright.dtypes import F32, I64, U8, Array
 from fusewright.errors import ModelError, UnsupportedError
 from fusewright.frontends.onnx.cutting import Cuts
 from fusewright.frontends.onnx.linking import link, with_outputs
+from fusewright.frontends.onnx.ops.random import draws
 from fusewright.frontends.onnx.parsing import parse_model
 from fusewright.frontends.onnx.standard import NEWEST_OPSET, inferred_types, is_implemented
 from fusewright.frontends.onnx.steps import Context, Program
@@ -41,6 +42,10 @@ class OnnxSource(Source):
         self.outputs = _output_infos(graph, data.data)
         digests = [xxhash.xxh3_128_hexdigest(part.data) for part in (data, *self._files.values())]
         self.digest = xxhash.xxh3_128_hexdigest(repr(("onnx", digests, graph.outputs)).encode())
+
+    @property
+    def random_nodes(self) -> list[Node]:
+        return list(filter(draws, self._graph.walk()))
 
     def trace(self, inputs: Mapping[str, Value]) -> dict[str, Value]:
         self._check_unchanged()
