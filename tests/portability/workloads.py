@@ -86,6 +86,7 @@ WORKLOADS = {
     "depthwise": lambda: sketched(lambda x: fw.depthwise_conv2d(x, normal(3, 3, 12), padding=1), normal(1, 3, 9, 12)),
     "columns": lambda: sketched(lambda x: fw.sum(x, axis=0), normal(37, 6)),
     "rows": lambda: sketched(lambda x: fw.softmax(fw.layer_norm(x)), normal(5, 268)),
+    "long columns": lambda: sketched(lambda x: fw.softmax(x, axis=0), normal(131, 12)),
     "convolution": lambda: sketched(
         lambda x: fw.relu(fw.conv2d(x, normal(9, 3, 3, 8), normal(9), stride=2, padding=1)), normal(1, 5, 5, 8)
     ),

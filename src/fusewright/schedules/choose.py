@@ -30,7 +30,7 @@ def candidates(chain: Chain, context: Context) -> Sequence[Schedule]:
     elif isinstance(group.kind, p.Scan | p.Scatter):
         return [(Scanning if isinstance(group.kind, p.Scan) else Scattering)(context, group)]
     elif not isinstance(group.kind, p.Contract):
-        return [*sorted(resident_schedules(group, context), key=lambda s: s.seconds()), *sweeps(group, context)]
+        return [*resident_schedules(group, context)[:12], *sweeps(group, context)]
     elif tile := group.anchors[0].origin.tile:
         found = given_schedules(group, context, tile)
     elif (product := Product(group, context)).dot and product.operand_type not in hardware.matrix_types:

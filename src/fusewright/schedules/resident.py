@@ -6,11 +6,12 @@ Those would read it again for each pass. Here a cluster of groups shares it, so 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product as cartesian
+from math import gcd
 
 from fusewright.dtypes import arithmetic
 from fusewright.functions import Fn
 from fusewright.fusion.group import Group
-from fusewright.index import Index, ceil_div, common_factor, example, minimum, unflatten, unproven
+from fusewright.index import Index, Mask, ceil_div, common_factor, example, fixed, minimum, unflatten, unproven, volume
 from fusewright.kernel.builder import Builder, lane
 from fusewright.kernel.collective import across_groups, across_lanes, across_threads, form_cluster
 from fusewright.kernel.ir import Reg
@@ -20,6 +21,7 @@ from fusewright.schedules.sweep import Axes, Cell, Sweep
 from fusewright.schedules.tensors import Context, Tensors
 
 MOST_VALUES = 128  # in one thread's registers
+SHORTEST = {True: 8192, False: 64}  # that the other sweeps are as good for, with the lanes along a row and across
 
 
 @dataclass(frozen=True)
@@ -55,8 +57,23 @@ class Resident(Sweep, Schedule):
     def values(self) -> int:
         return -(-example(self.axes.size(self.axes.reduced)) // self.stride) * self.width
 
+    @property
+    def legal(self) -> bool:
+        hardware = self.hardware
+        fits = self.threads <= hardware.group_size and self.cluster <= min(hardware.cluster_groups, self.team)
+        return fits and 8 <= self.values <= min(MOST_VALUES, 65536 // self.threads - 24)
+
     def seconds(self) -> float:
-        return abs(self.values - 48) + self.threads / 64 + self.cluster
+        """A copy's time, and penalties that follow 150 timed schedules on an H100."""
+        units, item = self.hardware.units, self.context.stored_type(self.group.stored[-1]).itemsize
+        run = self.width * item * (self.team if self.lengthwise else self.share)  # bytes that lie together
+        exchanging = (32 / self.values) ** 2 * (0.02 if self.lengthwise else 0.1 * self.cluster.bit_length())
+        cramped = (
+            self.threads * self.values / 2**16
+        ) ** 2 + self.threads / 2**14  # few groups then take turns on a unit
+        busy = min(1, example(self.groups) / units)
+        copying = 2 * example(volume(self.group.domain)) * item / self.hardware.bandwidth / busy
+        return copying * (1 + 0.28 * (32 / run) ** 2 + exchanging + cramped + 0.02 / self.width)
 
     def emit(self, k: Builder, tensors: Tensors) -> None:
         form_cluster(k, self.cluster, len(self.group.anchors))
@@ -71,9 +88,25 @@ class Resident(Sweep, Schedule):
         self.sweep(k, Access(tensors, self.group), [(where, exists)], member, self.width)
 
     def along_row(self, k: Builder, member: Index) -> Iterator[Cell]:
+        reduced, length = self.axes.reduced, self.axes.size(self.axes.reduced)
+        if self.lengthwise and length % self.width:
+            yield from ((self.axes.locate(position, reduced), mask) for position, mask in self.realigned(k, member))
+            return
         offset = member * self.width + lane(self.width) if self.lengthwise else member
-        for start, size in steps(k, self.axes.size(self.axes.reduced), self.stride, unroll=True):
-            yield self.axes.locate(start + offset, self.axes.reduced), unproven([size - 1 - offset])
+        for start, size in steps(k, length, self.stride, unroll=True):
+            yield self.axes.locate(start + offset, reduced), unproven([size - 1 - offset])
+
+    def realigned(self, k: Builder, member: Index) -> Iterator[tuple[Index, Mask]]:
+        """For rows that start anywhere within a vector: the vectors that they fill, and then the two at their ends."""
+        length, width = fixed(self.axes.size(self.axes.reduced)), self.width
+        row_start = k.group // self.cluster * length
+        head = ceil_div(row_start, width) * width - row_start  # in this form, addresses are seen to be aligned
+        skew = k.between(head, 0, width - 1)
+        whole = (length - skew) // width
+        for first in range(0, length // width, self.stride // width):
+            yield head + (first + member) * width + lane(width), unproven([whole - 1 - first - member])
+        offset = k.opaque(minimum(member, 1) * (whole + 1) - 1) * width + lane(width)
+        yield head + offset, (1 - member, skew + offset, length - 1 - skew - offset)
 
     def combine(self, k: Builder, fn: Fn, partials: Sequence[Reg]) -> list[Reg]:
         (partial,) = partials
@@ -83,22 +116,17 @@ class Resident(Sweep, Schedule):
         return [across_groups(k, fn, total, self.share)]
 
 
-def resident_schedules(group: Group, context: Context) -> Iterator[Resident]:
+def resident_schedules(group: Group, context: Context) -> list[Resident]:
     hardware, axes = context.hardware, Axes.of(group, context)
     length, lengthwise = axes.size(axes.reduced), axes.innermost in axes.reduced
-    if not (hardware.shares_memory and isinstance(length, int) and length >= (2048 if lengthwise else 32)):
-        return
-    if not any(x.shape == group.domain for x in group.stored) or any(
-        arithmetic(x.dtype).itemsize != 4 for x in group.anchors
-    ):
-        return
-    widest = min(8, hardware.lanes(context.stored_type(group.stored[-1])))
-    width = next(n for n in (8, 4, 2, 1) if n <= widest and common_factor(axes.domain[axes.innermost or 0]) % n == 0)
+    if not (hardware.shares_memory and isinstance(length, int) and length > SHORTEST[lengthwise]):
+        return []
+    reread = [x for x in group.stored if x.shape == group.domain]
+    if not reread or any(arithmetic(x.dtype).itemsize != 4 for x in group.anchors):
+        return []
+    widest = min(8, hardware.lanes(context.stored_type(reread[-1])))
+    width = widest if lengthwise else gcd(widest, common_factor(axes.size(axes.kept[-1:])))
     shares = (1,) if lengthwise else (2, 4, 8, 16, 32)
-    for lanes, share, threads, cluster in cartesian(
-        {width, max(1, width // 2)}, shares, (128, 256, 512, 1024), (1, 2, 4, 8)
-    ):
-        schedule = Resident(context, group, lanes, share, threads // share, cluster)
-        legal = threads <= hardware.group_size and cluster <= min(hardware.cluster_groups, schedule.team)
-        if legal and 16 <= schedule.values <= min(MOST_VALUES, 65536 // threads - 24):
-            yield schedule
+    choices = cartesian(sorted({width, max(1, width // 2)}), shares, (128, 256, 512), (1, 2, 4, 8))
+    found = (Resident(context, group, n, share, threads // share, cluster) for n, share, threads, cluster in choices)
+    return sorted((schedule for schedule in found if schedule.legal), key=Resident.seconds)
