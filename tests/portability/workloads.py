@@ -93,6 +93,7 @@ WORKLOADS = {
     "matmul": lambda: sketched(lambda a, b, c: a @ b + c, normal(35, 70), normal(70, 19), normal(19)),
     "quantized": lambda: sketched(quantized, whole(-128, 128, 7, 21, dtype=np.int8)),
     "attention": lambda: sketched(attention, normal(1, 19, 16), normal(1, 21, 16), normal(1, 21, 16)),
+    "decoding": lambda: sketched(attention, normal(2, 1, 12), normal(2, 21, 12), normal(2, 21, 12)),
     "layers": lambda: sketched(two_layers, normal(19, 12)),
     "scan": lambda: sketched(lambda x: fw.cumulative_sum(x, axis=1), normal(3, 7, 11)),
     "scatter": scatter,

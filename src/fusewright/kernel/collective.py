@@ -1,5 +1,7 @@
 """What threads do together. Every thread of the group must reach each of these, equally often."""
 
+from collections.abc import Sequence
+
 from fusewright.dtypes import BOOL, I32, U32, U64, DType
 from fusewright.functions import Fn
 from fusewright.index import Index, unflatten
@@ -15,6 +17,16 @@ def across_lanes(k: Builder, fn: Fn, x: Reg) -> Reg:
         half = x.lanes // 2
         x = call(k, fn, k.slice(x, 0, half), k.slice(x, half, half))
     return x
+
+
+def sums_of_each(k: Builder, vectors: Sequence[Reg]) -> Reg:
+    """As many vectors as each has lanes, reduced to one lane each."""
+    while len(vectors) > 1:
+        half = len(vectors) // 2
+        pairs = zip(vectors[:half], vectors[half:])
+        zips = ([k.emit(Op.ZIP, (a, b), a.dtype, a.lanes, first) for first in (0, a.lanes // 2)] for a, b in pairs)
+        vectors = [call(k, Fn.ADD, *both) for both in zips]
+    return vectors[0]
 
 
 def across_threads(k: Builder, fn: Fn, x: Reg, count: int, stride: int = 1) -> Reg:

@@ -6,7 +6,7 @@ from fusewright.fusion.goal import Goal
 from fusewright.fusion.layout import Layouts
 from fusewright.graph import Stage, Value, rewrite, topological
 from fusewright.graph import primitives as p
-from fusewright.graph.views import copy, move_axis, pad, permute, windows
+from fusewright.graph.views import copy, move_axis, pad, permute, reshape, windows
 from fusewright.index import Expr, example, volume
 from fusewright.operators.linear import contract
 
@@ -28,6 +28,8 @@ def arrange_operands(outputs: Sequence[Value], goal: Goal) -> Sequence[Value]:
         lhs, rhs = value.operands
         if isinstance(lhs.op, p.Windows):
             return _arrange_image(value, layouts, goal) if pays(example(volume(lhs.shape))) else None
+        if not hardware.threaded and (turned := _turn_thin(value, layouts)):
+            return turned
         # Matrix units want the depth contiguous, and vector units the columns.
         rows = example(volume(lhs.shape[value.op.batch : value.op.batch + value.op.rows]))
         columns, along_columns = example(rhs.shape[-1]), layouts.innermost(rhs) == rhs.rank - 1
@@ -45,6 +47,17 @@ def arrange_operands(outputs: Sequence[Value], goal: Goal) -> Sequence[Value]:
         return None
 
     return rewrite(outputs, rule)
+
+
+def _turn_thin(value: Value, layouts: Layouts) -> Value | None:
+    """A transposed matrix times one column is one row times that matrix, which a core can read in order."""
+    assert isinstance(value.op, p.Contract)
+    (lhs, rhs), batch = value.operands, value.op.batch
+    if not (lhs.rank == rhs.rank == batch + 2 and value.op.depth == 1 and rhs.shape[-1] == 1):
+        return None
+    if layouts.innermost(lhs) != batch:
+        return None
+    return reshape(contract(move_axis(rhs, -1, -2), move_axis(lhs, -1, -2), batch, 1, value.dtype), value.shape)
 
 
 def _arrange_image(value: Value, layouts: Layouts, goal: Goal) -> Value | None:

@@ -19,6 +19,7 @@ from fusewright.schedules.panels import Panels, panel_shapes
 from fusewright.schedules.rows import Rows
 from fusewright.schedules.sweep_space import row_stage
 from fusewright.schedules.tensors import Context, Location, Tensors
+from fusewright.schedules.thin import thin_schedules
 from fusewright.schedules.tiles import tile_schedules
 
 
@@ -130,6 +131,7 @@ def chained_schedules(chain: Chain, context: Context) -> Iterator[Chained]:
     for stage, product in products.items():
         found: list[RowSchedule] = []
         if not hardware.threaded:
+            found += (thin for thin in thin_schedules(stage, context) if thin.column_blocks == 1)
             for m0, vectors in panel_shapes(product, context):
                 panels = example(ceil_div(product.n, vectors * hardware.lanes(product.sum_type)))
                 counts = {-(-rows // (m0 * parts)) for parts in (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64)} | {1, 2, 4, 8}

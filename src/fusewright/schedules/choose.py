@@ -19,6 +19,7 @@ from fusewright.schedules.staged_tiles import staged_schedules
 from fusewright.schedules.streaming import streaming_schedules
 from fusewright.schedules.sweep_space import sweeps
 from fusewright.schedules.tensors import Context
+from fusewright.schedules.thin import thin_schedules
 from fusewright.schedules.tiles import tile_schedules
 
 
@@ -36,7 +37,7 @@ def candidates(chain: Chain, context: Context) -> Sequence[Schedule]:
     elif (product := Product(group, context)).dot and product.operand_type not in hardware.matrix_types:
         found = dot_schedules(group, context)
     elif not hardware.threaded:
-        found = panel_schedules(group, context)
+        found = (*panel_schedules(group, context), *thin_schedules(group, context))
     elif product.operand_type in hardware.matrix_types:
         found = (*fragment_schedules(group, context), *slab_schedules(group, context))
     elif not hardware.shares_memory:

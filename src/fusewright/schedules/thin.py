@@ -1,0 +1,231 @@
+"""Products on a CPU with few rows or few columns, as in a language model's decoding step.
+
+The large operand is used too few times to be worth rearranging. So it is read where it lies, in order, and at several
+places at once: that keeps more requests to memory under way than a single stream does.
+"""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from fusewright.fusion.group import Group
+from fusewright.index import Index, Mask, Point, bounds, ceil_div, example, flatten, minimum, unflatten
+from fusewright.kernel import math, memory
+from fusewright.kernel.builder import Builder, lane
+from fusewright.kernel.collective import sums_of_each
+from fusewright.kernel.ir import Reg
+from fusewright.schedules.access import Access
+from fusewright.schedules.base import Block, nest, steps, waves
+from fusewright.schedules.contraction import Contraction, Product
+from fusewright.schedules.panels import even_parts, panel_shapes
+from fusewright.schedules.register_tile import RegisterTile
+from fusewright.schedules.tensors import Context
+
+FEW = 8  # rows or columns
+STREAMS = 8  # rows of a matrix that are read side by side
+LONGEST_RUN = 2048  # columns whose sums stay in the first-level cache
+
+
+@dataclass(frozen=True)
+class Thin(Contraction):
+    m0: int
+    n0: int
+    tiles: int  # of M0 rows, in a task
+    runs: int  # of N0 columns, in a task
+
+    @property
+    def lanes(self) -> int:
+        return self.hardware.lanes(self.product.sum_type)
+
+    @property
+    def block_rows(self) -> int:
+        return self.tiles * self.m0
+
+    @property
+    def column_blocks(self) -> Index:
+        return ceil_div(self.product.n, self.runs * self.n0)
+
+    @abstractmethod
+    def tile_slots(self) -> float:
+        """How long a tile takes, in multiply-adds of a vector."""
+
+    def block_seconds(self) -> float:
+        hardware, product = self.hardware, self.product
+        tiles = min(self.tiles, -(-example(product.m) // self.m0))
+        runs = min(self.runs, -(-example(product.n) // self.n0))
+        multiplying = tiles * runs * self.tile_slots() * 2 * self.lanes / hardware.flops
+        moving = (tiles * self.m0 + runs * self.n0) * example(product.k) * 2 / hardware.bandwidth
+        return (multiplying + moving / 2) * hardware.units + 2e-7
+
+    def seconds(self) -> float:
+        return (waves(self.groups, self.hardware) + 0.1 * (self.hardware.units > 1)) * self.block_seconds()
+
+    def columns(self, block: Block) -> tuple[Index, Index]:
+        """The first of a task's columns, and how many there are."""
+        n, size = self.product.n, self.runs * self.n0
+        if block.column_block is None or self.column_blocks == 1:
+            return 0, n
+        return block.column_block * size, size if n % size == 0 else minimum(size, n - block.column_block * size)
+
+    def depths(self, k: Builder) -> Iterator[tuple[Point, Mask]]:
+        """Loops over the depth, a vector at a time."""
+        *outer, inner = self.product.depth
+        for point in nest(k, tuple(outer)):
+            for start, size in steps(k, inner, self.lanes, unroll=bounds(inner)[1] <= 8 * self.lanes):
+                yield (*point, start + lane(self.lanes)), (size - 1 - lane(self.lanes),)
+
+    def lhs(self, access: Access, block: Block, number: Index, depth: Point, mask: Mask) -> Reg:
+        point = block.row(number, self.m0)[0] + depth
+        return self.operand(access, self.product.lhs, point, mask, self.product.sum_type)
+
+    def staged_lhs(self, k: Builder, access: Access, block: Block) -> Callable[[Index, Index, Mask], Reg]:
+        """The few rows with their producers applied, by number and depth."""
+        product = self.product
+        pitch = -(-bounds(product.k)[1] // self.lanes) * self.lanes + self.lanes
+        staged = k.fast(product.sum_type, self.block_rows * pitch)
+        for number in k.loop(ceil_div(block.count, self.m0) * self.m0):
+            for depth, mask in self.depths(k):
+                element = self.lhs(access, block, number, depth, mask)
+                memory.store(k, staged, number * pitch + flatten(depth, product.depth), element)
+        return lambda number, depth, mask: memory.load(k, staged, number * pitch + depth, mask)
+
+
+@dataclass(frozen=True)
+class InnerProducts(Thin):
+    """The lanes run along the depth. A tile has as many results as a vector has lanes."""
+
+    def tile_slots(self) -> float:
+        vectors = example(self.product.k) // example(self.product.depth[-1] or 1)
+        vectors *= -(-example(self.product.depth[-1]) // self.lanes)
+        return vectors * max(self.lanes, 8, self.m0 + self.n0) * 1.1 + 6 * self.lanes + self.m0 * self.product.epilogue
+
+    def emit_block(self, k: Builder, access: Access, block: Block) -> None:
+        product, (first, count) = self.product, self.columns(block)
+        staged = self.staged_lhs(k, access, block) if example(product.n) > FEW else None
+        for run in k.loop(ceil_div(count, self.n0)):
+            start = first + run * self.n0
+            columns = [
+                start + j if product.n % self.n0 == 0 else minimum(start + j, product.n - 1) for j in range(self.n0)
+            ]
+            for tile in k.loop(ceil_div(block.count, self.m0)):
+                sums = RegisterTile(k, product, self.m0, [self.lanes] * self.n0)
+                for depth, mask in self.depths(k):
+                    lhs = [
+                        staged(number, flatten(depth, product.depth), mask)
+                        if staged
+                        else self.lhs(access, block, number, depth, mask)
+                        for number in (tile * self.m0 + i for i in range(self.m0))
+                    ]
+                    sums.add_outer_product(lhs.__getitem__, [self.rhs(access, block, depth, j, mask) for j in columns])
+                totals = sums_of_each(k, [k.read(total) for row in sums.sums for total in row])
+                column = start + lane(self.n0)
+                guard = () if product.n % self.n0 == 0 else (product.n - 1 - column,)
+                for i in range(self.m0):
+                    row, exists = block.row(tile * self.m0 + i, self.m0)
+                    access.store(
+                        self.results(access, row, column, k.slice(totals, i * self.n0, self.n0), exists, guard)
+                    )
+
+    def rhs(self, access: Access, block: Block, depth: Point, column: Index, mask: Mask) -> Reg:
+        product = self.product
+        if not product.packed:
+            point = block.batch + depth + unflatten(column, product.columns)
+            return self.operand(access, product.rhs, point, mask, product.sum_type)
+        weight, packing = product.weight(1)
+        address = packing.address(block.batch, flatten(depth, product.depth), column)
+        return math.convert(
+            access.k, memory.load(access.k, access.tensors.buffer(weight), address, mask), product.sum_type
+        )
+
+
+@dataclass(frozen=True)
+class WeightedRows(Thin):
+    """The lanes run along the columns. A tile spans several panels of a packed matrix. Any other matrix is taken a few
+    rows at a time across all of a task's columns, whose sums wait in the cache meanwhile."""
+
+    @property
+    def pass_depth(self) -> Index:
+        return self.product.k if self.product.packed or self.runs == 1 else STREAMS
+
+    def tile_slots(self) -> float:
+        vectors, depth = self.n0 // self.lanes, example(self.product.k)
+        passes = 1 if self.pass_depth == self.product.k else depth / STREAMS
+        strided = not self.product.packed and self.column_blocks != 1  # the prefetcher starts anew in every row
+        step = max(self.m0 * vectors, self.m0 + vectors, 8) + strided * 100 / self.runs
+        return depth * step + (passes + 4) * self.m0 * vectors
+
+    def emit_block(self, k: Builder, access: Access, block: Block) -> None:
+        product, (first, count), lanes = self.product, self.columns(block), self.lanes
+        lhs, pitch = self.staged_lhs(k, access, block), self.runs * self.n0 + lanes
+        partials = k.fast(product.sum_type, self.m0 * pitch)
+        for vector in k.loop(self.m0 * pitch // lanes):
+            memory.store(k, partials, vector * lanes + lane(lanes), k.const(0, product.sum_type))
+        passes = [(0, product.k)] if self.pass_depth == product.k else steps(k, product.k, STREAMS)
+        for top, height in passes:
+            for start, size in steps(k, count, self.n0):
+                offsets = range(0, self.n0, lanes)
+                sums = RegisterTile(k, product, self.m0, [lanes] * len(offsets))
+                places = {
+                    total: i * pitch + start + j + lane(lanes)
+                    for i, totals in enumerate(sums.sums)
+                    for j, total in zip(offsets, totals)
+                }
+                for total, place in places.items():
+                    k.assign(total, memory.load(k, partials, place))
+                for step in k.loop(height):
+                    row = [self.rhs(access, block, top + step, first + start + j, size - j) for j in offsets]
+                    sums.add_outer_product(lambda i: lhs(i, top + step, ()), row)  # noqa: B023
+                for total, place in places.items():
+                    memory.store(k, partials, place, k.read(total))
+        for i in k.loop(block.count):
+            for start, size in steps(k, count, lanes):
+                whole = memory.load(k, partials, i * pitch + start + lane(lanes))
+                column, guard = first + start + lane(lanes), (size - 1 - lane(lanes),)
+                access.store(self.results(access, block.row(i)[0], column, whole, (), guard))
+
+    def rhs(self, access: Access, block: Block, depth: Index, column: Index, left: Index) -> Reg:
+        """A vector from `column` on, of which `left` elements count."""
+        k, product, lanes = access.k, self.product, self.lanes
+        if not product.packed:
+            point = block.batch + unflatten(depth, product.depth) + unflatten(column + lane(lanes), product.columns)
+            return self.operand(access, product.rhs, point, (left - 1 - lane(lanes),), product.sum_type)
+        weight, packing = product.weight(_panel_width(product, self.context))
+        if bounds(left)[0] <= 0:  # past the last panel
+            column = minimum(column, (product.n - 1) // lanes * lanes)
+        address = packing.address(block.batch, depth, column)
+        return math.convert(k, memory.load(k, access.tensors.buffer(weight), address + lane(lanes)), product.sum_type)
+
+
+def _panel_width(product: Product, context: Context) -> int:
+    """That of `Panels`, so that a prompt and the steps after it share one copy of the weights."""
+    return next(panel_shapes(product, context))[1] * context.hardware.lanes(product.sum_type)
+
+
+def thin_schedules(group: Group, context: Context) -> Iterator[Thin]:
+    product, layouts = Product(group, context), context.layouts
+    lanes, m, n = context.hardware.lanes(product.sum_type), max(1, example(product.m)), max(1, example(product.n))
+    if min(m, n) > FEW or not product.depth:
+        return
+
+    def task_runs(n0: int) -> list[int]:
+        """The last covers any number of columns that the kernel serves, as a stage of a chain must."""
+        return sorted({*even_parts(-(-n // n0)), max(1, -(-bounds(product.n)[1] // n0))})
+
+    lhs_along_depth = layouts.innermost(product.lhs) == product.lhs.rank - 1
+    rhs_along_depth = layouts.innermost(product.rhs) == len(product.batch) + len(product.depth) - 1
+    if n <= FEW and lhs_along_depth and (product.packed or rhs_along_depth):
+        n0 = min(1 << (n - 1).bit_length(), lanes)
+        for tiles in even_parts(-(-m * n0 // lanes)):
+            yield InnerProducts(context, group, product, lanes // n0, n0, tiles, -(-n // n0))
+    elif m <= FEW and rhs_along_depth and not product.packed:
+        for m0 in range(1, min(2, m) + 1):
+            for runs in task_runs(lanes // m0):
+                yield InnerProducts(context, group, product, m0, lanes // m0, -(-m // m0), runs)
+    elif m <= FEW:
+        unit = _panel_width(product, context) if product.packed else lanes
+        for m0 in {m, -(-m // 2)}:
+            widest = min(8, (context.hardware.registers - 4) // m0) * lanes
+            for n0 in range(unit, min(widest, n + unit - 1) + 1, unit):
+                for runs in task_runs(n0):
+                    if runs * n0 <= LONGEST_RUN:
+                        yield WeightedRows(context, group, product, m0, n0, 1, runs)

@@ -1,0 +1,50 @@
+"""The schedules that only a CPU has, at sizes that span several tasks and end in ragged vectors."""
+
+from random import Random
+
+import numpy as np
+import pytest
+from core.differential import NoCache, compare, run
+from core.error_bounds import reference
+
+from fusewright.devices import open_device
+from fusewright.fusion.goal import Goal
+from fusewright.graph import constant, placeholder
+from fusewright.graph.views import move_axis
+from fusewright.operators.activations import relu
+from fusewright.operators.linear import matmul
+from fusewright.runtime.compiler import compile_graph
+from fusewright.runtime.loader import Loader
+from fusewright.schedules.thin import InnerProducts, WeightedRows
+
+
+def agrees_under(kind, function, *arrays):
+    """Check the likeliest schedule of a kind, and another."""
+    device, random = open_device("cpu"), Random(0)
+    inputs = {placeholder(f"x{i}", array.shape, array.dtype): array for i, array in enumerate(arrays)}
+    outputs = {"y": function(*inputs)}
+    for pick in (lambda own: own[0], random.choice):
+
+        def choose(problems, pick=pick):
+            own = [[s for s in problem.schedules if isinstance(s, kind)] for problem in problems]
+            assert any(own), f"no kernel is offered {kind.__name__}"
+            return [pick(schedules or problem.schedules) for schedules, problem in zip(own, problems)]
+
+        plan, recipes = compile_graph(list(inputs), outputs, device, Goal(device.hardware), choose)
+        found = run(Loader(device, NoCache()).load(plan, recipes).job({}), device, arrays, random)
+        compare(outputs, found, reference(list(outputs.values()), inputs), plan.steps)
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_a_few_rows_times_a_matrix(rng, rows):
+    x, matrix = rng.standard_normal((rows, 77), np.float32), rng.standard_normal((77, 2101), np.float32)
+    agrees_under(WeightedRows, lambda x: relu(matmul(relu(x), constant(matrix))), x)
+    agrees_under(WeightedRows, matmul, x, matrix)
+    agrees_under(InnerProducts, lambda x, y: matmul(x, move_axis(y, 0, 1)), x, matrix.T.copy())
+
+
+@pytest.mark.parametrize("columns", [1, 3])
+def test_a_matrix_times_a_few_columns(rng, columns):
+    matrix, x = rng.standard_normal((301, 77), np.float32), rng.standard_normal((77, columns), np.float32)
+    agrees_under(InnerProducts, lambda y: relu(matmul(y, constant(x))), matrix)
+    agrees_under(WeightedRows, lambda y, x: matmul(move_axis(y, 0, 1), x), matrix.T.copy(), x[:, :1].copy())
