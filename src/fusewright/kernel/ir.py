@@ -36,6 +36,7 @@ class Op(Enum):
     LOOP = auto()  # (count), with a body; its value counts from 0; detail: a typical count
     WHEN = auto()  # (condition), with a body; on a CPU it may be a vector, of which any lane will do
     BARRIER = auto()
+    HOLD = auto()  # (value): on a CPU, it stays in its register up to here, and no instruction moves past this point
 
     WAIT = auto()  # its body runs once the previous kernel's stores are visible
     RELEASE = auto()  # the next kernel may start
@@ -62,13 +63,14 @@ class Op(Enum):
 
 PIXEL = 4  # elements
 
-EFFECTS = frozenset({Op.STORE, Op.PREFETCH, Op.ASSIGN, Op.BARRIER, Op.WAIT, Op.RELEASE})
+EFFECTS = frozenset({Op.STORE, Op.PREFETCH, Op.ASSIGN, Op.BARRIER, Op.HOLD, Op.WAIT, Op.RELEASE})
 EFFECTS |= {Op.COPY, Op.COPY_COMMIT, Op.COPY_WAIT, Op.BLOCK_MMA, Op.BLOCK_WAIT}
 EFFECTS |= {Op.COUNTERS, Op.MEET, Op.SEND, Op.RECEIVE}
 _COSTS: dict[Op | Fn, float] = {
     Op.CONST: 0,
     Op.READ: 0,
     Op.ASSIGN: 0,
+    Op.HOLD: 0,
     Fn.DIV: 4,
     Fn.REM: 5,
     Op.STORE: 2,

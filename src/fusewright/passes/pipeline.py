@@ -8,6 +8,7 @@ from fusewright.passes.deep_products import split_deep_products
 from fusewright.passes.empty import drop_empty
 from fusewright.passes.late_division import divide_late
 from fusewright.passes.long_rows import split_long_rows
+from fusewright.passes.narrow_convolutions import slide_narrow_convolutions
 from fusewright.passes.operands import arrange_operands
 from fusewright.passes.quantized import use_integers
 from fusewright.passes.reciprocals import use_reciprocals
@@ -27,6 +28,7 @@ PASSES: tuple[Pass, ...] = (
     divide_late,
     split_deep_products,
     use_winograd,
+    slide_narrow_convolutions,
     arrange_operands,  # after use_winograd, whose transforms read their input only once
     split_long_rows,
     nest_concats,

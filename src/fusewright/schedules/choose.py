@@ -16,6 +16,7 @@ from fusewright.schedules.resident import resident_schedules
 from fusewright.schedules.serial import Scanning, Scattering
 from fusewright.schedules.slabs import slab_schedules
 from fusewright.schedules.staged_tiles import staged_schedules
+from fusewright.schedules.stencil import stencils
 from fusewright.schedules.streaming import streaming_schedules
 from fusewright.schedules.sweep_space import sweeps
 from fusewright.schedules.tensors import Context
@@ -31,7 +32,7 @@ def candidates(chain: Chain, context: Context) -> Sequence[Schedule]:
     elif isinstance(group.kind, p.Scan | p.Scatter):
         return [(Scanning if isinstance(group.kind, p.Scan) else Scattering)(context, group)]
     elif not isinstance(group.kind, p.Contract):
-        return [*resident_schedules(group, context)[:12], *sweeps(group, context)]
+        return stencils(group, context) or [*resident_schedules(group, context)[:12], *sweeps(group, context)]
     elif tile := group.anchors[0].origin.tile:
         found = given_schedules(group, context, tile)
     elif (product := Product(group, context)).dot and product.operand_type not in hardware.matrix_types:

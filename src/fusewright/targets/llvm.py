@@ -182,6 +182,9 @@ class _Printer:
             case Op.PREFETCH:  # for reading, into the second-level cache
                 hints = ("i32", "0"), ("i32", "2"), ("i32", "1")
                 self.do(self.call("void", "llvm.prefetch.p0", ("ptr", self.pointer(reg)), *hints))
+            case Op.HOLD:
+                self.declarations["declare void @llvm.fake.use(...)"] = None
+                self.do(f"call void (...) @llvm.fake.use({self.typed(*args)})")
             case Op.VARIABLE:
                 name = self.slot(kind)
                 self.do(f"store {self.typed(args[0])}, ptr {name}")
@@ -231,7 +234,9 @@ class _Printer:
         assert reg.body
         count, position = self.names[reg.args[0]], self.slot("i64")
         self.do(f"store i64 0, ptr {position}")
-        end = self.branch(self.value(f"icmp sgt i64 {count}, 0"))
+        end = f"b{len(self.lines)}.end"
+        if reg.args[0].op is not Op.CONST:  # LLVM would keep even a test of constants, and spill for its other branch
+            end = self.branch(self.value(f"icmp sgt i64 {count}, 0"))
         self.enter(f"{end}.loop")
         self.names[reg] = self.value(f"load i64, ptr {position}")
         self.scope(reg.body)

@@ -1,0 +1,250 @@
+"""Sliding windows on a CPU: pools, and convolutions whose results each read only a few channels.
+
+The lanes lie on the channels, and a tile of neighbouring pixels stays in registers. One row of the window is unrolled,
+so that the tile's pixels share its loads. Padding is never read: taps that fall on it are left out.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import groupby, product
+
+from fusewright.dtypes import arithmetic, is_float
+from fusewright.functions import Fn, identity
+from fusewright.fusion.group import Group, is_folded
+from fusewright.graph import Stage, Value
+from fusewright.graph import primitives as p
+from fusewright.graph.exponentials import is_fn
+from fusewright.index import (
+    Index,
+    Mask,
+    Point,
+    Shape,
+    Var,
+    at,
+    axes_of,
+    ceil_div,
+    example,
+    fixed,
+    flatten,
+    impossible,
+    minimum,
+    unflatten,
+    unproven,
+    variables,
+    volume,
+)
+from fusewright.index.expr import terms_of
+from fusewright.kernel import math
+from fusewright.kernel.builder import Builder, lane
+from fusewright.kernel.ir import Op, Reg
+from fusewright.schedules.access import Access
+from fusewright.schedules.base import Schedule, nest, steps, waves
+from fusewright.schedules.sweep import PLAIN_SUM_TERMS, Axes, Coordinates
+from fusewright.schedules.tensors import Context, Location, Packing, Tensors, Weight
+
+MOST_TAPS = 16  # in the unrolled row
+MOST_TILE_KINDS = 5  # each is a copy of the kernel's body
+TASK_STEPS = 4096  # fewer multiply-adds than this are not worth handing to another core
+TASKS_PER_CORE = 8
+
+
+def _axes_in(*indices: Index) -> set[int]:
+    return {int(var.name[1:]) for var in variables(*indices) if var.name[0] == "#"}
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How a reduction's terms come from an image. Indices are over the group's domain."""
+
+    patches: Value  # the outermost view of the image
+    image: Value
+    point: Point
+    valid: Mask  # elsewhere, the term leaves the total as it is
+
+    @staticmethod
+    def of(group: Group) -> "Reading":
+        (anchor,) = group.anchors
+        assert isinstance(anchor.op, p.Reduce)
+        patches, neutral = anchor.operands[0], identity(anchor.op.fn, anchor.dtype)
+        while patches not in group.inputs and (
+            is_fn(patches, Fn.CAST) or (neutral == 0 and _is_weighted(patches) and anchor.op.fn is Fn.ADD)
+        ):
+            if patches.operands[0].dtype.kind != patches.dtype.kind and neutral != 0:
+                break
+            patches = patches.operands[0]
+        image, point, valid = patches, axes_of(group.domain), Mask()
+        while isinstance(op := image.op, p.View) and image not in group.inputs and (not op.valid or op.fill == neutral):
+            image, point, valid = image.operands[0], at(op.source, point), valid + at(op.valid, point)
+        return Reading(patches, image, point, unproven(valid))
+
+
+def _is_weighted(value: Value) -> bool:
+    return is_fn(value, Fn.MUL) and value.operands[1].stage is Stage.CONSTANT
+
+
+@dataclass(frozen=True)
+class Stencil(Schedule):
+    group: Group
+    axes: Axes
+    reading: Reading
+    tap_axes: tuple[int]  # the reduced axis that is unrolled
+    pixels: int  # in a tile
+    parts: int  # of the channels, which different tasks may take
+
+    @property
+    def lanes(self) -> int:
+        return self.hardware.vector_bytes // max(4, arithmetic(self.group.anchors[0].dtype).itemsize)
+
+    @property
+    def width(self) -> int:
+        return fixed(self.axes.size(self.axes.kept[-2:-1]))
+
+    @property
+    def channels(self) -> int:
+        return fixed(self.axes.size(self.axes.kept[-1:]))
+
+    @property
+    def taps(self) -> int:
+        return fixed(self.axes.size(self.tap_axes))
+
+    @property
+    def grid(self) -> Shape:
+        return *self.axes.shape(self.axes.kept[:-2]), self.parts
+
+    @cached_property
+    def line_steps(self) -> int:
+        return self.width * -(-self.channels // self.lanes // self.parts) * example(self.axes.size(self.axes.reduced))
+
+    @cached_property
+    def share(self) -> int:
+        """Places of the grid in a task."""
+        places = example(volume(self.grid))
+        return max(-(-TASK_STEPS // self.line_steps), places // (TASKS_PER_CORE * self.hardware.units))
+
+    @property
+    def groups(self) -> Index:
+        return ceil_div(volume(self.grid), self.share)
+
+    def seconds(self) -> float:
+        return waves(self.groups, self.hardware) * self.share * self.line_steps * 2e-10
+
+    @cached_property
+    def sideways(self) -> Mask:
+        """The conditions for padding on the left and on the right."""
+        return tuple(c for c in self.reading.valid if _axes_in(c) & {self.axes.kept[-2], *self.tap_axes})
+
+    @cached_property
+    def runs(self) -> list[tuple[int, int, int]]:
+        """A line as runs of like tiles: the first pixel, the number of tiles, and their size."""
+
+        def kind(first: int) -> int | None:
+            (tap,), pixel = self.tap_axes, self.axes.kept[-2]
+            corners = product((first, first + self.pixels - 1), (0, self.taps - 1))
+            padded = any(unproven(at(self.sideways, self.axes.point({pixel: i, tap: j}))) for i, j in corners)
+            return first if first + self.pixels > self.width or padded else None
+
+        starts = [list(run) for _, run in groupby(range(0, self.width, self.pixels), kind)]
+        return [(run[0], len(run), min(self.pixels, self.width - run[0])) for run in starts]
+
+    def emit(self, k: Builder, tensors: Tensors) -> None:
+        access, (*outer, pixel, channel) = Access(tensors, self.group), self.axes.kept
+        access.set_aside |= {x: self.packed(x, tensors) for x in self.group.inputs if self.is_filter(x)}
+        piece = self.channels // self.parts
+        for i in k.loop(minimum(self.share, volume(self.grid) - k.group * self.share)):
+            *line, part = unflatten(k.opaque(k.group * self.share + i), self.grid)
+            for first, count, size in self.runs:
+                for tile in k.loop(count):
+                    for start, lanes in steps(k, piece, self.lanes):
+                        where = dict(zip(outer, line)) | {channel: part * piece + start + lane(fixed(lanes))}
+                        cells = [where | {pixel: first + tile * size + j} for j in range(size)]
+                        self.finish(access, cells, self.totals(k, access, cells, fixed(lanes)))
+
+    def is_filter(self, value: Value) -> bool:
+        return is_folded(value) and value.shape[-1:] == (self.channels,) and volume(value.shape) != self.channels
+
+    def packed(self, filters: Value, tensors: Tensors) -> Location:
+        """The taps of one vector of channels lie together. A row apart, they would compete for a few cache sets."""
+        taps = filters.shape[:-1]
+        packing = Packing((), fixed(volume(taps)), self.channels, self.lanes)
+        buffer = tensors.buffer(Weight(filters, filters.dtype, packing))
+        return Location(buffer, lambda point: packing.address((), flatten(point[:-1], taps), point[-1]))
+
+    def rows(self, k: Builder, cell: Coordinates) -> Iterator[Coordinates]:
+        """Loops over the rows of the window that are not padding."""
+        axes, conditions = self.axes, [c for c in self.reading.valid if c not in self.sideways]
+        looped = [axis for axis in axes.reduced if axis not in self.tap_axes]
+        padded = [axis for axis in looped if axis in _axes_in(*conditions)]
+        others = [axis for axis in looped if axis not in padded]
+        for outer in nest(k, axes.shape(padded)):
+            for _ in k.when(at(conditions, axes.point(cell | dict(zip(padded, outer))))):
+                for inner in nest(k, axes.shape(others)):
+                    yield dict(zip(padded + others, outer + inner))
+
+    def totals(self, k: Builder, access: Access, cells: list[Coordinates], lanes: int) -> list[Reg]:
+        """The image's pixels are taken from left to right, so that one register holds them all in turn."""
+        (anchor,), reading = self.group.anchors, self.reading
+        assert isinstance(anchor.op, p.Reduce)
+        fn, dtype = anchor.op.fn, arithmetic(anchor.dtype)
+        totals = [k.variable(k.const(identity(fn, dtype), dtype, lanes)) for _ in cells]
+        for row in self.rows(k, cells[0]):
+            readers: dict[Point, list[tuple[Reg, Point]]] = defaultdict(list)
+            for (cell, total), tap in product(zip(cells, totals), range(self.taps)):
+                point = self.axes.point(cell | row | {self.tap_axes[0]: tap})
+                if not impossible(at(self.sideways, point)):
+                    readers[at(reading.point, point)].append((total, point))
+            for pixel, uses in readers.items():
+                element = k.splat(access.load(reading.image, pixel), lanes)
+                for total, point in uses:
+                    term = access.load(anchor.operands[0], point, (), {reading.patches: element})
+                    fused = fn is Fn.ADD and term.op is Fn.MUL and is_float(dtype)
+                    so_far = k.read(total)
+                    k.assign(total, k.apply(Fn.FMA, *term.args, so_far) if fused else math.call(k, fn, so_far, term))
+                k.here(Op.HOLD, (element,))  # or LLVM reuses its register for a total, and ends up spilling them
+        return [k.read(total) for total in totals]
+
+    def finish(self, access: Access, cells: list[Coordinates], totals: list[Reg]) -> None:
+        for cell, total in zip(cells, totals):
+            access.store(access.results(self.axes.point(cell), {self.group.anchors[0]: total}, ()))
+
+
+def stencils(group: Group, context: Context) -> list[Stencil]:
+    """None unless the group reduces windows that slide along a line of known length, with the channels innermost."""
+    hardware = context.hardware
+    if hardware.threaded or len(group.anchors) != 1 or not isinstance(group.kind, p.Reduce):
+        return []
+    axes, reading = Axes.of(group, context), Reading.of(group)
+    if len(axes.kept) < 2 or axes.innermost != axes.kept[-1] or not axes.reduced:
+        return []
+    if isinstance(reading.image.op, p.View) and reading.image not in group.inputs:  # the padding has to be read
+        return []
+    *_, pixel, channel = axes.kept
+    sliding = _axes_in(*(x for x in reading.point if pixel in _axes_in(x))) - {pixel}
+    if len(sliding) != 1 or (tap := sliding.pop()) not in axes.reduced:
+        return []
+    width, channels, taps, terms = *axes.shape((pixel, channel, tap)), axes.size(axes.reduced)
+    if not (isinstance(width, int) and isinstance(channels, int) and width * channels):
+        return []
+    if taps not in range(1, MOST_TAPS + 1) or terms not in range(1, PLAIN_SUM_TERMS):
+        return []
+    if any(_axes_in(*group.places[x].point) & {*axes.reduced} for x in group.stored):
+        return []
+    if any(_axes_in(c) & {pixel, tap, channel} and not _is_linear(c, {pixel, tap}) for c in reading.valid):
+        return []
+    tiles = -(-width // min(12, max(7, hardware.registers - 2 - fixed(taps))))
+    whole = Stencil(context, group, axes, reading, (tap,), -(-width // tiles), 1)
+    if len(whole.runs) > MOST_TILE_KINDS or channels < whole.lanes:
+        return []
+    # Few lines cannot be dealt out evenly.
+    lines, wanted = example(volume(whole.grid)), TASKS_PER_CORE * hardware.units
+    counts = [n for n in range(1, wanted + 1) if n == 1 or channels % (2 * whole.lanes * n) == 0]
+    parts = min(counts, key=lambda n: (-(-lines * n // hardware.units) + 0.1) / n * (1 + 0.02 * n))
+    return [Stencil(context, group, axes, reading, (tap,), whole.pixels, parts)]
+
+
+def _is_linear(condition: Index, axes: set[int]) -> bool:
+    """Whether it is a weighted sum of these axes' coordinates alone, so that its extremes lie in the corners."""
+    monomials = [monomial for monomial in terms_of(condition) if monomial]
+    plain = all(len(monomial) == 1 and isinstance(monomial[0], Var) for monomial in monomials)
+    return plain and {var.name for var in variables(condition)} <= {f"#{axis}" for axis in axes}

@@ -1,0 +1,69 @@
+"""Windows that slide over lines long enough for several tiles, which random graphs are too small to have."""
+
+from dataclasses import replace
+from random import Random
+
+import numpy as np
+import pytest
+from core.differential import agrees, build, run
+
+from fusewright.devices import open_device
+from fusewright.dtypes import F32
+from fusewright.fusion.goal import Goal
+from fusewright.graph import constant, placeholder
+from fusewright.operators import pooling
+from fusewright.operators.linear import channels_first, channels_last, convolve
+
+
+def is_stencil(plan):
+    return any(step.kernel.startswith("stencil") for step in plan.steps)
+
+
+def some_hardware(cpu, random):
+    vector_bytes, registers = random.choice([(16, 32), (32, 16), (64, 32)])
+    return replace(cpu.hardware, vector_bytes=vector_bytes, registers=registers, units=random.choice([1, 2, 16]))
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_convolutions_over_few_channels_agree_with_pytorch(rng, seed):
+    torch, cpu, random = pytest.importorskip("torch"), open_device("cpu"), Random(seed)
+    groups, inputs, outputs = [(37, 1, 1), (64, 1, 1), (3, 5, 16), (8, 4, 4), (1, 3, 32)][seed % 5]
+    rank = random.choice([1, 2, 2, 3]) if groups > 1 else 2
+    size = [random.choice([3, 4] if groups == 1 else [3, 4, 5, 7][: 5 - rank]) for _ in range(rank)]
+    stride = [random.choice([1, 2]) for _ in size]
+    dilation = [random.choice([1, 2]) if inputs == 1 else 1 for _ in size]
+    padding = [(random.randrange(n), random.randrange(n)) for n in size]
+    extents = [random.randrange(13, 16) for _ in size[1:]] + [random.randrange(20, 60)]
+    image = rng.normal(size=(2, *extents, groups * inputs)).astype(F32)
+    weights = rng.normal(size=(groups * outputs, *size, inputs)).astype(F32)
+
+    x = placeholder("x", image.shape, F32)
+    y = convolve(x, constant(weights), stride=stride, padding=padding, dilation=dilation, groups=groups)
+    loaded = build([x], {"y": y}, cpu, Goal(some_hardware(cpu, random)))
+    (found,) = run(loaded.job({}), cpu, [image], random)
+
+    padded = torch.from_numpy(np.pad(image, [(0, 0), *padding, (0, 0)])).movedim(-1, 1)
+    reference = getattr(torch.nn.functional, f"conv{rank}d")
+    expected = reference(padded, torch.from_numpy(weights).movedim(-1, 1), None, stride, 0, dilation, groups)
+    assert is_stencil(loaded.plan)
+    np.testing.assert_allclose(found, expected.movedim(1, -1), atol=5e-5)
+
+
+@pytest.mark.parametrize("pool", [pooling.max_pool, pooling.average_pool])
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+def test_pools_ignore_their_padding(rng, pool, dtype):
+    window = pooling.Window((3, 5), (2, 2), ((1, 1), (2, 1)), (1, 1), ceil=True)
+    image = rng.normal(-3, 1, (1, 9, 71, 19)).astype(dtype)
+    image[0, 4, 30, 2] = np.nan
+    assert is_stencil(agrees(lambda x: pool(x, window), open_device("cpu"), image))
+
+
+def test_a_first_layer_reads_its_planes_in_place(rng):
+    weights = constant(rng.normal(size=(32, 3, 3, 3)).astype(F32))
+
+    def layer(x):
+        return channels_first(convolve(channels_last(x), weights, stride=(2, 2), padding=[(1, 1)] * 2, dilation=(1, 1)))
+
+    plan = agrees(layer, open_device("cpu"), rng.normal(size=(1, 3, 11, 45)).astype(F32))
+    assert is_stencil(plan)
+    assert len(plan.steps) == 1
