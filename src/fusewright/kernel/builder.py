@@ -121,6 +121,12 @@ class Builder:
     def variable(self, initial: Reg) -> Reg:
         return self.here(Op.VARIABLE, (initial,), initial.dtype, initial.lanes)
 
+    def flag(self) -> Reg:
+        """A variable that is false when the kernel starts, and that all of it can reach."""
+        reg = Reg(Op.VARIABLE, (self.const(False, BOOL),), BOOL, 1, None, self.root)
+        self.root.code.append(reg)
+        return reg
+
     def read(self, variable: Reg) -> Reg:
         return self.here(Op.READ, (variable,), variable.dtype, variable.lanes)
 
@@ -188,11 +194,6 @@ class Builder:
     def load_late(self) -> None:
         """From here on, loads of constants stay where they are written: there are no registers to hold them longer."""
         self.after_wait = None
-
-    def release(self) -> None:
-        """Let the next kernel start. Too early, and it takes registers and bandwidth from this one."""
-        if self.hardware.overlaps_launches:
-            self.here(Op.RELEASE)
 
     # Indices
 

@@ -38,8 +38,7 @@ class Op(Enum):
     BARRIER = auto()
     HOLD = auto()  # (value): on a CPU, it stays in its register up to here, and no instruction moves past this point
 
-    WAIT = auto()  # its body runs once the previous kernel's stores are visible
-    RELEASE = auto()  # the next kernel may start
+    WAIT = auto()  # its body runs once the previous kernel's stores are visible; the next one may then start
     SHUFFLE = auto()  # (value); detail: bits to flip in the thread's number
     DOT = auto()  # (a, b, sums): each sum plus the products of the integers in two words; detail: their types
     MMA = auto()  # (a, b, sums); detail: the operand type
@@ -63,7 +62,7 @@ class Op(Enum):
 
 PIXEL = 4  # elements
 
-EFFECTS = frozenset({Op.STORE, Op.PREFETCH, Op.ASSIGN, Op.BARRIER, Op.HOLD, Op.WAIT, Op.RELEASE})
+EFFECTS = frozenset({Op.STORE, Op.PREFETCH, Op.ASSIGN, Op.BARRIER, Op.HOLD, Op.WAIT})
 EFFECTS |= {Op.COPY, Op.COPY_COMMIT, Op.COPY_WAIT, Op.BLOCK_MMA, Op.BLOCK_WAIT}
 EFFECTS |= {Op.COUNTERS, Op.MEET, Op.SEND, Op.RECEIVE}
 _COSTS: dict[Op | Fn, float] = {

@@ -4,7 +4,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from functools import reduce
 
-from fusewright.dtypes import HALVES, I8, I32, I64, U8, U32, U64, DType, arithmetic
+from fusewright.dtypes import HALVES, I8, I64, U8, U32, U64, DType, arithmetic
 from fusewright.functions import Fn
 from fusewright.fusion.group import Group, is_folded
 from fusewright.graph import Stage, Value, scalar
@@ -16,7 +16,7 @@ from fusewright.kernel.builder import lanes_of, uniform
 from fusewright.kernel.ir import Op, Reg
 from fusewright.kernel.memory import Result
 from fusewright.schedules.images import image_operands
-from fusewright.schedules.tensors import Faults, Location, Tensors
+from fusewright.schedules.tensors import Location, Tensors
 
 Known = Mapping[Value, Reg]  # the anchors' results at the point being computed
 
@@ -182,7 +182,6 @@ class Access:
         if index.dtype.kind == "i":
             position = k.apply(Fn.WHERE, k.apply(Fn.LT, position, 0), k.apply(Fn.ADD, position, size), position)
         good = k.apply(Fn.LT, k.cast(position, U64), k.cast(size, U64))
-        bad = k.symbol(k.cast(k.apply(Fn.NOT, good), k.index_type), 2)
-        for _ in k.when((-1 if self.rehearsal else bad - 1,)):
-            memory.store(k, self.tensors.buffer(Faults()), 0, k.const(1, I32), mask)
+        if not self.rehearsal:
+            self.tensors.note_fault(k.apply(Fn.AND, k.apply(Fn.NOT, good), k.holds(mask)))
         return k.symbol(k.cast(k.apply(Fn.WHERE, good, position, 0), k.index(extent).dtype), extent)

@@ -48,6 +48,7 @@ class Schedule(ABC):
         tensors = Tensors(k, self.context)
         with k.waiting():
             self.emit(k, tensors)
+            tensors.store_fault()
         return k, tensors
 
 

@@ -97,7 +97,6 @@ class Cells(Sweep, Schedule):
             position = k.group * self.share + k.thread % self.share
             exists = () if total % self.share == 0 else (total - 1 - position,)
             *rows, piece = self.position(k.opaque(minimum(position, total - 1) if exists else position))
-            k.release()
             self.emit_vector(k, access, rows, piece * self.width, self.width, self.columns % self.width != 0, exists)
             return
         for i in k.loop(minimum(self.share, total - k.group * self.share)):

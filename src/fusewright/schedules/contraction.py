@@ -193,10 +193,8 @@ class Cooperative(Contraction):
                 zeros = [k.const(0, dtype, fragment.width) for fragment in final]
                 self.finish(Access(access.tensors, self.group, rehearsal=True), block, first, final, zeros)
             sums = self.multiply(k, access, block, first)
-            if block.last_stage:
-                k.release()
-                if not early:
-                    k.load_late()
+            if block.last_stage and not early:
+                k.load_late()
             if self.split > 1:
                 for fragment, partial in zip(own, sums):
                     memory.store(k, partials, self.partial_address(self.part(k), fragment), partial)

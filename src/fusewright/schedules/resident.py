@@ -67,17 +67,17 @@ class Resident(Sweep, Schedule):
         """A copy's time, and penalties that follow 150 timed schedules on an H100."""
         units, item = self.hardware.units, self.context.stored_type(self.group.stored[-1]).itemsize
         run = self.width * item * (self.team if self.lengthwise else self.share)  # bytes that lie together
-        exchanging = (32 / self.values) ** 2 * (0.02 if self.lengthwise else 0.1 * self.cluster.bit_length())
-        cramped = (
-            self.threads * self.values / 2**16
-        ) ** 2 + self.threads / 2**14  # few groups then take turns on a unit
+        sending = 0 if self.lengthwise else (self.cluster - 1) * self.share * self.width**2  # a word at a time
+        exchanging = (32 / self.values) ** 2 * (0.02 if self.lengthwise else 0.08) + sending / (
+            self.threads * self.values
+        )
+        cramped = (self.threads * self.values / 2**16) ** 2 + self.threads / 2**14  # few groups take turns on a unit
         busy = min(1, example(self.groups) / units)
         copying = 2 * example(volume(self.group.domain)) * item / self.hardware.bandwidth / busy
         return copying * (1 + 0.28 * (32 / run) ** 2 + exchanging + cramped + 0.02 / self.width)
 
     def emit(self, k: Builder, tensors: Tensors) -> None:
         form_cluster(k, self.cluster, len(self.group.anchors))
-        k.release()
         k.load_late()
         member, column = unflatten(k.thread, (self.team, self.share))
         row = k.group // self.cluster * self.share + column
@@ -126,7 +126,7 @@ def resident_schedules(group: Group, context: Context) -> list[Resident]:
         return []
     widest = min(8, hardware.lanes(context.stored_type(reread[-1])))
     width = widest if lengthwise else gcd(widest, common_factor(axes.size(axes.kept[-1:])))
-    shares = (1,) if lengthwise else (2, 4, 8, 16, 32)
+    shares = (1,) if lengthwise else (4, 8, 16, 32, 64)
     choices = cartesian(sorted({width, max(1, width // 2)}), shares, (128, 256, 512), (1, 2, 4, 8))
     found = (Resident(context, group, n, share, threads // share, cluster) for n, share, threads, cluster in choices)
     return sorted((schedule for schedule in found if schedule.legal), key=Resident.seconds)

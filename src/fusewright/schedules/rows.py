@@ -59,8 +59,6 @@ class Rows(Sweep, RowSchedule):
 
     def emit_block(self, k: Builder, access: Access, block: Block) -> None:
         threaded = self.hardware.threaded
-        if block.last_stage:
-            k.release()
         if example(self.groups) > 2 * self.hardware.units:
             k.load_late()  # the registers are better spent on more groups
         for turn in k.loop(self.rounds if threaded else block.count, unroll=threaded and self.rounds <= 2):

@@ -7,14 +7,16 @@ from typing import NamedTuple
 import numpy as np
 
 from fusewright.dtypes import I32, Array, DType, narrow
+from fusewright.functions import Fn
 from fusewright.fusion.goal import Goal
 from fusewright.fusion.layout import Layouts
 from fusewright.graph import Stage, Value, digest, topological
 from fusewright.graph.evaluate import evaluate
 from fusewright.graph.primitives import Scatter, View
 from fusewright.index import Index, Mask, Point, Shape, example, fixed, flatten, volume
+from fusewright.kernel import memory
 from fusewright.kernel.builder import Builder
-from fusewright.kernel.ir import PIXEL, Buffer
+from fusewright.kernel.ir import PIXEL, Buffer, Reg
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -123,6 +125,7 @@ class Tensors:
         self.in_fast_memory: dict[Value, Location] = {}
         self.not_needed_outside: set[Value] = set()
         self.through_images: set[Value] = set()
+        self.faulted: Reg | None = None
         self.writes: Mask = ()  # where several groups compute the same values: whether this one stores them
 
     def buffer(self, argument: Argument) -> Buffer:
@@ -137,6 +140,17 @@ class Tensors:
                 case Faults():
                     self.buffers[argument] = self.k.argument(I32)
         return self.buffers[argument]
+
+    def note_fault(self, lanes: Reg) -> None:
+        """It is stored only at the end, since no later load could overtake the store."""
+        k = self.k
+        self.faulted = self.faulted or k.flag()
+        for number in range(lanes.lanes):
+            k.assign(self.faulted, k.apply(Fn.OR, k.read(self.faulted), k.slice(lanes, number)))
+
+    def store_fault(self) -> None:
+        for _ in self.k.when_any(self.k.read(self.faulted)) if self.faulted else ():
+            memory.store(self.k, self.buffer(Faults()), 0, self.k.const(1, I32))
 
     def source(self, value: Value) -> Location:
         return self.in_fast_memory.get(value) or self._in_memory(value)
