@@ -57,6 +57,24 @@ def test_updates_are_seen_by_every_graph(place, update):
     assert_close([after, -negated], [eager(module, x)] * 2)
 
 
+def test_a_parameter_that_moves_within_its_storage_is_seen(place):
+    module, x, both = layer().to(place), torch.randn(4, 8, device=place), torch.randn(2, 8, 8, device=place)
+    ours = compiled(module)
+    for weight in both:
+        module[0].weight.data = weight
+        assert_close(ours(x), eager(module, x))
+
+
+@pytest.mark.parametrize("kind", [nn.Conv1d, nn.Conv2d, nn.ConvTranspose2d])
+@pytest.mark.parametrize("options", [{}, {"groups": 4, "bias": False}])
+def test_a_batch_norm_after_a_convolution(place, kind, options):
+    norm = nn.BatchNorm1d(4) if kind is nn.Conv1d else nn.BatchNorm2d(4)
+    for tensor in (norm.weight, norm.bias, norm.running_mean, norm.running_var):
+        tensor.uniform_(0.5, 2)
+    x = torch.randn(2, 4, 7) if kind is nn.Conv1d else torch.randn(2, 4, 7, 5)
+    assert_like_eager(place, nn.Sequential(kind(4, 4, 3, **options), norm).eval(), (x,))
+
+
 def test_updates_to_borrowed_memory_and_inference_tensors_are_seen(rng):
     with torch.inference_mode():
         module, x, memory = layer(), torch.randn(4, 8), rng.normal(size=(8, 8)).astype(np.float32)
@@ -138,7 +156,7 @@ def test_layouts_are_kept_and_nothing_is_copied(place, monkeypatch):
 
 def test_strided_and_empty_inputs(place):
     ours, x = compiled(lambda x: x.cos() + 1), torch.randn(6, 8)
-    for part in (lambda x: x[1::2, 3:], lambda x: x[:1].expand(3, 8), lambda x: x[:0]):
+    for part in (lambda x: x[1::2, 3:], lambda x: x[:1].expand(3, 8), lambda x: x[:0]) * 2:
         assert_close(ours(part(x.to(place))), part(x).cos() + 1)
 
 

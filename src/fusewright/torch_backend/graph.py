@@ -8,10 +8,9 @@ import logging
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from operator import itemgetter
 from typing import Any
 
 import torch
@@ -23,7 +22,7 @@ from fusewright.frontends.torch.tensors import snapshot
 from fusewright.graph import constant
 from fusewright.runtime.options import Options
 from fusewright.torch_backend.launcher import Launcher
-from fusewright.torch_backend.watch import Watch
+from fusewright.torch_backend.watch import Pick, Watch, picker
 
 log = logging.getLogger(__name__)
 
@@ -57,6 +56,7 @@ class CompiledGraph:
         self._places = {node: place for place, node in enumerate(module.graph.find_nodes(op="placeholder"))}
         self._results = module.graph.output_node().args[0]
         self._computed = list(dict.fromkeys(x for x in self._results if isinstance(x, Node) and not _is_free(x)))
+        self._all_computed = self._computed == list(self._results)
         used = set(ancestry(module, self._computed))
         self._weights = [x for x, place in self._places.items() if place in static and x in used and _is_fixed(x)]
         self._pick = self._picker()
@@ -66,7 +66,10 @@ class CompiledGraph:
         self._lock = threading.Lock()
 
     def __call__(self, arguments: list[Any]) -> list[Any]:
-        values = dict(zip(self._computed, self._run(arguments))) if self._computed else {}
+        computed = self._run(arguments) if self._computed else []
+        if self._all_computed:
+            return computed
+        values = dict(zip(self._computed, computed))
         return [self._result(x, values, arguments) if isinstance(x, Node) else x for x in self._results]
 
     def _result(self, node: Node, values: dict[Node, Any], arguments: Sequence[Any]) -> Any:
@@ -116,9 +119,8 @@ class CompiledGraph:
             self._pick = self._picker()
             self._versions.clear()
 
-    def _picker(self) -> Callable[[Sequence[Any]], Sequence[torch.Tensor]]:
-        places = [self._places[node] for node in self._weights]
-        return itemgetter(*places) if len(places) > 1 else lambda arguments: [arguments[place] for place in places]
+    def _picker(self) -> Pick:
+        return picker([self._places[node] for node in self._weights])
 
     def _device(self) -> str:
         """The GPU, if any tensor is on one: PyTorch lets tensors without axes stay on the host beside it."""

@@ -13,7 +13,7 @@ from fusewright.devices import open_device
 from fusewright.devices.dlpack import CPU, CUDA
 from fusewright.frontends.torch.source import TorchSource, example, order_of
 from fusewright.frontends.torch.tensors import inverse
-from fusewright.runtime.function import Function, Session
+from fusewright.runtime.function import MAX_PROGRAMS, Binding, Function, Session
 from fusewright.runtime.options import Options
 
 
@@ -33,8 +33,12 @@ class _Shared:
 
 
 def _shared(tensor: torch.Tensor) -> Any:
-    """NumPy is the quickest to take a capsule apart, but knows neither GPUs nor bfloat16."""
-    return np.from_dlpack(_Shared(tensor)) if tensor.is_cpu and tensor.dtype is not torch.bfloat16 else _Shared(tensor)
+    """As the tensor's device can glance at it. NumPy is the quickest to take a capsule apart, but lacks bfloat16."""
+    return np.from_dlpack(_Shared(tensor)) if tensor.is_cpu and tensor.dtype is not torch.bfloat16 else tensor
+
+
+def _unchecked(x: Any) -> Any:
+    return _Shared(x) if isinstance(x, torch.Tensor) else x
 
 
 class Launcher:
@@ -47,33 +51,53 @@ class Launcher:
         self.gpu = torch.device(options.device) if self._device.is_gpu else None
         self._function = Function(source, Session(self._device, options))
         self._inputs = [
-            (node.name, places[node], source.inputs[node.name].dtype, _unless_plain(order_of(node)))
-            for node in source.arguments
+            (places[node], source.inputs[node.name].dtype, _unless_plain(order_of(node))) for node in source.arguments
         ]
         self._outputs = [
             (getattr(torch, source.outputs[node.name].dtype.name), getattr(example(node), "device", None))
             for node in results
         ]
         self._orders = [_unless_plain(inverse(order_of(node))) for node in results]
+        self._checked: dict[object, Binding] = {}  # for calls like an earlier one, by the device's glance at them
 
     def __call__(self, arguments: Sequence[Any]) -> list[Any]:
         self._function.session.executor.raise_fault()  # on a GPU, nothing else reports an earlier call's bad index
-        stream = self.gpu and torch.cuda.current_stream(self.gpu)
-        inputs = []
-        for name, place, dtype, order in self._inputs:
+        device, stream = self._device, self.gpu and torch.cuda.current_stream(self.gpu.index).cuda_stream
+        given = []
+        for place, dtype, order in self._inputs:
             x = arguments[place]
-            given = _shared(x.permute(order) if order else x) if isinstance(x, torch.Tensor) else np.array(x, dtype)
-            inputs.append(as_input(name, given, dtype, self._device, stream))
-        binding = self._function.binding(inputs, (), stream)
+            given.append(
+                _shared(x.permute(order) if order else x) if isinstance(x, torch.Tensor) else np.array(x, dtype)
+            )
+        key, inputs = device.glance(given, stream, False) or (None, given)
+        if (binding := self._checked.get(key)) is None:
+            binding, inputs = self._bind(given, stream, key)
         tensors = [
-            torch.empty(spec.shape, dtype=dtype, device=device or "cpu")
-            for spec, (dtype, device) in zip(binding.job.outputs, self._outputs)
+            torch.empty(spec.shape, dtype=dtype, device=place or "cpu")
+            for spec, (dtype, place) in zip(binding.job.outputs, self._outputs)
         ]
-        binding.program(inputs, [locate(_shared(x), self._device, stream) for x in tensors], None, stream)
+        shared = list(map(_shared, tensors))
+        glance = device.glance(shared, stream, False)
+        out = glance[1] if glance else [locate(_unchecked(x), device, stream) for x in shared]
+        binding.program(inputs, out, None, stream)
         return [
-            x.item() if device is None else x.permute(order) if order else x
-            for x, (_, device), order in zip(tensors, self._outputs, self._orders)
+            x.item() if place is None else x.permute(order) if order else x
+            for x, (_, place), order in zip(tensors, self._outputs, self._orders)
         ]
+
+    def _bind(self, given: Sequence[Any], stream: int | None, key: object) -> tuple[Binding, Sequence[Any]]:
+        function = self._function
+        inputs = [
+            as_input(name, _unchecked(x), info.dtype, self._device, stream)
+            for (name, info), x in zip(function.source.inputs.items(), given)
+        ]
+        binding = function.binding(inputs, (), stream)
+        converted = any(isinstance(new, np.ndarray) and new is not old for new, old in zip(inputs, given))
+        if key is not None and not converted and not function.read:
+            if len(self._checked) >= MAX_PROGRAMS:
+                self._checked.clear()
+            self._checked[key] = binding
+        return binding, inputs
 
 
 def _unless_plain(order: tuple[int, ...]) -> tuple[int, ...] | None:

@@ -6,9 +6,9 @@ mark. Memory that PyTorch does not own, such as a mapped file's, cannot be marke
 the host a few of its elements.
 """
 
-from collections.abc import Sequence
-from itertools import compress
-from operator import attrgetter
+from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter, itemgetter
+from typing import Any, TypeAlias
 from weakref import WeakSet
 
 import torch
@@ -18,8 +18,15 @@ from fusewright.dtypes import U8
 
 SAMPLES = 4
 
+Pick: TypeAlias = Callable[[Sequence[Any]], Sequence[Any]]
+
 _version = attrgetter("_version")
 _watches: "WeakSet[Watch]" = WeakSet()
+
+
+def picker(places: Sequence[int]) -> Pick:
+    """A quick function that gives the items at these places."""
+    return itemgetter(*places) if len(places) > 1 else lambda items: [items[place] for place in places]
 
 
 class Watch:
@@ -29,10 +36,13 @@ class Watch:
         for other in list(_watches):  # they may share a storage with us, and must look before its mark is renewed
             other.holds(other._aliases)
         self._aliases = [tensor.detach() for tensor in tensors]  # these also keep the addresses from being reused
-        self._marked = list(map(_mark, self._aliases))
-        self._counted = [not (marked or x.is_inference()) for x, marked in zip(tensors, self._marked)]
-        unmarked = (x for x, marked in zip(self._aliases, self._marked) if not marked)
-        self._samples = [_samples(x) for x in unmarked if x.is_cpu and x.numel()]
+        marks = list(map(_mark, self._aliases))
+        self._marked = _picker(marks)
+        self._counted = _picker(not (marked or x.is_inference()) for x, marked in zip(tensors, marks))
+        self._parts = _picker(x.nbytes != x.untyped_storage().nbytes() for x in tensors)
+        self._samples = [
+            _samples(x) for x, marked in zip(self._aliases, marks) if x.is_cpu and x.numel() and not marked
+        ]
         self._seen: object = self._state(tensors)
         _watches.add(self)
 
@@ -43,12 +53,18 @@ class Watch:
         return self._seen is not None
 
     def _state(self, tensors: Sequence[torch.Tensor]) -> object:
+        """PyTorch's guards see to shapes, strides and types. `data_ptr` would count as a write access."""
         return (
             list(map(torch._C._data_address, tensors)),
-            all(map(torch._C._is_cow_tensor, compress(tensors, self._marked))),
-            list(map(_version, compress(tensors, self._counted))),
+            list(map(torch.Tensor.storage_offset, self._parts(tensors))),
+            all(map(torch._C._is_cow_tensor, self._marked(tensors))),
+            list(map(_version, self._counted(tensors))),
             list(map(memoryview.tolist, self._samples)),
         )
+
+
+def _picker(wanted: Iterable[bool]) -> Pick:
+    return picker([place for place, chosen in enumerate(wanted) if chosen])
 
 
 def _mark(tensor: torch.Tensor) -> bool:
