@@ -11,6 +11,8 @@ from fusewright.kernel.builder import Builder
 from fusewright.schedules.access import Access
 from fusewright.schedules.tensors import Context, Tensors
 
+ROOMY_THREADS = 512  # on one unit; each can then have 128 registers
+
 
 @dataclass(frozen=True)
 class Schedule(ABC):
@@ -45,6 +47,8 @@ class Schedule(ABC):
 
     def trace(self) -> tuple[Builder, Tensors]:
         k = Builder(self.hardware, self.groups, self.threads)
+        if waves(self.groups, self.hardware) * self.threads <= ROOMY_THREADS:
+            k.resident = 1  # or the compiler saves registers that nobody needs, by starting loads one after another
         tensors = Tensors(k, self.context)
         with k.waiting():
             self.emit(k, tensors)

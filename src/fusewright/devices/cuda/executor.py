@@ -35,7 +35,7 @@ class CudaExecutor(Executor):
         return lane
 
     def prepare(self, job: Job) -> Program:
-        device, graphs = self.device, Graphs(job, self.device.hardware.overlaps_launches)
+        device, graphs = self.device, Graphs(job, self.device.hardware)
         specs = [(number, *spec, spec.nbytes) for number, spec in enumerate(job.outputs)]
 
         def program(
@@ -105,7 +105,7 @@ class CudaExecutor(Executor):
         with self.device.context, (lane := self.lane(None)).lock:
             slots = range(WORKSPACE, WORKSPACE + 1 + len(job.inputs) + len(job.outputs))
             addresses = lane.faults_address, *(lane.blocks[slot].address for slot in slots)
-            yield Stopwatch(len(job.inputs), addresses, self.device.hardware.overlaps_launches)
+            yield Stopwatch(len(job.inputs), addresses, self.device.hardware)
             lane.faults.value = 0
 
     def raise_fault(self) -> None:

@@ -10,10 +10,13 @@ import numpy as np
 
 from fusewright.devices.base import Job, Launch, Role
 from fusewright.devices.cuda.driver import check, cu
+from fusewright.hardware import Hardware
 
 Addresses = tuple[int, ...]  # by slot: the word for faults, the workspace, the inputs, the outputs
 FAULTS, WORKSPACE, FIRST_INPUT = range(3)
 MOST_GRAPHS = 4  # of one job
+LEAST_CARVEOUT = 28  # percent; on an H100, MobileNetV2 takes 74 us with it and 82 us without
+_CARVEOUT = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
 
 
 class Node:
@@ -43,15 +46,18 @@ class Node:
 
 
 class Graph:
-    """Launches one after another. With `overlap`, each may start when the one before says so."""
+    """Launches one after another. Where the device can, each starts when the one before says so."""
 
-    def __init__(self, launches: Sequence[Launch], inputs: int, addresses: Addresses, overlap: bool) -> None:
+    def __init__(self, launches: Sequence[Launch], inputs: int, addresses: Addresses, hardware: Hardware) -> None:
         self.addresses, self.nodes = addresses, [Node(launch, inputs) for launch in launches]
         graph, edge = check(cu.cuGraphCreate(0)), cu.CUgraphEdgeData()
-        if overlap:
+        if hardware.overlaps_launches:
             edge.type = cu.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC.value
             edge.from_port = cu.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
         self.handles = [check(cu.cuGraphAddKernelNode(graph, None, 0, n.parameters(addresses))) for n in self.nodes]
+        for handle, percent in zip(self.handles, carveouts(launches, hardware)):
+            (value := cu.CUkernelNodeAttrValue()).sharedMemCarveout = percent
+            check(cu.cuGraphKernelNodeSetAttribute(handle, _CARVEOUT, value))
         for earlier, later in pairwise(self.handles):
             check(cu.cuGraphAddDependencies(graph, [earlier], [later], [edge], 1))
         self.users = [[i for i, node in enumerate(self.nodes) if slot in node.slots] for slot in range(len(addresses))]
@@ -67,6 +73,18 @@ class Graph:
         self.addresses = addresses
 
 
+def carveouts(launches: Sequence[Launch], hardware: Hardware) -> list[int]:
+    """For each launch, the percentage of a unit's memory that is to be shared memory rather than cache.
+
+    A unit can change that only while idle. Left to the driver it differs from kernel to kernel, and the groups of one
+    that starts early then crowd onto the few idle units. So all kernels that need little ask for the same.
+    """
+    if not hardware.overlaps_launches:
+        return []
+    needs = (min(-(-x.groups // hardware.units), 2048 // x.threads) * (x.fast_bytes + 1024) for x in launches)
+    return [min(100, max(LEAST_CARVEOUT, -(-100 * need // hardware.fast_bytes))) for need in needs]
+
+
 def _destroy(graph: Any, executable: Any) -> None:
     cu.cuGraphExecDestroy(executable)
     cu.cuGraphDestroy(graph)
@@ -75,15 +93,15 @@ def _destroy(graph: Any, executable: Any) -> None:
 class Graphs:
     """A few graphs of one job. Callers' addresses tend to recur in a short cycle, and then none needs patching."""
 
-    def __init__(self, job: Job, overlap: bool) -> None:
-        self.job, self.overlap, self.lock = job, overlap, threading.Lock()
+    def __init__(self, job: Job, hardware: Hardware) -> None:
+        self.job, self.hardware, self.lock = job, hardware, threading.Lock()
         self.recent: dict[Addresses, Graph] = {}
 
     def launch(self, addresses: Addresses, stream: int) -> None:
         with self.lock:
             if (graph := self.recent.pop(addresses, None)) is None:
                 if len(self.recent) < MOST_GRAPHS:
-                    graph = Graph(self.job.launches, len(self.job.inputs), addresses, self.overlap)
+                    graph = Graph(self.job.launches, len(self.job.inputs), addresses, self.hardware)
                 else:
                     graph = self.recent.pop(next(iter(self.recent)))
                     graph.move(addresses)

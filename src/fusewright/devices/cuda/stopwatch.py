@@ -7,13 +7,14 @@ from statistics import fmean
 from fusewright.devices.base import Launch
 from fusewright.devices.cuda.driver import LEGACY_STREAM, check, cu
 from fusewright.devices.cuda.graphs import Addresses, Graph
+from fusewright.hardware import Hardware
 
 
 class Stopwatch:
     """The context must be current."""
 
-    def __init__(self, inputs: int, addresses: Addresses, overlap: bool) -> None:
-        self.setting = inputs, addresses, overlap
+    def __init__(self, inputs: int, addresses: Addresses, hardware: Hardware) -> None:
+        self.setting = inputs, addresses, hardware
         self.start, self.end = events = [check(cu.cuEventCreate(0)) for _ in range(2)]
         for event in events:
             weakref.finalize(self, cu.cuEventDestroy, event).atexit = False
