@@ -11,7 +11,7 @@ from fusewright.devices import open_device
 from fusewright.fusion import partition
 from fusewright.index import guards
 from fusewright.kernel import math, memory
-from fusewright.runtime import loader
+from fusewright.runtime import jobs
 from fusewright.schedules import access
 
 SAMPLE = {"cpu": 60, "opencl": 6, "cuda": 90}
@@ -40,7 +40,7 @@ FAULTS = {
     "padding is always zero": ("pad", access.Access, "_filled", lambda real: lambda *a: real(*a[:-1], 0)),
     "a load ignores its mask": ("pad", memory, "load", lambda real: lambda *a: real(*a[:3])),
     "fusion ignores which elements are read": ("rejoin", partition, "operand_points", lambda _: lambda *_: ()),
-    "live tensors share memory": ("matmul", loader, "pack", lambda real: lambda s, n: ([0] * len(n), real(s, n)[1])),
+    "live tensors share memory": ("matmul", jobs, "pack", lambda real: lambda s, n: ([0] * len(n), real(s, n)[1])),
     "guards are forgotten": ("crop", guards, "_assume", lambda _: lambda _: None),
     "exp is off by 1e-4": ("softmax", math, "_LN2_LOW", lambda real: real + 1e-4),
 }

@@ -217,3 +217,15 @@ def test_what_is_appended_to_a_long_cache_is_computed_once():
         s = Sin(x)  y = Concat<axis = 1>(past, s) }""")
     loaded = assert_like_onnxruntime("cpu", model, {"past": floats(3, 2000, 64), "x": floats(3, 1, 64)})
     assert [kernel.ops for kernel in loaded.plan().kernels] == [("Sin",), ("Concat",)]
+
+
+def test_an_index_out_of_range_names_the_operator_that_uses_it():
+    model = parsed("""(int64[n] ids) => (float[n, 4] y) { rows = Gather(w, ids)  y = Relu(rows) }""", w=floats(5, 4))
+    model.graph.node[0].name, model.graph.node[1].name = "lookup", "after"
+    with pytest.raises(fw.InputError, match="out of range in Gather 'lookup';"):
+        fw.load(model, device="cpu").run({"ids": [1, 5]})
+    model, feed = one_node("MaxUnpool", floats(1, 1, 2, 2), np.int64([[[[0, 2], [8, 99]]]]), kernel_shape=[2, 2])
+    model.graph.node[0].output[0] = "spread"
+    model.graph.node.append(helper.make_node("Relu", ["spread"], ["y0"]))
+    with pytest.raises(fw.InputError, match=r"out of range in MaxUnpool '[^']*';"):
+        fw.load(model, device="cpu").run(feed)

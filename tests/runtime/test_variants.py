@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from runtime.samples import assert_works, layers
+from runtime.samples import assert_answer, assert_works, feed, layers
 
 import fusewright as fw
 from fusewright.devices.base import Role
-from fusewright.runtime import function
+from fusewright.devices.memory import aligned_bytes
+from fusewright.runtime import function, jobs
 from fusewright.runtime.workspace import ALIGNMENT, pack
 
 
@@ -89,3 +90,22 @@ def test_tensors_that_are_alive_together_never_overlap(uses, sizes):
 
 def test_a_chain_of_layers_needs_room_for_two_tensors():
     assert pack(steps_using([{n, n + 1} for n in range(49)]), [4096] * 50)[1] == 2 * 4096
+
+
+def test_close_sizes_share_a_layout_and_keep_their_own_programs(folder, device, monkeypatch):
+    packed = []
+    monkeypatch.setattr(jobs, "pack", lambda *given: packed.append(given) or pack(*given))
+    model = layers(device=device)
+    for rows in (3, *range(65, 129)):
+        assert_works(model, rows, rows)
+    assert len(packed) == 1 + 4
+    for rows in (128, 66, 127, 67) * 6:
+        assert_works(model, rows, rows)
+
+
+def test_the_planned_workspace_is_enough_whichever_sizes_came_before(folder):
+    model = layers(fuse=False)
+    for rows in (3, 70, 128, 65, 80, 81):
+        plan, inputs = model.plan({"x": (rows, 24)}), feed(rows)
+        assert max(tensor.offset + tensor.size for tensor in plan.auxiliary) <= plan.workspace_bytes
+        assert_answer(model.run(inputs, workspace=aligned_bytes(plan.workspace_bytes))["y"], inputs)

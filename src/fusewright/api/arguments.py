@@ -25,9 +25,11 @@ def check_names(given: Any, expected: Mapping[str, TensorInfo], what: str = "inp
 
 def check_shapes(shapes: Sequence[tuple[int, ...]], expected: Mapping[str, TensorInfo]) -> None:
     symbols: dict[str, tuple[int, str]] = {}
+    seen = set()  # a decoder has dozens of caches alike
     for shape, (name, info) in zip(shapes, expected.items()):
-        if info.shape is None:
+        if info.shape is None or (shape, info.shape) in seen:
             continue
+        seen.add((shape, info.shape))
         if len(shape) != len(info.shape) or any(isinstance(n, int) and n != m for n, m in zip(info.shape, shape)):
             raise InputError(f"input {name!r} has shape {list(shape)}; expected {list(info.shape)}")
         for symbol, size in zip(info.shape, shape):
@@ -54,6 +56,8 @@ def locate(array: Any, device: Device, stream: Any) -> Argument | None:
 
 
 def as_input(name: str, given: Any, dtype: DType, device: Device, stream: Any) -> Argument:
+    if type(given) is np.ndarray and given.dtype is dtype and (flags := given.flags).c_contiguous and flags.aligned:
+        return given
     try:
         array = locate(given, device, stream)
         if not isinstance(array, DeviceArray):

@@ -8,7 +8,7 @@ from fusewright.devices.base import Device, Role
 from fusewright.dtypes import DType, as_dtype
 from fusewright.runtime.function import Binding
 from fusewright.runtime.plan import Step, value_of
-from fusewright.runtime.workspace import pack
+from fusewright.runtime.workspace import pack, rooms_for
 
 
 class LaunchSize(NamedTuple):
@@ -74,7 +74,7 @@ def describe(bindings: Sequence[Binding], device: Device) -> PlanInfo:
                 for number in _numbers(step, Role.WORKSPACE):
                     users[number].append(len(kernels))
                 kernels.append(_kernel(step, binding, device, segment))
-        offsets, _ = pack(plan.steps, [spec.nbytes for spec in specs])
+        offsets, _ = pack(plan.steps, rooms_for(plan.auxiliary, sizes))
         for spec, offset, own in zip(specs, offsets, users):
             auxiliary.append(AuxiliaryInfo(*spec, spec.nbytes, device.alignment, offset, tuple(own)))
     return PlanInfo(kernels, auxiliary, max((binding.job.workspace_bytes for binding in bindings), default=0))

@@ -62,6 +62,11 @@ class Job:
     workspace_bytes: int
     fault: str | None  # what to say if a kernel reports an index out of range; None to ignore it
 
+    def resembles(self, other: Job) -> bool:
+        """Whether the two have the same kernels on the same buffers, so that only sizes and counts of groups differ."""
+        mine, theirs = self.launches, other.launches
+        return len(mine) == len(theirs) and all(a.buffers is b.buffers for a, b in zip(mine, theirs))
+
 
 class DeviceArray(NamedTuple):
     """A caller's array on a GPU."""
@@ -154,6 +159,10 @@ class Executor(ABC):
 
     @abstractmethod
     def prepare(self, job: Job) -> Program: ...
+
+    def prepare_like(self, job: Job, earlier: Program) -> Program:
+        """The same, but quicker where a device can start from the program of a job that this one `resembles`."""
+        return self.prepare(job)
 
     @abstractmethod
     def time(self, job: Job, inputs: Sequence[Array]) -> list[float]:

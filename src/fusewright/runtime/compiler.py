@@ -16,7 +16,16 @@ from fusewright.graph import Value, originating, topological
 from fusewright.graph.primitives import Copy
 from fusewright.index import Strides
 from fusewright.passes.pipeline import optimize
-from fusewright.runtime.drafts import Draft, arithmetic_of, elements_used, origins_of, structure_of, values_of, write
+from fusewright.runtime.drafts import (
+    Draft,
+    arithmetic_of,
+    elements_used,
+    indexing_in,
+    origins_of,
+    structure_of,
+    values_of,
+    write,
+)
 from fusewright.runtime.plan import Plan, Step, Tensor
 from fusewright.schedules.base import Schedule
 from fusewright.schedules.choose import candidates
@@ -164,6 +173,7 @@ def assemble(
         {name: tensor(x) for name, x in outputs.items()},
         tuple(map(tensor, auxiliary)),
     )
-    return Plan(steps, *tensors, tuple(weights), modules, sources), {
-        key: weight for key, (_, weight) in weights.items()
-    }
+    checking = (x for chain, draft in kernels if Faults() in draft.arguments for x in indexing_in(chain))
+    indexers = tuple(dict.fromkeys((x.origin.op, x.origin.name) for x in checking if x.origin.op))
+    recipes = {key: weight for key, (_, weight) in weights.items()}
+    return Plan(steps, *tensors, tuple(weights), modules, sources, indexers), recipes

@@ -105,6 +105,12 @@ def origins_of(chains: Sequence[Chain]) -> list[tuple[tuple[str, str], ...]]:
     return list(map(credited, computed))
 
 
+def indexing_in(chain: Chain) -> list[Value]:
+    """The lookups and updates that a chain computes."""
+    computed = (x for stage in chain.stages for x in (*stage.inlined, *stage.places))
+    return [x for x in computed if isinstance(x.op, p.Gather | p.Scatter)]
+
+
 def elements_used(value: Value, chain: Chain) -> Index:
     """Of a tensor that a kernel reads or writes: all, except of a table that it only picks from."""
     readers = [x for stage in chain.stages for x in (*stage.places, *stage.inlined) if value in x.operands]

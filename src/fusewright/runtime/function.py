@@ -106,10 +106,13 @@ class Function:
             matches = ((loaded, signature.match(call)) for signature, loaded in self.variants)
             found = next(((v, sizes) for v, sizes in matches if sizes is not None and v.plan.serves(sizes)), None)
             loaded, sizes = found or self._new_variant(call)
-            job = loaded.job(sizes)
+            job, executor = loaded.job(sizes), self.session.executor
+            last = next(reversed(self.bindings.values()), None)
+            alike = last and job.resembles(last.job)
+            program = executor.prepare_like(job, last.program) if last and alike else executor.prepare(job)
             if len(self.bindings) >= MAX_PROGRAMS:
                 del self.bindings[next(iter(self.bindings))]
-            binding = self.bindings[key] = Binding(loaded.plan, sizes, job, self.session.executor.prepare(job))
+            binding = self.bindings[key] = Binding(loaded.plan, sizes, job, program)
             return binding
 
     def _new_variant(self, call: Call) -> tuple[Loaded, Sizes]:

@@ -6,16 +6,17 @@ import logging
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
-from fusewright.devices.base import Device, Job, Launch, Operand, Role
+from fusewright.devices.base import Device, Job
 from fusewright.devices.cache import Cache, compiler_digest, key_of
 from fusewright.devices.memory import require_room
 from fusewright.errors import DeviceError
 from fusewright.runtime.background import started
-from fusewright.runtime.plan import Plan, Sizes, value_of
-from fusewright.runtime.workspace import pack
+from fusewright.runtime.jobs import Jobs
+from fusewright.runtime.plan import Plan, Sizes
 
 if TYPE_CHECKING:
     from fusewright.schedules.tensors import Weight
@@ -40,38 +41,11 @@ class Loaded:
         return {step.kernel: limits[step.kernel] for step in self.plan.steps if step.threads > limits[step.kernel]}
 
     def job(self, sizes: Sizes) -> Job:
-        plan = self.plan
-        lengths = [tensor.spec(sizes).nbytes for tensor in plan.auxiliary]
-        offsets, workspace_bytes = pack(plan.steps, lengths)
+        return self._jobs.at(sizes)
 
-        def operand(role: Role, number: int) -> Operand:
-            if role is Role.WORKSPACE:
-                return Operand(role, offsets[number], lengths[number])
-            return Operand(role, self.weights[number].memory if role is Role.WEIGHT else number)
-
-        launches = tuple(
-            Launch(
-                self.functions[step.kernel],
-                groups,
-                step.threads,
-                step.fast_bytes,
-                tuple(operand(*buffer) for buffer in step.buffers),
-                tuple(sizes[name] for name in step.sizes),
-                step.images,
-            )
-            for step in plan.steps
-            if (groups := value_of(step.groups, sizes)) > 0
-        )
-        suspects = [origin for step in plan.steps if (Role.FAULTS, 0) in step.buffers for origin in step.origins]
-        indexing = [
-            origin for origin in suspects if any(word in origin[0].lower() for word in ("gather", "scatter", "take"))
-        ]
-        listed = ", ".join(f"{op} {name!r}" for op, name in list(dict.fromkeys(indexing or suspects))[:4])
-        fault = (
-            f"an index is out of range in {listed}; each must lie within the axis it selects from" if suspects else None
-        )
-        inputs, outputs = (tuple(tensor.spec(sizes) for tensor in own) for own in (plan.inputs, plan.outputs.values()))
-        return Job(launches, inputs, outputs, workspace_bytes, fault)
+    @cached_property
+    def _jobs(self) -> Jobs:
+        return Jobs(self.plan, self.functions, [weight.memory for weight in self.weights])
 
 
 class Loader:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
+from functools import cache
 from typing import Any
 
 from fusewright.devices.base import Role, Spec
@@ -11,6 +12,8 @@ from fusewright.index import Index, Shape, fold
 from fusewright.index.expr import from_json, to_json
 
 Sizes = Mapping[str, int]
+
+_type_named = cache(as_dtype)
 
 
 def value_of(x: Index, sizes: Sizes) -> int:
@@ -23,7 +26,7 @@ class Tensor:
     dtype: str
 
     def spec(self, sizes: Sizes) -> Spec:
-        return Spec(tuple(value_of(extent, sizes) for extent in self.shape), as_dtype(self.dtype))
+        return Spec(tuple([value_of(extent, sizes) for extent in self.shape]), _type_named(self.dtype))
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,7 @@ class Plan:
     weights: tuple[str, ...]  # cache keys
     modules: dict[str, list[str]]  # by cache key: the kernels in each
     sources: dict[str, str]  # by kernel
+    indexers: tuple[tuple[str, str], ...]  # the source operators whose indices come from data, and may be out of range
     guards: tuple[Index, ...] = ()
     tuning: dict[str, str | None] = field(default_factory=dict)  # by cache key: the winner it was compiled with
 
@@ -84,6 +88,7 @@ class Plan:
             tuple(plan["weights"]),
             plan["modules"],
             plan["sources"],
+            tuple(map(tuple, plan["indexers"])),
             tuple(plan["guards"]),
             plan["tuning"],
         )

@@ -3,9 +3,16 @@
 from collections.abc import Sequence
 
 from fusewright.devices.base import Role
-from fusewright.runtime.plan import Step
+from fusewright.runtime.plan import Sizes, Step, Tensor
 
 ALIGNMENT = 512  # the most that an OpenCL device asks of a sub-buffer
+
+
+def rooms_for(tensors: Sequence[Tensor], sizes: Sizes) -> list[int]:
+    """The bytes to set aside for each. Sizes are rounded up by at most a quarter, so that close ones share a layout."""
+    steps = {name: 1 << size.bit_length() - 3 if size > 16 else 1 for name, size in sizes.items()}
+    rounded = {name: -(-size // steps[name]) * steps[name] for name, size in sizes.items()}
+    return [max(tensor.spec(sizes).nbytes, tensor.spec(rounded).nbytes) for tensor in tensors]
 
 
 def pack(steps: Sequence[Step], sizes: Sequence[int]) -> tuple[list[int], int]:

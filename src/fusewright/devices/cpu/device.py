@@ -99,16 +99,19 @@ class CpuExecutor(Executor):
         self.recyclers: dict[int, Recycler] = defaultdict(Recycler)  # by output
 
     def prepare(self, job: Job) -> Program:
-        fast_bytes = max((launch.fast_bytes for launch in job.launches), default=0)
-        private_bytes = CACHE_LINE + self.threads * fast_bytes
+        return self._program(job, _Steps(job, self.threads))
+
+    def prepare_like(self, job: Job, earlier: Any) -> Program:
+        return self._program(job, earlier.records)
+
+    def _program(self, job: Job, records: "_Steps") -> Program:
+        fast_bytes, private_bytes, tables = records.fast_bytes, records.private_bytes, records.tables(job)
         parallel = self.threads > 1 and any(launch.groups > 1 for launch in job.launches)
         pool, run, spare, specs = Pool.of(self.threads), driver(), self.spare, job.outputs
         pack = struct.Struct(f"{6 + len(job.inputs) + len(specs)}Q").pack
         arrays, everything, empty = 2 + len(job.inputs) + len(specs), private_bytes + job.workspace_bytes, np.empty
         makers = [(self.recyclers[n].empty if s.nbytes >= RECYCLED_BYTES else empty, *s) for n, s in enumerate(specs)]
         total_bytes = everything + sum(spec.nbytes for spec in specs)
-        # The workspace follows the private bytes in our own block, or starts the caller's.
-        tables = _steps(job, private_bytes), _steps(job, 0)
         own_steps, callers_steps = (table.ctypes.data for table in tables)
 
         def program(
@@ -142,7 +145,7 @@ class CpuExecutor(Executor):
                 raise InputError(job.fault)
             return outputs
 
-        program.keep = job, tables  # type: ignore[attr-defined]
+        program.records, program.keep = records, (job, tables)  # type: ignore[attr-defined]
         return program
 
     def time(self, job: Job, inputs: Sequence[Array]) -> list[float]:
@@ -162,21 +165,37 @@ class CpuExecutor(Executor):
         """Every run has ended when it returns."""
 
 
-def _steps(job: Job, workspace_start: int) -> Array:
+class _Steps:
     """The %Step records of driver.ll. The arrays of a call are: private memory, workspace, inputs, outputs."""
-    words: list[int] = []
-    for launch in job.launches:
-        words += launch.function[0], launch.groups, len(launch.buffers) + len(launch.sizes)
-        assert words[-1] <= MAX_ARGUMENTS, "the driver's table of arguments would overflow"
-        for role, where, _ in launch.buffers:
-            match role:
-                case Role.WEIGHT:
+
+    def __init__(self, job: Job, threads: int) -> None:
+        self.fast_bytes = max((launch.fast_bytes for launch in job.launches), default=0)
+        self.private_bytes = CACHE_LINE + threads * self.fast_bytes
+        words: list[int] = []
+        places: list[int] = []  # of each launch's count of groups, and then of its sizes
+        pieces: list[int] = []  # of the offsets in the workspace
+        firsts = {Role.INPUT: 3, Role.OUTPUT: 3 + len(job.inputs)}
+        for launch in job.launches:
+            places.append(len(words) + 1)
+            words += launch.function[0], 0, len(launch.buffers) + len(launch.sizes)
+            assert words[-1] <= MAX_ARGUMENTS, "the driver's table of arguments would overflow"
+            for role, where, _ in launch.buffers:
+                if role is Role.WORKSPACE:
+                    words += 2, where
+                    pieces.append(len(words) - 1)
+                elif role is Role.WEIGHT:
                     words += 0, where.ctypes.data
-                case Role.FAULTS:
-                    words += 1, 0
-                case Role.WORKSPACE:
-                    words += 2, workspace_start + where
-                case _:
-                    words += 3 + where + (len(job.inputs) if role is Role.OUTPUT else 0), 0
-        words += (word for size in launch.sizes for word in (0, size))
-    return np.array([*words, 0], np.int64)
+                else:
+                    words += (1 if role is Role.FAULTS else firsts[role] + where), 0
+            for _ in launch.sizes:
+                words += 0, 0
+                places.append(len(words) - 1)
+        self._places, self._tables = np.array(places, np.intp), np.array([[*words, 0]] * 2, np.int64)
+        self._tables[0, pieces] += self.private_bytes
+
+    def tables(self, job: Job) -> Array:
+        """For any job that resembles the first. The workspace follows the private bytes of our own block in the first
+        row, and starts the caller's in the second."""
+        tables = self._tables.copy()
+        tables[:, self._places] = [number for launch in job.launches for number in (launch.groups, *launch.sizes)]
+        return tables

@@ -35,7 +35,13 @@ class CudaExecutor(Executor):
         return lane
 
     def prepare(self, job: Job) -> Program:
-        device, graphs = self.device, Graphs(job, self.device.hardware)
+        return self._program(job, Graphs(job, self.device.hardware))
+
+    def prepare_like(self, job: Job, earlier: Any) -> Program:
+        return self._program(job, Graphs(job, self.device.hardware, earlier.graphs))
+
+    def _program(self, job: Job, graphs: Graphs) -> Program:
+        device = self.device
         specs = [(number, *spec, spec.nbytes) for number, spec in enumerate(job.outputs)]
 
         def program(
@@ -81,6 +87,7 @@ class CudaExecutor(Executor):
                     lane.hold((inputs, out, workspace))
             return outputs
 
+        program.graphs = graphs  # type: ignore[attr-defined]
         return program
 
     def time(self, job: Job, inputs: Sequence[Array]) -> list[float]:

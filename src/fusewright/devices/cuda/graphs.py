@@ -17,6 +17,7 @@ FAULTS, WORKSPACE, FIRST_INPUT = range(3)
 MOST_GRAPHS = 4  # of one job
 LEAST_CARVEOUT = 28  # percent; on an H100, MobileNetV2 takes 74 us with it and 82 us without
 _CARVEOUT = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+BORROWED_RUNS = 4  # patching a graph this often takes about as long as making one
 
 
 class Node:
@@ -39,6 +40,9 @@ class Node:
         parameters.blockDimX, parameters.blockDimY, parameters.blockDimZ = launch.threads, 1, 1
         parameters.sharedMemBytes = launch.fast_bytes
 
+    def resize(self, launch: Launch) -> None:
+        self.values[len(launch.buffers) :], self._parameters.gridDimX = launch.sizes, launch.groups
+
     def parameters(self, addresses: Addresses) -> Any:
         for position, (slot, offset) in self.movable.items():
             self.values[position] = addresses[slot] + offset
@@ -49,7 +53,8 @@ class Graph:
     """Launches one after another. Where the device can, each starts when the one before says so."""
 
     def __init__(self, launches: Sequence[Launch], inputs: int, addresses: Addresses, hardware: Hardware) -> None:
-        self.addresses, self.nodes = addresses, [Node(launch, inputs) for launch in launches]
+        self.addresses, self.launches = addresses, launches
+        self.nodes = [Node(launch, inputs) for launch in launches]
         graph, edge = check(cu.cuGraphCreate(0)), cu.CUgraphEdgeData()
         if hardware.overlaps_launches:
             edge.type = cu.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC.value
@@ -64,13 +69,18 @@ class Graph:
         self.executable = check(cu.cuGraphInstantiate(graph, 0))
         weakref.finalize(self, _destroy, graph, self.executable).atexit = False
 
-    def move(self, addresses: Addresses) -> None:
-        """Patch the nodes that use an address that has changed. Launches under way keep the old ones."""
-        for i in {i for old, new, users in zip(self.addresses, addresses, self.users) if old != new for i in users}:
+    def move(self, addresses: Addresses, launches: Sequence[Launch]) -> None:
+        """Patch the nodes whose addresses or sizes have changed. Launches under way keep the old ones."""
+        changed = {i for old, new, users in zip(self.addresses, addresses, self.users) if old != new for i in users}
+        for i, launch in enumerate(() if launches is self.launches else launches):
+            if launch is not self.launches[i]:
+                self.nodes[i].resize(launch)
+                changed.add(i)
+        for i in changed:
             check(
                 cu.cuGraphExecKernelNodeSetParams(self.executable, self.handles[i], self.nodes[i].parameters(addresses))
             )
-        self.addresses = addresses
+        self.addresses, self.launches = addresses, launches
 
 
 def carveouts(launches: Sequence[Launch], hardware: Hardware) -> list[int]:
@@ -91,19 +101,36 @@ def _destroy(graph: Any, executable: Any) -> None:
 
 
 class Graphs:
-    """A few graphs of one job. Callers' addresses tend to recur in a short cycle, and then none needs patching."""
+    """A few graphs of one job. Callers' addresses tend to recur in a short cycle, and then none needs patching.
 
-    def __init__(self, job: Job, hardware: Hardware) -> None:
-        self.job, self.hardware, self.lock = job, hardware, threading.Lock()
+    Sizes often do not recur at all, so jobs that resemble each other share one graph for their first runs.
+    """
+
+    def __init__(self, job: Job, hardware: Hardware, like: "Graphs | None" = None) -> None:
+        self.job, self.hardware = job, hardware
+        self.runs_to_borrow = BORROWED_RUNS * any(x.sizes for x in job.launches)
+        self.lock: threading.Lock = like.lock if like else threading.Lock()
+        self.shared: list[Graph] = like.shared if like else []
         self.recent: dict[Addresses, Graph] = {}
 
     def launch(self, addresses: Addresses, stream: int) -> None:
         with self.lock:
-            if (graph := self.recent.pop(addresses, None)) is None:
-                if len(self.recent) < MOST_GRAPHS:
-                    graph = Graph(self.job.launches, len(self.job.inputs), addresses, self.hardware)
-                else:
-                    graph = self.recent.pop(next(iter(self.recent)))
-                    graph.move(addresses)
-            self.recent[addresses] = graph
+            graph = self._borrowed(addresses) if self.runs_to_borrow else self._own(addresses)
             check(cu.cuGraphLaunch(graph.executable, stream))
+
+    def _borrowed(self, addresses: Addresses) -> Graph:
+        self.runs_to_borrow -= 1
+        if not self.shared:
+            self.shared.append(Graph(self.job.launches, len(self.job.inputs), addresses, self.hardware))
+        self.shared[0].move(addresses, self.job.launches)
+        return self.shared[0]
+
+    def _own(self, addresses: Addresses) -> Graph:
+        if (graph := self.recent.pop(addresses, None)) is None:
+            if len(self.recent) < MOST_GRAPHS:
+                graph = Graph(self.job.launches, len(self.job.inputs), addresses, self.hardware)
+            else:
+                graph = self.recent.pop(next(iter(self.recent)))
+                graph.move(addresses, self.job.launches)
+        self.recent[addresses] = graph
+        return graph
