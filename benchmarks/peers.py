@@ -54,7 +54,11 @@ def on_cpu(path: Path, inputs: Inputs, threads: int) -> Contestants:
         model = core.read_model(path)
         model.reshape({name: list(array.shape) for name, array in inputs.items()})
         settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
-        request = core.compile_model(model, "CPU", settings).create_infer_request()
+        try:
+            request = core.compile_model(model, "CPU", settings).create_infer_request()
+        except RuntimeError as error:  # as for Whisper's merged decoder, whose If it cannot give a rank
+            print(f"OpenVINO refuses {path.name}: {' '.join(str(error).split())[:240]}")
+            return contestants
         contestants["OpenVINO"] = lambda: request.infer(inputs, share_inputs=True, share_outputs=True)
     return contestants
 

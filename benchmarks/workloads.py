@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from benchmarks import decoders
+
 Inputs = dict[str, np.ndarray]
 TOKENS = 128
 
@@ -21,6 +23,7 @@ class Workload:
     inputs: Callable[[int], Inputs]  # for a batch size
     module: Callable[[], nn.Module] | None = None
     published: str | None = None  # OWNER/REPO/PATH on Hugging Face
+    open_axes: dict[str, dict[int, str]] | None = None  # of the export's inputs
 
     def build(self) -> nn.Module:
         assert self.module, "this workload exists only as a file, so PyTorch cannot run it"
@@ -41,7 +44,9 @@ class Workload:
             inputs, draft = self.inputs(batch), folder / f"{name}-{os.getpid()}"
             with warnings.catch_warnings(action="ignore"):
                 arguments = tuple(map(torch.from_numpy, inputs.values()))
-                torch.onnx.export(self.build(), arguments, draft, input_names=list(inputs), dynamo=False)
+                torch.onnx.export(
+                    self.build(), arguments, draft, input_names=list(inputs), dynamic_axes=self.open_axes, dynamo=False
+                )
             draft.replace(path)
         return path
 
@@ -134,6 +139,9 @@ WORKLOADS = {
         lambda batch: normal("input_features", batch, 80, 3000),
         published="Xenova/whisper-tiny/onnx/encoder_model.onnx",
     ),
+    "piper": Workload(lambda _: decoders.phonemes(100), published=decoders.PIPER),
+    "whisper-step": Workload(lambda _: decoders.whisper_step(30), published=decoders.WHISPER_DECODER),
+    "smollm2-step": Workload(lambda _: decoders.smollm2_step(100), decoders.SmolLM2, None, decoders.SMOLLM2_OPEN_AXES),
     # Put MoveNet Lightning's int8 file in the folder, as movenet.tflite.
     "movenet": Workload(
         lambda _: {"serving_default_input:0": np.random.default_rng(0).integers(0, 256, (1, 192, 192, 3), np.uint8)}
@@ -154,6 +162,7 @@ UNTUNED = ("convnext", "regnet", "efficientnet", "mobilenetv1")
 SUITES = {  # of cases: workload[:batch[:precision]]
     "cpu": ["resnet50", "mobilenetv2", "minilm", "whisper"],
     "cpu-untuned": [f"{name}:{batch}" for batch in (1, 16) for name in UNTUNED],
+    "cpu-decoders": ["piper", "whisper-step", "smollm2-step"],
     "cpu-operators": ["tiny", "addmm", *operators("float32", "", 1)],
     "gpu": [f"{name}:1:float16" for name in ("resnet50", "mobilenetv2", "minilm", "vit")],
     "gpu-batch": [f"{name}:64:float16" for name in ("resnet50", "mobilenetv2", "minilm")],
