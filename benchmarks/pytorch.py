@@ -1,7 +1,7 @@
 """A module through torch.compile, beside its ONNX export.
 
 The floor is the export's time together with a call of a back end that computes nothing, and so what no back end can
-beat with the same kernels. "unguarded" has PyTorch skip its guards.
+beat with the same kernels.
 """
 
 import argparse
@@ -69,10 +69,9 @@ def contestants(case: str, options: argparse.Namespace) -> tuple[dict[str, Calla
     empty(*tensors)
     wait = getattr(torch, options.device).synchronize
     return {
-        "ONNX": lambda: (model.run(inputs), model.synchronize()),
+        "ONNX": lambda: (model.run(inputs), wait()),
         "torch.compile": lambda: (ours(*tensors), wait()),
-        "unguarded": lambda: (ours(*tensors), wait()),
-        "floor": lambda: (empty(*tensors), model.run(inputs), model.synchronize()),
+        "floor": lambda: (empty(*tensors), model.run(inputs), wait()),
     }, difference.item()
 
 
@@ -86,7 +85,6 @@ def compete(case: str, options: argparse.Namespace, ready: Barrier, turn: Lock) 
         end = time.perf_counter() + options.seconds
         while time.perf_counter() < end:
             for label, run in runs.items():
-                torch.compiler.set_stance(skip_guard_eval_unsafe=label == "unguarded")
                 run()
                 for _ in range(5):
                     start = time.perf_counter()

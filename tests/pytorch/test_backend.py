@@ -139,6 +139,19 @@ def test_mutation_and_aliasing(place, variants):
     assert len(variants) == 3
 
 
+def test_effects_of_a_graph_that_computes_all_its_results(place):
+    def changing(x):
+        return x.add_(1) * 2
+
+    def switching(x):
+        torch.set_grad_enabled(True)
+        return x * 2
+
+    x = torch.ones(3, device=place)
+    assert compiled(changing)(x).tolist() == [4] * 3 and x.tolist() == [2] * 3
+    assert compiled(switching)(x).tolist() == [4] * 3 and torch.is_grad_enabled()
+
+
 def test_layouts_are_kept_and_nothing_is_copied(place, monkeypatch):
     from fusewright.runtime.function import Function
 

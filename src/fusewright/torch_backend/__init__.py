@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._guards import TracingContext
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from fusewright.errors import InputError, UnsupportedError
 from fusewright.frontends.torch.registry import decompositions
@@ -27,19 +27,39 @@ def compile_graph(
     settings = Options(**{"tune": mode.startswith("max-autotune"), **(options or {})})
     tracked = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in examples)
     if tracked:  # the end of a `no_grad` block inside the graph must not turn gradients on again
-        for node in module.graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled):
+        for node in _switches_gradients(module):
             module.graph.erase_node(node)
         module.recompile()
-    lower = aot_autograd(fw_compiler=partial(_compile_aten, settings), decompositions=decompositions())
+    graphs: list[CompiledGraph] = []
+    lower = aot_autograd(fw_compiler=partial(_compile_aten, settings, graphs), decompositions=decompositions())
     with torch.no_grad():
         forward: Callable[..., Any] = lower(module, examples)
+    if graphs and _needs_no_wrappers(module, examples, graphs[0]):
+        forward = graphs[0].run
     return partial(_tracked_call, forward) if tracked else forward
 
 
-def _compile_aten(options: Options, module: GraphModule, _: Sequence[Any]) -> CompiledGraph:
+def _compile_aten(
+    options: Options, graphs: list[CompiledGraph], module: GraphModule, _: Sequence[Any]
+) -> CompiledGraph:
     facts = TracingContext.get().fw_metadata
-    return CompiledGraph(
-        module, [n for n in facts.static_input_indices if not facts.input_info[n].mutates_data], options
+    weights = [n for n in facts.static_input_indices if not facts.input_info[n].mutates_data]
+    graphs.append(CompiledGraph(module, weights, options))
+    return graphs[0]
+
+
+def _switches_gradients(module: GraphModule) -> list[Node]:
+    return list(module.graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled))
+
+
+def _needs_no_wrappers(module: GraphModule, examples: Sequence[Any], lowered: CompiledGraph) -> bool:
+    """PyTorch's wrappers of a lowered graph take tens of microseconds. They unpack tensor subclasses, set the gradient
+    mode, make views, and write to the arguments that were changed, each of which is a further result."""
+    return (
+        lowered.counts == (len(examples), len(module.graph.output_node().args[0]))
+        and lowered.computes_all_results
+        and all(type(x) in (torch.Tensor, torch.nn.Parameter, torch.SymInt, int) for x in examples)
+        and not _switches_gradients(module)
     )
 
 

@@ -56,7 +56,8 @@ class CompiledGraph:
         self._places = {node: place for place, node in enumerate(module.graph.find_nodes(op="placeholder"))}
         self._results = module.graph.output_node().args[0]
         self._computed = list(dict.fromkeys(x for x in self._results if isinstance(x, Node) and not _is_free(x)))
-        self._all_computed = self._computed == list(self._results)
+        self.counts = len(self._places), len(self._results)  # of arguments and results
+        self.computes_all_results = bool(self._computed) and self._computed == list(self._results)
         used = set(ancestry(module, self._computed))
         self._weights = [x for x, place in self._places.items() if place in static and x in used and _is_fixed(x)]
         self._pick = self._picker()
@@ -66,10 +67,7 @@ class CompiledGraph:
         self._lock = threading.Lock()
 
     def __call__(self, arguments: list[Any]) -> list[Any]:
-        computed = self._run(arguments) if self._computed else []
-        if self._all_computed:
-            return computed
-        values = dict(zip(self._computed, computed))
+        values = dict(zip(self._computed, self.run(*arguments))) if self._computed else {}
         return [self._result(x, values, arguments) if isinstance(x, Node) else x for x in self._results]
 
     def _result(self, node: Node, values: dict[Node, Any], arguments: Sequence[Any]) -> Any:
@@ -80,7 +78,8 @@ class CompiledGraph:
         operands, keywords = map_arg((node.args, node.kwargs), lambda x: self._result(x, values, arguments))
         return node.target(*operands, **keywords)
 
-    def _run(self, arguments: Sequence[Any]) -> list[Any]:
+    def run(self, *arguments: Any) -> list[Any]:
+        """The results that take kernels."""
         weights = self._pick(arguments)
         if version := self._versions.get(tuple(map(id, weights))):
             early = version.launch(arguments) if version.launch.gpu else None  # it works while the weights are checked

@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node, map_arg
 
+import fusewright.frontends.torch.ops  # noqa: F401 (fills the table of operators)
 from fusewright.devices.cache import key_of
 from fusewright.dtypes import BOOL, F64, I64, DType
 from fusewright.errors import ModelError, UnsupportedError
-from fusewright.frontends.torch.ops.layers import batch_norm, convolution, normalized_convolution
+from fusewright.frontends.torch.pairs import as_pair
 from fusewright.frontends.torch.registry import Implementation, implementation_of
 from fusewright.frontends.torch.tensors import element_type, inverse, memory_order, snapshot
 from fusewright.graph import Origin, Value, as_value, cast, constant, known_numbers, known_sizes, originating
@@ -137,12 +138,8 @@ def _compute(node: Node, values: Mapping[Node, Any]) -> Any:
         return _on_numbers(node.target, arguments)
     if node.target is torch.ops.aten.as_strided.default:
         arguments = _memory_of(node.args[0], arguments[0]), *arguments[1:]
-    if (
-        implementation is batch_norm
-        and implementation_of((before := node.args[0]).target) is convolution
-        and len(before.users) == 1
-    ):
-        return normalized_convolution(map_arg(before.args, values.__getitem__), arguments)
+    if (result := as_pair(node, values)) is not None:
+        return result
     options = {key: item for key, item in keywords.items() if key not in _DESCRIBE_RESULT}
     if _takes_dtype(implementation):
         options["dtype"] = _type(example(node))
