@@ -47,9 +47,24 @@ def test_a_trusted_file_compiles_nothing(layers, feed, device, tmp_path, new_mac
     assert loaded.compilations == 0
 
 
+@pytest.mark.parametrize("precision", [None, "bfloat16"])
+def test_weights_are_in_the_file_once(precision, tmp_path, new_machine, rng):
+    w, v = rng.normal(size=(2, 500, 500)).astype(np.float32)
+    proto = parsed("(float[3, 500] x) => (float[3, 500] y) { t = Gemm<transB = 1>(x, w) y = MatMul(t, v) }", w=w, v=v)
+    onnx.save(proto, tmp_path / "m.onnx")
+    sketch = fw.Sketch()
+    sketch.output("y", fw.call(tmp_path / "m.onnx", {"x": sketch.input("x", (3, 500)) @ (w + v)})["y"])
+    (model := sketch.compile(device="cpu", precision=precision)).save(tmp_path / "m.fw")
+    assert (tmp_path / "m.fw").stat().st_size < 3.4 * w.nbytes
+    new_machine()
+    loaded, inputs = fw.load(tmp_path / "m.fw", device="cpu", trusted=True), {"x": w[:3]}
+    np.testing.assert_equal(loaded.run(inputs), model.run(inputs))
+    assert loaded.compilations == 0
+
+
 def test_native_code_needs_trust(file, layers, feed, new_machine):
     facts, parts = container.read(file, lambda _: True)
-    compiled = [name for name in parts if name.startswith(("kernels/", "plans/", "weights/"))]
+    compiled = [name for name in parts if name.startswith(("kernels/", "plans/", "weights/", "recipes/"))]
     container.write(file, facts, parts | {name: np.zeros(64, np.uint8) for name in compiled})
     new_machine()
     loaded = fw.load(file, device="cpu")

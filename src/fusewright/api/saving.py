@@ -30,13 +30,15 @@ class Saved(NamedTuple):
 
 def save(path: Path, source: Source, session: Session) -> None:
     facts = {name: getattr(session.options, name) for name in _KEPT_OPTIONS}
-    container.write(path, facts, {_SOURCE + name: part for name, part in source.lasting().items()} | gather(session))
+    lasting = source.lasting()
+    container.write(path, facts, {_SOURCE + name: part for name, part in lasting.items()} | gather(session, lasting))
 
 
 def open_saved(path: Path, trusted: bool) -> Saved:
     facts, parts = container.read(path, lambda name: trusted or name.startswith(_HARMLESS))
     lasting = {name.removeprefix(_SOURCE): part for name, part in parts.items() if name.startswith(_SOURCE)}
-    return Saved(restore(lasting), {name: facts[name] for name in _KEPT_OPTIONS if name in facts}, Bundle(parts))
+    options = {name: facts[name] for name in _KEPT_OPTIONS if name in facts}
+    return Saved(restore(lasting), options, Bundle(parts, lasting))
 
 
 def restore(parts: Mapping[str, Array]) -> Source:

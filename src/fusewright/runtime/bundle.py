@@ -1,23 +1,34 @@
 """Cache entries that travel with a model, so that another process or machine need not compile it."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from fusewright.devices.base import Device
 from fusewright.devices.cache import Cache
 from fusewright.dtypes import U8, Array
 from fusewright.runtime.function import Function, Session
+from fusewright.runtime.loader import Loader, Uploaded, entry_of
+from fusewright.runtime.recipes import follow, recipe_for
 from fusewright.runtime.signature import encode_calls
+
+if TYPE_CHECKING:
+    from fusewright.schedules.tensors import Weight
 
 
 class Bundle(Cache):
     """Entries named KIND/KEY, in front of the disk cache. They are never written to it."""
 
-    def __init__(self, entries: Mapping[str, Array]) -> None:
+    def __init__(self, entries: Mapping[str, Array], source: Mapping[str, Array]) -> None:
         super().__init__()
-        self._entries = entries
+        self._entries, self._source = entries, source
 
     def get(self, kind: str, key: str) -> Array | None:
+        if (recipe := self._entries.get(f"recipes/{key}")) is not None:
+            return follow(recipe, self._source)
         entry = self._entries.get(f"{kind}/{key}")
         return super().get(kind, key) if entry is None else entry
 
@@ -43,11 +54,29 @@ class _Witness(Cache):
         self.kept[f"{kind}/{key}"] = np.frombuffer(data, U8) if isinstance(data, bytes) else data
 
 
-def gather(session: Session) -> dict[str, Array]:
-    """All that a session's variants are made of. They are loaded once more to see what that takes, which also makes
-    again whatever the disk cache has lost."""
+class _RecipeCollector(Loader):
+    """Uploads nothing. It finds no weight without its recipe, so each variant is traced again."""
+
+    def __init__(self, device: Device, witness: _Witness, source: Mapping[str, Array]) -> None:
+        super().__init__(device, witness)
+        self._witness, self._source = witness, source
+
+    def _load_weight(self, key: str, recipes: Mapping[str, Weight]) -> Uploaded | None:
+        if key not in recipes:
+            return None
+        if recipe := recipe_for(recipes[key], self._source):
+            self._witness.keep("recipes", entry_of(key), recipe)
+        else:
+            self._packed(key, recipes)
+        return self.weights.setdefault(key, Uploaded(None))
+
+
+def gather(session: Session, source: Mapping[str, Array]) -> dict[str, Array]:
+    """All that a session's variants are made of, besides the lasting form of its source. They are loaded once more to
+    see what that takes, which also makes again whatever the disk cache has lost."""
     witness = _Witness(session.cache)
     twin = Session(session.device, session.options, witness)
+    twin.loader = _RecipeCollector(session.device, witness, source)
     with session.lock:
         for function in list(session.functions):
             copy = Function(function.source, twin)

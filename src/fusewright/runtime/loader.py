@@ -13,6 +13,7 @@ from weakref import WeakValueDictionary
 from fusewright.devices.base import Device, Job
 from fusewright.devices.cache import Cache, compiler_digest, key_of
 from fusewright.devices.memory import require_room
+from fusewright.dtypes import Array
 from fusewright.errors import DeviceError
 from fusewright.runtime.background import started
 from fusewright.runtime.jobs import Jobs
@@ -86,11 +87,15 @@ class Loader:
         return code
 
     def _load_weight(self, key: str, recipes: Mapping[str, Weight]) -> Uploaded | None:
-        entry = key_of(compiler_digest(), key)
-        if (array := self.cache.get("weights", entry)) is None:
-            if key not in recipes:
-                return None
+        array = self._packed(key, recipes)
+        return None if array is None else self.weights.setdefault(key, Uploaded(self.device.upload(array)))
+
+    def _packed(self, key: str, recipes: Mapping[str, Weight]) -> Array | None:
+        if (array := self.cache.get("weights", entry_of(key))) is None and key in recipes:
             require_room(recipes[key].peak_bytes, f"computing the constant {recipes[key].value}")
-            array = recipes[key].array()
-            self.cache.put("weights", entry, array)
-        return self.weights.setdefault(key, Uploaded(self.device.upload(array)))
+            self.cache.put("weights", entry_of(key), array := recipes[key].array())
+        return array
+
+
+def entry_of(weight: str) -> str:
+    return key_of(compiler_digest(), weight)
