@@ -114,7 +114,7 @@ def test_float64_is_refused_where_the_device_lacks_it():
         compiled(fw.exp, np.zeros(3), device="mali-g610")
 
 
-@pytest.mark.parametrize(("suffix", "way"), [("@radeon-7900", "Copying"), ("@mali-g610", "Mapping"), ("", None)])
+@pytest.mark.parametrize(("suffix", "way"), [("@radeon-7900", "Staging"), ("@mali-g610", "Mapping"), ("", None)])
 def test_large_host_arrays_by_each_way_there(opencl, suffix, way):
     x = normal(40_001)
     model = compiled(lambda x: 2 * x, x[1:], device=opencl + suffix)

@@ -11,7 +11,7 @@ from fusewright.devices.base import DeviceArray, Executor, Job, Program, Role
 from fusewright.devices.opencl.device import OpenCLDevice
 from fusewright.devices.opencl.driver import cl, reporting
 from fusewright.devices.opencl.launches import Launches
-from fusewright.devices.opencl.memory import Borrowing, Copying, Mapping, Store
+from fusewright.devices.opencl.memory import Borrowing, Copying, Mapping, Staging, Store
 from fusewright.dtypes import Array
 from fusewright.errors import InputError
 
@@ -26,7 +26,7 @@ class OpenCLExecutor(Executor):
         self.device, self.store, self.lock = device, Store(device), threading.Lock()
         self.copying = Copying(self.store)
         sharing = Borrowing if device.traits.core_vector_bytes else Mapping
-        self.sharing = sharing(self.store) if device.traits.unified_memory else self.copying
+        self.sharing = (sharing if device.traits.unified_memory else Staging)(self.store)
         self.last_queue: Any = None
         self.followed: list[Any] = []  # events that it need not wait for again
         self.fault: str | None = None  # of the runs that nobody has checked yet
@@ -135,8 +135,11 @@ class _Program:
             self.start(queue, outputs)
             return outputs
         launches.enqueue(queue)
-        transfers += [self.way(y).fetch(queue, launches.bound[Role.OUTPUT, n][0], y) for n, y in on_host if y.size]
+        for number, y in on_host:
+            if y.size:
+                self.way(y).fetch(queue, launches.bound[Role.OUTPUT, number][0], y)
         self.executor.finish()
+        del transfers  # held until now
         return outputs
 
     def start(self, queue: Any, outputs: Sequence[Any]) -> None:

@@ -13,6 +13,7 @@ from fusewright.kernel.ir import PIXEL
 from fusewright.kernel.memory import BUFFER_ALIGNMENT
 
 LEAST_SHARED_BYTES = 64 * 1024  # less is copied sooner than the driver can map it
+MOST_PINNED_BYTES = 8 * 2**20  # for more, the driver's own staging overlaps its two copies
 
 
 def sharers(pieces: Iterable[tuple[int, int]]) -> list[list[tuple[int, int]]]:
@@ -86,14 +87,43 @@ class Copying:
         return self.store.buffer(purpose, array.nbytes, self.flags)
 
     def send(self, queue: Any, buffer: Any, array: Array) -> Any:
-        """This and `fetch` give an object to hold until the queue has finished; letting it go may wait."""
+        """Gives an object to hold until the queue has finished; letting it go may wait."""
         return cl.enqueue_copy(queue, buffer, as_bytes(array), is_blocking=False)
 
-    def fetch(self, queue: Any, buffer: Any, array: Array) -> Any:
-        return cl.enqueue_copy(queue, as_bytes(array), buffer, is_blocking=False)
+    def fetch(self, queue: Any, buffer: Any, array: Array) -> None:
+        cl.enqueue_copy(queue, as_bytes(array), buffer)  # 15 us sooner on NVIDIA than if it is waited for afterwards
 
     def suits(self, array: Array) -> bool:
         return array.nbytes >= LEAST_SHARED_BYTES
+
+
+class Staging(Copying):
+    """For a GPU with memory of its own: copies pass through pinned memory, which it reads and writes by itself."""
+
+    def __init__(self, store: Store) -> None:
+        super().__init__(store)
+        self.pinned: dict[Any, Array] = {}  # for each buffer
+
+    def buffer_for(self, purpose: object, array: Array, access: int) -> Any:
+        return super().buffer_for(("staged", purpose), array, access)  # never one that has grown beyond the limit
+
+    def stage(self, queue: Any, buffer: Any, size: int) -> Array:
+        if buffer not in self.pinned:
+            memory = self.store.device.allocate(buffer.size, Mapping.flags)
+            access = cl.map_flags.READ | cl.map_flags.WRITE
+            self.pinned[buffer], _ = cl.enqueue_map_buffer(queue, memory, access, 0, buffer.size, U8)
+        return self.pinned[buffer][:size]
+
+    def send(self, queue: Any, buffer: Any, array: Array) -> Any:
+        np.copyto(stage := self.stage(queue, buffer, array.nbytes), as_bytes(array))
+        return super().send(queue, buffer, stage)
+
+    def fetch(self, queue: Any, buffer: Any, array: Array) -> None:
+        super().fetch(queue, buffer, stage := self.stage(queue, buffer, array.nbytes))
+        np.copyto(as_bytes(array), stage)
+
+    def suits(self, array: Array) -> bool:
+        return super().suits(array) and array.nbytes <= MOST_PINNED_BYTES
 
 
 class Mapping(Copying):
