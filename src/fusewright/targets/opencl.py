@@ -27,6 +27,7 @@ ushort to_half(float x) { ushort bits; vstore_half_rte(x, 0, (half*)&bits); retu
         Op.GROUP: "get_group_id(0)",
         Op.THREAD: "get_local_id(0)",
         Op.BARRIER: "barrier(CLK_LOCAL_MEM_FENCE);",
+        Op.HOLD: "",  # C has no way to say it
         Op.PREFETCH: "prefetch({0}, 1);",
         Op.DOT: "dot4({0}, {1}) + {2}",
         Op.TEXEL: "read_imagef(p{0}, {1})",
@@ -88,7 +89,9 @@ def dialect(extensions: frozenset[str], on_cpu: bool = False) -> Dialect:
     prelude = HALF_CONVERSIONS if "cl_khr_fp16" in extensions else OPENCL.prelude
     prelude += next((text for extension, text in DOTS.items() if extension in extensions), "")
     extended = replace(OPENCL, prelude=prelude, statements={**OPENCL.statements, **shuffle})
-    return replace(extended, prelude=prelude + LOOSE_VECTORS, loose_vectors=True) if on_cpu else extended
+    if on_cpu:
+        return replace(extended, prelude=prelude + LOOSE_VECTORS, loose_vectors=True)
+    return replace(extended, statements={**extended.statements, Op.LOOP: "#pragma unroll 1"})
 
 
 def spilling(plain: Dialect) -> Dialect:
