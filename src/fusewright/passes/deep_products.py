@@ -6,7 +6,7 @@ from functools import reduce
 from math import sqrt
 from operator import add
 
-from fusewright.dtypes import arithmetic
+from fusewright.dtypes import F32, arithmetic
 from fusewright.fusion.goal import Goal
 from fusewright.graph import Stage, Value, cast, topological, users_of
 from fusewright.graph import primitives as p
@@ -34,8 +34,9 @@ def split_deep_products(outputs: Sequence[Value], goal: Goal) -> Sequence[Value]
         if rhs.rank != 2 or value.op.batch or rhs.stage is not Stage.CONSTANT or rhs.shape[0] % (64 * PARTS):
             return None
         depth, side = example(rhs.shape[0]), sqrt(example(volume(value.shape)) / goal.hardware.units)
-        on_matrix_units = goal.hardware.multiplies_halves(goal.operand_type(rhs))
-        if not (on_matrix_units and side < 64 and 4 * side * depth > SLOW_BYTES and ends_in_reduction(old)):
+        dtype = goal.operand_type(rhs)
+        in_tiles = dtype == F32 or goal.hardware.multiplies_halves(dtype)
+        if not (in_tiles and side < 64 and 2 * side * depth * dtype.itemsize > SLOW_BYTES and ends_in_reduction(old)):
             return None
         pieces = move_axis(reshape(lhs, (*lhs.shape[:-1], PARTS, -1)), -2, 0)
         parts = copy(
@@ -43,4 +44,6 @@ def split_deep_products(outputs: Sequence[Value], goal: Goal) -> Sequence[Value]
         )
         return cast(reduce(add, (reshape(section(parts, 0, i, 1), value.shape) for i in range(PARTS))), value.dtype)
 
-    return replace_each(outputs, rule) if goal.fuse and goal.hardware.matrix_types else outputs
+    return (
+        replace_each(outputs, rule) if goal.fuse and goal.hardware.threaded and goal.hardware.shares_memory else outputs
+    )

@@ -15,7 +15,7 @@ from fusewright.graph.primitives import Contract
 from fusewright.index import Index, Mask, Point, Shape, ceil_div, example, fixed, minimum, unflatten, unproven, volume
 from fusewright.kernel import math, memory
 from fusewright.kernel.builder import Builder, lane
-from fusewright.kernel.ir import Reg
+from fusewright.kernel.ir import Buffer, Reg
 from fusewright.kernel.memory import Result
 from fusewright.schedules.access import Access
 from fusewright.schedules.base import Block, RowSchedule, waves
@@ -138,8 +138,23 @@ class Cooperative(Contraction):
         return self.block_columns + 4  # so that the rows of a fragment fall in different banks
 
     @property
+    def band_rows(self) -> int:
+        """The parts' sums are exchanged in bands of rows. A fragment must be in the same band for all threads."""
+        return self.block_rows
+
+    @property
     def partial_bytes(self) -> int:
-        return (self.split > 1) * self.split * self.block_rows * self.pitch * self.product.sum_type.itemsize
+        return (self.split > 1) * self.split * self.band_rows * self.pitch * self.product.sum_type.itemsize
+
+    @property
+    def scratch_bytes(self) -> int:
+        return self.partial_bytes
+
+    def scratch(self, k: Builder) -> Buffer:
+        """Fast memory for this stage alone, unless a chain has found it a place."""
+        if self not in k.exchanges:
+            k.exchanges[self] = k.fast(self.product.sum_type, self.scratch_bytes // self.product.sum_type.itemsize)
+        return k.exchanges[self]
 
     def part(self, k: Builder) -> Index:
         return k.thread // (self.threads // self.split)
@@ -183,7 +198,6 @@ class Cooperative(Contraction):
     def emit_block(self, k: Builder, access: Access, block: Block) -> None:
         dtype, own = self.product.sum_type, self.fragments(k)
         final = own if self.split == 1 else self.shares(k)
-        partials = k.fast(dtype, self.partial_bytes // dtype.itemsize)
         every = block.column_block is None
         for number in k.loop(self.column_blocks if every else 1, unroll=self.column_blocks == 2):
             first = (number + (block.column_block or 0)) * self.block_columns
@@ -196,29 +210,41 @@ class Cooperative(Contraction):
             if block.last_stage and not early:
                 k.load_late()
             if self.split > 1:
-                for fragment, partial in zip(own, sums):
-                    memory.store(k, partials, self.partial_address(self.part(k), fragment), partial)
-                k.barrier()
-                parts = [
-                    [memory.load(k, partials, self.partial_address(i, f)) for i in range(self.split)] for f in final
-                ]
-                sums = [reduce(lambda a, b: math.call(k, Fn.ADD, a, b), terms) for terms in parts]
+                sums = list(self.add_parts(k, dict(zip(own, sums)), final))
             access.store(self.finish(access, block, first, final, sums))
             if self.split > 1 and every and self.column_blocks != 1:
                 k.barrier()
 
-    def partial_address(self, part: Index, fragment: Fragment) -> Index:
-        return (part * self.block_rows + fragment.row) * self.pitch + fragment.column + lane(fragment.width)
+    def add_parts(self, k: Builder, own: dict[Fragment, Reg], shares: Sequence[Fragment]) -> Iterator[Reg]:
+        def address(part: Index, fragment: Fragment) -> Index:
+            row = part * self.band_rows + fragment.row - band * self.band_rows
+            return row * self.pitch + fragment.column + lane(fragment.width)
+
+        def in_band(fragment: Fragment) -> bool:
+            return self.band_rows == self.block_rows or fragment.row // self.band_rows == band
+
+        for band in range(-(-self.block_rows // self.band_rows)):
+            if band:
+                k.barrier()
+            for fragment in filter(in_band, own):
+                memory.store(k, self.scratch(k), address(self.part(k), fragment), own[fragment])
+            k.barrier()
+            for share in filter(in_band, shares):
+                terms = [memory.load(k, self.scratch(k), address(part, share)) for part in range(self.split)]
+                yield reduce(lambda a, b: math.call(k, Fn.ADD, a, b), terms)
 
     def shares(self, k: Builder) -> list[Fragment]:
-        """The block dealt out among all threads, to add up the parts."""
-        shape = self.block_rows, self.block_columns
-        elements = shape[0] * shape[1]
-        width = next(n for n in (4, 2, 1) if shape[1] % n == 0 and (elements >= n * self.threads or n <= 2))
-        last = elements // width - 1
-        cells = [turn * self.threads + k.thread for turn in range(last // self.threads + 1)]
-        corners = [unflatten(minimum(cell, last) * width, shape) for cell in cells]
-        return [Fragment(row, column, width, unproven([last - cell])) for (row, column), cell in zip(corners, cells)]
+        """Each band dealt out among all threads, to add up the parts."""
+        shares = []
+        for first in range(0, self.block_rows, self.band_rows):
+            shape = min(self.band_rows, self.block_rows - first), self.block_columns
+            elements = shape[0] * shape[1]
+            width = next(n for n in (4, 2, 1) if shape[1] % n == 0 and (elements >= n * self.threads or n <= 2))
+            last = elements // width - 1
+            for cell in (start + k.thread for start in range(0, last + 1, self.threads)):
+                row, column = unflatten(minimum(cell, last) * width, shape)
+                shares.append(Fragment(first + row, column, width, unproven([last - cell])))
+        return shares
 
     def prefetch(self, k: Builder, access: Access, panel: int, run: int = 1) -> None:
         """While the previous kernel ends, ask for all the weights, a line for each thread. Otherwise every step of the

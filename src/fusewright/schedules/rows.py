@@ -15,6 +15,7 @@ from fusewright.index import (
     bounds,
     example,
     flatten,
+    minimum,
     substitute,
     unproven,
 )
@@ -62,7 +63,9 @@ class Rows(Sweep, RowSchedule):
         if example(self.groups) > 2 * self.hardware.units:
             k.load_late()  # the registers are better spent on more groups
         for turn in k.loop(self.rounds if threaded else block.count, unroll=threaded and self.rounds <= 2):
-            point, exists = block.row(turn * self.teams + k.thread // self.team, 0 if threaded else 1)
+            number, last = turn * self.teams + k.thread // self.team, block.size - 1
+            point, exists = block.row(minimum(number, last) if threaded else number, 0 if threaded else 1)
+            exists += unproven([last - number]) * threaded  # a chain's block can have fewer rows than there are teams
             self.sweep(k, access, [(dict(zip(self.row_axes, point)), exists)], k.thread % self.team, self.width)
 
     def along_row(self, k: Builder, member: Index) -> Iterator[Cell]:

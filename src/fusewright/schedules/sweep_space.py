@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from math import gcd
 
 from fusewright.dtypes import F32, arithmetic
 from fusewright.fusion.group import Group
@@ -153,7 +152,7 @@ def row_stage(group: Group, context: Context, rows: int, threads: int, span: int
     if not context.hardware.threaded:
         width *= min(4, power_above(example(extent) // width + 1) // 2 or 1)
         return Rows(context, group, span, min(width, context.hardware.max_lanes), 1, 1, rows)
-    teams = gcd(rows, threads)
+    teams = min(power_above(rows), threads)
     while width > 1 and width * threads // teams > example(extent):
         width //= 2
-    return Rows(context, group, span, width, threads // teams, teams, rows // teams)
+    return Rows(context, group, span, width, threads // teams, teams, -(-rows // teams))

@@ -32,7 +32,7 @@ class Tiles(Cooperative):
     across: int  # and along the columns
 
     PANEL = 32  # columns of packed weights that lie together
-    RATES = Rates(0.16, 1.1, 0.51, 0.023, 0.0091, 0.00075, 0.0099, 670, 0.75, 0.56, 630, 640)
+    RATES = Rates(0.28, 1.3, 0.61, 0.018, 0.0011, 0.00075, 0.00022, 300, 3.1, 0.31, 1200, 640)
 
     @property
     def threads(self) -> int:
@@ -49,6 +49,11 @@ class Tiles(Cooperative):
     @cached_property
     def width(self) -> int:
         return next(n for n in (4, 2, 1) if self.n0 % n == 0)
+
+    @cached_property
+    def rhs_along_depth(self) -> bool:
+        """Whether the right-hand side lies transposed in memory."""
+        return not self.product.packed and self.context.layouts.innermost(self.product.rhs) == len(self.product.batch)
 
     def fragments(self, k: Builder) -> list[Fragment]:
         """Neighbouring threads take neighbouring vectors, so that together they read and write whole lines."""
@@ -72,7 +77,7 @@ class Tiles(Cooperative):
             )
             return k.join([k.slice(line, depth) for line in lines])
 
-        along_depth = not product.packed and self.context.layouts.innermost(product.rhs) == len(product.batch)
+        along_depth = self.rhs_along_depth
         self.prefetch(k, access, self.PANEL)
         for start, end in self.depth_steps(k, self.k0, self.unroll):
             a = [self.lhs(access, row, start + lane(self.k0), end, dtype) for row in rows]
@@ -125,7 +130,8 @@ def tile_schedules(group: Group, context: Context) -> Iterator[Tiles]:
     product, hardware = Product(group, context), context.hardware
     rows, columns, depth = (max(1, example(extent)) for extent in (product.m, product.n, product.words))
     k0 = next(n for n in (4, 2, 1) if common_factor(product.depth[-1]) % n == 0 or len(product.depth) == 1)
-    splits = (1, 2, 4, 8, 16, 32) if hardware.shares_memory else (1,)
+    most_parts = 1 if not hardware.shares_memory else 128 if rows == 1 else 32
+    splits = [1 << bits for bits in range(most_parts.bit_length())]
     for m0, n0 in ((1, 1), (1, 4), (2, 4), (4, 4), (8, 4), (4, 8), (8, 8)):
         if m0 * n0 > 2 * hardware.registers or (m0 > rows) or (n0 > 2 * columns) or (n0 == 1 and columns > 2):
             continue
