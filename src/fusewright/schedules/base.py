@@ -122,9 +122,14 @@ class RowSchedule(Schedule):
     def seconds(self) -> float:
         return waves(self.groups, self.hardware) * self.block_seconds()
 
+    def rows_in_block(self, k: Builder) -> Index:
+        """At most `block_rows`."""
+        return self.block_rows
+
     def emit(self, k: Builder, tensors: Tensors) -> None:
         *batch, row_block, column_block = unflatten(k.group, self.grid)
-        block = Block(tuple(batch), self.row_space[1], row_block * self.block_rows, self.block_rows, column_block)
+        rows = self.rows_in_block(k)
+        block = Block(tuple(batch), self.row_space[1], row_block * rows, rows, column_block)
         self.emit_block(k, Access(tensors, self.group), block)
 
 

@@ -7,12 +7,14 @@ from itertools import product as cartesian
 from fusewright.functions import Fn
 from fusewright.fusion.group import Group
 from fusewright.index import (
+    Expr,
     Index,
     Shape,
     bounds,
     ceil_div,
     example,
     flatten,
+    maximum,
     minimum,
     unflatten,
 )
@@ -66,7 +68,16 @@ class Panels(Contraction):
 
     def seconds(self) -> float:
         """Cores never keep pace exactly, and the smaller the tasks, the less one waits for another at the end."""
-        return (waves(self.groups, self.hardware) + 0.1 * (self.hardware.units > 1)) * self.block_seconds()
+        # Other sizes of a class have other numbers of row blocks, and the last of them is smaller.
+        waiting = 1 if isinstance(self.grid[-2], Expr) else 0.1
+        return (waves(self.groups, self.hardware) + waiting * (self.hardware.units > 1)) * self.block_seconds()
+
+    def rows_in_block(self, k: Builder) -> Index:
+        """A symbolic number of rows is dealt out evenly: a last block of a few would read all the weights for them."""
+        if not isinstance(m := self.product.m, Expr) or bounds(m)[1] <= self.block_rows:
+            return self.block_rows
+        tiles = ceil_div(ceil_div(m, self.m0), maximum(1, ceil_div(m, self.block_rows)))
+        return (k.symbol(k.index(tiles - 1), self.tiles) + 1) * self.m0
 
     def unroll(self, depth: Index) -> int:
         return 2 * K_UNROLL if depth in range(8) else K_UNROLL
@@ -81,27 +92,36 @@ class Panels(Contraction):
         for panel in k.loop(count):
             column = (first + panel) * self.n0
             rhs = self.rhs_reader(k, access, block, column)
-            for tile in k.loop(ceil_div(block.count, self.m0)):
-                sums = RegisterTile(k, product, self.m0, [self.lanes] * self.vectors)
+            for tile, top, height in self.row_tiles(k, block):
+                sums = RegisterTile(k, product, height, [self.lanes] * self.vectors)
                 for outer in nest(k, depth_shape[:-1]):
                     for start, size in steps(k, depth_shape[-1], self.unroll(depth_shape[-1])):
                         self.prefetch(k, access, block, tile, column, flatten((*outer, start), depth_shape), size)
                         for inner in k.loop(size, unroll=True):
                             depth = flatten((*outer, start + inner), depth_shape)
                             row = [rhs(depth, j * self.lanes + lane(self.lanes)) for j in range(self.vectors)]
-                            sums.add_outer_product(lambda i: lhs(tile * self.m0 + i, depth), row)  # noqa: B023
-                self.finish(k, access, block, tile, column, [[k.read(total) for total in row] for row in sums.sums])
+                            sums.add_outer_product(lambda i: lhs(top + i, depth), row)  # noqa: B023
+                self.finish(k, access, block, top, column, [[k.read(total) for total in row] for row in sums.sums])
 
-    def finish(
-        self, k: Builder, access: Access, block: Block, tile: Index, first: Index, sums: list[list[Reg]]
-    ) -> None:
+    def row_tiles(self, k: Builder, block: Block) -> Iterator[tuple[Index, Index, int]]:
+        """Each tile's number, first row and height. Where the rows are few and their number is open, padding them to
+        whole tiles could double the work, so the last tiles are two rows shorter."""
+        count, m = ceil_div(block.count, self.m0), self.product.m
+        few = isinstance(m, Expr) and bounds(m)[0] < 4 * self.m0 and self.product.packed and self.m0 >= 6
+        short = k.opaque(minimum(count, -block.count % self.m0 // 2)) if few else 0
+        for tile in k.loop(tall := maximum(0, count - short) if few else count):
+            yield tile, tile * self.m0, self.m0
+        for tile in k.loop(short):
+            yield tall + tile, tall * self.m0 + tile * (self.m0 - 2), self.m0 - 2
+
+    def finish(self, k: Builder, access: Access, block: Block, top: Index, first: Index, sums: list[list[Reg]]) -> None:
         n = self.product.n
         whole = () if n % self.n0 == 0 else (n - self.n0 - first,)
         for condition, ragged in ((whole, False), (tuple(-1 - c for c in whole) or (-1,), True)):
             for _ in k.when(condition):
                 start = n // self.n0 * self.n0 if ragged else first
-                for i, j in cartesian(range(self.m0), range(self.vectors)):
-                    row, exists = block.row(tile * self.m0 + i, self.m0)
+                for i, j in cartesian(range(len(sums)), range(self.vectors)):
+                    row, exists = block.row(top + i, self.m0)
                     left = n - start - j * self.lanes
                     width = min(self.lanes, left) if ragged and isinstance(left, int) else self.lanes
                     if width > 0:
@@ -117,7 +137,8 @@ class Panels(Contraction):
         if not product.packed or not isinstance(size, int) or example(product.k * product.n) < 16384:
             return
         weight, packing = product.weight(self.n0, product.run)
-        pace = -(-self.n0 // self.tiles) * product.run
+        fewest = min(self.tiles, max(2, bounds(product.m)[0] // self.m0)) if isinstance(product.m, Expr) else self.tiles
+        pace = -(-self.n0 // fewest) * product.run
         start = packing.address(block.batch, 0, column + self.n0) + (tile * product.words + depth) * pace
         for offset in range(0, size * pace, CACHE_LINE // product.operand_type.itemsize):
             memory.prefetch(k, access.tensors.buffer(weight), start + offset)
@@ -208,9 +229,9 @@ def panel_shapes(product: Product, context: Context) -> Iterator[tuple[int, int]
 
     def cost(vectors: int) -> float:
         loads_per_product = 1 / vectors + 1 / tallest(vectors)
-        return (
-            -(-columns // (vectors * lanes)) * vectors * (max(1, loads_per_product * 1.15) + 0.05 * loads_per_product)
-        )
+        # Of a symbolic number of columns, the last panel is half empty on average.
+        panels = columns / (vectors * lanes) + 0.5 if isinstance(product.n, Expr) else -(-columns // (vectors * lanes))
+        return panels * vectors * (max(1, loads_per_product * 1.15) + 0.05 * loads_per_product)
 
     choices = range(1, 3 if hardware.registers <= 16 and columns > 24 * 4 else 4 if hardware.registers <= 16 else 5)
     vectors = min(choices, key=cost)
@@ -228,7 +249,8 @@ def panel_schedules(group: Group, context: Context) -> Iterator[Panels]:
             max(1, -(-example(product.n) // (vectors * lanes))),
         )
         most_tiles = max(1, 2 * context.hardware.fast_bytes // (m0 * depth_bytes))
-        for tiles, panels in cartesian(even_parts(all_tiles), even_parts(all_panels)):
+        whole_class = [-(-bounds(product.m)[1] // m0)] * isinstance(product.m, Expr)  # first, so that it wins a tie
+        for tiles, panels in cartesian(whole_class + even_parts(all_tiles), even_parts(all_panels)):
             if tiles <= most_tiles:
                 yield Panels(context, group, product, m0, vectors, tiles, panels)
 
