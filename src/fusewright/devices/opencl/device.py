@@ -1,5 +1,6 @@
 """An OpenCL device within one context: ours, or the one that a caller's arrays belong to."""
 
+import sys
 import tempfile
 from collections.abc import Sequence
 from functools import cache, cached_property
@@ -11,6 +12,7 @@ import numpy as np
 
 from fusewright.devices.base import Device, DeviceArray, Executor, strides_of
 from fusewright.devices.memory import as_bytes
+from fusewright.devices.opencl.builders import Builders
 from fusewright.devices.opencl.driver import built, cl, devices, reporting, traits_of
 from fusewright.devices.opencl.profiles import PROFILES
 from fusewright.dtypes import Array
@@ -28,7 +30,6 @@ _LAYOUT, _PLACE = attrgetter(*_FIELDS), attrgetter(*_FIELDS, "base_data.int_ptr"
 class OpenCLDevice(Device):
     """It keeps within the limits of `profile` as well as its own. Schedules see `hardware`, if that is given."""
 
-    kernels_per_module = 16  # drivers take long to start each build
     compiles_in_parallel = True
 
     def __init__(
@@ -48,6 +49,10 @@ class OpenCLDevice(Device):
         # Some drivers name their release only in the device's version.
         versions = platform.version, device.version, device.driver_version
         self.fingerprint = " ".join([self.actual.name, *versions, *self.options])
+        # NVIDIA's driver builds one program at a time. In a frozen program, sys.executable is not Python.
+        apart = "cl_nv_compiler_options" in self.actual.extensions and not hasattr(sys, "frozen")
+        self.builders = Builders(self._binary, device, self.options) if apart else None
+        self.kernels_per_module = 4 if apart else 16  # drivers take long to start each build
         if context:
             self.context = context
         self._in_other_contexts: dict[Any, OpenCLDevice] = {}
@@ -88,11 +93,7 @@ class OpenCLDevice(Device):
     def compile(self, sources: Sequence[str]) -> bytes:
         source = "\n".join([self.prelude, *sources])
         try:
-            program = self._build(source)
-            if self.loads_source:
-                return source.encode()
-            position = program.get_info(cl.program_info.DEVICES).index(self.device)
-            return bytes(program.get_info(cl.program_info.BINARIES)[position])
+            return (self.builders or self._binary)(source)
         except cl.Error as error:
             folder = Path(tempfile.mkdtemp(prefix="fusewright-"))
             (folder / "kernels.cl").write_text(source)
@@ -101,6 +102,13 @@ class OpenCLDevice(Device):
                 f"the driver of {self.description} failed to build a kernel; the source is in {folder / 'kernels.cl'} "
                 f"and the log in {folder / 'build.log'}; please report them, and try fuse=False or device='cpu'"
             ) from None
+
+    def _binary(self, source: str) -> bytes:
+        program = self._build(source)
+        if self.loads_source:
+            return source.encode()
+        position = program.get_info(cl.program_info.DEVICES).index(self.device)
+        return bytes(program.get_info(cl.program_info.BINARIES)[position])
 
     def load(self, code: bytes, names: Sequence[str]) -> list[Any]:
         with reporting("load a kernel"):
