@@ -34,6 +34,7 @@ class Hardware:
     converts_half: bool = True  # has instructions between float16 and float32
     float64: bool = True
     max_arguments: int = 120
+    max_allocation: int = 0  # bytes; 0 if one allocation may take all memory
     max_lanes: int = 64  # of a vector that the compiler keeps whole, in as many registers as that takes
     image_rows: int = 0  # most rows of an image; 0 if there are no images
     image_pixels: int = 0  # most pixels of an image that is one line over a buffer

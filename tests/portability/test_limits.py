@@ -14,6 +14,7 @@ from references import softmax
 import fusewright as fw
 from fusewright.devices import open_device
 from fusewright.devices.base import Role
+from fusewright.devices.opencl.builders import Builders
 from fusewright.devices.opencl.profiles import PROFILES
 
 
@@ -59,9 +60,29 @@ def test_weights_and_workspace_split_around_the_largest_allocation(limited, monk
         run(model, x, workspace=workspace[128:])
 
 
-def test_one_tensor_above_the_largest_allocation_is_refused(limited):
+@pytest.mark.parametrize("profile", ["adreno-650", "mali-g610"])
+def test_weights_above_the_largest_allocation_are_cut(limited, profile):
+    table, w, ids = normal(700, 50), normal(50, 901), np.array([[3, -1, 699], [0, 350, 7]])
+    model = compiled(lambda i: fw.take(table, i, axis=0) @ w, ids, device=limited(profile, max_allocation=60_000))
+    assert_allclose(run(model, ids), table[ids].astype(np.float64) @ w, rtol=1e-4, atol=1e-4)
+
+
+def test_an_input_above_the_largest_allocation_is_refused(limited):
+    x = normal(64, 64)
     with pytest.raises(fw.DeviceError, match=r"needs \d+ bytes.*at most 4096"):
-        compiled(lambda x: x @ normal(64, 64), normal(1, 64), device=limited("adreno-650", max_allocation=4096))
+        run(compiled(fw.sum, x, device=limited("adreno-650", max_allocation=4096)), x)
+
+
+def test_other_processes_build_while_this_one_is_busy(limited, monkeypatch):
+    device, x = open_device(name := limited("radeon-7900")), normal(5)
+    builders = Builders(device._binary, device.device, device.options)
+    monkeypatch.setattr(device, "builders", builders)
+    monkeypatch.setattr(device, "loads_source", False)
+    busy = builders.idle.get()
+    assert_array_equal(run(compiled(lambda x: x + 1, x, device=name), x), x + 1)
+    builders.idle.put(busy)  # behind the other process, whose failure must still be explained
+    with pytest.raises(fw.DeviceError, match="failed to build"):
+        device.compile(["not OpenCL C"])
 
 
 def test_more_inputs_than_one_kernel_can_take(limited):

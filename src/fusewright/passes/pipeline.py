@@ -6,6 +6,7 @@ from fusewright.fusion.goal import Goal
 from fusewright.graph import Value
 from fusewright.passes.deep_products import split_deep_products
 from fusewright.passes.empty import drop_empty
+from fusewright.passes.large_weights import split_large_weights
 from fusewright.passes.late_division import divide_late
 from fusewright.passes.long_rows import split_long_rows
 from fusewright.passes.narrow_convolutions import slide_narrow_convolutions
@@ -31,6 +32,7 @@ PASSES: tuple[Pass, ...] = (
     slide_narrow_convolutions,
     arrange_operands,  # after use_winograd, whose transforms read their input only once
     split_long_rows,
+    split_large_weights,  # after the passes that merge weights or enlarge them
     nest_concats,
 )
 

@@ -78,6 +78,7 @@ class Traits:
             math_library=True,
             float64=self.float64,
             max_arguments=min(120, self.parameter_bytes // ARGUMENT_BYTES - 8),
+            max_allocation=self.max_allocation,
             image_rows=self.image_side,
             image_pixels=self.image_buffer_pixels if self.image_side else 0,
             images_over_buffers=self.pitch_alignment > 0,
