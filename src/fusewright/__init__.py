@@ -1,5 +1,11 @@
 """Fusewright: a fusing compiler and runtime for neural-network inference."""
 
+from math import e, inf, nan, pi
+from typing import TYPE_CHECKING
+
+from numpy import bool, float16, float32, float64, int8, int16, int32, int64, newaxis, uint8, uint16, uint32, uint64
+
+from fusewright import dtypes
 from fusewright.api.jit import jit
 from fusewright.api.load import load
 from fusewright.api.model import Model
@@ -15,4 +21,17 @@ __all__ = [
     "DeviceError", "Error", "InputError", "Model", "ModelError", "Sketch", "Tensor", "TensorInfo", "TileSettings",
     "UnsupportedError", "call", "jit", "load", "one_kernel", "pack_weights", "weight_format",
 ]  # fmt: skip
+__all__ += [
+    "bfloat16", "bool", "e", "float16", "float32", "float64", "inf", "int8", "int16", "int32", "int64", "nan",
+    "newaxis", "pi", "uint8", "uint16", "uint32", "uint64",
+]  # fmt: skip
 __all__ += _operators
+
+bfloat16: dtypes.DType  # made when it is first asked for, as that is slow
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> dtypes.DType:
+        if name != dtypes.BF16:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return dtypes.as_dtype(name)

@@ -49,6 +49,14 @@ def test_functions_of_two_floats(device):
             assert_like(result, expected, name)
 
 
+@pytest.mark.parametrize("dtype", [fw.float32, fw.float16, fw.bfloat16])
+def test_nextafter(device, dtype):
+    x = np.concat([FLOATS, [1e-45, -6e-8, 65504, np.finfo(np.float32).min]]).astype(dtype)
+    found, expected = run(fw.nextafter, x[:, None], x, device=device), np.nextafter(x[:, None], x)
+    assert found.dtype == dtype
+    assert_array_equal(found.astype(np.float32), expected.astype(np.float32))
+
+
 ACTIVATIONS = {
     "identity": ((), lambda x: x),
     "linear": ((2, 3), lambda x: 2 * x + 3),

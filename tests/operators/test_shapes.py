@@ -40,6 +40,10 @@ REARRANGEMENTS = [
     lambda xp, x: xp.pad(x, [(0, 5), (1, 2), (9, 0), (0, 3)], mode="symmetric"),
     lambda xp, x: xp.pad(x, [(0, 0), (7, 2), (0, 0), (0, 3)], mode="wrap"),
     lambda xp, x: x * xp.eye(4, 5, k=1, dtype="float32") + xp.arange(9, -1, -2, dtype="float32"),
+    lambda xp, x: x + xp.linspace(-1, 2, 5, dtype=xp.float32),
+    lambda xp, x: x * xp.linspace(0, 1, 4, endpoint=False, dtype=xp.float32)[:, xp.newaxis],
+    lambda xp, x: xp.stack(xp.meshgrid(x[0, 0, 0], x[0, 0, :, 0], x[0, :, 0, 0])),
+    lambda xp, x: xp.stack(xp.meshgrid(x[0, 0, 0], x[0, 0, :, 0], indexing="ij")),
     lambda xp, x: xp.full_like(x, 3) + xp.ones((4, 1), dtype="float32") + xp.zeros_like(x),
 ]
 
@@ -89,7 +93,8 @@ def test_norms_are_one_kernel_each(device, rng):
 def test_symbolic_sizes_take_part_in_shapes_and_arithmetic(rng):
     def function(xp, x):
         n = x.shape[0]
-        return xp.reshape(xp.roll(x, 1, axis=0), (n * 2, 3))[1:-1:2, 1][::-1] / n + xp.arange(n - 1, dtype="float32")
+        ramp = xp.arange(n - 1, dtype="float32") + xp.linspace(-1, 3, n - 1, dtype="float32")
+        return xp.reshape(xp.roll(x, 1, axis=0), (n * 2, 3))[1:-1:2, 1][::-1] / n + ramp
 
     sketch = fw.Sketch()
     x = sketch.input("x", ("n", 6))

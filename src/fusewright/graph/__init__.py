@@ -8,6 +8,7 @@ from fusewright.graph.value import (
     Value,
     apply,
     as_value,
+    bitcast,
     broadcast_shapes,
     broadcast_to,
     cast,
@@ -21,7 +22,7 @@ from fusewright.graph.value import (
 from fusewright.graph.walk import digest, rewrite, topological, users_of
 
 __all__ = [
-    "NotKnownError", "Operand", "Origin", "Stage", "Value", "apply", "as_value", "broadcast_shapes", "broadcast_to",
-    "cast", "constant", "digest", "iota", "known", "known_numbers", "known_sizes", "originating", "placeholder",
-    "result_type", "rewrite", "scalar", "to_float", "topological", "users_of",
+    "NotKnownError", "Operand", "Origin", "Stage", "Value", "apply", "as_value", "bitcast", "broadcast_shapes",
+    "broadcast_to", "cast", "constant", "digest", "iota", "known", "known_numbers", "known_sizes", "originating",
+    "placeholder", "result_type", "rewrite", "scalar", "to_float", "topological", "users_of",
 ]  # fmt: skip

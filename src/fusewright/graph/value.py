@@ -151,6 +151,11 @@ def iota(shape: Shape, expression: Index, dtype: DType = I64) -> Value:
     return Value(Iota(expression), (), shape, dtype)
 
 
+def bitcast(x: Value, dtype: DType) -> Value:
+    """The same bits, as another type of the same size."""
+    return Value(Elementwise(Fn.BITCAST), (x,), x.shape, dtype)
+
+
 def cast(x: Value, dtype: DType) -> Value:
     return x if x.dtype == dtype else Value(Elementwise(Fn.CAST), (x,), x.shape, dtype)
 

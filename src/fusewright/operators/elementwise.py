@@ -2,10 +2,10 @@
 
 import math
 
-from fusewright.dtypes import BOOL, I32, I64, DType, is_float, is_integer, limits
+from fusewright.dtypes import BOOL, I32, I64, DType, as_dtype, is_float, is_integer, limits
 from fusewright.errors import ModelError
 from fusewright.functions import Fn
-from fusewright.graph import Operand, Value, apply, as_value, broadcast_to, cast, result_type, scalar
+from fusewright.graph import Operand, Value, apply, as_value, bitcast, broadcast_to, cast, result_type, scalar
 from fusewright.index import Expr, Shape
 
 LONGEST_PRODUCT = 8  # a power up to this one is a few multiplications, which beats exp(y * log(x))
@@ -57,6 +57,17 @@ def copy_sign(a: Operand, b: Operand) -> Value:
     x, y, dtype = _as_floats(a, b)
     magnitude = apply(Fn.ABS, x)
     return cast(where(sign_bit(y), -magnitude, magnitude), dtype)
+
+
+def next_after(a: Operand, b: Operand) -> Value:
+    """The float next to `a` toward `b`. Floats of one sign have the order of their bits."""
+    x, y, dtype = _as_floats(a, b)
+    bits, target = (bitcast(z, as_dtype(f"i{dtype.itemsize}")) for z in (x, y))
+    sign, magnitude = limits(bits.dtype)
+    outward = (apply(Fn.XOR, bits, target) >= 0) & ((bits & magnitude) < (target & magnitude))
+    stepped = where(apply(Fn.EQ, bits & magnitude, 0), (target & sign) | 1, where(outward, bits + 1, bits - 1))
+    arrived = apply(Fn.EQ, bits, target) | apply(Fn.EQ, (bits | target) & magnitude, 0)
+    return where(is_nan(x) | is_nan(y), math.nan, bitcast(where(arrived, target, stepped), dtype))
 
 
 def divide(a: Operand, b: Operand) -> Value:

@@ -7,8 +7,7 @@ import math
 
 from fusewright.dtypes import F32, F64, I32, I64, U32, U64, DType, is_float, limits
 from fusewright.functions import Fn
-from fusewright.graph import Value, apply, cast, iota
-from fusewright.graph.primitives import Elementwise
+from fusewright.graph import Value, apply, bitcast, cast, iota
 from fusewright.graph.views import copy, expand_dims, gather, move_axis, pad, reshape
 from fusewright.index import Index, at_most, axes_of, ceil_div, example, volume
 from fusewright.operators.elementwise import clip, is_nan, where
@@ -41,7 +40,7 @@ def _ordered_integers(x: Value) -> Value:
     least, greatest = limits(dtype)
     if not is_float(x.dtype):
         return cast(x, dtype) + least if x.dtype in (U32, U64) else cast(x, dtype)
-    bits = Value(Elementwise(Fn.BITCAST), (cast(x, F64 if dtype == I64 else F32),), x.shape, dtype)
+    bits = bitcast(cast(x, F64 if dtype == I64 else F32), dtype)
     return where(is_nan(x), greatest, where(bits < 0, -(bits & greatest), bits))
 
 

@@ -18,7 +18,7 @@ import numpy as np
 from fusewright.dtypes import F32, I8, I16, I32, U8, DType, is_integer, limits
 from fusewright.functions import Fn
 from fusewright.fusion.goal import Goal, suits_small_byte_dot
-from fusewright.graph import Stage, Value, apply, cast, constant, known, rewrite, scalar
+from fusewright.graph import Stage, Value, apply, bitcast, cast, constant, known, rewrite, scalar
 from fusewright.graph import primitives as p
 from fusewright.graph.views import reshape
 from fusewright.hardware import Hardware
@@ -187,7 +187,7 @@ def _plus(sums: Value, offset: Value) -> Value:
 
 def _rounded_bits(x: Value) -> Value:
     """ROUNDER_BITS plus the nearest integer. A conversion to 8 or 16 bits drops the former."""
-    return Value(p.Elementwise(Fn.BITCAST), (x + ROUNDER,), x.shape, I32)
+    return bitcast(x + ROUNDER, I32)
 
 
 def _unshifted(stored: Value, zero_point: int | None) -> Value | None:

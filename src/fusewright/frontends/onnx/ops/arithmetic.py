@@ -9,7 +9,7 @@ from fusewright.errors import ModelError, UnsupportedError
 from fusewright.frontends.onnx.registry import Like, choose, operator
 from fusewright.frontends.onnx.tensors import element_type
 from fusewright.functions import Fn
-from fusewright.graph import Value, apply, cast
+from fusewright.graph import Value, apply, bitcast, cast
 from fusewright.graph.primitives import Elementwise, Reduce
 from fusewright.operators import activations, elementwise
 from fusewright.operators.elementwise import full, where
@@ -140,7 +140,7 @@ def bit_cast(x: Value, *, to: int) -> Value:
     dtype = element_type(to)
     if dtype.itemsize != x.dtype.itemsize:
         raise ModelError(f"cannot reinterpret {x} as {dtype}, which has another width")
-    return cast(x, dtype) if BOOL in (dtype, x.dtype) else Value(Elementwise(Fn.BITCAST), (x,), x.shape, dtype)
+    return cast(x, dtype) if BOOL in (dtype, x.dtype) else bitcast(x, dtype)
 
 
 @operator("Dropout")

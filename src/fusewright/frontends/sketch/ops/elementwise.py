@@ -19,8 +19,8 @@ __all__ = [
     "cos", "cosh", "divide", "equal", "erf", "exp", "expm1", "floor", "floor_divide", "greater", "greater_equal",
     "hypot", "isfinite", "isinf", "isnan", "less", "less_equal", "log", "log1p", "log2", "log10", "logaddexp",
     "logical_and", "logical_not", "logical_or", "logical_xor", "maximum", "minimum", "multiply", "negative",
-    "not_equal", "positive", "pow", "reciprocal", "remainder", "round", "rsqrt", "sign", "signbit", "sin", "sinh",
-    "sqrt", "square", "subtract", "tan", "trunc", "where",
+    "nextafter", "not_equal", "positive", "pow", "reciprocal", "remainder", "round", "rsqrt", "sign", "signbit", "sin",
+    "sinh", "sqrt", "square", "subtract", "tan", "trunc", "where",
 ]  # fmt: skip
 
 
@@ -119,6 +119,7 @@ logical_or = _binary("logical_or", partial(_logical, Fn.OR))
 logical_xor = _binary("logical_xor", partial(_logical, Fn.XOR))
 maximum = _binary("maximum", Fn.MAX)
 minimum = _binary("minimum", Fn.MIN)
+nextafter = _binary("nextafter", e.next_after)
 not_equal = _binary("not_equal", Fn.NE)
 pow = _binary("pow", e.power)
 remainder = _binary("remainder", e.modulo)

@@ -19,8 +19,9 @@ from fusewright.operators import elementwise, indexing
 
 __all__ = [
     "arange", "asarray", "broadcast_arrays", "broadcast_to", "concat", "diff", "expand_dims", "eye", "flip", "full",
-    "full_like", "matrix_transpose", "moveaxis", "ones", "ones_like", "pad", "permute_dims", "repeat", "reshape",
-    "roll", "squeeze", "stack", "take", "take_along_axis", "tile", "tril", "triu", "unstack", "zeros", "zeros_like",
+    "full_like", "linspace", "matrix_transpose", "meshgrid", "moveaxis", "ones", "ones_like", "pad", "permute_dims",
+    "repeat", "reshape", "roll", "squeeze", "stack", "take", "take_along_axis", "tile", "tril", "triu", "unstack",
+    "zeros", "zeros_like",
 ]  # fmt: skip
 
 Sizes: TypeAlias = Index | Sequence[Index]
@@ -89,6 +90,32 @@ def arange(
         return cast(graph.constant(np.arange(first, last, step)), dtype)
     count = maximum(ceil_div((ends[1] - ends[0]) * (1 if step > 0 else -1), int(abs(step))), 0)
     return cast(iota((count,), ends[0] + axes_of((count,))[0] * int(step)), dtype)
+
+
+@public
+def linspace(start: float, stop: float, num: Index, *, dtype: DType | None = None, endpoint: bool = True) -> Value:
+    """`num` evenly spaced numbers from `start` to `stop`, or without `endpoint` to one step before it."""
+    shape = _shape(num)
+    if isinstance(num, int):
+        return cast(graph.constant(np.linspace(start, stop, num, endpoint)), dtype or F32)
+    position = cast(iota(shape, axes_of(shape)[0]), F64 if dtype and dtype == F64 else F32)
+    share = position / maximum(num - int(endpoint), 1)
+    return cast(start * (1 - share) + stop * share, dtype or F32)
+
+
+def meshgrid(*arrays: Any, indexing: str = "xy") -> tuple[Any, ...]:
+    """Each vector along an axis of its own, in their common shape. With "xy", the first two swap their axes."""
+    return tuple(grid_of(arrays, indexing))
+
+
+@public
+def grid_of(arrays: Sequence[Value], indexing: Literal["xy", "ij"]) -> list[Value]:
+    if any(x.rank != 1 for x in arrays):
+        raise ModelError(f"a grid is made of vectors, not of {list(arrays)}")
+    axes = [1 - n if n < 2 <= len(arrays) and indexing == "xy" else n for n in range(len(arrays))]
+    shape = tuple(arrays[n].shape[0] for n in axes)
+    lines = (views.reshape(x, replaced((1,) * len(axes), axis, x.shape[0])) for x, axis in zip(arrays, axes))
+    return [graph.broadcast_to(line, shape) for line in lines]
 
 
 @public
