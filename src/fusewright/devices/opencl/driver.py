@@ -109,5 +109,6 @@ def traits_of(device: Any) -> Traits:
         unified_memory=bool(optional("host_unified_memory", 0)),
         extensions=extensions,
         subgroup=min(LEAST_SUBGROUP, optional("preferred_work_group_size_multiple", LEAST_SUBGROUP)),
+        group_registers=optional("registers_per_block_nv", 0),
         core_vector_bytes=max(16, 4 * device.native_vector_width_float) if is_cpu else 0,
     )

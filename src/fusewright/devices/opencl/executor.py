@@ -91,7 +91,8 @@ class _Program:
     ) -> Sequence[Any]:
         """An array is a host array, a `DeviceArray`, or pyopencl's own from `OpenCLDevice.glance`."""
         executor, count, queue = self.executor, len(inputs), stream
-        arrays, memory, events = [*inputs, *(out or self.fresh), workspace], [], []
+        arrays: list[Any] = [*inputs, *(out or self.fresh), workspace]
+        memory, events = [], []
         for position, array in enumerate(arrays):
             if type(array) is DeviceArray:
                 array = arrays[position] = array.original

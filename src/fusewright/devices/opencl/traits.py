@@ -34,6 +34,7 @@ class Traits:
     unified_memory: bool = True
     extensions: frozenset[str] = frozenset()
     subgroup: int = LEAST_SUBGROUP
+    group_registers: int = 0  # of 32 bits, that one work-group may have; 0 if the driver does not say
     core_vector_bytes: int = 0  # if the device is a CPU
 
     def imposed_on(self, actual: "Traits") -> "Traits":
@@ -65,7 +66,7 @@ class Traits:
         gpu = Hardware(
             units=units,
             vector_bytes=16,
-            registers=32 if self.real_local_memory else 16,
+            registers=48 if self.group_registers >= 65536 else 32 if self.real_local_memory else 16,
             fast_bytes=min(self.local_bytes, 64 * 1024) - RESERVED_LOCAL_BYTES,
             flops=units * 3e11,
             bandwidth=units * 1.5e10,
