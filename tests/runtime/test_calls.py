@@ -34,7 +34,7 @@ FORMS = {
 
 def test_host_inputs_come_in_any_form(device):
     model = assert_works(layers(6, device=device), 6)
-    for form in FORMS.values():
+    for form in 2 * [*FORMS.values()]:  # what was converted once must be converted again
         assert_answer(model.run({"x": form(X), "c": form(C)})["y"], GOOD)
 
 

@@ -1,5 +1,7 @@
 """The caller's own OpenCL context, queue and memory."""
 
+import threading
+
 import numpy as np
 import pytest
 from runtime.samples import assert_answer, assert_works, feed, layers
@@ -109,3 +111,16 @@ def test_a_call_like_an_earlier_one_is_still_checked_and_uses_its_own_arrays(que
         model.run(inputs, out={"y": inputs["c"]})
     with pytest.raises(fw.InputError, match="unknown"):
         model.run(inputs, out={"z": y})
+
+
+def test_a_repeated_call_waits_for_what_another_queue_writes(queue):
+    model, inputs, other = layers(6, device="opencl"), on_device(queue, GOOD), cl.CommandQueue(queue.context)
+    y, later = arrays.empty(queue, (6, 40), np.float32), GOOD | {"c": feed(6, 1)["c"]}
+    for _ in range(3):
+        model.run(inputs, out={"y": y})
+    source, gate = arrays.to_device(queue, later["c"]), cl.UserEvent(queue.context)
+    inputs["c"].add_event(cl.enqueue_copy(other, inputs["c"].data, source.data, wait_for=[gate]))
+    other.flush()
+    model.run(inputs, out={"y": y})
+    threading.Timer(0.05, gate.set_status, [cl.command_execution_status.COMPLETE]).start()
+    assert_answer(y.get(other), later)
