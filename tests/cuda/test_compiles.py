@@ -43,7 +43,8 @@ def test_every_schedule():
     kernels = sources(
         90, [*cases, (deep, F16), *((WORKLOADS[name](), half) for name in PRODUCTS for half in (F16, BF16))]
     )
-    assert {"cells", "rows", "tiles", "fragments", "slabs", "streaming"} <= {name.split("_")[0] for name in kernels}
+    kinds = {"cells", "rows", "resident", "tiles", "fragments", "slabs", "streaming", "streamingslabs"}
+    assert kinds <= {name.split("_")[0] for name in kernels}
     assert_compiled(kernels, 90)
 
 

@@ -29,15 +29,40 @@ def product_case(rows, depth, columns):
     return (lambda x, c: fw.relu(x @ w + c)), (x, c), np.maximum(x.astype(np.float64) @ w + c, 0)
 
 
+def normed_case():
+    x, w = normal(100, 256), normal(256, 520)
+    normed = (x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + 1e-5)
+    return (lambda x: (n := fw.layer_norm(x))[:, :1] + n @ w), (x,), normed[:, :1] + normed @ w
+
+
 def convolution_case():
     x, w = normal(2, 15, 13, 72), normal(200, 3, 3, 72)
     return (lambda x: fw.conv2d(x, w, padding=1)), (x,), references.conv2d(x, w, padding=((1, 1), (1, 1)))
 
 
+def take_turns(monkeypatch, tmp_path, kind, count):
+    """In each turn, every kernel that can gets another schedule of one kind."""
+    for seed in range(count):
+        taken = []
+
+        def choose(_, problems, seed=seed, taken=taken):
+            for problem in problems:
+                own = [s for s in problem.schedules if kind in s.name]
+                taken.append(random.Random(seed).choice(own or problem.schedules))
+            return taken
+
+        monkeypatch.setattr(Tuner, "__call__", choose)
+        monkeypatch.setenv("FUSEWRIGHT_CACHE", str(tmp_path / str(seed)))
+        yield seed
+        assert any(kind in schedule.name for schedule in taken)
+
+
 CASES = {
     "slabs": [lambda: product_case(333, 1000, 264), convolution_case],
     "fragments": [lambda: product_case(77, 333, 100), convolution_case],
-    "streaming": [lambda: attention_case(50, 197, 64), lambda: attention_case(20, 9001, 40)],
+    "spread": [normed_case],
+    "streamingslabs": [lambda: attention_case(150, 197, 64), lambda: attention_case(70, 1024, 88)],
+    "streaming_": [lambda: attention_case(50, 197, 64), lambda: attention_case(20, 9001, 40)],
 }
 
 
@@ -45,18 +70,17 @@ CASES = {
 @pytest.mark.parametrize(("kind", "case"), [(kind, case) for kind, cases in CASES.items() for case in cases])
 def test_schedules_on_matrix_units(cuda, monkeypatch, tmp_path, kind, case, precision, bound):
     function, arrays, expected = case()
-    for seed in range(6):
-
-        def choose(_, problems, seed=seed):
-            own = [
-                [s for s in problem.schedules if s.name.startswith(kind)] or problem.schedules for problem in problems
-            ]
-            return [random.Random(seed).choice(schedules) for schedules in own]
-
-        monkeypatch.setattr(Tuner, "__call__", choose)
-        monkeypatch.setenv("FUSEWRIGHT_CACHE", str(tmp_path / str(seed)))
+    for seed in take_turns(monkeypatch, tmp_path, kind, 6):
         found = fw.jit(function, device=cuda, precision=precision)(*arrays)
         assert np.linalg.norm(found - expected) < bound * np.linalg.norm(expected), seed
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((70, 50257), 1), ((67, 200_000), 1), ((3000, 132), 0), ((5, 999, 77), 1)])
+def test_long_rows_in_clusters(cuda, monkeypatch, tmp_path, shape, axis):
+    x = normal(*shape) * 3
+    expected = np.moveaxis(references.softmax(np.moveaxis(x, axis, -1)), -1, axis)
+    for _ in take_turns(monkeypatch, tmp_path, "resident", 4):
+        np.testing.assert_allclose(fw.jit(lambda x: fw.softmax(x, axis), device=cuda)(x), expected, rtol=2e-5)
 
 
 def test_a_thousand_runs_give_the_same_bits(cuda):

@@ -74,6 +74,10 @@ def two_layers(x):
     return fw.relu(x @ normal(12, 21)) @ normal(21, 9)
 
 
+def normed_layer(x):
+    return (normed := fw.layer_norm(x)), normed @ normal(24, 70)
+
+
 WORKLOADS = {
     "elementwise": lambda: sketched(
         mixed_types, normal(3, 20), whole(-99, 99, 3, 20, dtype=np.int64), normal(3, 20) > 0
@@ -95,12 +99,13 @@ WORKLOADS = {
     "attention": lambda: sketched(attention, normal(1, 19, 16), normal(1, 21, 16), normal(1, 21, 16)),
     "decoding": lambda: sketched(attention, normal(2, 1, 12), normal(2, 21, 12), normal(2, 21, 12)),
     "layers": lambda: sketched(two_layers, normal(19, 12)),
+    "normed": lambda: sketched(normed_layer, normal(11, 24)),
     "scan": lambda: sketched(lambda x: fw.cumulative_sum(x, axis=1), normal(3, 7, 11)),
     "scatter": scatter,
     "transform": transform,
     "images": lambda: sketched(through_image, normal(5, 12), normal(12, 20)),
 }
-CONTRACTIONS = "convolution", "matmul", "attention", "layers"
+CONTRACTIONS = "convolution", "matmul", "attention", "layers", "normed"
 
 _PLAIN = {"shuffles": False, "warp_instructions": False, "overlaps_launches": False, "quick_math": False}
 _CPU = replace(PROFILES["radeon-7900"], core_vector_bytes=32, units=2).hardware

@@ -161,7 +161,7 @@ def _least_rows(stages: Sequence[Group], goal: Goal) -> int:
 
 def streams(chain: Chain, goal: Goal) -> bool:
     """Whether a chain is scores, their shifted exponentials and the sum of those, and a product with them, on matrix
-    units. It then needs no room for whole rows: see `schedules.streaming`."""
+    units. It then needs no room for whole rows: see `schedules.attention`."""
     if [type(stage.kind) for stage in chain.stages] != [p.Contract, p.Reduce, p.Contract]:
         return False
     first, middle, last = chain.stages

@@ -73,8 +73,9 @@ def across_groups(k: Builder, fn: Fn, x: Reg, stride: int) -> Reg:
     k.emit(Op.MEET, (), BOOL, floor=k.scope.depth)  # only once, as equal instructions are shared
     for _ in k.when((k.cluster - 1 - member,)):
         first = (board.fast_offset or 0) + 4 * (k.group % k.cluster * stride + column) * x.lanes
-        for i in range(x.lanes):
-            k.here(Op.SEND, (k.index(member), k.index(first + 4 * i), k.bitcast(k.slice(x, i), U32)), detail=counter)
+        for i in range(0, x.lanes, count := 4 if x.lanes >= 4 else 1):
+            words = k.bitcast(k.slice(x, i, count), U32)
+            k.here(Op.SEND, (k.index(member), k.index(first + 4 * i), words), detail=counter)
     k.here(Op.RECEIVE, detail=(counter, 4 * k.cluster * stride * x.lanes))
     return _gather(k, fn, board, [number * stride + column for number in range(k.cluster)], x.lanes)
 
@@ -142,6 +143,26 @@ def block_matrix_step(k: Builder, sums: Reg, slabs: Buffer, a: Index, b: Index) 
         places = [(row + i // 2 % 2 * 8, column + i // 4 * 8 + i % 2) for i in range(sums.lanes)]
         products = [across_lanes(k, Fn.ADD, k.apply(Fn.MUL, depths(a, i), depths(b, j))) for i, j in places]
         k.assign(sums, k.apply(Fn.ADD, k.read(sums), k.join(products)))
+
+
+def held_matrix_step(k: Builder, sums: Reg, a: Reg, slabs: Buffer, b: Index) -> None:
+    """The same for 64 columns, with `a` in registers, as one operand of `matrix_step` after another, and with a line of
+    the slab at `b` for each depth. The slab was written before the latest `block_matrix_step`."""
+    if k.hardware.warp_instructions:
+        k.here(
+            Op.BLOCK_MMA, (sums, a, k.index(b * slabs.dtype.itemsize + (slabs.fast_offset or 0))), detail=slabs.dtype
+        )
+        return
+    board, t = _publish(k, a), k.thread % 4
+    for pair in k.loop(2 * a.lanes):
+        words = (load(k, board, (k.thread - t + pair % 4) * a.lanes + pair // 4 * 2 + half) for half in (0, 1))
+        rows, total = [convert(k, k.bitcast(word, slabs.dtype), sums.dtype) for word in words], k.read(sums)
+        for odd in (0, 1):
+            starts = (b + slab_address(k, 2 * pair + odd, tile, slabs.dtype) - lane(8) for tile in range(8))
+            lines = [convert(k, load(k, slabs, start + 2 * t + lane(2)), sums.dtype) for start in starts]
+            terms = [k.apply(Fn.MUL, line, k.slice(row, odd)) for line in lines for row in rows]
+            total = k.apply(Fn.ADD, total, k.join(terms))
+        k.assign(sums, total)
 
 
 def await_matrices(k: Builder, sums: Reg, pending: int) -> None:

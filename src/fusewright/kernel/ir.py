@@ -46,7 +46,7 @@ class Op(Enum):
     # Groups of a cluster send words to one another's fast memory, where counters tell how many bytes have come.
     COUNTERS = auto()  # detail: where they start, and how many there are
     MEET = auto()  # all groups of the cluster have their counters
-    SEND = auto()  # (the group's number in the cluster, where to in bytes, the word); detail: where the counter is
+    SEND = auto()  # (the group's number in the cluster, where to in bytes, 1 or 4 words); detail: where the counter is
     RECEIVE = auto()  # detail: where the counter is, and how many bytes to wait for
 
     EXP2 = auto()  # this and the next are quick, and good to a bit or two
@@ -56,7 +56,7 @@ class Op(Enum):
     COPY = auto()  # (target base, source base, [predicate]); detail: both Addresses. 16 bytes, or zeros
     COPY_COMMIT = auto()
     COPY_WAIT = auto()  # detail: how many batches may still be under way
-    BLOCK_MMA = auto()  # (variable, offset of a, offset of b in fast memory); detail: the operand type. One batch
+    BLOCK_MMA = auto()  # (variable, a, b): offsets in fast memory, or a's own words; detail: their type. One batch
     BLOCK_WAIT = auto()  # (variable); detail: how many batches may still be under way
 
 
@@ -97,7 +97,7 @@ class Address:
     alignment: int
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, repr=False)  # the default would spell out every path to an operand
 class Reg:
     """An instruction and the value it gives."""
 

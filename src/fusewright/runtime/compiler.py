@@ -28,6 +28,7 @@ from fusewright.runtime.drafts import (
 )
 from fusewright.runtime.plan import Plan, Step, Tensor
 from fusewright.schedules.base import Schedule
+from fusewright.schedules.chained import Chained
 from fusewright.schedules.choose import candidates
 from fusewright.schedules.tensors import Argument, Context, Faults, Weight
 
@@ -49,7 +50,8 @@ def best_estimates(problems: Sequence[Problem]) -> Sequence[Schedule]:
 
 
 def estimated_apart(whole: Problem, stages: Iterable[Problem]) -> bool:
-    return False
+    chained = whole.schedules[0]
+    return isinstance(chained, Chained) and chained.loses_to(problem.schedules[0] for problem in stages)
 
 
 class Outline:

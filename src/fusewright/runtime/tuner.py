@@ -23,7 +23,7 @@ Item = TypeVar("Item")
 Drafts = dict[str, Draft]  # by the name of the schedule
 
 CANDIDATES = 20  # for each kernel
-FINALISTS = 5
+FINALISTS = 6
 WITHIN = 1.3  # of the best time in the heat, to reach the final
 APART = "apart"  # in place of a schedule's name: each stage of the chain is a kernel of its own
 

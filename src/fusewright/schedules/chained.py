@@ -1,6 +1,6 @@
 """A chain as one kernel: each stage's own schedule, run in turn over one block of rows."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -99,6 +99,15 @@ class Chained(Schedule):
                 elements = stage.block_rows * example(volume(stage.group.domain[row_axes(stage.group) :]))
                 total += 3e-7 * stage.rounds + crowd * elements / min(self.threads, 256) * 1e-8
         return total * (1 + self.fast_bytes / self.hardware.fast_bytes * (crowd > 2))
+
+    def loses_to(self, apart: Iterable[Schedule]) -> bool:
+        """Whether a norm and the product after it are likely to be faster as these kernels. Only blocks of rows that fit
+        in shared memory can be chained, which for a large product is a poor shape."""
+        if not (self.hardware.threaded and isinstance(self.stages[0], Rows)):
+            return False
+        moving = 8 * example(volume(self.stages[0].group.domain)) / self.hardware.bandwidth
+        products = sum(schedule.seconds() for schedule in apart if isinstance(schedule, Contraction))
+        return self.hardware.launch_seconds + moving + products < self.seconds()
 
     def emit(self, k: Builder, tensors: Tensors) -> None:
         (batch_shape, row_shape), rows = self.lead.row_space, self.lead.block_rows

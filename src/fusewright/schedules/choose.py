@@ -18,6 +18,7 @@ from fusewright.schedules.slabs import slab_schedules
 from fusewright.schedules.staged_tiles import staged_schedules
 from fusewright.schedules.stencil import stencils
 from fusewright.schedules.streaming import streaming_schedules
+from fusewright.schedules.streaming_slabs import streaming_slab_schedules
 from fusewright.schedules.sweep_space import sweeps
 from fusewright.schedules.tensors import Context
 from fusewright.schedules.thin import thin_schedules
@@ -27,8 +28,10 @@ from fusewright.schedules.tiles import tile_schedules
 def candidates(chain: Chain, context: Context) -> Sequence[Schedule]:
     group, hardware = chain.stages[0], context.hardware
     found: Iterable[Schedule]
-    if len(chain.stages) > 1:
-        found = (streaming_schedules if streams(chain, context) else chained_schedules)(chain, context)
+    if streams(chain, context):
+        found = (*streaming_schedules(chain, context), *streaming_slab_schedules(chain, context))
+    elif len(chain.stages) > 1:
+        found = chained_schedules(chain, context)
     elif isinstance(group.kind, p.Scan | p.Scatter):
         return [(Scanning if isinstance(group.kind, p.Scan) else Scattering)(context, group)]
     elif not isinstance(group.kind, p.Contract):

@@ -67,7 +67,7 @@ class Resident(Sweep, Schedule):
         """A copy's time, and penalties that follow 150 timed schedules on an H100."""
         units, item = self.hardware.units, self.context.stored_type(self.group.stored[-1]).itemsize
         run = self.width * item * (self.team if self.lengthwise else self.share)  # bytes that lie together
-        sending = 0 if self.lengthwise else (self.cluster - 1) * self.share * self.width**2  # a word at a time
+        sending = 0 if self.lengthwise else (self.cluster - 1) * self.share * self.width
         exchanging = (32 / self.values) ** 2 * (0.02 if self.lengthwise else 0.08) + sending / (
             self.threads * self.values
         )
@@ -127,6 +127,6 @@ def resident_schedules(group: Group, context: Context) -> list[Resident]:
     widest = min(8, hardware.lanes(context.stored_type(reread[-1])))
     width = widest if lengthwise else gcd(widest, common_factor(axes.size(axes.kept[-1:])))
     shares = (1,) if lengthwise else (4, 8, 16, 32, 64)
-    choices = cartesian(sorted({width, max(1, width // 2)}), shares, (128, 256, 512), (1, 2, 4, 8))
+    choices = cartesian(sorted({width, max(1, width // 2)}), shares, (128, 256, 512), (1, 2, 4, 8, 16))
     found = (Resident(context, group, n, share, threads // share, cluster) for n, share, threads, cluster in choices)
     return sorted((schedule for schedule in found if schedule.legal), key=Resident.seconds)

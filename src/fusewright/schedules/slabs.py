@@ -21,6 +21,12 @@ CREW = 128  # threads that multiply 64 rows together
 PANEL = 32  # columns of packed weights that lie together
 
 
+def dealt(line: Index) -> Index:
+    """The column in a line of a slab. Each thread then ends up with the sums of 8 neighbours."""
+    tile, t, odd = unflatten(line % 32, (4, 4, 2))
+    return line // 32 * 32 + t * 8 + tile * 2 + odd
+
+
 @dataclass(frozen=True)
 class Slabs(Cooperative):
     crews: int
@@ -100,9 +106,7 @@ class Slabs(Cooperative):
 
         def fetch_rhs(step: Index) -> None:
             for first in range(0, self.columns, lines):
-                # Columns are dealt to the lines so that each thread ends up with 8 neighbours: one wide store.
-                panel, tile, t, odd = unflatten(first + line, (self.columns // 32, 4, 4, 2))
-                column, depth = first_column + panel * 32 + t * 8 + tile * 2 + odd, step * self.depth + vector * lanes
+                column, depth = first_column + dealt(first + line), step * self.depth + vector * lanes
                 if product.packed:
                     element = self.packed(
                         access, product.weight(PANEL, self.depth)[0], block.batch, depth, column, None, lanes

@@ -41,7 +41,7 @@ class Dialect:
     cluster: str = ""  # what the header says of a cluster of {0} groups
     loose_vectors: bool = False  # the prelude has types such as `loose_float8`, which need no alignment
     images: tuple[str, str] = ("", "")  # types of the parameters that are images of one and of two dimensions
-    block_step: Callable[[Reg, Sequence[str], Sequence[str]], str] | None = None  # given its sums and its offsets
+    block_step: Callable[[Reg, Sequence[list[str]]], str] | None = None  # given the lanes of each argument
 
 
 def print_kernel(kernel: Kernel, dialect: Dialect) -> str:
@@ -275,7 +275,7 @@ class _Printer:
                 target, source = (self.address(where, base, 0) for where, base in zip(reg.detail, args))
                 self.line(self.dialect.statements[op].format(target, source, self.lanes[args[2]][0] if args[2:] else 1))
             case Op.BLOCK_MMA | Op.BLOCK_WAIT if self.dialect.block_step:
-                self.line(self.dialect.block_step(reg, self.lanes[args[0]], [self.lanes[x][0] for x in args[1:]]))
+                self.line(self.dialect.block_step(reg, [self.lanes[x] for x in args]))
             case Op.LOOP:
                 if reg.body and reg.body.cost() > LONG_BODY and op in self.dialect.statements:
                     self.line(self.dialect.statements[op])
@@ -284,7 +284,7 @@ class _Printer:
             case Op.WHEN:
                 self.block(f"if ({self.lanes[args[0]][0]})", reg)
             case _:
-                self.line(self.dialect.statements[op].format(reg.detail, *(self.lanes[x][0] for x in args)))
+                self.line(self.dialect.statements[op].format(reg.detail, *(", ".join(self.lanes[x]) for x in args)))
                 if reg.body:
                     self.scope(reg.body)
 

@@ -34,10 +34,15 @@ INLINE void open_counters(uchar* first, int count) {
   if (threadIdx.x < count) asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" :: "r"(own));
   asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
 }
-INLINE void send(int group, uchar* to, uint word, uchar* counter) {
-  asm volatile("{ .reg .b32 p, c; mapa.shared::cluster.u32 p, %0, %2; mapa.shared::cluster.u32 c, %1, %2; "
-    "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [p], %3, [c]; }"
-    :: "r"(shared_address(to)), "r"(shared_address(counter)), "r"(group), "r"(word) : "memory");
+INLINE uint in_group(int group, uchar* p) {
+  uint address; asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(p)), "r"(group));
+  return address;
+}
+#define SEND(kind, data, ...) asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes." kind \
+  " [%0], " data ", [%1];" :: "r"(in_group(group, to)), "r"(in_group(group, counter)), __VA_ARGS__ : "memory")
+INLINE void send(int group, uchar* to, uchar* counter, uint a) { SEND("b32", "%2", "r"(a)); }
+INLINE void send(int group, uchar* to, uchar* counter, uint a, uint b, uint c, uint d) {
+  SEND("v4.b32", "{%2, %3, %4, %5}", "r"(a), "r"(b), "r"(c), "r"(d));
 }
 INLINE void receive(uchar* counter, uint bytes) {
   uint at = shared_address(counter), done = 0;
@@ -68,19 +73,38 @@ INLINE void receive(uchar* counter, uint bytes) {
 """
 
 
-def _block_step(reg: Reg, sums: Sequence[str], offsets: Sequence[str]) -> str:
+def _block_step(reg: Reg, arguments: Sequence[list[str]]) -> str:
     """Every sum is an operand of the wait too, so that the compiler reads none of them before it."""
-    count, floats = len(sums), reg.args[0].dtype == t.F32
-    outputs = ", ".join(f'"+{"f" if floats else "r"}"({name})' for name in sums)
+    count, floats = len(arguments[0]), reg.args[0].dtype == t.F32
+    outputs = ", ".join(f'"+{"f" if floats else "r"}"({name})' for name in arguments[0])
     if reg.op is Op.BLOCK_WAIT:
         return f'asm volatile("wgmma.wait_group.sync.aligned {reg.detail};" : {outputs} :: "memory");'
-    kind = t.ByType({t.F16: "k16.f32.f16.f16", t.BF16: "k16.f32.bf16.bf16", t.I8: "k32.s32.s8.s8"})[reg.detail]
-    multiply = f"wgmma.mma_async.sync.aligned.m64n{2 * count}{kind} {{{', '.join(f'%{i}' for i in range(count))}}}"
-    as_given = "1, 1, 1, 0, 0" if floats else "1"  # add to the sums; neither operand is negated or transposed
-    steps = "".join(f"{multiply}, %{count + 2 * i}, %{count + 2 * i + 1}, {as_given}; " for i in range(4))
-    slabs = ", ".join(f'"l"(slab(fast + {offset}) + {2 * i})' for i in range(4) for offset in offsets)
-    batch = f"fence.proxy.async.shared::cta; wgmma.fence.sync.aligned; {steps}wgmma.commit_group.sync.aligned;"
-    return f'asm volatile("{batch}" : {outputs} : {slabs} : "memory");'
+    _, a, (b,) = arguments
+    inputs: list[str] = []
+
+    def described(offset: str, skip: int) -> str:
+        """`skip` counts 16 bytes."""
+        inputs.append(f'"l"(slab(fast + {offset}) + {skip})')
+        return f"%{count + len(inputs) - 1}"
+
+    def held(words: Sequence[str]) -> str:
+        inputs.extend(f'"r"({word})' for word in words)
+        return _listed(count + len(inputs) - len(words), len(words))
+
+    # The numbers say: add to the sums, negate neither operand, and whether each slab is transposed.
+    if len(a) == 1:
+        steps = [f"{described(a[0], i)}, {described(b, i)}, 1{', 1, 1, 0, 0' * floats}" for i in range(0, 8, 2)]
+    else:
+        steps = [f"{held(a[i : i + 4])}, {described(b, 32 * i)}, 1, 1, 1, 1" for i in range(0, len(a), 4)]
+    kind = "k32.s32.s8.s8" if not floats else "k16.f32.f16.f16" if reg.detail == t.F16 else "k16.f32.bf16.bf16"
+    batch = "".join(f"wgmma.mma_async.sync.aligned.m64n{2 * count}{kind} {_listed(0, count)}, {x}; " for x in steps)
+    fences = "fence.proxy.async.shared::cta; " * (len(a) == 1) + "wgmma.fence.sync.aligned;"
+    text = f"{fences} {batch}wgmma.commit_group.sync.aligned;"
+    return f'asm volatile("{text}" : {outputs} : {", ".join(inputs)} : "memory");'
+
+
+def _listed(first: int, count: int) -> str:
+    return "{" + ", ".join(f"%{first + i}" for i in range(count)) + "}"
 
 
 CUDA = Dialect(
@@ -109,7 +133,7 @@ CUDA = Dialect(
         Op.WAIT: 'asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");',
         Op.COUNTERS: "open_counters(fast + {0[0]}, {0[1]});",
         Op.MEET: 'asm volatile("barrier.cluster.wait.aligned;" ::: "memory");',
-        Op.SEND: "send({1}, fast + {2}, {3}, fast + {0});",
+        Op.SEND: "send({1}, fast + {2}, fast + {0}, {3});",
         Op.RECEIVE: "receive(fast + {0[0]}, {0[1]});",
     },
     native_vectors=False,
@@ -136,7 +160,7 @@ def describe(capability: int, multiprocessors: int, shared_bytes: int) -> Hardwa
         block_matrices=capability == 90,
         warp_instructions=True,
         overlaps_launches=capability >= 90,
-        cluster_groups=8 if capability >= 90 else 1,
+        cluster_groups=16 if capability == 90 else 8 if capability > 90 else 1,  # 8 is what all with clusters have
         math_library=True,
         quick_math=capability >= 80,
         max_arguments=256,

@@ -16,6 +16,7 @@ from fusewright.devices.cuda.memory import Block
 from fusewright.devices.memory import as_bytes
 from fusewright.dtypes import Array
 from fusewright.errors import DeviceError, InputError
+from fusewright.hardware import Hardware
 from fusewright.index import Strides
 from fusewright.kernel.ir import Kernel
 from fusewright.kernel.memory import BUFFER_ALIGNMENT
@@ -43,12 +44,15 @@ def _layout(
 class Function:
     """A kernel, whose module is unloaded with it."""
 
-    def __init__(self, context: Context, code: bytes, name: str, fast_bytes: int) -> None:
+    def __init__(self, context: Context, code: bytes, name: str, hardware: Hardware) -> None:
         with context:
             module = check(cu.cuModuleLoadData(code))
             self.handle = check(cu.cuModuleGetFunction(module, name.encode()))
             limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            check(cu.cuFuncSetAttribute(self.handle, limit, fast_bytes))
+            check(cu.cuFuncSetAttribute(self.handle, limit, hardware.fast_bytes))
+            if hardware.cluster_groups > 8:
+                large = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
+                check(cu.cuFuncSetAttribute(self.handle, large, 1))
         weakref.finalize(self, _unload, context, module).atexit = False
 
 
@@ -110,7 +114,7 @@ class CudaDevice(Device):
         return compile_source("\n".join([self.prelude, *sources]), self.capability)
 
     def load(self, code: bytes, names: Sequence[str]) -> list[Any]:
-        return [Function(self.context, code, name, self.hardware.fast_bytes) for name in names]
+        return [Function(self.context, code, name, self.hardware) for name in names]
 
     def allocate(self, size: int, stream: Any) -> Block:
         return Block(self.context, self.pool, size, stream)
