@@ -83,9 +83,9 @@ def main():
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     if arguments.image:
-        from PIL import Image
+        from PIL import Image, ImageOps
 
-        frame = np.asarray(Image.open(arguments.image).convert("RGB"))
+        frame = np.asarray(ImageOps.exif_transpose(Image.open(arguments.image)).convert("RGB"))
     else:
         frame = np.random.default_rng(0).integers(0, 256, (720, 1280, 3), np.uint8)
 

@@ -57,15 +57,23 @@ def local_cluster():
             yield
 
 
+def lines_of(path):
+    """Not `splitlines`, which also cuts at form feeds and the like, and would shift every later row."""
+    with path.open(encoding="utf-8-sig") as file:
+        return [line.removesuffix("\n") for line in file]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("corpus", type=Path, help="one text on each line")
+    parser.add_argument("corpus", type=Path, help="one text on each line, in UTF-8")
     parser.add_argument("output", type=Path)
     arguments = parser.parse_args()
+    if not (texts := lines_of(arguments.corpus)):
+        parser.error(f"{arguments.corpus} is empty")
 
     embedder = Embedder(device="cpu", threads=max(1, (os.cpu_count() or 1) // WORKERS))
     with local_cluster():
-        vectors = embed_corpus(embedder, arguments.corpus.read_text().splitlines())
+        vectors = embed_corpus(embedder, texts)
     np.save(arguments.output, vectors)
     print(f"wrote {len(vectors)} embeddings to {arguments.output}")
 

@@ -27,11 +27,17 @@ __all__ += [
 ]  # fmt: skip
 __all__ += _operators
 
-bfloat16: dtypes.DType  # made when it is first asked for, as that is slow
+# These two are slow to make, so that waits until they are asked for.
+__version__: str
+bfloat16: dtypes.DType
 
 if not TYPE_CHECKING:
 
-    def __getattr__(name: str) -> dtypes.DType:
+    def __getattr__(name: str) -> object:
+        if name == "__version__":
+            from importlib import metadata
+
+            return metadata.version(__name__)
         if name != dtypes.BF16:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return dtypes.as_dtype(name)

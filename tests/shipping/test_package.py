@@ -61,3 +61,24 @@ print([name for name in ("fusewright.schedules", "fusewright.passes", "ml_dtypes
 """
     assert output_of(start(script)) == "['fusewright.schedules', 'fusewright.passes']"
     assert output_of(start(script)) == "[]"
+
+
+@pytest.mark.parametrize(
+    ("start", "words"),
+    [(b'\x90\x01\0\0\0\0\0\0{"__metadata__":', "safetensors"), (b"PK\3\4", "zip archive"), (b"GGUF\3", "GGUF")],
+)
+def test_other_kinds_of_model_file_are_named(start, words, tmp_path):
+    (tmp_path / "m.onnx").write_bytes(start + bytes(99))
+    with pytest.raises(fw.ModelError, match=f"m.onnx is a {words}.* ONNX"):
+        fw.load(tmp_path / "m.onnx", device="cpu")
+
+
+def test_a_web_address_is_not_taken_for_a_path():
+    with pytest.raises(fw.ModelError, match="download it, or write hf://"):
+        fw.load("https://example.org/m.onnx", device="cpu")
+
+
+def test_a_model_loads_from_bytes_and_describes_itself(layers, feed):
+    model = fw.load(layers.read_bytes(), device="cpu")
+    assert model.run(feed())["y"].shape == (3, 4)
+    assert repr(model) == "<Model on cpu: (x: float32[rows, 8], c: float32[rows, 4]) -> (y: float32[rows, 4])>"

@@ -92,3 +92,8 @@ def test_mistakes_are_named():
         fw.jit(lambda x, options: x, device="cpu")(np.ones(1), {1})
     with pytest.raises(fw.ModelError, match="no sketch value"):
         fw.jit(lambda x: None, device="cpu")(np.ones(1))
+
+
+def test_an_array_method_points_to_its_function():
+    with pytest.raises(AttributeError, match=r"write fw\.sum\(x"):
+        fw.jit(lambda x: x.sum(), device="cpu")(np.ones(3, np.float32))

@@ -16,10 +16,12 @@ class HubFile:
     @staticmethod
     def at(location: object) -> "HubFile | None":
         """The file that `hf://OWNER/REPO[@REVISION]/PATH` names; None for any other kind of location."""
-        if not (isinstance(location, str) and location.startswith("hf://")):
+        if not (isinstance(location, str) and location.startswith(("hf://", "http://", "https://"))):
             return None
         if not (match := re.fullmatch(r"hf://([^/]+/[^/@]+)(?:@([^/]+))?/(.+)", location)):
-            raise ModelError(f"{location!r} names no file; write hf://OWNER/REPO/PATH")
+            raise ModelError(
+                f"{location!r} names no file on the Hugging Face Hub; download it, or write hf://OWNER/REPO/PATH"
+            )
         return HubFile(match[1], match[2], match[3])
 
     def download(self) -> Path:

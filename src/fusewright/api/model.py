@@ -45,6 +45,10 @@ class Model:
             with suppress(NotKnownError):
                 self._function.binding_for(shapes)
 
+    def __repr__(self) -> str:
+        inputs, outputs = (", ".join(f"{name}: {x}" for name, x in own.items()) for own in (self.inputs, self.outputs))
+        return f"<Model on {self.device}: ({inputs}) -> ({outputs})>"
+
     @property
     def compilations(self) -> int:
         """How many variants this model has had to compile, rather than find in the cache."""

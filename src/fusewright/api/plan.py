@@ -1,7 +1,7 @@
 """What `Model.plan` returns."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from fusewright.devices.base import Device, Role
@@ -21,7 +21,7 @@ class KernelInfo:
     name: str
     ops: tuple[str, ...]  # the types of the source operators fused into it
     nodes: tuple[str, ...]  # and their names
-    source: str
+    source: str = field(repr=False)
     launch: LaunchSize
     reason: str  # why it is not part of an earlier kernel
     flops: int

@@ -5,6 +5,7 @@ from argparse import Namespace
 
 import numpy as np
 
+import fusewright
 from fusewright.cli.arrays import write_arrays
 from fusewright.cli.request import model_and_inputs
 from fusewright.cli.text import Outcome, counted, size, table, typed
@@ -74,6 +75,4 @@ def cache(arguments: Namespace) -> Outcome:
 
 
 def version(_: Namespace) -> Outcome:
-    from importlib import metadata
-
-    return Outcome(f"fusewright {metadata.version('fusewright')}")
+    return Outcome(f"fusewright {fusewright.__version__}")

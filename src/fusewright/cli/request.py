@@ -42,7 +42,7 @@ def model_and_inputs(arguments: Namespace) -> tuple[Model, dict[str, Array]]:
 def inputs_for(expected: Mapping[str, TensorInfo], arguments: Namespace) -> dict[str, Array]:
     if not (arguments.input or arguments.inputs):
         random = np.random.default_rng(arguments.seed)
-        shapes = _shapes(expected, list(map(_named_shape, arguments.shape)))
+        shapes = _shapes(expected, [_named_shape(text, list(expected)) for text in arguments.shape])
         inputs = {name: _random(random, shapes[name], info.dtype) for name, info in expected.items()}
         if inputs:
             arguments.notes.append(f"using random inputs (seed {arguments.seed}): {listed(inputs)}")
@@ -84,8 +84,9 @@ def _named_file(text: str, names: Sequence[str]) -> tuple[str, Array]:
     return name, arrays[name] if name in arrays else next(iter(arrays.values()))
 
 
-def _named_shape(text: str) -> tuple[str, tuple[int, ...]]:
-    if not (match := re.fullmatch(r"(.+)=(\d+(?:[xX,]\d+)*)?", text, re.DOTALL)):
+def _named_shape(text: str, names: Sequence[str]) -> tuple[str, tuple[int, ...]]:
+    named = f"{names[0]}={text}" if len(names) == 1 and "=" not in text else text
+    if not (match := re.fullmatch(r"(.+)=(\d+(?:[xX,]\d+)*)?", named, re.DOTALL)):
         raise InputError(f"--shape {text!r} is not a name and whole numbers; write it as NAME=1x128")
     return match[1], tuple(map(int, re.findall(r"\d+", match[2] or "")))
 

@@ -28,6 +28,9 @@ class TensorInfo:
     dtype: DType
     quantization: Quantization | None = None
 
+    def __str__(self) -> str:
+        return f"{self.dtype}[{'...' if self.shape is None else ', '.join(map(str, self.shape))}]"
+
 
 class Source(ABC):
     """A model that can be traced into a graph, again for each new variant of its input sizes."""

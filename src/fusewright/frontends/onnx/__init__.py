@@ -20,7 +20,10 @@ __all__ = ["OnnxSource", "read", "restore"]
 
 
 def read(
-    model: Path | onnx.ModelProto, *, extra_outputs: Sequence[str] = (), download: Callable[[str], object] | None = None
+    model: Path | bytes | onnx.ModelProto,
+    *,
+    extra_outputs: Sequence[str] = (),
+    download: Callable[[str], object] | None = None,
 ) -> OnnxSource:
     """A model from a file or from memory. `extra_outputs` names intermediate values to give as outputs too.
 
@@ -30,7 +33,7 @@ def read(
         folder = Folder(model.absolute().parent, download)
         data = folder.read(model.absolute())
     else:
-        folder, data = Folder(Path.cwd()), np.frombuffer(serialized(model), U8)
+        folder, data = Folder(Path.cwd()), np.frombuffer(model if isinstance(model, bytes) else serialized(model), U8)
     source = OnnxSource(data, folder.fetch, extra_outputs, folder.check_unchanged)
     folder.release()
     return source

@@ -12,19 +12,12 @@ from fusewright.frontends.onnx.tensors import Fetch, SparseTensor, Tensor
 from fusewright.frontends.onnx.wire import Message
 
 _KINDS = {1: "tensor", 4: "sequence", 5: "map", 7: "opaque", 8: "sparse tensor", 9: "optional"}
-_MISTAKES = {
-    b"version https://git-lfs": "a Git LFS pointer, not the model; fetch it with `git lfs pull`",
-    b"<": "a web page, not the model; download the raw file",
-}
 
 
 def parse_model(data: memoryview, fetch: Fetch) -> tuple[Graph, dict[str, Function]]:
     """The main graph, and the local functions by the name that calls them."""
     if not data:
         raise ModelError("the file is empty")
-    for start, mistake in _MISTAKES.items():
-        if bytes(data[:64]).lstrip(b"\xef\xbb\xbf \t\r\n").startswith(start):
-            raise ModelError(f"the file is {mistake}")
     model = Message(data)
     if 7 not in model:
         raise ModelError("the file is truncated or is not an ONNX model: it holds no graph")
