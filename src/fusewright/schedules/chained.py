@@ -101,8 +101,8 @@ class Chained(Schedule):
         return total * (1 + self.fast_bytes / self.hardware.fast_bytes * (crowd > 2))
 
     def loses_to(self, apart: Iterable[Schedule]) -> bool:
-        """Whether a norm and the product after it are likely to be faster as these kernels. Only blocks of rows that fit
-        in shared memory can be chained, which for a large product is a poor shape."""
+        """Whether a norm and the product after it are likely to be faster as these kernels. Only blocks of rows that
+        fit in shared memory can be chained, which for a large product is a poor shape."""
         if not (self.hardware.threaded and isinstance(self.stages[0], Rows)):
             return False
         moving = 8 * example(volume(self.stages[0].group.domain)) / self.hardware.bandwidth

@@ -74,7 +74,9 @@ class Resident(Sweep, Schedule):
         cramped = (self.threads * self.values / 2**16) ** 2 + self.threads / 2**14  # few groups take turns on a unit
         busy = min(1, example(self.groups) / units)
         copying = 2 * example(volume(self.group.domain)) * item / self.hardware.bandwidth / busy
-        return copying * (1 + 0.28 * (32 / run) ** 2 + exchanging + cramped + 0.02 / self.width)
+        return copying * (
+            1 + 0.28 * (32 / run) ** (2 if self.width > 1 else 1) + exchanging + cramped + 0.02 / self.width
+        )
 
     def emit(self, k: Builder, tensors: Tensors) -> None:
         form_cluster(k, self.cluster, len(self.group.anchors))
@@ -124,7 +126,8 @@ def resident_schedules(group: Group, context: Context) -> list[Resident]:
     reread = [x for x in group.stored if x.shape == group.domain]
     if not reread or any(arithmetic(x.dtype).itemsize != 4 for x in group.anchors):
         return []
-    widest = min(8, hardware.lanes(context.stored_type(reread[-1])))
+    # Lanes across the rows each have results to exchange.
+    widest = min(8 if lengthwise else 4, hardware.lanes(context.stored_type(reread[-1])))
     width = widest if lengthwise else gcd(widest, common_factor(axes.size(axes.kept[-1:])))
     shares = (1,) if lengthwise else (4, 8, 16, 32, 64)
     choices = cartesian(sorted({width, max(1, width // 2)}), shares, (128, 256, 512), (1, 2, 4, 8, 16))

@@ -25,7 +25,7 @@ LINE = 64  # elements in a line of a slab
 
 @dataclass(frozen=True)
 class StreamingSlabs(Attention):
-    RATES = Rates(0.16, 0, 0, 0, 0.012, 0.002, 0, 450, 1.2, 0.2, 1300, 640)
+    RATES = Rates(0.15, 0, 0, 0, 0.012, 0.002, 0, 72, 0.43, 0.2, 2600, 640)
 
     @property
     def block_columns(self) -> int:
@@ -55,7 +55,8 @@ class StreamingSlabs(Attention):
     def work(self, overlapping: bool) -> Work:
         turns = -(-example(self.product.k) // self.keys)
         serial = turns * (self.stride * (110 + (self.depth + self.block_columns) // 2) + 90 + self.block_columns // 2)
-        return Work(serial * self.down, 0, 0, turns, serial, self.resident)
+        # The crews of a group move in step, so they wait for one another where separate groups would overlap.
+        return Work(serial * self.down, 0, 0, turns, serial * (1 + self.down / 4), self.resident)
 
     def fragments(self, k: Builder) -> list[Fragment]:
         y, g, t = unflatten(k.thread, (self.down, 8, 4))
