@@ -79,7 +79,8 @@ def _jit(generation: int) -> Any:
     """A JIT never frees the 9 kB that it holds for each library, so it serves a few and is dropped with the last."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    return llvm.create_lljit_compiler()
+    # The older linker maps code and constants apart, and aborts if a large array has come between them.
+    return llvm.create_lljit_compiler(use_jit_link=True)
 
 
 class Library:
