@@ -53,6 +53,22 @@ look:
   ret i1 %raised
 }
 
+; One turn of waiting. Every `period` turns, a power of two, it offers the core to any thread that has none.
+define internal i64 @relax(i64 %spins, i64 %period) {
+entry:
+  $pause
+  %spins.next = add i64 %spins, 1
+  %mask = sub i64 %period, 1
+  %phase = and i64 %spins.next, %mask
+  %due = icmp eq i64 %phase, 0
+  br i1 %due, label %yield, label %exit
+yield:
+  call i32 @sched_yield()
+  br label %exit
+exit:
+  ret i64 %spins.next
+}
+
 ; Only the leader has a watch.
 define internal void @work(ptr %pool, i64 %self, ptr %watch) {
 entry:
@@ -129,8 +145,7 @@ help:
   call void @work(ptr %pool, i64 %self, ptr null)
   br label %watch
 spin:
-  $pause
-  %spins.next = add i64 %spins, 1
+  %spins.next = call i64 @relax(i64 %spins, i64 256)
   %patient = icmp ult i64 %spins, $spins
   br i1 %patient, label %watch, label %doze
 doze:
@@ -197,17 +212,12 @@ join:
   call void @work(ptr %pool, i64 0, ptr %watch)
   br label %await
 await:
-  %spins = phi i64 [0, %join], [%spins.next, %spin], [0, %yield]
+  %spins = phi i64 [0, %join], [%spins.next, %spin]
   %done = load atomic i64, ptr %done.at acquire, align 8
   %finished = icmp eq i64 %done, %tasks
   br i1 %finished, label %exit, label %spin
-spin:
-  $pause
-  %spins.next = add i64 %spins, 1
-  %patient = icmp ult i64 %spins, 512
-  br i1 %patient, label %await, label %yield
-yield:
-  call i32 @sched_yield()
+spin:  ; slower to yield than a helper: the run stands still for as long as another process then keeps the core
+  %spins.next = call i64 @relax(i64 %spins, i64 4096)
   br label %await
 exit:
   ret void
