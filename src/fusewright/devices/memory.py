@@ -11,6 +11,7 @@ from fusewright.dtypes import Array, DType
 from fusewright.errors import DeviceError
 
 CACHE_LINE = 64
+HUGE_PAGE = 2 << 20
 HOST_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
@@ -21,12 +22,14 @@ def require_room(size: int, purpose: str) -> None:
 
 
 def aligned_bytes(size: int) -> Array:
-    """Uninitialised bytes that start on a cache line, so that no vector straddles two."""
+    """Uninitialised bytes that start on a cache line, so that no vector straddles two. Large blocks start on a huge
+    page, which NumPy asks Linux for: they then need fewer translations, and spread evenly over the caches' sets."""
+    alignment = HUGE_PAGE if size >= HUGE_PAGE else CACHE_LINE
     try:
-        raw = np.empty(size + CACHE_LINE, np.uint8)
+        raw = np.empty(size + alignment, np.uint8)
     except (MemoryError, ValueError):
         raise DeviceError(f"the host has no room for {size} bytes; use a smaller batch") from None
-    start = -raw.ctypes.data % CACHE_LINE
+    start = -raw.ctypes.data % alignment
     return raw[start : start + size]
 
 

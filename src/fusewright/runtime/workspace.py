@@ -1,11 +1,14 @@
 """Packing intermediate tensors into one workspace, where those that are never alive together share their bytes."""
 
-from collections.abc import Sequence
+from bisect import insort
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 
 from fusewright.devices.base import Role
 from fusewright.runtime.plan import Sizes, Step, Tensor
 
 ALIGNMENT = 512  # the most that an OpenCL device asks of a sub-buffer
+CACHED_BYTES = 8 << 20
 
 
 def rooms_for(tensors: Sequence[Tensor], sizes: Sizes) -> list[int]:
@@ -16,21 +19,50 @@ def rooms_for(tensors: Sequence[Tensor], sizes: Sizes) -> list[int]:
 
 
 def pack(steps: Sequence[Step], sizes: Sequence[int]) -> tuple[list[int], int]:
-    """Each tensor's offset, and the total. A tensor takes the first gap that it fits in when it is written, so the
-    same few addresses come round again and stay in the caches."""
-    uses = [[number for role, number in step.buffers if role is Role.WORKSPACE] for step in steps]
-    last_use = {number: time for time, numbers in enumerate(uses) for number in numbers}
-    offsets, total = [0] * len(sizes), 0
-    alive: dict[int, tuple[int, int]] = {}
-    for time, numbers in enumerate(uses):
-        for number in (number for number in numbers if number not in alive):
-            size, start = -(-sizes[number] // ALIGNMENT) * ALIGNMENT, 0
-            for first, end in sorted(alive.values()):
-                if start + size <= first:
-                    break
-                start = max(start, end)
-            offsets[number], alive[number], total = start, (start, start + size), max(total, start + size)
-        for number in numbers:
-            if last_use[number] == time:
-                alive.pop(number, None)
-    return offsets, total
+    """Each tensor's offset, and the total.
+
+    Tensors that fit the caches take turns in a few slots, each in the middle of its slot. Cores deal a tensor's rows
+    out in order, so the lower half of a slot then always belongs to the same cores, whatever its tensor's size. Writing
+    to a line that a distant core has had is several times slower.
+    """
+    lives: dict[int, int] = {}
+    for time, step in enumerate(steps):
+        for number in (number for role, number in step.buffers if role is Role.WORKSPACE):
+            lives[number] = _span(lives.get(number, 0) | 1 << time)
+    slots: list[_Slot] = []
+    for number in sorted(lives, key=lambda number: -sizes[number]):
+        free = (slot for slot in slots if slot.size <= CACHED_BYTES and not slot.busy & lives[number])
+        if (slot := next(free, None)) is None:
+            slots.append(slot := _Slot(-(-sizes[number] // ALIGNMENT) * ALIGNMENT))
+        slot.busy |= lives[number]
+        slot.tensors.append(number)
+    offsets = [0] * len(sizes)
+    for slot in _placed(slots):
+        for number in slot.tensors:
+            offsets[number] = slot.start + (slot.size - sizes[number]) // (2 * ALIGNMENT) * ALIGNMENT
+    return offsets, max((slot.start + slot.size for slot in slots), default=0)
+
+
+@dataclass
+class _Slot:
+    size: int
+    start: int = 0
+    busy: int = 0  # a bit for each step
+    tensors: list[int] = field(default_factory=list)
+
+
+def _span(bits: int) -> int:
+    """All bits from the lowest one that is set to the highest."""
+    return (1 << bits.bit_length()) - (bits & -bits)
+
+
+def _placed(slots: Sequence[_Slot]) -> Iterator[_Slot]:
+    """Each takes the first gap that is free whenever it is busy."""
+    earlier: list[_Slot] = []
+    for slot in slots:
+        for other in (other for other in earlier if other.busy & slot.busy):
+            if slot.start + slot.size <= other.start:
+                break
+            slot.start = max(slot.start, other.start + other.size)
+        insort(earlier, slot, key=lambda slot: slot.start)
+        yield slot
