@@ -9,6 +9,7 @@ from fusewright.fusion.group import Group
 from fusewright.index import (
     Expr,
     Index,
+    Point,
     Shape,
     bounds,
     ceil_div,
@@ -55,12 +56,14 @@ class Panels(Contraction):
     def column_blocks(self) -> Index:
         return ceil_div(self.product.n, self.panels * self.n0)
 
+    def step_cycles(self) -> float:
+        """One depth takes its multiply-adds, or its loads, or the latency of one multiply-add: whichever is longest."""
+        return max(self.m0 * self.vectors, (self.m0 + self.vectors) * 1.15, 8.5) + 0.3
+
     def block_seconds(self) -> float:
         hardware, product = self.hardware, self.product
         depth, rows = example(product.words), min(self.block_rows, -(-example(product.m) // self.m0) * self.m0)
-        # A step takes its multiply-adds, or its loads, or the latency of one multiply-add: whichever is longest.
-        step = max(self.m0 * self.vectors, (self.m0 + self.vectors) * 1.15, 8.5) + 0.3
-        multiplying = rows / self.m0 * self.panels * (depth * step + 8 * self.m0 * self.vectors + 30)
+        multiplying = rows / self.m0 * self.panels * (depth * self.step_cycles() + 8 * self.m0 * self.vectors + 30)
         lhs_bytes, rhs_bytes = rows * depth * 4, self.panels * self.n0 * depth * 4
         lhs_reads = 1 if lhs_bytes + self.n0 * depth * 8 <= hardware.fast_bytes * 0.75 else self.panels / 2 + 0.5
         moving = (lhs_bytes * lhs_reads + rhs_bytes * (0.5 if product.packed else 2)) / hardware.bandwidth
@@ -82,17 +85,22 @@ class Panels(Contraction):
     def unroll(self, depth: Index) -> int:
         return 2 * K_UNROLL if depth in range(8) else K_UNROLL
 
-    def emit_block(self, k: Builder, access: Access, block: Block) -> None:
-        product = self.product
-        lhs, depth_shape = self.lhs_reader(k, access, block)
-        all_panels = ceil_div(product.n, self.n0)
+    def panel_columns(self, k: Builder, block: Block) -> Iterator[Index]:
+        """Loops over the block's panels, giving the first column of each."""
+        all_panels = ceil_div(self.product.n, self.n0)
         first, count = 0 if block.column_block is None else block.column_block * self.panels, all_panels
         if block.column_block is not None:
             count = self.panels if all_panels % self.panels == 0 else minimum(self.panels, all_panels - first)
         for panel in k.loop(count):
-            column = (first + panel) * self.n0
+            yield (first + panel) * self.n0
+
+    def emit_block(self, k: Builder, access: Access, block: Block) -> None:
+        product = self.product
+        lhs, depth_shape = self.lhs_reader(k, access, block)
+        for column in self.panel_columns(k, block):
             rhs = self.rhs_reader(k, access, block, column)
             for tile, top, height in self.row_tiles(k, block):
+                self.prefetch_results(access, block, [top + i for i in range(height)], column)
                 sums = RegisterTile(k, product, height, [self.lanes] * self.vectors)
                 for outer in nest(k, depth_shape[:-1]):
                     for start, size in steps(k, depth_shape[-1], self.unroll(depth_shape[-1])):
@@ -120,14 +128,16 @@ class Panels(Contraction):
         for condition, ragged in ((whole, False), (tuple(-1 - c for c in whole) or (-1,), True)):
             for _ in k.when(condition):
                 start = n // self.n0 * self.n0 if ragged else first
-                for i, j in cartesian(range(len(sums)), range(self.vectors)):
+                # Whole rows make one wide vector, whose parts hide each other's latency in a long epilogue.
+                count = 1 if ragged or self.n0 > self.hardware.max_lanes else self.vectors
+                for i, j in cartesian(range(len(sums)), range(0, self.vectors, count)):
                     row, exists = block.row(top + i, self.m0)
-                    left = n - start - j * self.lanes
-                    width = min(self.lanes, left) if ragged and isinstance(left, int) else self.lanes
+                    left, totals = n - start - j * self.lanes, k.join(sums[i][j : j + count])
+                    width = min(totals.lanes, left) if ragged and isinstance(left, int) else totals.lanes
                     if width > 0:
                         column = start + j * self.lanes + lane(width)
                         guard = (n - 1 - column,) if ragged else ()
-                        access.store(self.results(access, row, column, k.slice(sums[i][j], 0, width), exists, guard))
+                        access.store(self.results(access, row, column, k.slice(totals, 0, width), exists, guard))
 
     def prefetch(
         self, k: Builder, access: Access, block: Block, tile: Index, column: Index, depth: Index, size: Index
@@ -142,6 +152,11 @@ class Panels(Contraction):
         start = packing.address(block.batch, 0, column + self.n0) + (tile * product.words + depth) * pace
         for offset in range(0, size * pace, CACHE_LINE // product.operand_type.itemsize):
             memory.prefetch(k, access.tensors.buffer(weight), start + offset)
+
+    def prefetch_results(self, access: Access, block: Block, rows: list[Index], first: Index) -> None:
+        """A tile's results, and what is added to them, lie rows apart: a core would not fetch them by itself."""
+        for number, j in cartesian(rows, range(0, self.n0, CACHE_LINE // self.product.sum_type.itemsize)):
+            access.prefetch(block.row(number, self.m0)[0] + unflatten(first + j, self.product.columns))
 
     def is_plain(self, access: Access, side: int, block: Block) -> bool:
         """Whether an operand can be read in place: one load, at addresses that advance evenly through the depth."""
@@ -173,14 +188,21 @@ class Panels(Contraction):
         pitch = -(-bounds(product.k)[1] // self.lanes) * self.lanes + CACHE_LINE // dtype.itemsize
         staged = k.fast(dtype, self.block_rows * pitch)
         for number in k.loop(ceil_div(block.count, self.m0) * self.m0):
-            row = block.row(number, self.m0)[0]
-            for outer in nest(k, product.depth[:-1], unroll=9 if example(product.depth[-1]) <= 16 else 1):
-                for start, size in steps(k, product.depth[-1], self.lanes):
-                    width = size if isinstance(size, int) else self.lanes
-                    point, mask = (*outer, start + lane(width)), (size - 1 - lane(width),)
-                    element = self.operand(access, product.lhs, row + point, mask, dtype)
-                    memory.store(k, staged, number * pitch + flatten(point, product.depth), element)
+            for depth, element in self.row_elements(k, access, block.row(number, self.m0)[0]):
+                memory.store(k, staged, number * pitch + depth, element)
         return lambda number, depth: memory.load(k, staged, number * pitch + depth), (product.k,)
+
+    def row_elements(self, k: Builder, access: Access, row: Point) -> Iterator[tuple[Index, Reg]]:
+        """Loops over a row of the left-hand side, giving vectors of depths and their elements."""
+        product = self.product
+        for outer in nest(k, product.depth[:-1], unroll=9 if example(product.depth[-1]) <= 16 else 1):
+            for start, size in steps(k, product.depth[-1], self.lanes):
+                width = size if isinstance(size, int) else self.lanes
+                point, mask = (*outer, start + lane(width)), (size - 1 - lane(width),)
+                yield (
+                    flatten(point, product.depth),
+                    self.operand(access, product.lhs, row + point, mask, product.sum_type),
+                )
 
     def rhs_reader(self, k: Builder, access: Access, block: Block, first: Index) -> Callable[[Index, Index], Reg]:
         product, dtype = self.product, self.product.sum_type
@@ -233,8 +255,9 @@ def panel_shapes(product: Product, context: Context) -> Iterator[tuple[int, int]
         panels = columns / (vectors * lanes) + 0.5 if isinstance(product.n, Expr) else -(-columns // (vectors * lanes))
         return panels * vectors * (max(1, loads_per_product * 1.15) + 0.05 * loads_per_product)
 
-    choices = range(1, 3 if hardware.registers <= 16 and columns > 24 * 4 else 4 if hardware.registers <= 16 else 5)
-    vectors = min(choices, key=cost)
+    # With 16 registers a third vector leaves none to spare, so it is only for a few columns that two would not suit.
+    widest = 4 if hardware.registers > 16 else 3 if columns < 96 else 2
+    vectors = min(range(1, widest + 1), key=cost)
     for m0 in range(1, tallest(vectors) + 1):
         if m0 <= bounds(product.m)[1] and (m0 >= min(4, tallest(vectors)) or example(product.m) < 8):
             yield m0, vectors
@@ -242,17 +265,21 @@ def panel_shapes(product: Product, context: Context) -> Iterator[tuple[int, int]
 
 def panel_schedules(group: Group, context: Context) -> Iterator[Panels]:
     product = Product(group, context)
-    lanes, depth_bytes = context.hardware.lanes(product.sum_type), 4 * max(1, example(product.words))
     for m0, vectors in panel_shapes(product, context):
-        all_tiles, all_panels = (
-            max(1, -(-example(product.m) // m0)),
-            max(1, -(-example(product.n) // (vectors * lanes))),
-        )
-        most_tiles = max(1, 2 * context.hardware.fast_bytes // (m0 * depth_bytes))
-        whole_class = [-(-bounds(product.m)[1] // m0)] * isinstance(product.m, Expr)  # first, so that it wins a tie
-        for tiles, panels in cartesian(whole_class + even_parts(all_tiles), even_parts(all_panels)):
-            if tiles <= most_tiles:
-                yield Panels(context, group, product, m0, vectors, tiles, panels)
+        for tiles, panels in panel_blocks(product, m0, vectors):
+            yield Panels(context, group, product, m0, vectors, tiles, panels)
+
+
+def panel_blocks(product: Product, m0: int, vectors: int) -> Iterator[tuple[int, int]]:
+    """How many tiles and panels a task might have."""
+    hardware = product.hardware
+    all_tiles = max(1, -(-example(product.m) // m0))
+    all_panels = max(1, -(-example(product.n) // (vectors * hardware.lanes(product.sum_type))))
+    most_tiles = max(1, 2 * hardware.fast_bytes // (m0 * 4 * max(1, example(product.words))))
+    whole_class = [-(-bounds(product.m)[1] // m0)] * isinstance(product.m, Expr)  # first, so that it wins a tie
+    return cartesian(
+        [tiles for tiles in whole_class + even_parts(all_tiles) if tiles <= most_tiles], even_parts(all_panels)
+    )
 
 
 def even_parts(total: int) -> list[int]:

@@ -61,6 +61,7 @@ class Reading:
     patches: Value  # the outermost view of the image
     image: Value
     point: Point
+    slides: bool  # whether the views include windows
     valid: Mask  # elsewhere, the term leaves the total as it is
 
     @staticmethod
@@ -74,10 +75,11 @@ class Reading:
             if patches.operands[0].dtype.kind != patches.dtype.kind and neutral != 0:
                 break
             patches = patches.operands[0]
-        image, point, valid = patches, axes_of(group.domain), Mask()
+        image, point, slides, valid = patches, axes_of(group.domain), False, Mask()
         while isinstance(op := image.op, p.View) and image not in group.inputs and (not op.valid or op.fill == neutral):
             image, point, valid = image.operands[0], at(op.source, point), valid + at(op.valid, point)
-        return Reading(patches, image, point, unproven(valid))
+            slides |= isinstance(op, p.Windows)
+        return Reading(patches, image, point, slides, unproven(valid))
 
 
 def _is_weighted(value: Value) -> bool:
@@ -215,7 +217,7 @@ def stencils(group: Group, context: Context) -> list[Stencil]:
     if hardware.threaded or len(group.anchors) != 1 or not isinstance(group.kind, p.Reduce):
         return []
     axes, reading = Axes.of(group, context), Reading.of(group)
-    if len(axes.kept) < 2 or axes.innermost != axes.kept[-1] or not axes.reduced:
+    if not reading.slides or len(axes.kept) < 2 or axes.innermost != axes.kept[-1] or not axes.reduced:
         return []
     if isinstance(reading.image.op, p.View) and reading.image not in group.inputs:  # the padding has to be read
         return []

@@ -179,8 +179,8 @@ class _Printer:
                 return self.load(reg, *args[1:])
             case Op.STORE:
                 self.store(reg, *args[1:])
-            case Op.PREFETCH:  # for reading, into the second-level cache
-                hints = ("i32", "0"), ("i32", "2"), ("i32", "1")
+            case Op.PREFETCH:  # into the second-level cache, or for writing if that is what the kernel does
+                hints = ("i32", str(int(reg.detail.buffer.written))), ("i32", "2"), ("i32", "1")
                 self.do(self.call("void", "llvm.prefetch.p0", ("ptr", self.pointer(reg)), *hints))
             case Op.HOLD:
                 self.declarations["declare void @llvm.fake.use(...)"] = None

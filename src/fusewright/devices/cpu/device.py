@@ -15,7 +15,7 @@ import numpy as np
 
 from fusewright.devices.base import Device, Executor, Job, Program, Role
 from fusewright.devices.cpu.pool import MAX_ARGUMENTS, Pool, driver
-from fusewright.devices.memory import CACHE_LINE, HOST_BYTES, Recycler, aligned_bytes, as_bytes, require_room
+from fusewright.devices.memory import CACHE_LINE, HOST_BYTES, HUGE_PAGE, Recycler, aligned_bytes, as_bytes, require_room
 from fusewright.dtypes import I8, I16, U8, Array
 from fusewright.errors import DeviceError, InputError
 from fusewright.hardware import Hardware
@@ -41,6 +41,7 @@ def describe(processor: Processor, cores: int, cache_bytes: int) -> Hardware:
         launch_seconds=1e-6,
         small_byte_dot=vector_bytes == 32 and "avx2" in features and vnni not in features,
         dots=tuple(types for feature, types in dots.items() if feature in features),
+        spare_adders=processor.name == "znver3" and "fma" in features,  # no feature flag tells of them
         rounds_once=bool({"fma", "neon"} & features),
         converts_half=bool({"f16c", "neon"} & features),
         max_arguments=MAX_ARGUMENTS // 4,
@@ -132,7 +133,7 @@ class CpuExecutor(Executor):
             except IndexError:
                 block = empty(0)
             if len(block) < (needed := everything if workspace is None else private_bytes):
-                block = aligned_bytes(needed)
+                block = aligned_bytes(max(needed, HUGE_PAGE) if 4 * needed > HUGE_PAGE else needed)
             steps, shared = (own_steps, block) if workspace is None else (callers_steps, workspace)
             call = steps, fast_bytes, arrays, id(block), id(shared), *map(id, inputs), *map(id, outputs)
             if parallel:
