@@ -127,6 +127,20 @@ def operators(dtype: str, suffix: str, scale: int) -> dict[str, Workload]:
     return {name + suffix: operator(*entry, dtype=dtype) for name, entry in table.items()}
 
 
+def large_operators() -> dict[str, Workload]:
+    """For a GPU: the memory-bound graphs, rows that are longer than a work-group can hold, and attention."""
+    functional = nn.functional
+    table: dict[str, tuple[Callable[..., torch.Tensor], *tuple[tuple[int, ...], ...]]] = {
+        "softmax-vocabulary": (lambda x: x.softmax(-1), (2600, 50257)),
+        "softmax-middle": (lambda x: x.softmax(1), (128, 1024, 1024)),
+        "softmax-columns": (lambda x: x.softmax(0), (4096, 32768)),
+        "groupnorm": (lambda x: functional.group_norm(x, 32), (64, 256, 96, 96)),
+        "attention": (functional.scaled_dot_product_attention, *[(2, 12, 3000, 64)] * 3),
+    }
+    own = {f"{name}-half": operator(*entry, dtype="float16") for name, entry in table.items()}
+    return operators("float16", "-half", 32) | own
+
+
 MINILM = {"hidden_size": 384, "num_hidden_layers": 6, "num_attention_heads": 12, "intermediate_size": 1536}
 
 WORKLOADS = {
@@ -155,7 +169,7 @@ WORKLOADS = {
     "tiny": operator(lambda x, y: (x + y).relu(), (4, 16), (4, 16)),
     "addmm": operator(lambda a, b, c: (a @ b + c).relu(), (144, 384), (384, 64), (144, 64)),
     **operators("float32", "", 1),
-    **operators("float16", "-half", 16),
+    **large_operators(),
 }
 
 UNTUNED = ("convnext", "regnet", "efficientnet", "mobilenetv1")
@@ -168,5 +182,5 @@ SUITES = {  # of cases: workload[:batch[:precision]]
     "gpu-batch": [f"{name}:64:float16" for name in ("resnet50", "mobilenetv2", "minilm")],
     "gpu-float32": ["resnet50", "mobilenetv2", "minilm", "vit"],
     "gpu-untuned": [f"{name}:{batch}:float16" for batch in (1, 8) for name in ("convnext", "efficientnet", "bert")],
-    "gpu-operators": [*operators("float16", "-half", 16)],
+    "gpu-operators": [*large_operators()],
 }
