@@ -1,5 +1,7 @@
 """The schedules that only a CPU has, at sizes that span several tasks and end in ragged vectors."""
 
+from dataclasses import replace
+from functools import partial
 from random import Random
 
 import numpy as np
@@ -8,13 +10,17 @@ from core.differential import NoCache, compare, run
 from core.error_bounds import reference
 
 from fusewright.devices import open_device
+from fusewright.functions import Fn
 from fusewright.fusion.goal import Goal
 from fusewright.graph import constant, placeholder
 from fusewright.graph.views import move_axis
 from fusewright.operators.activations import relu
 from fusewright.operators.linear import matmul
+from fusewright.operators.reductions import mean, reduce, softmax
 from fusewright.runtime.compiler import compile_graph
 from fusewright.runtime.loader import Loader
+from fusewright.schedules.rows import Rows
+from fusewright.schedules.strips import Strips
 from fusewright.schedules.thin import InnerProducts, WeightedRows
 
 
@@ -30,7 +36,9 @@ def agrees_under(kind, function, *arrays):
             assert any(own), f"no kernel is offered {kind.__name__}"
             return [pick(schedules or problem.schedules) for schedules, problem in zip(own, problems)]
 
-        plan, recipes = compile_graph(list(inputs), outputs, device, Goal(device.hardware), choose)
+        plan, recipes = compile_graph(
+            list(inputs), outputs, device, Goal(replace(device.hardware, fast_bytes=2**17)), choose
+        )
         found = run(Loader(device, NoCache()).load(plan, recipes).job({}), device, arrays, random)
         compare(outputs, found, reference(list(outputs.values()), inputs), plan.steps)
 
@@ -48,3 +56,18 @@ def test_a_matrix_times_a_few_columns(rng, columns):
     matrix, x = rng.standard_normal((301, 77), np.float32), rng.standard_normal((77, columns), np.float32)
     agrees_under(InnerProducts, lambda y: relu(matmul(y, constant(x))), matrix)
     agrees_under(WeightedRows, lambda y, x: matmul(move_axis(y, 0, 1), x), matrix.T.copy(), x[:, :1].copy())
+
+
+@pytest.mark.parametrize("function", [softmax, mean, partial(softmax, log=True), partial(reduce, Fn.MAX)])
+def test_wide_columns(rng, function):
+    x = rng.standard_normal((2, 21, 7, 331), np.float32)
+    x[1, 3, 2, ::50] = np.nan
+    agrees_under(Strips, lambda x: function(x, 1), x)
+
+
+@pytest.mark.parametrize("shape", [(3, 5003), (23, 49), (23, 197)])
+def test_long_and_short_rows(rng, shape):
+    x = rng.standard_normal(shape, np.float32)
+    x[1, 7] = np.nan
+    agrees_under(Rows, softmax, x)
+    agrees_under(Rows, lambda x: x - mean(x * x, 1, True) / reduce(Fn.MAX, x, 1, True), x)

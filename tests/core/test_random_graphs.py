@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from fusewright.devices import open_device
 from fusewright.fusion import partition
 from fusewright.index import guards
-from fusewright.kernel import math, memory
+from fusewright.kernel import approximations, memory
 from fusewright.runtime import jobs
 from fusewright.schedules import access
 
@@ -42,7 +42,7 @@ FAULTS = {
     "fusion ignores which elements are read": ("rejoin", partition, "operand_points", lambda _: lambda *_: ()),
     "live tensors share memory": ("matmul", jobs, "pack", lambda real: lambda s, n: ([0] * len(n), real(s, n)[1])),
     "guards are forgotten": ("crop", guards, "_assume", lambda _: lambda _: None),
-    "exp is off by 1e-4": ("softmax", math, "_LN2_LOW", lambda real: real + 1e-4),
+    "exp is off by 1e-4": ("softmax", approximations, "_LN2", lambda real: real + 1e-4),
 }
 
 

@@ -2,7 +2,7 @@
 
 import math
 
-from fusewright.dtypes import BOOL, F32, is_float
+from fusewright.dtypes import BOOL, F32, U32, U64, is_float, limits
 from fusewright.functions import Fn
 from fusewright.kernel.builder import Builder
 from fusewright.kernel.ir import Op, Reg
@@ -18,7 +18,11 @@ def extreme(k: Builder, fn: Fn, a: Reg, b: Reg) -> Reg:
     best = k.apply(Fn.WHERE, k.apply(Fn.LT, *((b, a) if fn is Fn.MAX else (a, b))), a, b)  # b if either is NaN
     if not is_float(a.dtype) or (a.op is Op.CONST and not math.isnan(a.detail)):
         return best
-    return k.apply(Fn.WHERE, k.apply(Fn.NE, a, a), a, best)
+    if k.hardware.threaded:
+        return k.apply(Fn.WHERE, k.apply(Fn.NE, a, a), a, best)
+    bits = U32 if a.dtype == F32 else U64  # all ones are a NaN, and setting them costs a core less than choosing
+    ones = k.apply(Fn.WHERE, k.apply(Fn.NE, a, a), k.const(limits(bits)[1], bits), 0)
+    return k.bitcast(k.apply(Fn.OR, k.bitcast(best, bits), ones), a.dtype)
 
 
 def clamp(k: Builder, x: Reg, lo: float, hi: float) -> Reg:

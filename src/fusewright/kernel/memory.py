@@ -76,6 +76,11 @@ def store(k: Builder, buffer: Buffer, address: Index, value: Reg, mask: Mask = (
         for first, count, part in halves((address, *mask)):
             store(k, buffer, part[0], k.slice(value, first, count), part[1:])
         return
+    for condition in () if k.hardware.threaded else mask:
+        if isinstance(last := condition + lane(width), int):  # two narrow stores take a core less than a masked one
+            address, *rest = substitute((address, *mask), {"@lane": lane(last + 1)})
+            store(k, buffer, address, k.slice(value, 0, last + 1), tuple(rest))
+            return
     base, where = _locate(k, buffer, address - lane(width))
     value = k.splat(k.cast(value, U8) if value.dtype == BOOL else value, width)
     k.here(Op.STORE, (base, value, k.holds(mask)) if mask else (base, value), detail=where)

@@ -4,19 +4,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from fusewright.dtypes import F32
+from fusewright.dtypes import F32, arithmetic
 from fusewright.functions import Fn
 from fusewright.graph import Value
 from fusewright.graph import primitives as p
 from fusewright.index import (
     Index,
-    Point,
     Shape,
+    at,
     bounds,
     example,
     flatten,
     minimum,
-    substitute,
     unproven,
 )
 from fusewright.kernel.builder import Builder, lane
@@ -37,6 +36,13 @@ class Rows(Sweep, RowSchedule):
     team: int  # threads that share one row
     teams: int  # in a group; on a CPU, the one thread is the only team
     rounds: int  # rows that each team takes in turn
+    together: int = 1  # short rows that a core takes at once, so that one need not wait for another's results
+
+    @property
+    def lanes(self) -> int:
+        """Of a running result. A core folds each step's vectors into one, which leaves it registers for the work."""
+        widest = max(arithmetic(x.dtype).itemsize for x in self.group.anchors)
+        return min(self.width, self.hardware.vector_bytes // max(4, widest))
 
     @property
     def threads(self) -> int:
@@ -62,36 +68,43 @@ class Rows(Sweep, RowSchedule):
         threaded = self.hardware.threaded
         if example(self.groups) > 2 * self.hardware.units:
             k.load_late()  # the registers are better spent on more groups
-        for turn in k.loop(self.rounds if threaded else block.count, unroll=threaded and self.rounds <= 2):
+        for turn in k.loop(self.rounds, unroll=self.rounds <= 2) if threaded else ():
             number, last = turn * self.teams + k.thread // self.team, block.size - 1
-            point, exists = block.row(minimum(number, last) if threaded else number, 0 if threaded else 1)
-            exists += unproven([last - number]) * threaded  # a chain's block can have fewer rows than there are teams
+            point, exists = block.row(minimum(number, last), 0)
+            exists += unproven([last - number])  # a chain's block can have fewer rows than there are teams
             self.sweep(k, access, [(dict(zip(self.row_axes, point)), exists)], k.thread % self.team, self.width)
+        for start, size in () if threaded else steps(k, block.count, self.together):
+            at_once = self.together if size == self.together else 1
+            for turn in k.loop(size // at_once):
+                points = [block.row(start + turn + i)[0] for i in range(at_once)]
+                self.sweep(k, access, [(dict(zip(self.row_axes, point)), ()) for point in points], 0, self.lanes)
 
     def along_row(self, k: Builder, member: Index) -> Iterator[Cell]:
         reduced = self.axes.reduced
         outer, inner = reduced[: len(reduced) - self.span], reduced[len(reduced) - self.span :]
-        length, offset = self.axes.size(inner), member * self.width + lane(self.width)
+        length = self.axes.size(inner)
         in_registers = isinstance(length, int) and length <= VALUES_IN_REGISTERS * self.team and self.hardware.threaded
         for point in nest(k, self.axes.shape(outer)):
             for start, size in steps(k, length, self.team * self.width, in_registers):
-                yield dict(zip(outer, point)) | self.axes.locate(start + offset, inner), unproven([size - 1 - offset])
+                whole = self.hardware.threaded or size == self.width
+                for skip, rest in [(0, size)] if whole else steps(k, size, self.lanes, unroll=True):
+                    offset = member * self.width + lane(self.width if whole else self.lanes)
+                    where = dict(zip(outer, point)) | self.axes.locate(start + skip + offset, inner)
+                    yield where, unproven([rest - 1 - offset])
 
     def combine(self, k: Builder, fn: Fn, partials: Sequence[Reg]) -> list[Reg]:
         return [across_threads(k, fn, across_lanes(k, fn, partial), self.team) for partial in partials]
 
-    def look_ahead(self, k: Builder, access: Access, point: Point) -> None:
-        """A core's own prefetcher stops between passes, so ask for the next row, and for this row's results."""
-        if not self.hardware.threaded and len(self.group.anchors) > 1:
-            for number in range(0, self.width, 16):
-                access.prefetch(substitute(point, {"@lane": number}), ahead=self.axes.size(self.axes.reduced))
-
-    def keep(self, k: Builder, value: Value) -> Location | None:
-        reduced, group = self.axes.reduced, self.group
-        longest = bounds(self.axes.size(reduced))[1]
-        readers = sum(value in member.operands for member in (*group.places, *group.inlined))
-        worthwhile = value in group.places and value.dtype == F32 and readers > 1
-        if self.hardware.threaded or not worthwhile or longest > self.hardware.fast_bytes:  # the shared cache will do
+    def keep(self, k: Builder, access: Access, value: Value) -> Location | None:
+        if self.hardware.threaded:
             return None
-        shape = self.axes.shape(reduced)
+        reduced, (_, wide) = self.axes.reduced, self.results
+        longest, shape = bounds(self.axes.size(reduced))[1], self.axes.shape(reduced)
+        if 64 * longest > self.hardware.fast_bytes and len(wide) == 1 and value is self.passes[-1][0].operands[0]:
+            # A long row goes where its results will, which leaves the cache one row less to hold.
+            place, result = self.group.places[wide[0]], access.tensors.destinations(wide[0])[0]
+            if result.buffer.dtype == F32 and not place.valid:
+                return Location(result.buffer, lambda point: result.address(at(place.point, point)))
+        if longest > self.hardware.fast_bytes:  # up to here, the shared cache will do
+            return None
         return Location(k.fast(F32, longest), lambda point: flatten([point[axis] for axis in reduced], shape))

@@ -41,8 +41,9 @@ from fusewright.kernel.builder import Builder, lane
 from fusewright.kernel.ir import Op, Reg
 from fusewright.schedules.access import Access
 from fusewright.schedules.base import Schedule, nest, steps, waves
-from fusewright.schedules.sweep import PLAIN_SUM_TERMS, Axes, Coordinates
+from fusewright.schedules.sweep import Axes, Coordinates
 from fusewright.schedules.tensors import Context, Location, Packing, Tensors, Weight
+from fusewright.schedules.totals import PLAIN_SUM_TERMS
 
 MOST_TAPS = 16  # in the unrolled row
 MOST_TILE_KINDS = 5  # each is a copy of the kernel's body

@@ -1,14 +1,14 @@
 """Elementwise work and reductions: sweeps over the domain, one for each reduction and one for the results."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from fusewright.dtypes import F32, arithmetic, is_float
-from fusewright.functions import Fn, identity
+from fusewright.dtypes import F32
+from fusewright.functions import Fn
 from fusewright.fusion.group import Group
-from fusewright.graph import Stage, Value
+from fusewright.graph import Stage, Value, topological
 from fusewright.graph import primitives as p
 from fusewright.index import (
     Index,
@@ -17,23 +17,24 @@ from fusewright.index import (
     Shape,
     bounds,
     example,
+    substitute,
     unflatten,
     unproven,
     variables,
     volume,
 )
-from fusewright.kernel import math, memory
-from fusewright.kernel.builder import Builder
+from fusewright.kernel import memory
+from fusewright.kernel.builder import Builder, lanes_of
 from fusewright.kernel.ir import Reg
 from fusewright.kernel.memory import Result
-from fusewright.schedules.access import Access, tail_of
+from fusewright.schedules.access import Access, Known, tail_of
 from fusewright.schedules.base import Schedule
 from fusewright.schedules.tensors import Context, Location
+from fusewright.schedules.totals import Total
 
 Coordinates = dict[int, Index]  # of some axes of the domain
 Cell = tuple[Coordinates, Mask]  # one row: the kept coordinates, and whether it is to be stored
-
-PLAIN_SUM_TERMS = 16384  # for one thread; more could lose a float32 sum its fourth digit
+Aside = dict[Value, Location]  # operands that one pass keeps for later ones
 
 
 @dataclass(frozen=True)
@@ -81,8 +82,8 @@ class Axes:
         return tuple(coordinates.get(axis, 0) for axis in range(len(self.domain)))
 
 
-class Sweep:
-    """The passes over a set of rows, whichever way the lanes lie."""
+class Reductions:
+    """What a group's passes over its rows compute, whichever way a schedule walks them."""
 
     context: Context
     group: Group
@@ -90,6 +91,74 @@ class Sweep:
     @cached_property
     def axes(self) -> Axes:
         return Axes.of(self.group, self.context)
+
+    @cached_property
+    def passes(self) -> list[list[Value]]:
+        """The anchors of each. On a CPU, which would read the row again, those that need not wait share one."""
+        found: list[list[Value]] = []
+        computed = self.group.places.keys() | self.group.inlined.keys()
+        for anchor in self.group.anchors:
+            alone = self.context.hardware.threaded or not found
+            if alone or not set(found[-1]).isdisjoint(topological(anchor.operands, computed.__contains__)):
+                found.append([])
+            found[-1].append(anchor)
+        return found
+
+    @cached_property
+    def results(self) -> tuple[list[Value], list[Value]]:
+        """What is left to store after the reductions: once for each row, and all along it."""
+        group, names = self.group, {f"#{axis}" for axis in self.axes.reduced}
+        left = [x for x in group.stored if all(x is not anchor.operands[0] for anchor in group.anchors)]
+        wide = [x for x in left if any(var.name in names for var in variables(*group.places[x].point))]
+        return [x for x in left if x not in wide], wide
+
+    def worth_keeping(self, access: Access, anchors: Sequence[Value]) -> list[Value]:
+        """The operands that a later pass would have to compute again."""
+        group, operands = self.group, dict.fromkeys(anchor.operands[0] for anchor in anchors)
+        others = [x for x in (*group.places, *group.inlined) if x not in anchors]
+        computed = (x for x in operands if x in group.places and x.dtype == F32 and x not in access.set_aside)
+        return [x for x in computed if any(x in other.operands for other in others)]
+
+    def look_ahead(self, access: Access, point: Point, distance: Index) -> None:
+        """For the last of several passes, which tends to compute the most and to leave the memory idle. A core's own
+        prefetcher stops between passes, so ask for the inputs that come next, and for the results here."""
+        if not self.context.hardware.threaded and len(self.passes) > 1:
+            for number in range(0, lanes_of(*point), 16):
+                access.prefetch(substitute(point, {"@lane": number}), distance)
+
+    def take_in(
+        self,
+        access: Access,
+        totals: Mapping[Value, Total],
+        point: Point,
+        exists: Mask,
+        present: Mask,
+        known: Known,
+        kept: Aside,
+    ) -> None:
+        """One step of a pass, at a point whose row `exists` and which is `present` in it."""
+        k, mask = access.k, unproven(tail_of(exists) + present)
+        for anchor, total in totals.items():
+            operand = anchor.operands[0]
+            x = access.load(operand, point, mask, known)
+            first = anchor is next(other for other in self.group.anchors if other.operands[0] is operand)
+            stored = first and operand in self.group.stored
+            if stored:
+                access.store(access.results(point, known, exists + present, [operand], present))
+            if first and operand in kept:
+                memory.store(k, kept[operand].buffer, kept[operand].address(point), x, present)
+            if lanes_of(*point) > total.start.lanes:  # even a repeated element counts once for each lane
+                x = k.splat(x, lanes_of(*point))
+            total.add(x, present, stored=not k.hardware.threaded and (stored or operand in kept))
+
+    def instructions(self) -> float:
+        """What one thread executes, found by writing the kernel."""
+        assert isinstance(self, Schedule)
+        return self.trace()[0].finish("probe").body.cost(one_branch=not self.hardware.threaded)
+
+
+class Sweep(Reductions):
+    """The passes over a few rows, with their running results in registers."""
 
     @abstractmethod
     def along_row(self, k: Builder, member: Index) -> Iterator[Cell]:
@@ -99,59 +168,35 @@ class Sweep:
     def combine(self, k: Builder, fn: Fn, partials: Sequence[Reg]) -> list[Reg]:
         """The result of each row, from one thread's partial results."""
 
-    def keep(self, k: Builder, value: Value) -> Location | None:
-        """Somewhere to keep a reduction's operand for later passes, if computing it again would cost more."""
+    def keep(self, k: Builder, access: Access, value: Value) -> Location | None:
+        """Somewhere to keep one row of a reduction's operand for later passes."""
         return None
 
-    def look_ahead(self, k: Builder, access: Access, point: Point) -> None:
-        """Called in the last reduction, which tends to compute the most and to leave the memory idle."""
-
     def sweep(self, k: Builder, access: Access, cells: Sequence[Cell], member: Index, lanes: int) -> None:
-        axes, group = self.axes, self.group
+        axes, (per_row, wide) = self.axes, self.results
+        terms = example(axes.size(axes.reduced)) / (bounds(member)[1] + 1)
         known: list[dict[Value, Reg]] = [{} for _ in cells]
-        left = list(group.stored)
-        for anchor in group.anchors:
-            assert isinstance(anchor.op, p.Reduce)
-            fn, operand, dtype = anchor.op.fn, anchor.operands[0], arithmetic(anchor.dtype)
-            totals = [k.variable(k.const(identity(fn, dtype), dtype, lanes)) for _ in cells]
-            lengthy = example(axes.size(axes.reduced)) > PLAIN_SUM_TERMS * (bounds(member)[1] + 1)
-            excess = {total: k.variable(k.read(total)) for total in totals if lengthy and fn is Fn.ADD and dtype == F32}
-            kept = self.keep(k, operand) if operand not in access.set_aside else None
+        aside: list[Aside] = [{} for _ in cells]
+        for anchors in self.passes:
+            totals = [{anchor: Total(k, anchor, lanes, terms) for anchor in anchors} for _ in cells]
+            wanted = self.worth_keeping(access, anchors)
+            kept = [{x: place for x in wanted if (place := self.keep(k, access, x))} for _ in cells]
             for inner, present in self.along_row(k, member):
-                for (outer, exists), total, results in zip(cells, totals, known):
-                    point = axes.point(outer | inner)
-                    x = access.load(operand, point, unproven(tail_of(exists) + present), results)
-                    if anchor is group.anchors[-1]:
-                        self.look_ahead(k, access, point)
-                    if operand in left:
-                        access.store(access.results(point, results, exists + present, [operand], present))
-                    if kept:
-                        memory.store(k, kept.buffer, kept.address(point), x, present)
-                    x = k.apply(Fn.WHERE, k.holds(present), x, identity(fn, dtype)) if present else x
-                    if excess:
-                        math.add_compensated(k, total, excess[total], x)
-                        continue
-                    fused = fn is Fn.ADD and x.op is Fn.MUL and is_float(dtype)
-                    so_far = k.read(total)
-                    k.assign(total, k.apply(Fn.FMA, *x.args, so_far) if fused else math.call(k, fn, so_far, x))
-            left = [x for x in left if x is not operand]
-            if kept:
-                access.set_aside[operand] = kept
-            for result, results in zip(self.combine(k, fn, [k.read(total) for total in totals]), known):
-                results[anchor] = result
-        names = {f"#{axis}" for axis in axes.reduced}
-        wide = [x for x in left if any(var.name in names for var in variables(*group.places[x].point))]
-        per_row = [x for x in left if x not in wide]
+                for i, (outer, exists) in enumerate(cells):
+                    point, access.set_aside = axes.point(outer | inner), aside[i]
+                    if anchors is self.passes[-1] and axes.innermost in axes.reduced:
+                        self.look_ahead(access, point, axes.size(axes.reduced))
+                    self.take_in(access, totals[i], point, exists, present, known[i], kept[i])
+            for earlier, more in zip(aside, kept):
+                earlier |= more
+            for anchor, total in totals[0].items():
+                for results, result in zip(known, self.combine(k, total.fn, [own[anchor].result for own in totals])):
+                    results[anchor] = result
         ready: list[Result] = []
-        for (outer, exists), results in zip(cells, known):
+        for (outer, exists), results, access.set_aside in zip(cells, known, aside):
             ready += access.results(axes.point(outer), results, unproven((*exists, -member)), per_row)
         access.store(ready)
         for inner, present in self.along_row(k, member) if wide else ():
-            for (outer, exists), results in zip(cells, known):
+            for (outer, exists), results, access.set_aside in zip(cells, known, aside):
                 access.store(access.results(axes.point(outer | inner), results, exists + present, wide, present))
-        access.set_aside.clear()
-
-    def instructions(self) -> float:
-        """What one thread executes, found by writing the kernel."""
-        assert isinstance(self, Schedule)
-        return self.trace()[0].finish("probe").body.cost(one_branch=not self.hardware.threaded)
+        access.set_aside = {}

@@ -1,20 +1,22 @@
 """The sweeps worth considering for a group, likeliest first."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from fusewright.dtypes import F32, arithmetic
 from fusewright.fusion.group import Group
 from fusewright.graph import Stage
-from fusewright.graph.primitives import Gather
+from fusewright.graph.primitives import Gather, Windows
 from fusewright.index import Index, bounds, common_factor, example
 from fusewright.schedules.cells import Cells
 from fusewright.schedules.rows import Rows
+from fusewright.schedules.strips import Strips
 from fusewright.schedules.sweep import Axes
 from fusewright.schedules.tensors import Context
 
 TASK_ELEMENTS = 4096  # less work than this is not worth handing to another core
 TASKS_PER_CORE = 8
+LONGEST_STRIP = 1024  # columns: a page of each row
 THREADS_PER_UNIT = 512  # in flight, to hide the latency of memory
 
 
@@ -22,10 +24,13 @@ def power_above(n: int) -> int:
     return 1 << max(0, n - 1).bit_length()
 
 
-def sweeps(group: Group, context: Context) -> list[Cells | Rows]:
+def sweeps(group: Group, context: Context) -> Sequence[Cells | Rows | Strips]:
     """Which axes the lanes lie on is settled by writing each kernel and counting its instructions."""
     axes = Axes.of(group, context)
     lanes = context.hardware.lanes(F32)
+    strips = list(_strips(group, context, axes))
+    if strips and strips[0].pays:
+        return strips
     families: list[list[Cells | Rows]] = []
     if axes.innermost in axes.reduced:
         families += [list(_rows(group, context, axes, span)) for span in _spans(axes, axes.reduced, context)]
@@ -33,7 +38,7 @@ def sweeps(group: Group, context: Context) -> list[Cells | Rows]:
         families += [list(_cells(group, context, axes, span)) for span in _spans(axes, axes.kept, context)]
     if turned := list(_turned(group, context, axes)):
         families.append(list(turned))
-    return families[0] if len(families) == 1 else min(families, key=lambda family: family[0].seconds())
+    return [*(families[0] if len(families) == 1 else min(families, key=lambda family: family[0].seconds())), *strips]
 
 
 def _spans(axes: Axes, among: tuple[int, ...], context: Context) -> list[int]:
@@ -98,6 +103,20 @@ def _cells(group: Group, context: Context, axes: Axes, span: int) -> Iterator[Ce
     yield from (cells for _, cells in sorted(options, key=lambda option: (option[0], option[1].name)))
 
 
+def _strips(group: Group, context: Context, axes: Axes) -> Iterator[Strips]:
+    hardware, several = context.hardware, len(group.anchors) > 1
+    windowed = any(isinstance(x.op, Windows) for x in (*group.places, *group.inlined))
+    if hardware.threaded or windowed or not axes.reduced or axes.innermost in axes.reduced:
+        return
+    order = context.layouts.order(group.anchors[0].operands[0])
+    span = sum(axis in axes.kept for axis in order[order.index(axes.reduced[-1]) :])
+    columns = max(1, example(axes.size(axes.kept[-span:])))
+    width = min(4 * _width(group, context, columns), hardware.max_lanes)
+    tasks = -(-hardware.units // max(1, example(axes.size(axes.kept[:-span]))))
+    tasks *= -(-columns // (tasks * LONGEST_STRIP))
+    yield Strips(context, group, span, width, -(-columns // (tasks * width)) * width, 1 if several else 4)
+
+
 def _turned(group: Group, context: Context, axes: Axes) -> Iterator[Cells]:
     """For a result that lies otherwise than what it is computed from: squares that are transposed in registers."""
     turned, hardware = axes.turned(group, context), context.hardware
@@ -117,7 +136,8 @@ def _rows(group: Group, context: Context, axes: Axes, span: int) -> Iterator[Row
     hardware = context.hardware
     rows, length = example(axes.size(axes.kept)), example(axes.size(axes.reduced))
     if not hardware.threaded:
-        yield row_stage(group, context, _rows_per_task(rows, 4 * length, context), 1, span)
+        share = _rows_per_task(rows, 4 * length, context)
+        yield row_stage(group, context, min(max(1, rows), -(-share // 4) * 4 if share > 2 else share), 1, span)
         return
     width = _width(group, context, axes.size(axes.reduced[-span:]))
     vectors = -(-length // width)
@@ -150,8 +170,11 @@ def row_stage(group: Group, context: Context, rows: int, threads: int, span: int
     extent = axes.size(axes.reduced[-span:])
     width = _width(group, context, extent)
     if not context.hardware.threaded:
-        width *= min(4, power_above(example(extent) // width + 1) // 2 or 1)
-        return Rows(context, group, span, min(width, context.hardware.max_lanes), 1, 1, rows)
+        vectors = example(extent) // width
+        together = 1 if len(group.anchors) == 1 or vectors > 48 else 2 if vectors > 12 else 4
+        together = min(together, power_above(rows + 1) // 2)
+        width *= min(2 if together == 4 else 4, power_above(vectors + 1) // 2 or 1)
+        return Rows(context, group, span, min(width, context.hardware.max_lanes), 1, 1, rows, together)
     teams = min(power_above(rows), threads)
     while width > 1 and width * threads // teams > example(extent):
         width //= 2
