@@ -222,6 +222,9 @@ def _saving(stages: tuple[Group, ...], goal: Goal) -> float:
             if rhs.stage is Stage.CONSTANT or not stage.kind.batch:
                 rereading = weights * max(blocks, hardware.units) / hardware.bandwidth
                 losses.append(rereading / (2 if hardware.threaded else 1))
+                if hardware.threaded and goal.operand_type(rhs) == F32:
+                    # Room for whole rows leaves it small register tiles, at half the rate of those it has alone.
+                    losses.append(2 * _size(stage.domain[:rank]) * weights / rhs.dtype.itemsize / hardware.flops)
     if (
         hardware.threaded
         and isinstance(last := stages[-1].kind, p.Contract)

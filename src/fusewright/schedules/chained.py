@@ -4,12 +4,13 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from fusewright.dtypes import DType, arithmetic
+from fusewright.dtypes import U8, DType, arithmetic
 from fusewright.fusion.chains import Chain, row_axes, split_axes
 from fusewright.graph import Value
 from fusewright.graph.primitives import Contract
 from fusewright.index import Index, Point, Shape, bounds, ceil_div, example, flatten, unflatten, volume
 from fusewright.kernel.builder import Builder
+from fusewright.kernel.ir import Buffer
 from fusewright.schedules.access import Access
 from fusewright.schedules.base import Block, RowSchedule, Schedule, waves
 from fusewright.schedules.contraction import Contraction, Cooperative, Product
@@ -17,6 +18,7 @@ from fusewright.schedules.estimate import LAUNCH
 from fusewright.schedules.matrix_unit import fragment_schedules
 from fusewright.schedules.panels import Panels, panel_shapes
 from fusewright.schedules.rows import Rows
+from fusewright.schedules.staged_tiles import staged_schedules
 from fusewright.schedules.sweep_space import row_stage
 from fusewright.schedules.tensors import Context, Location, Tensors
 from fusewright.schedules.thin import thin_schedules
@@ -65,10 +67,26 @@ class Chained(Schedule):
         line = 128 // dtype.itemsize
         return dtype, count, -(-bounds(volume(value.shape[count:]))[1] // line) * line + line // 2
 
+    @cached_property
+    def extents(self) -> dict[Value, range]:
+        """The bytes of fast memory that each passed value has, in the order they are computed."""
+        extents, end = {}, 0
+        for value in self.chain.passed:
+            dtype, _, pitch = self.row_format(value)
+            extents[value] = range(end, end := end + self.lead.block_rows * pitch * dtype.itemsize)
+        return extents
+
+    def scratch_start(self, stage: Cooperative) -> int:
+        """A stage works where values are no longer needed, or else where they are not yet."""
+        position = self.chain.stages.index(stage.group)
+        so_far = [x for x, source in self.chain.passed.items() if source in self.chain.stages[: position + 1]]
+        alive = [self.extents[x] for x in so_far if any(x in s.inputs for s in self.chain.stages[position:])]
+        return 0 if not alive or stage.scratch_bytes <= alive[0].start else alive[-1].stop
+
     @property
     def fast_bytes(self) -> int:
-        passed = sum(dtype.itemsize * pitch for dtype, _, pitch in map(self.row_format, self.chain.passed))
-        return passed * self.lead.block_rows + sum(s.partial_bytes for s in self.stages if isinstance(s, Cooperative))
+        scratch = (self.scratch_start(s) + s.scratch_bytes for s in self.stages if isinstance(s, Cooperative))
+        return max([*(extent.stop for extent in self.extents.values()), *scratch], default=0)
 
     @property
     def fits(self) -> bool:
@@ -97,7 +115,8 @@ class Chained(Schedule):
                 total += turns * (stage.crowded_seconds(crowd) - LAUNCH)
             elif isinstance(stage, Rows):
                 elements = stage.block_rows * example(volume(stage.group.domain[row_axes(stage.group) :]))
-                total += 3e-7 * stage.rounds + crowd * elements / min(self.threads, 256) * 1e-8
+                exchanging = 3e-7 if self.hardware.shuffles else 9e-7
+                total += exchanging * stage.rounds + crowd * elements / min(self.threads, 256) * 1e-8
         return total * (1 + self.fast_bytes / self.hardware.fast_bytes * (crowd > 2))
 
     def loses_to(self, apart: Iterable[Schedule]) -> bool:
@@ -107,7 +126,8 @@ class Chained(Schedule):
             return False
         moving = 8 * example(volume(self.stages[0].group.domain)) / self.hardware.bandwidth
         products = sum(schedule.seconds() for schedule in apart if isinstance(schedule, Contraction))
-        return self.hardware.launch_seconds + moving + products < self.seconds()
+        launching = min(self.hardware.launch_seconds, 2e-6)  # any more is the host's, and hidden by the product
+        return launching + moving + products < self.seconds()
 
     def emit(self, k: Builder, tensors: Tensors) -> None:
         (batch_shape, row_shape), rows = self.lead.row_space, self.lead.block_rows
@@ -115,18 +135,24 @@ class Chained(Schedule):
         batch = [k.opaque(coordinate) for coordinate in batch]
         first = k.opaque(row_block) * rows
         origin = flatten(batch, batch_shape) * volume(row_shape) + first
-        for value in self.chain.passed:
+        start = k.fast(U8, self.fast_bytes).fast_offset or 0
+        for value, extent in self.extents.items():
             dtype, count, pitch = self.row_format(value)
 
             def address(point: Point, shape: Shape = value.shape, count: int = count, pitch: int = pitch) -> Index:
                 return (flatten(point[:count], shape[:count]) - origin) * pitch + flatten(point[count:], shape[count:])
 
-            tensors.in_fast_memory[value] = Location(k.fast(dtype, rows * pitch), address)
+            tensors.in_fast_memory[value] = Location(
+                Buffer(dtype, written=True, fast_offset=start + extent.start), address
+            )
         tensors.not_needed_outside = set(self.chain.passed) - set(self.chain.stored)
         for stage in self.stages:
             last = stage is self.stages[-1]
             tensors.writes = () if last else (-column_block,)
             block = Block(tuple(batch), row_shape, first, rows, column_block if last and self.spread else None, last)
+            if isinstance(stage, Cooperative):
+                offset = start + self.scratch_start(stage)
+                k.exchanges[stage] = Buffer(stage.product.sum_type, written=True, fast_offset=offset)
             stage.emit_block(k, Access(tensors, stage.group), block)
             if not last:
                 k.barrier()
@@ -150,24 +176,21 @@ def chained_schedules(chain: Chain, context: Context) -> Iterator[Chained]:
         elif product.operand_type in hardware.matrix_types:
             found += fragment_schedules(stage, context)
         else:
-            found += tile_schedules(stage, context)
+            found += *tile_schedules(stage, context), *staged_schedules(stage, context, chained=True)
         for schedule in found:
             if not hardware.threaded or schedule.threads.bit_count() == 1:
                 options.setdefault((schedule.block_rows, schedule.threads), {}).setdefault(stage, []).append(schedule)
     for (block_rows, threads), by_stage in options.items():
-        if len(by_stage) < len(products):
+        fitting = {s: _best_that_fits(own, chain) for s, own in by_stage.items()}
+        if len(fitting) < len(products) or not all(fitting.values()):
             continue
-        for rank in (
-            lambda s: s.block_seconds() * example(s.column_blocks),
-            lambda s: (getattr(s, "split", 1), s.block_seconds() * example(s.column_blocks)),
-        ):
-            stages = [
-                min(by_stage[s], key=rank) if s in products else row_stage(s, context, block_rows, threads)
-                for s in chain.stages
-            ]
-            if (chained := Chained(context, chain, tuple(stages))).fits:
-                yield chained
-                break
+        stages = [fitting.get(s) or row_stage(s, context, block_rows, threads) for s in chain.stages]
+        yield Chained(context, chain, tuple(stages))
         for last in sorted(by_stage.get(chain.stages[-1], ()), key=lambda s: s.seconds())[: 3 * hardware.threaded]:
             if last.column_blocks != 1 and (chained := Chained(context, chain, (*stages[:-1], last), True)).fits:
                 yield chained
+
+
+def _best_that_fits(schedules: list[RowSchedule], chain: Chain) -> RowSchedule | None:
+    ranked = sorted(schedules, key=lambda s: s.block_seconds() * example(s.column_blocks))
+    return next((s for s in ranked if Chained(s.context, chain, (s,)).fits), None)
