@@ -85,6 +85,9 @@ class _Partition:
         if isinstance(value.op, p.Contract):
             columns = _size(value.shape[value.op.batch + value.op.rows :])
             self.limit_rereading(value.operands[0], _size(value.operands[0].shape) * -(-columns // COLUMNS_PER_READ))
+            if self.hardware.threaded:  # each block of rows reads the right side again
+                rows = _size(value.shape[value.op.batch : value.op.batch + value.op.rows])
+                self.limit_rereading(value.operands[1], _size(value.operands[1].shape) * -(-rows // COLUMNS_PER_READ))
         elif isinstance(value.op, p.Reduce):
             domain = value.operands[0].shape
             place = Place(tuple(0 if axis in value.op.axes else i for axis, i in enumerate(axes_of(domain))))

@@ -123,7 +123,7 @@ def resident_schedules(group: Group, context: Context) -> list[Resident]:
     length, lengthwise = axes.size(axes.reduced), axes.innermost in axes.reduced
     if not (hardware.shares_memory and isinstance(length, int) and length > SHORTEST[lengthwise]):
         return []
-    reread = [x for x in group.stored if x.shape == group.domain]
+    reread = [x for x in group.stored if volume(x.shape) == volume(group.domain)]
     if not reread or any(arithmetic(x.dtype).itemsize != 4 for x in group.anchors):
         return []
     # Lanes across the rows each have results to exchange.
