@@ -86,7 +86,7 @@ class Tuner:
 def _heat(drafts: Drafts, trial: Trial, executor: Executor) -> Drafts:
     """The fastest few that give the values of the likeliest, best first, and the likeliest itself."""
     names = list(drafts)
-    likeliest, best = min(trial.launches, default=0), []
+    likeliest, best = min(trial.launches, default=0), list[int]()
     if len(trial.launches) > 1:
         seconds = dict(zip(trial.launches, executor.time(trial.job(trial.launches), trial.inputs())))
         log.debug("timed alone: %s", {names[n]: t for n, t in seconds.items()})
