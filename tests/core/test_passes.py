@@ -149,3 +149,15 @@ def test_an_index_computed_from_a_product_is_checked_on_its_real_value(device):
     table, w = np.arange(5, dtype=F32), np.ones((32, 8), F32)
     pick = fw.jit(lambda x: fw.take(table, fw.reshape(fw.astype(x @ w - 30, "int32"), (-1,))), device=device)
     np.testing.assert_array_equal(pick(np.ones((4, 32), F32)), np.full(32, 2))
+
+
+@pytest.mark.parametrize("scale", [1e-5, 30])
+def test_half_precision_stores_no_square(device, rng, scale):
+    """The activations of language models reach thousands, and an RMS norm squares them."""
+    x, w = (rng.normal(size=shape).astype(F32) for shape in ((300, 512), (512, 512)))
+
+    def normed(x, library=fw):
+        h = x @ w * scale
+        return h / library.sqrt(library.mean(h * h, axis=-1, keepdims=True))
+
+    np.testing.assert_allclose(fw.jit(normed, device=device, precision="float16")(x), normed(x, np), atol=1e-2)

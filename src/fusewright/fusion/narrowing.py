@@ -1,7 +1,11 @@
-"""Storing the narrow value instead of the wide one that is made of it, as after dequantizing or converting."""
+"""Storing the narrow value instead of the wide one that is made of it, as after dequantizing or converting.
+
+A square counts as wide too: a norm reads the value itself anyway, and float16 has no room for the square of 256.
+"""
 
 from collections.abc import Sequence
 
+from fusewright.functions import Fn
 from fusewright.fusion.group import Group, is_folded, work_of
 from fusewright.graph import Stage, Value, topological
 from fusewright.graph import primitives as p
@@ -31,13 +35,15 @@ def _inline(value: Value, steps: Sequence[Value], reader: Group) -> None:
 
 
 def _widening(wide: Value, group: Group) -> list[Value]:
-    """The few steps by which a member is computed from a narrower one and constants, if it is."""
-    steps, value = list[Value](), wide
+    """The few steps by which a member is computed from a narrower one and constants, or else from what it squares."""
+    steps, from_square, value = list[Value](), list[Value](), wide
     while len(steps) < MOST_STEPS and isinstance(value.op, p.Elementwise) and work_of(value) == 1:
         steps.append(value)
-        value, *others = sorted(value.operands, key=lambda operand: -operand.stage)
+        squares = value.op.fn is Fn.MUL and len(set(value.operands)) == 1
+        value, *others = sorted(dict.fromkeys(value.operands), key=lambda operand: -operand.stage)
         if value not in group.places or any(other.stage is not Stage.CONSTANT for other in others):
             break
         if value.dtype.itemsize < wide.dtype.itemsize:
             return steps
-    return []
+        from_square = [*steps] if squares else from_square
+    return from_square
