@@ -48,5 +48,5 @@ def candidates(chain: Chain, context: Context) -> Sequence[Schedule]:
     elif not hardware.shares_memory:
         return mobile_schedules(group, context)
     else:
-        found = (*tile_schedules(group, context), *staged_schedules(group, context))
+        found = [*staged_schedules(group, context)] or tile_schedules(group, context)
     return sorted(found, key=lambda schedule: schedule.seconds())

@@ -14,6 +14,7 @@ from typing import Any
 
 MOST_PROCESSES = 6  # each holds a context's worth of the GPU's memory
 IDLE_SECONDS = 3
+KERNELS_PER_BUILD = 4
 
 
 class Builders:
@@ -23,10 +24,18 @@ class Builders:
         self.permits = threading.Semaphore(MOST_PROCESSES)
         self.idle: SimpleQueue[Connection | None] = SimpleQueue()
         self.idle.put(None)  # this process
+        self.expected = 0  # kernels written since the last build
+
+    def expect_kernel(self) -> None:
+        """A process takes a second to start, so it does that while the rest of a long model is being written."""
+        self.expected += 1
+        if self.expected > KERNELS_PER_BUILD and self.expected % KERNELS_PER_BUILD == 0:
+            self._add_process()
 
     def __call__(self, source: str) -> bytes:
-        if self.idle.empty() and self.permits.acquire(blocking=False):
-            threading.Thread(target=self._run_process, daemon=True).start()
+        self.expected = 0
+        if self.idle.empty():
+            self._add_process()
         if (builder := self.idle.get()) is None:
             try:
                 return self.build_here(source)
@@ -39,6 +48,10 @@ class Builders:
             return self(source)
         self.idle.put(builder)
         return binary
+
+    def _add_process(self) -> None:
+        if self.permits.acquire(blocking=False):
+            threading.Thread(target=self._run_process, daemon=True).start()
 
     def _run_process(self) -> None:
         """It takes work only once it is ready. One that never is keeps its permit, so that no others are tried."""

@@ -12,7 +12,7 @@ import numpy as np
 
 from fusewright.devices.base import Device, DeviceArray, Executor, strides_of
 from fusewright.devices.memory import as_bytes
-from fusewright.devices.opencl.builders import Builders
+from fusewright.devices.opencl.builders import KERNELS_PER_BUILD, Builders
 from fusewright.devices.opencl.driver import built, cl, devices, reporting, traits_of
 from fusewright.devices.opencl.profiles import PROFILES
 from fusewright.dtypes import Array
@@ -52,7 +52,7 @@ class OpenCLDevice(Device):
         # NVIDIA's driver builds one program at a time. In a frozen program, sys.executable is not Python.
         apart = "cl_nv_compiler_options" in self.actual.extensions and not hasattr(sys, "frozen")
         self.builders = Builders(self._binary, device, self.options) if apart else None
-        self.kernels_per_module = 4 if apart else 16  # drivers take long to start each build
+        self.kernels_per_module = KERNELS_PER_BUILD if apart else 16  # drivers take long to start each build
         if context:
             self.context = context
         self._in_other_contexts: dict[Any, OpenCLDevice] = {}
@@ -88,6 +88,8 @@ class OpenCLDevice(Device):
         return cl.CommandQueue(self.context, self.device)
 
     def print(self, kernel: Kernel) -> str:
+        if self.builders:
+            self.builders.expect_kernel()
         return self.traits.print(kernel)
 
     def compile(self, sources: Sequence[str]) -> bytes:
