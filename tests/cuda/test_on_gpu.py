@@ -75,6 +75,14 @@ def test_schedules_on_matrix_units(cuda, monkeypatch, tmp_path, kind, case, prec
         assert np.linalg.norm(found - expected) < bound * np.linalg.norm(expected), seed
 
 
+def test_slabs_pad_with_the_zero_point(cuda, monkeypatch, tmp_path, rng):
+    x, w = (rng.integers(-128, 128, shape).astype(np.int8) for shape in ((3, 9, 11, 48), (72, 3, 3, 48)))
+    expected = references.conv2d(x.astype(np.float64) - 7, w.astype(np.float64), padding=((1, 1), (1, 1)))
+    for _ in take_turns(monkeypatch, tmp_path, "slabs", 4):
+        found = fw.jit(lambda x: fw.conv2d(fw.dequantize(x, 1.0, 7), fw.dequantize(w, 1.0, 0), padding=1), device=cuda)
+        np.testing.assert_array_equal(found(x), expected)
+
+
 @pytest.mark.parametrize(("shape", "axis"), [((70, 50257), 1), ((67, 200_000), 1), ((3000, 132), 0), ((5, 999, 77), 1)])
 def test_long_rows_in_clusters(cuda, monkeypatch, tmp_path, shape, axis):
     x = normal(*shape) * 3

@@ -118,16 +118,37 @@ def store_all(k: Builder, results: Iterable[Result]) -> None:
             store(k, buffer, first + lane(count), line, tuple(own))
 
 
+def is_copy(k: Builder, value: Reg) -> bool:
+    """Whether a value is 16 aligned bytes as they were loaded, or else padding."""
+    if choice := _padded(k, value):
+        return is_copy(k, choice[1])
+    if value.op is not Op.LOAD or value.detail.buffer.written or value.args[-1].lanes > 1:
+        return False
+    return bool(value.detail.alignment == value.lanes == BUFFER_ALIGNMENT // value.dtype.itemsize)
+
+
+def _padded(k: Builder, value: Reg) -> tuple[Reg, Reg, Reg] | None:
+    """If all lanes alike are either some value or a constant, such as a zero point: the condition, and those two."""
+    choice = value.args[0] if value.op is Fn.BITCAST else value
+    if choice.op is not Fn.WHERE or choice.args[0].op is not Op.SPLAT or choice.args[2].op is not Op.CONST:
+        return None
+    return choice.args[0].args[0], k.bitcast(choice.args[1], value.dtype), k.bitcast(choice.args[2], value.dtype)
+
+
 def store_in_background(k: Builder, buffer: Buffer, address: Index, value: Reg) -> None:
     """A store to fast memory that is sure to be done only after `await_stores`. What was merely loaded then goes there
     directly, without passing through registers."""
-    source = value.detail if value.op is Op.LOAD else None
-    whole = source and value.lanes * value.dtype.itemsize == BUFFER_ALIGNMENT and source.alignment == value.lanes
-    if not (source and whole and k.hardware.warp_instructions) or source.buffer.written or value.args[-1].lanes > 1:
+    if not (k.hardware.warp_instructions and is_copy(k, value)):
         store(k, buffer, address, value)
-        return
-    base, where = _locate(k, buffer, address - lane(value.lanes))
-    k.here(Op.COPY, (base, *value.args), detail=(where, source))
+    elif choice := _padded(k, value):
+        present, loaded, padding = choice
+        for _ in k.when_any(present):
+            store_in_background(k, buffer, address, loaded)
+        for _ in k.when_any(k.apply(Fn.NOT, present)):
+            store(k, buffer, address, padding)
+    else:
+        base, where = _locate(k, buffer, address - lane(value.lanes))
+        k.here(Op.COPY, (base, *value.args), detail=(where, value.detail))
 
 
 def commit_stores(k: Builder) -> None:

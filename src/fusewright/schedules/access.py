@@ -26,6 +26,11 @@ def tail_of(mask: Mask) -> Mask:
     return tuple(condition for condition in mask if lanes_of(condition) > 1)
 
 
+def _tests(predicate: Reg) -> set[Reg]:
+    """Those that must all pass for a predicate to hold."""
+    return set().union(*map(_tests, predicate.args)) if predicate.op in (Fn.AND, Op.SPLAT) else {predicate}
+
+
 class Access:
     def __init__(self, tensors: Tensors, group: Group, rehearsal: bool = False) -> None:
         self.k, self.tensors, self.group = tensors.k, tensors, group
@@ -49,7 +54,7 @@ class Access:
 
     def load_or(self, fill: float, value: Value, point: Point, mask: Mask, known: Known | None = None) -> Reg:
         """The same, with `fill` where `mask` fails. Producers never see the fill."""
-        return self._filled(self.load(value, point, mask, known), mask, mask, fill)
+        return self._filled(self.load(value, point, mask, known), mask, fill)
 
     def results(
         self, point: Point, known: Known, mask: Mask, values: Iterable[Value] | None = None, guard: Mask = ()
@@ -105,8 +110,9 @@ class Access:
                 own = unproven(at(valid, point))
                 if impossible(own):
                     return k.const(fill, dtype)
-                both = unproven(mask + own)
-                return self._filled(self.load(value.operands[0], at(source, point), both, known), own, both, fill)
+                return self._filled(
+                    self.load(value.operands[0], at(source, point), unproven(mask + own), known), own, fill
+                )
             case p.Concat(axis):
                 return self._concat(value, axis, point, mask, known)
             case p.Gather(source):
@@ -123,12 +129,12 @@ class Access:
                 mask = tuple(reduce(maximum, conditions) for conditions in by_lane)
         return math.convert(self.k, memory.load(self.k, location.buffer, address, mask), dtype)
 
-    def _filled(self, x: Reg, condition: Mask, loaded_under: Mask, fill: float) -> Reg:
+    def _filled(self, x: Reg, condition: Mask, fill: float) -> Reg:
         k = self.k
         if not uniform(condition):
             return x
         raw = x.detail if isinstance(x.detail, Reg) else x
-        if fill == 0 and raw.op is Op.LOAD and raw.args[-1] is k.holds(loaded_under):
+        if fill == 0 and raw.op is Op.LOAD and _tests(k.holds(condition)) <= _tests(raw.args[-1]):
             return x  # a masked load gives zeros by itself
         if x.dtype in (I8, U8) and x.lanes % 4 == 0 and k.holds(condition).lanes == 1:  # a word at a time
             word = int(fill) % 256 * 0x01010101

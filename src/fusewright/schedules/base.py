@@ -126,8 +126,11 @@ class RowSchedule(Schedule):
         """At most `block_rows`."""
         return self.block_rows
 
+    def place(self, group: Index) -> Point:
+        return unflatten(group, self.grid)
+
     def emit(self, k: Builder, tensors: Tensors) -> None:
-        *batch, row_block, column_block = unflatten(k.group, self.grid)
+        *batch, row_block, column_block = self.place(k.group)
         rows = self.rows_in_block(k)
         block = Block(tuple(batch), self.row_space[1], row_block * rows, rows, column_block)
         self.emit_block(k, Access(tensors, self.group), block)

@@ -124,10 +124,15 @@ class Chained(Schedule):
         fit in shared memory can be chained, which for a large product is a poor shape."""
         if not (self.hardware.threaded and isinstance(self.stages[0], Rows)):
             return False
-        moving = 8 * example(volume(self.stages[0].group.domain)) / self.hardware.bandwidth
+        moving = (
+            2
+            * sum(example(volume(x.shape)) * self.context.stored_type(x).itemsize for x in self.chain.passed)
+            / self.hardware.bandwidth
+        )
+        crowding = 1.25 if example(self.groups) > self.hardware.units else 1  # its groups are slow to take turns
         products = sum(schedule.seconds() for schedule in apart if isinstance(schedule, Contraction))
         launching = min(self.hardware.launch_seconds, 2e-6)  # any more is the host's, and hidden by the product
-        return launching + moving + products < self.seconds()
+        return launching + moving + products < self.seconds() * crowding
 
     def emit(self, k: Builder, tensors: Tensors) -> None:
         (batch_shape, row_shape), rows = self.lead.row_space, self.lead.block_rows

@@ -110,6 +110,14 @@ class Cooperative(Contraction):
     def column_blocks(self) -> Index:
         return ceil_div(self.product.n, self.block_columns)
 
+    def place(self, group: Index) -> Point:
+        """Groups that run at the same time share a block of the larger operand, which then leaves memory only once."""
+        if example(self.product.n) <= max(example(self.product.m), 4096):
+            return super().place(group)
+        *batch, rows, columns = self.grid
+        *entry, column_block, row_block = unflatten(group, (*batch, columns, rows))
+        return *entry, row_block, column_block
+
     @property
     def spare_registers(self) -> int:
         """For each operand of the epilogue, while the product is being computed."""

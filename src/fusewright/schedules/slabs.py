@@ -3,10 +3,11 @@ units read them, while the copies for later steps are already under way."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import product as cartesian
 
 from fusewright.fusion.group import Group
-from fusewright.index import Index, Mask, ceil_div, example, unflatten
+from fusewright.index import Index, Mask, ceil_div, common_factor, example, unflatten, volume
 from fusewright.kernel import memory
 from fusewright.kernel.builder import Builder, lane
 from fusewright.kernel.collective import SLAB_BYTES, await_matrices, block_matrix_step, slab_address
@@ -15,16 +16,16 @@ from fusewright.schedules.access import Access
 from fusewright.schedules.base import Block, waves
 from fusewright.schedules.contraction import Cooperative, Fragment, Product
 from fusewright.schedules.estimate import Rates, Work
-from fusewright.schedules.tensors import Context
+from fusewright.schedules.tensors import Context, Tensors
 
 CREW = 128  # threads that multiply 64 rows together
 PANEL = 32  # columns of packed weights that lie together
 
 
-def dealt(line: Index) -> Index:
-    """The column in a line of a slab. Each thread then ends up with the sums of 8 neighbours."""
-    tile, t, odd = unflatten(line % 32, (4, 4, 2))
-    return line // 32 * 32 + t * 8 + tile * 2 + odd
+def dealt(line: Index, run: int) -> Index:
+    """The column in a line of a slab, such that each thread ends up with the sums of `run` neighbours."""
+    tile, t, odd = unflatten(line % (4 * run), (run // 2, 4, 2))
+    return line // (4 * run) * 4 * run + t * run + tile * 2 + odd
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Slabs(Cooperative):
     # One more crew does all the copying. The fence before a product waits for the thread's own copies, however
     # many steps ahead they are, so without it a group that has a unit to itself waits for memory in every step.
     fed: bool
+    copied: bool  # the left side lies in memory as the slabs want it; if not, each step waits for its loads
 
     RATES = Rates(0.7, 5.4, 3.3, 0.009, 0.0065, 0.0034, 0, 190, 1.9, 0.75, 640, 530)
 
@@ -73,14 +75,21 @@ class Slabs(Cooperative):
     def spare_registers(self) -> int:
         return 64 if self.resident == 1 or self.groups in range(self.hardware.units) else 32
 
+    @cached_property
+    def run(self) -> int:
+        """Neighbouring columns that a thread ends up with. Two suit results that take no stores of eight, since the
+        four threads of a row then write neighbours at once."""
+        narrow = all(self.context.stored_type(x).itemsize <= 2 for x in self.group.stored)
+        return 8 if narrow and common_factor(self.product.columns[-1]) % 8 == 0 else 2
+
     def multiplies(self, k: Builder) -> Mask:
         return (self.crews - 1 - k.thread // CREW,) if self.fed else ()
 
     def fragments(self, k: Builder) -> list[Fragment]:
         warp, g, t = unflatten(k.thread % (CREW * self.crews), (4 * self.crews, 8, 4))
         return [
-            Fragment(warp * 16 + g + i, j + t * 8, 8, self.multiplies(k))
-            for j in range(0, self.columns, 32)
+            Fragment(warp * 16 + g + i, j + t * self.run, self.run, self.multiplies(k))
+            for j in range(0, self.columns, 4 * self.run)
             for i in (0, 8)
         ]
 
@@ -106,7 +115,7 @@ class Slabs(Cooperative):
 
         def fetch_rhs(step: Index) -> None:
             for first in range(0, self.columns, lines):
-                column, depth = first_column + dealt(first + line), step * self.depth + vector * lanes
+                column, depth = first_column + dealt(first + line, self.run), step * self.depth + vector * lanes
                 if product.packed:
                     element = self.packed(
                         access, product.weight(PANEL, self.depth)[0], block.batch, depth, column, None, lanes
@@ -158,8 +167,8 @@ class Slabs(Cooperative):
             stream(False, True)
         totals = k.read(sums)
         return [
-            k.join([k.slice(totals, panel + tile * 4 + half, 2) for tile in range(4)])
-            for panel in range(0, totals.lanes, 16)
+            k.join([k.slice(totals, first + tile * 4 + half, 2) for tile in range(self.run // 2)])
+            for first in range(0, totals.lanes, 2 * self.run)
             for half in (0, 2)
         ]
 
@@ -168,8 +177,19 @@ class Slabs(Cooperative):
         ahead = self.ring if self.ring >= steps else self.ring - 1 - (self.ring >= 4)
         trips = max(0, steps - ahead) / (ahead if self.fed else min(ahead, 1.5))
         serial = self.columns / 8 + (not self.fed) * (rows + self.columns) * 8 / self.threads + 8 * (self.ring == 3)
+        if not self.copied:
+            trips, serial = 3 * steps, serial + 40 * rows * 8 / (CREW if self.fed else self.threads)
         products = steps * self.crews * self.columns
         return Work(products, steps * rows / 8, products / 8, trips, steps * serial, self.resident)
+
+
+def _is_copied(schedule: Slabs) -> bool:
+    """Found by writing the load of one vector."""
+    product, lanes = schedule.product, schedule.depth // 8
+    k = Builder(schedule.hardware, volume(product.batch) * product.m)
+    access, row = Access(Tensors(k, schedule.context), schedule.group), unflatten(k.group, product.batch + product.rows)
+    depth = k.symbol(k.const(0, k.index_type), ceil_div(product.k, lanes)) * lanes + lane(lanes)
+    return memory.is_copy(k, schedule.lhs(access, row, depth, product.k, product.operand_type))
 
 
 def slab_schedules(group: Group, context: Context) -> Iterator[Slabs]:
@@ -179,10 +199,13 @@ def slab_schedules(group: Group, context: Context) -> Iterator[Slabs]:
         example(product.n),
         ceil_div(product.k * product.operand_type.itemsize, SLAB_BYTES),
     )
-    for crews, width in cartesian((1, 2), (32, 64, 96, 128, 192, 256)) if hardware.block_matrices else ():
+    if not hardware.block_matrices or rows <= 32:
+        return
+    copied = _is_copied(Slabs(context, group, product, 1, 1, PANEL, 1, False, True))
+    for crews, width in cartesian((1, 2), (32, 64, 96, 128, 192, 256)):
         if rows > 32 * crews and width < 2 * columns and CREW * crews <= hardware.group_size:
             for ring in sorted({min(n, steps) if isinstance(steps, int) else n for n in (3, 4, 6, 8)} - {0}):
                 for fed in (False, True)[: 1 + (hardware.warp_instructions and ring >= 4 and ring != steps)]:
-                    schedule = Slabs(context, group, product, 1, crews, width, ring, fed)
+                    schedule = Slabs(context, group, product, 1, crews, width, ring, fed, copied)
                     if schedule.ring_bytes <= hardware.fast_bytes and (fed or ring <= 4 or ring == steps):
                         yield schedule

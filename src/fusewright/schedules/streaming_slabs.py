@@ -79,7 +79,7 @@ class StreamingSlabs(Attention):
 
         def fetch(turn: Index) -> None:
             for first in range(0, self.keys, lines):
-                key = turn * self.keys + dealt(first + line)
+                key = turn * self.keys + dealt(first + line, 8)
                 end = None if length % self.keys == 0 else length
                 for start in range(0, self.depth, LINE):
                     depth = start + vector * 8 + lane(8)
