@@ -7,6 +7,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from core.differential import check
+from core.graphs import Recipe
 from numpy.testing import assert_allclose, assert_array_equal
 from portability.workloads import normal
 from references import softmax
@@ -186,3 +188,7 @@ def test_an_image_that_cannot_be_is_refused(device, shape, dtype, why):
     arrays = np.zeros((3, 8), dtype), np.zeros(shape, dtype)
     with pytest.raises(fw.UnsupportedError, match=why):
         compiled(lambda a, b: fw.matmul(a, b, settings=tile), *arrays, device=device)
+
+
+def test_a_pool_along_a_symbolic_axis_that_may_be_empty(opencl):
+    check(Recipe(seed=519, steps=(("pool", 223229),)), open_device(f"{opencl}@radeon-7900"))

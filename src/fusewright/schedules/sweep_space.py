@@ -71,7 +71,7 @@ def _cells(group: Group, context: Context, axes: Axes, span: int) -> Iterator[Ce
     outer, columns = axes.kept[: len(axes.kept) - span], axes.size(axes.kept[len(axes.kept) - span :])
     length, width = example(axes.size(axes.reduced)), _width(group, context, columns)
     windowed = bool(outer) and 1 < length <= 64 and len(group.anchors) == 1
-    shortest = bounds(axes.domain[outer[-1]])[0] if windowed else 1
+    shortest = max(1, bounds(axes.domain[outer[-1]])[0]) if windowed else 1
     if not hardware.threaded:
         gathers = sum(isinstance(x.op, Gather) for x in (*group.places, *group.inlined))  # each is written lane by lane
         if not windowed and not axes.mixed and gathers * length < 4:  # independent vectors hide each step's latency
