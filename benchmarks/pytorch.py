@@ -62,7 +62,8 @@ def contestants(case: str, options: argparse.Namespace) -> tuple[dict[str, Calla
     model = fw.load(workload.file(name, int(batch or 1), options.folder, True), device=options.device, **settings)
     tensors = [torch.from_numpy(array).to(options.device) for array in arrays.values()]
     inputs = arrays if options.device == "cpu" else dict(zip(arrays, tensors))
-    ours = torch.compile(module, backend="fusewright", fullgraph=True, options=settings)
+    fewer = {"guard_filter_fn": torch.compiler.skip_guard_on_all_nn_modules_unsafe} if options.unguarded else {}
+    ours = torch.compile(module, backend="fusewright", fullgraph=True, options=settings | fewer)
     empty = torch.compile(lambda *x: module(*x), backend=idle, fullgraph=True)
     found, expected = ours(*tensors), torch.from_dlpack(next(iter(model.run(inputs).values())))
     difference = ((found if torch.is_tensor(found) else found[0]) - expected).norm() / expected.norm()
@@ -101,6 +102,7 @@ def main() -> None:
     usual = ["resnet50", "mobilenetv2", "minilm", "vit", "smollm2"]
     parser.add_argument("cases", nargs="*", default=usual, help="WORKLOAD[:BATCH[:PRECISION]]")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--unguarded", action="store_true", help="without PyTorch's guards on the modules")
     parser.add_argument("--seconds", type=float, default=5, help="for each case")
     parser.add_argument("--jobs", type=int, default=1, help="cases that compile at once; timing takes turns")
     parser.add_argument("--folder", type=Path, default=platformdirs.user_cache_path("fusewright-benchmarks"))
