@@ -204,10 +204,10 @@ def test_each_processor_gets_its_dot_product(triple, features, instruction):
     assert instruction in processor.assembly(source_for(CpuDevice(processor, 1)))
 
 
-@pytest.mark.parametrize(("capability", "call"), [(75, "dot4("), (90, "mma_int8(")])
-def test_each_nvidia_gpu_gets_its_instruction(capability, call):
+@pytest.mark.parametrize("capability", [75, 90])
+def test_each_nvidia_gpu_uses_its_matrix_units(capability):
     pytest.importorskip("cuda.bindings")
     device = CpuDevice(Processor.host(), 1)
     device.hardware, device.print = cuda.describe(capability, 40, 65536), lambda kernel: print_kernel(kernel, cuda.CUDA)
-    assert call in (source := source_for(device))
+    assert "mma_int8(" in (source := source_for(device))
     assert cuda.compile_source(cuda.CUDA.prelude + source, capability)

@@ -17,7 +17,6 @@ PRELUDE = r"""typedef unsigned char uchar; typedef unsigned short ushort; typede
 template <class To, class From> INLINE To as(From x) { union { From from; To to; } u; u.from = x; return u.to; }
 INLINE float from_half(ushort h) { float x; asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(h)); return x; }
 INLINE ushort to_half(float x) { ushort h; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(h) : "f"(x)); return h; }
-INLINE int dot4(uint a, uint b, int c) { asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b)); return c; }
 INLINE float exp2_quick(float x) { asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
 INLINE float reciprocal(float x) { asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
 INLINE float greaterf(float a, float b) { asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }
@@ -122,7 +121,6 @@ CUDA = Dialect(
         Op.LOOP: "#pragma unroll 1",
         Op.BARRIER: "__syncthreads();",
         Op.SHUFFLE: "__shfl_xor_sync(0xffffffffu, {0}, {1})",
-        Op.DOT: "dot4({0}, {1}, {2})",
         Op.EXP2: "exp2_quick({0})",
         Op.RECIPROCAL: "reciprocal({0})",
         Op.MMA: "mma_{0}({1});",
