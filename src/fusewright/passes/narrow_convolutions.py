@@ -17,6 +17,7 @@ from fusewright.index import at, axes_of, fixed, volume
 from fusewright.operators.reductions import reduce
 
 MOST_IN_A_GROUP = 32  # input channels
+MOST_ON_A_GPU = 4
 MOST_TERMS = 48  # for each result, without groups
 
 
@@ -40,6 +41,8 @@ def slide_narrow_convolutions(outputs: Sequence[Value], goal: Goal) -> Sequence[
         overlap = taps > patches.op.stride[-1] and patches.op.dilation[-1] == 1
         fills_vectors = outputs % lanes == 0 or (lanes % outputs == 0 and 4 * outputs >= lanes and groups > 1)
         narrow = inputs <= MOST_IN_A_GROUP if op.batch else fixed(volume(filters.shape[:-1])) <= MOST_TERMS
+        if goal.hardware.threaded:
+            narrow = op.batch > 0 and inputs <= MOST_ON_A_GPU
         if not (overlap and fills_vectors and narrow and rows and isinstance(rows[-1], int) and rows[-1] >= 4):
             return None
         shape = *lhs.shape[op.batch :], groups * outputs
@@ -51,4 +54,4 @@ def slide_narrow_convolutions(outputs: Sequence[Value], goal: Goal) -> Sequence[
         sums = reduce(Fn.ADD, terms, range(op.rows, terms.rank - 1))
         return move_axis(reshape(sums, (*rows, groups, outputs)), -2, 0) if op.batch else sums
 
-    return outputs if goal.precision or goal.hardware.threaded or not goal.fuse else rewrite(outputs, rule)
+    return rewrite(outputs, rule) if goal.fuse and (goal.hardware.threaded or not goal.precision) else outputs
