@@ -2,9 +2,10 @@
 
 import numpy as np
 import pytest
-from onnx_models import assert_like_onnxruntime, floats, one_node, parsed
+from onnx_models import assert_like_onnxruntime, assert_same, floats, one_node, parsed, reference_session
 
 import fusewright as fw
+from fusewright.devices import open_device
 from fusewright.frontends.onnx import read
 
 GROWING_LOOP = """(float[n] x, int64 trips, float limit) => (float[m] last, float[k] sums) {
@@ -124,7 +125,32 @@ def test_computed_lengths_compile_only_a_few_times():
     again = fw.load(model, device="cpu")
     again.run({"durations": np.float32([40, 0])})
     assert again.compilations == 0  # a new process meets another length first, and still finds its kernels
-    assert loaded.compilations <= 5  # the sum; then lengths of 0, of 1, up to 16 and up to 64
+    assert loaded.compilations <= 5  # the sum; then lengths of 0, of 1, up to 16 and up to 1024
+
+
+POSITIVES = """({} x) => (float[m] y) {{
+    sums = ReduceSum(x, axes)  flat = Reshape(sums, axes)  keep = Greater(flat, zero)  y = Compress(flat, keep) }}"""
+
+
+def test_the_pieces_of_a_sequence_model_compile_once_for_many_lengths(tmp_path, monkeypatch):
+    model = parsed(POSITIVES.format("float[1, n, 24]"), axes=[-1], zero=np.float32(0))
+    loaded = assert_like_onnxruntime("cpu", model, *({"x": floats(1, n, 24)} for n in (100, 101, 70, 1000, 300)))
+    assert loaded.compilations == 2
+    loaded.save(tmp_path / "model.fw")
+    monkeypatch.setenv("FUSEWRIGHT_CACHE", str(tmp_path))
+    again = fw.load(tmp_path / "model.fw", trusted=True)
+    again.run({"x": floats(1, 77, 24)})
+    assert again.compilations == 0
+
+
+def test_an_image_keeps_kernels_of_its_own_in_a_model_that_is_cut():
+    model = parsed(POSITIVES.format("float[h, w]"), axes=[-1], zero=np.float32(0))
+    loaded = assert_like_onnxruntime("cpu", model, {"x": floats(90, 40)})
+    before = loaded.compilations
+    loaded.run({"x": floats(90, 40)})
+    assert loaded.compilations == before
+    loaded.run({"x": floats(90, 41)})
+    assert loaded.compilations > before
 
 
 def test_a_size_class_gets_the_same_kernels_whichever_size_came_first(tmp_path, monkeypatch):
@@ -134,3 +160,36 @@ def test_a_size_class_gets_the_same_kernels_whichever_size_came_first(tmp_path, 
         loaded = assert_like_onnxruntime("cpu", model, {"x": floats(99, 64)}, {"x": floats(rows, 64)})
         kernels.append([kernel.source for kernel in loaded.plan({"x": (12, 64)}).kernels])
     assert kernels[0] == kernels[1]
+
+
+def test_arrays_stay_on_the_gpu_between_pieces(device, monkeypatch):
+    if device == "cpu":
+        pytest.skip("it has only host arrays")
+    text = """(float[n, 64] x, int64 trips) => (float[m, 64] y, float[k] sums, float[n, 64] same) {
+        start = Constant<value = bool {1}>()
+        last, sums = Loop(trips, start, x) <body = g (int64 i, bool going, old) => (bool more, new, float sum) {
+            more = Identity(going)  new = Add(old, x)  sum = ReduceSum<keepdims = 0>(new) }>
+        column = Gather<axis = 1>(last, first)  keep = Greater(column, zero)  y = Compress<axis = 0>(last, keep)
+        same = Identity(x) }"""
+    model = parsed(text, first=np.int64(0), zero=np.float32(0))
+    loaded, gpu, fetched = fw.load(model, device=device), open_device(device), []
+    download = type(gpu).download
+    monkeypatch.setattr(type(gpu), "download", lambda *given: fetched.append(given[1].shape) or download(*given))
+    for x in (floats(50, 64), -abs(floats(50, 64))):  # the second keeps no row
+        feed = {"x": x, "trips": np.array(3)}
+        found = loaded.run(feed | {"x": gpu.send(x, None)})
+        assert fetched and not any(64 in shape for shape in fetched)
+        for y, expected in zip(found.values(), reference_session(model).run(None, feed), strict=True):
+            assert_same(y.get() if device == "opencl" else y.numpy(), expected, atol=1e-3)
+
+
+def test_a_gpu_reports_a_fault_in_any_piece_to_the_run_that_caused_it(device, monkeypatch):
+    monkeypatch.setattr(open_device(device), "is_gpu", device != "cpu")
+    model = parsed(
+        """(int64[n] ids) => (float[m] y) { x = Gather(w, ids)  keep = Greater(x, zero)  y = Compress(x, keep) }""",
+        w=np.float32([1, -2, 3]), zero=np.float32(0),
+    )  # fmt: skip
+    loaded = assert_like_onnxruntime(device, model, {"ids": np.array([0, 1, 2, 2])})
+    with pytest.raises(fw.InputError, match="out of range in Gather"):
+        loaded.run({"ids": [0, 1, 2, 3]})
+    assert loaded.run({"ids": [2, 0, 1, 0]})["y"].tolist() == [3, 1, 1]

@@ -3,13 +3,12 @@
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from fusewright.api import arguments, saving
+from fusewright.api import arguments, pieces, saving
 from fusewright.api.plan import PlanInfo, describe
 from fusewright.devices import open_device
 from fusewright.devices.base import Argument, Device, DeviceArray, Program, Spec
@@ -17,11 +16,9 @@ from fusewright.devices.cache import Cache
 from fusewright.dtypes import Array
 from fusewright.errors import InputError, UnsupportedError
 from fusewright.graph import NotKnownError
-from fusewright.runtime.function import MAX_PROGRAMS, Binding, Function, Session
+from fusewright.runtime.function import MAX_PROGRAMS, Function, Session
 from fusewright.runtime.options import Options
 from fusewright.runtime.source import Run, Source, TensorInfo
-
-_observer: ContextVar[list[tuple[Binding, list[Array]]] | None] = ContextVar("observer", default=None)
 
 
 class Model:
@@ -38,10 +35,11 @@ class Model:
         self._types = [(name, info.dtype) for name, info in self.inputs.items()]
         self._function = Function(source, Session(self._device, options, cache))
         self._elsewhere: dict[Device, Function] = {}  # in the contexts of callers' arrays
-        session = self._function.session  # the steps must not refer to the model, or only the collector would free it
-        self._steps = source.steps(lambda piece: on_host_arrays(Function(piece, session)))
+        self._steps: dict[Device, Run] = {}  # for a model that is not one graph
+        if steps := pieces.steps_of(source, self._function.session):
+            self._steps[self._device] = steps
         self._checked: dict[object, Program] = {}  # by what a glance tells of a call
-        if self._steps is None and (shapes := self._fixed_shapes()) is not None:
+        if not self._steps and (shapes := self._fixed_shapes()) is not None:
             with suppress(NotKnownError):
                 self._function.binding_for(shapes)
 
@@ -84,10 +82,10 @@ class Model:
         if workspace is not None:
             workspace = written["the workspace"] = arguments.as_own("the workspace", workspace, device, stream)
         arguments.check_apart(written, {f"input {name!r}": array for name, array in zip(self.inputs, arrays)})
-        if self._steps:
-            return self._run_steps(self._steps, arrays, own, out or {}, stream)
-
         function = self._function_for([*arrays, *written.values()], stream)
+        if self._steps:
+            return self._run_steps(function.session, arrays, own, stream) | dict(out or {})
+
         targets = [own.get(name) for name in self.outputs]
         strides = [x.strides if isinstance(x, DeviceArray) else None for x in targets]
         binding = function.binding(arrays, strides if any(strides) else (), stream)
@@ -115,17 +113,24 @@ class Model:
         return arrays
 
     def _run_steps(
-        self, steps: Run, arrays: Sequence[Argument], own: Mapping[str, Argument], out: Mapping[str, Any], stream: Any
+        self, session: Session, arrays: Sequence[Argument], own: Mapping[str, Argument], stream: Any
     ) -> dict[str, Any]:
-        """Host steps need their operands on the host, so that is where the results end up too."""
         if any(isinstance(array, DeviceArray) for array in own.values()):
             raise UnsupportedError("a model with control flow or data-dependent sizes needs `out` arrays on the host")
-        on_host = [x.home.download(x, stream) if isinstance(x, DeviceArray) else x for x in arrays]
-        results = steps(dict(zip(self.inputs, on_host)))
+        steps, inputs = self._steps[session.device], dict[str, Any](zip(self.inputs, arrays))
+        results: dict[str, Any]
+        if any(isinstance(array, DeviceArray) for array in arrays):
+            found = pieces.run_on_gpu(steps, inputs, session.device, stream)
+            results = {name: y if name in own else y.array.original for name, y in found.items()}
+        elif session.device.is_gpu:
+            found = pieces.run_on_gpu(steps, inputs, session.device, stream)
+            results = {name: np.asarray(y) for name, y in found.items()}
+        else:
+            results = steps(inputs)
         for name, target in own.items():
             arguments.check_output(name, target, Spec(results[name].shape, results[name].dtype))
             target[...] = results[name]  # type: ignore[index]
-        return results | dict(out)
+        return results
 
     def _function_for(self, arrays: Sequence[Argument], stream: Any) -> Function:
         homes = {array.home for array in arrays if isinstance(array, DeviceArray)}
@@ -137,6 +142,8 @@ class Model:
         with self._function.session.lock:
             if home not in self._elsewhere:
                 self._elsewhere[home] = Function(self.source, Session(home, self.options))
+                if steps := pieces.steps_of(self.source, self._elsewhere[home].session):
+                    self._steps[home] = steps
             return self._elsewhere[home]
 
     def synchronize(self) -> None:
@@ -152,7 +159,7 @@ class Model:
         inputs is run once, on `inputs` if they are given and otherwise on ones."""
         if inputs is None:
             listed = self._shapes(shapes or {})
-            if self._steps is None:
+            if not self._steps:
                 with suppress(NotKnownError):
                     return describe([self._function.binding_for(listed)], self._device)
             inputs = {name: np.ones(shape, dtype) for (name, dtype), shape in zip(self._types, listed)}
@@ -176,16 +183,12 @@ class Model:
         seconds = [t for binding, arrays in seen for t in executor.time(binding.job, arrays)]
         return describe([binding for binding, _ in seen], self._device), seconds
 
-    def _observe(self, inputs: Mapping[str, Any]) -> list[tuple[Binding, list[Array]]]:
+    def _observe(self, inputs: Mapping[str, Any]) -> pieces.Seen:
         on_host = [x.home.download(x, None) if isinstance(x, DeviceArray) else x for x in self._arrays(inputs, None)]
-        if self._steps is None:
+        if not self._steps:
             return [(self._function.binding(on_host), on_host)]
-        seen: list[tuple[Binding, list[Array]]] = []
-        token = _observer.set(seen)
-        try:
-            self._steps(dict(zip(self.inputs, on_host)))
-        finally:
-            _observer.reset(token)
+        with pieces.observing() as seen:
+            self._steps[self._device](dict(zip(self.inputs, on_host)))
         return seen
 
     def _fixed_shapes(self) -> list[tuple[int, ...]] | None:
@@ -213,19 +216,6 @@ class Model:
 
 def _unpickled(parts: Mapping[str, Array], options: Options) -> Model:
     return Model(saving.restore(parts), options)
-
-
-def on_host_arrays(function: Function) -> Run:
-    """For arrays that need no checking, such as those between the pieces of a model."""
-
-    def run(inputs: Mapping[str, Array]) -> dict[str, Array]:
-        arrays = [np.require(inputs[name], info.dtype, "C") for name, info in function.source.inputs.items()]
-        binding = function.binding(arrays)
-        if (seen := _observer.get()) is not None:
-            seen.append((binding, arrays))
-        return dict(zip(binding.plan.outputs, binding.program(arrays, None, None, None)))
-
-    return run
 
 
 def _on_host(result: Any) -> Array:

@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from fusewright.api.arguments import check_names
-from fusewright.api.model import on_host_arrays
+from fusewright.api.pieces import runner
 from fusewright.cli.arrays import read_arrays
 from fusewright.cli.request import by_name, model_and_inputs
 from fusewright.cli.text import Outcome, table, typed
@@ -72,7 +72,7 @@ class Checker:
 
     def check(self, source: Source, inputs: Mapping[str, Array]) -> dict[str, Array]:
         """One graph. A model with host steps has several, and each is given what the kernels before it computed."""
-        found = on_host_arrays(Function(source, self.session))(inputs)
+        found = runner(Function(source, self.session))(inputs)
         if self.fault is None:
             log.info("evaluating the reference")
             results = _trace(source, inputs)
@@ -91,7 +91,7 @@ class Checker:
         while ancestors := [x for x in topological([wrong])[:-1] if x in suspects]:
             log.info("searching %d values for the first that differs", len(ancestors))
             trial = ancestors[len(ancestors) // 2]
-            (found,) = on_host_arrays(Function(_Probe(source, values.index(trial)), self.session))(inputs).values()
+            (found,) = runner(Function(_Probe(source, values.index(trial)), self.session))(inputs).values()
             (expected,) = evaluate([trial], inputs, exact=True)
             if relative_error(found, expected) > tolerance:
                 wrong, where = trial, _where(found, expected)

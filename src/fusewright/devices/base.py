@@ -146,6 +146,10 @@ class Device(ABC):
         """Describe an array that is not in host memory."""
         raise InputError(f"it is on a GPU, but the model runs on {self.name}; copy it to the host")
 
+    def send(self, array: Array, stream: Any) -> Any:
+        """A copy on the GPU, of the kind that a run's results are."""
+        raise NotImplementedError
+
     def download(self, array: DeviceArray, stream: Any) -> Array:
         raise NotImplementedError
 

@@ -26,9 +26,9 @@ def recording() -> Iterator[list[Index]]:
 def example(x: Index) -> int:
     """A representative value, for estimating costs. It promises nothing about any run.
 
-    A variant serves a whole class of sizes, so it is not planned around a small one that happened to come first.
+    A variant serves a whole class of sizes, so it is not planned around the one that happened to come first.
     """
-    return max(traced(x), int(fold(x, _mid_class)))
+    return typical if (typical := int(fold(x, _mid_class))) > 0 else traced(x)
 
 
 def traced(x: Index) -> int:
@@ -37,7 +37,7 @@ def traced(x: Index) -> int:
 
 
 def _mid_class(var: Var) -> int:
-    return _typical(var) if var.example is None else max(var.example, var.hi * 3 // 4)
+    return _typical(var) if var.example is None else min(var.hi * 3 // 4, var.lo * 12)
 
 
 def _typical(var: Var) -> int:

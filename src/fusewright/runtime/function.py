@@ -53,7 +53,7 @@ class Function:
     def __init__(self, source: Source, session: Session) -> None:
         self.source, self.session = source, session
         self.names = list(source.inputs)
-        self.history = History(source.fed_by_kernels)
+        self.history = History()
         self.variants: list[tuple[Signature, Loaded]] = []
         self.calls: list[Call] = []  # that led to the variants
         self.bindings: dict[object, Binding] = {}
@@ -103,9 +103,10 @@ class Function:
 
     def _bind(self, key: object, call: Call) -> Binding:
         with self.session.lock:
+            lengths = self.source.lengths
             matches = ((loaded, signature.match(call)) for signature, loaded in self.variants)
             found = next(((v, sizes) for v, sizes in matches if sizes is not None and v.plan.serves(sizes)), None)
-            loaded, sizes = found or self._new_variant(call)
+            loaded, sizes = found or self._new_variant(call if lengths is None else call.expecting(lengths))
             job, executor = loaded.job(sizes), self.session.executor
             last = next(reversed(self.bindings.values()), None)
             alike = last and job.resembles(last.job)

@@ -2,12 +2,15 @@
 
 The first sizes that a model sees get kernels of their own. A size that has changed since becomes a symbol, within a
 class of sizes that are alike. The same goes for the elements of an input that tracing had to read.
+
+A model that is cut into pieces would compile each of them again for every class, and for every pair of classes. So the
+sizes that a piece expects to change are symbols from the first run, in a class that is much wider.
 """
 
 import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import astuple, dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import astuple, dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +22,7 @@ from fusewright.graph.views import concat, reshape
 from fusewright.index import Index, Strides, variable
 
 MAX_SYMBOLIC_ELEMENTS = 16  # more than a shape has
+WIDE_CLASS = 17, 1024
 
 
 class Symbol(NamedTuple):
@@ -27,8 +31,10 @@ class Symbol(NamedTuple):
     hi: int
 
 
-def size_class(size: int) -> tuple[int, int]:
+def size_class(size: int, wide: bool) -> tuple[int, int]:
     """2 to 16, 17 to 64, 65 to 256, and so on."""
+    if wide and WIDE_CLASS[0] <= size <= WIDE_CLASS[1]:
+        return WIDE_CLASS
     hi = max(16, 4 ** (((size - 1).bit_length() + 1) // 2))
     return 2 if hi == 16 else hi // 4 + 1, hi
 
@@ -41,6 +47,7 @@ class Call:
     numbers: tuple[int, ...]
     strides: tuple[Strides | None, ...]  # of the inputs, then of the outputs
     elements: tuple[tuple[int, bytes | None], ...]  # the inputs that are read; None for those in `numbers`
+    volatile: tuple[int, ...] = ()  # where `numbers` are expected to change from run to run
 
     @staticmethod
     def of(shapes: Sequence[tuple[int, ...]], strides: Sequence[Strides | None], read: Mapping[int, Array]) -> "Call":
@@ -48,6 +55,10 @@ class Call:
         numbers = [extent for shape in shapes for extent in shape] + [int(e) for x in sized.values() for e in x.flat]
         elements = tuple((n, None if n in sized else x.tobytes()) for n, x in read.items())
         return Call(tuple(map(len, shapes)), tuple(numbers), tuple(strides) if any(strides) else (), elements)
+
+    def expecting(self, lengths: Collection[int]) -> "Call":
+        """The same call, in which these lengths and all counts are volatile."""
+        return replace(self, volatile=(*(i for i, n in enumerate(self.numbers) if n in lengths), *self.counts))
 
     @property
     def counts(self) -> Iterator[int]:
@@ -69,10 +80,12 @@ def encode_calls(calls: Sequence[Call]) -> bytes:
 
 
 def decode_calls(data: bytes) -> list[Call]:
-    def call(ranks: list[int], numbers: list[int], strides: list[Any], elements: list[Any]) -> Call:
+    def call(
+        ranks: list[int], numbers: list[int], strides: list[Any], elements: list[Any], volatile: list[int]
+    ) -> Call:
         steps = tuple(own and Strides(own[0], tuple(own[1])) for own in strides)
         read = tuple((number, None if text is None else bytes.fromhex(text)) for number, text in elements)
-        return Call(tuple(ranks), tuple(numbers), steps, read)
+        return Call(tuple(ranks), tuple(numbers), steps, read, tuple(volatile))
 
     return [call(*fields) for fields in json.loads(data)]
 
@@ -99,21 +112,23 @@ class Signature:
 class History:
     """Remembers which of a model's numbers have been seen to change."""
 
-    def __init__(self, counts_change: bool = False) -> None:
-        self.counts_change = counts_change
+    def __init__(self) -> None:
         self.first: dict[object, tuple[int, ...]] = {}
         self.changing: dict[object, set[int]] = {}
 
     def signature(self, call: Call) -> Signature:
         kind = call.ranks, len(call.numbers)
-        changing = self.changing.setdefault(kind, set(call.counts if self.counts_change else ()))
+        changing = self.changing.setdefault(kind, set())
         changing |= {
             i for i, (a, b) in enumerate(zip(self.first.setdefault(kind, call.numbers), call.numbers)) if a != b
         }
         # Equal sizes share a symbol, so the graph knows that they are equal. 0 and 1 broadcast, so stay fixed.
         symbols: dict[int, Symbol] = {}
+        volatile = {call.numbers[i] for i in call.volatile}
         numbers = tuple(
-            symbols.setdefault(n, Symbol(f"s{len(symbols)}", *size_class(n))) if i in changing and 2 <= n < 2**31 else n
+            symbols.setdefault(n, Symbol(f"s{len(symbols)}", *size_class(n, n in volatile)))
+            if (i in changing or i in call.volatile) and 2 <= n < 2**31
+            else n
             for i, n in enumerate(call.numbers)
         )
         return Signature(call.form, numbers)

@@ -1,7 +1,7 @@
 """What a front end gives the runtime."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -39,7 +39,8 @@ class Source(ABC):
     outputs: Mapping[str, TensorInfo]
     digest: str  # of everything that `trace` depends on: the model's part of every cache key
     read: Sequence[str] = ()  # inputs whose elements `trace` is known to need; any other costs one more trace
-    fed_by_kernels = False  # a piece of a model: a count among its inputs is likely to differ on the very next run
+    # For a piece of a model: these sizes, and any count among its inputs, are likely to differ on the very next run.
+    lengths: Collection[int] | None = None
 
     @abstractmethod
     def trace(self, inputs: Mapping[str, Value]) -> dict[str, Value]:

@@ -12,7 +12,7 @@ import numpy as np
 from fusewright.devices import dlpack
 from fusewright.devices.base import Device, DeviceArray, Executor, strides_of
 from fusewright.devices.cuda.driver import LEGACY_STREAM, Context, check, cu, stream_handle
-from fusewright.devices.cuda.memory import Block
+from fusewright.devices.cuda.memory import Block, CudaArray
 from fusewright.devices.memory import as_bytes
 from fusewright.dtypes import Array
 from fusewright.errors import DeviceError, InputError
@@ -160,6 +160,14 @@ class CudaDevice(Device):
         strides, first, end = _layout(shape, tuple(steps[:rank]) if steps else None, past, dtype.itemsize)
         base = address - past
         return DeviceArray(shape, dtype, strides, base, (0, base + first, base + end), self, array, capsule)
+
+    def send(self, array: Array, stream: Any) -> CudaArray:
+        data = as_bytes(array)
+        with self.context:
+            block = self.allocate(data.size, stream)
+            check(cu.cuMemcpyHtoDAsync(block.address, data.ctypes.data, data.size, block.stream))
+            check(cu.cuStreamSynchronize(block.stream))
+        return CudaArray(block, array.shape, array.dtype, self.number)
 
     def download(self, array: DeviceArray, stream: Any) -> Array:
         _, first, end = array.span

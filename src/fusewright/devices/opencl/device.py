@@ -180,5 +180,9 @@ class OpenCLDevice(Device):
         span = getattr(array.base_data, "int_ptr", 0), first * size, end * size
         return DeviceArray(array.shape, array.dtype, strides, array.base_data, span, self._within(array.context), array)
 
+    def send(self, array: Array, stream: Any) -> Any:
+        with reporting("upload an array"):
+            return cl.array.to_device(stream or self.queue, np.require(array, requirements="C"))
+
     def download(self, array: DeviceArray, stream: Any) -> Array:
         return np.asarray(array.original.get(stream or array.original.queue or self.queue))

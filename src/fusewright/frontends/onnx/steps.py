@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeGuard
 
 import numpy as np
 import xxhash
@@ -17,12 +18,12 @@ from fusewright.errors import ModelError, UnsupportedError
 from fusewright.frontends.onnx.cutting import Cuts
 from fusewright.frontends.onnx.ops.control import branches_of, loop_body, repeat
 from fusewright.frontends.onnx.registry import Item
-from fusewright.frontends.onnx.structure import SEED, Graph, Node, blaming
+from fusewright.frontends.onnx.structure import SEED, Declared, Graph, Node, blaming
 from fusewright.frontends.onnx.tracing import Scope
 from fusewright.graph import Stage, Value, constant
 from fusewright.runtime.source import Run, Source, TensorInfo
 
-Data: TypeAlias = Array | list[Array] | None
+Data: TypeAlias = Array | list[Array] | None  # an array may be on a GPU, until `np.asarray` asks for it
 Step: TypeAlias = Callable[[Mapping[str, Data]], Sequence[Data]]
 
 _NOTHING = np.zeros(0, BOOL)
@@ -34,6 +35,7 @@ class Context:
     identity: str  # of the model, and of this place in it
     before_tracing: Callable[[], None]
     constants: Callable[[], dict[str, Item]]  # traces those that come from the graphs around this one
+    lengths: list[int] = field(default_factory=list)  # of the sequences among the model's inputs, in its latest run
 
     def within(self, *place: object) -> Context:
         return replace(self, identity=repr((self.identity, *place)))
@@ -53,11 +55,12 @@ class Program:
         ]
 
     def run_model(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        self._context.lengths[:] = [n for name, x in inputs.items() for n in _length(x, self._graph.declared[name])]
         outputs, taken = {}, {id(array) for array in inputs.values()}
         for name, result in zip(self._graph.outputs, self.run([inputs[name] for name in self._graph.inputs], {})):
-            if result is None or isinstance(result, list):
+            if not _is_tensor(result):
                 raise UnsupportedError(f"output {name!r} is a sequence or an optional; only tensors can be outputs")
-            outputs[name] = result.copy() if id(result) in taken else result
+            outputs[name] = np.array(result) if id(result) in taken else result
             taken.add(id(result))
         return outputs
 
@@ -134,10 +137,20 @@ class Program:
         return partial(action, node, programs), uses
 
 
+def _is_tensor(item: Any) -> TypeGuard[Array]:
+    return item is not None and not isinstance(item, list)
+
+
+def _length(array: Array, declared: Declared) -> list[int]:
+    """An input with one open size is a sequence. One with more is an image, which often keeps them."""
+    sizes = [n for n, stated in zip(array.shape, declared.shape or ()) if n > 1 and n != stated]
+    return sizes if len(sizes) == 1 else []
+
+
 def _number(node: Node, item: Any) -> Any:
-    if not isinstance(item, np.ndarray) or item.size != 1:
+    if not _is_tensor(item) or math.prod(item.shape) != 1:
         raise ModelError(f"{node}: a condition or a trip count must be one number")
-    return item.item()
+    return np.asarray(item).item()
 
 
 def _branch(node: Node, branches: Sequence[Program], data: Mapping[str, Data]) -> list[Data]:
@@ -159,7 +172,7 @@ def _loop(node: Node, programs: Sequence[Program], data: Mapping[str, Data]) -> 
 
 def _append(node: Node, programs: Sequence[Program], data: Mapping[str, Any]) -> list[Data]:
     sequence, tensor = (data[name] for name in node.inputs)
-    if not isinstance(sequence, list) or not isinstance(tensor, np.ndarray):
+    if not isinstance(sequence, list) or not _is_tensor(tensor):
         raise ModelError(f"{node}: its inputs must be a sequence and a tensor")
     return [[*sequence, tensor]]
 
@@ -181,10 +194,8 @@ class Piece:
 
 
 class PieceSource(Source):
-    fed_by_kernels = True
-
     def __init__(self, graph: Graph, context: Context, examples: Mapping[str, Array], read: Sequence[str]) -> None:
-        self._graph, self._context = graph, context
+        self._graph, self._context, self.lengths = graph, context, context.lengths
         self.inputs = {
             key: TensorInfo(tuple(f"{key}[{axis}]" for axis in range(array.ndim)), array.dtype)
             for key, array in examples.items()
