@@ -67,3 +67,10 @@ def test_a_first_layer_reads_its_planes_in_place(rng):
     plan = agrees(layer, open_device("cpu"), rng.normal(size=(1, 3, 11, 45)).astype(F32))
     assert is_stencil(plan)
     assert len(plan.steps) == 1
+
+
+@pytest.mark.parametrize("pool", [pooling.max_pool, pooling.average_pool])
+def test_a_whole_image_is_pooled_in_a_band_for_each_core(rng, pool):
+    cpu, image = open_device("cpu"), rng.normal(size=(1, 27, 31, 77)).astype(F32)
+    plan = agrees(lambda x: pool(x, None), cpu, image, hardware=replace(cpu.hardware, units=3))
+    assert [tensor.shape[1] for tensor in plan.auxiliary] == [3]
