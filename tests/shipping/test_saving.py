@@ -1,4 +1,5 @@
 import copy
+import json
 import os
 import pickle
 from pathlib import Path
@@ -56,6 +57,8 @@ def test_weights_are_in_the_file_once(precision, tmp_path, new_machine, rng):
     sketch.output("y", fw.call(tmp_path / "m.onnx", {"x": sketch.input("x", (3, 500)) @ (w + v)})["y"])
     (model := sketch.compile(device="cpu", precision=precision)).save(tmp_path / "m.fw")
     assert (tmp_path / "m.fw").stat().st_size < 3.4 * w.nbytes
+    _, recipes = container.read(tmp_path / "m.fw", lambda name: name.startswith("recipes/"))
+    assert recipes and all(json.loads(bytes(recipe)) for recipe in recipes.values())  # plain data
     new_machine()
     loaded, inputs = fw.load(tmp_path / "m.fw", device="cpu", trusted=True), {"x": w[:3]}
     np.testing.assert_equal(loaded.run(inputs), model.run(inputs))

@@ -12,7 +12,6 @@ from fusewright.devices.cache import Cache
 from fusewright.dtypes import U8, Array
 from fusewright.runtime.function import Function, Session
 from fusewright.runtime.loader import Loader, Uploaded, entry_of
-from fusewright.runtime.recipes import follow, recipe_for
 from fusewright.runtime.signature import encode_calls
 
 if TYPE_CHECKING:
@@ -28,6 +27,8 @@ class Bundle(Cache):
 
     def get(self, kind: str, key: str) -> Array | None:
         if (recipe := self._entries.get(f"recipes/{key}")) is not None:
+            from fusewright.runtime.recipes import follow  # it imports much of the compiler
+
             return follow(recipe, self._source)
         entry = self._entries.get(f"{kind}/{key}")
         return super().get(kind, key) if entry is None else entry
@@ -62,6 +63,8 @@ class _RecipeCollector(Loader):
         self._witness, self._source = witness, source
 
     def _load_weight(self, key: str, recipes: Mapping[str, Weight]) -> Uploaded | None:
+        from fusewright.runtime.recipes import recipe_for
+
         if key not in recipes:
             return None
         if recipe := recipe_for(recipes[key], self._source):
