@@ -21,9 +21,11 @@ _ROUNDER = 1.5 * 2**23  # adding it rounds to a whole number and leaves that num
 _NEAR_ANGLES = 2.0**16  # up to here, three parts of pi leave enough of an angle's digits
 
 
-def approximation(fn: Fn, hardware: Hardware) -> Callable[[Builder, Reg], Reg] | None:
+def approximation(fn: Fn, hardware: Hardware, coarse: bool) -> Callable[[Builder, Reg], Reg] | None:
     """None where the device's own library should compute the function."""
-    found = {Fn.TANH: _tanh, Fn.ERF: _erf}
+    found = {Fn.TANH: _tanh}
+    if coarse or not hardware.math_library:  # a GELU adds 1 to it, which lays bare the error of a quick reciprocal
+        found[Fn.ERF] = _erf
     if not hardware.math_library:
         found |= {Fn.EXP: _exp, Fn.EXPM1: _expm1, Fn.SIGMOID: _sigmoid, Fn.LOG: _log, Fn.LOG1P: _log1p}
         if hardware.rounds_once:

@@ -36,7 +36,7 @@ def call(k: Builder, fn: Fn, *args: Reg, coarse: bool = False) -> Reg:
         return _on_integers(k, fn, *args)
     if dtype == F32 and fn is Fn.EXP and k.hardware.quick_math and coarse:  # good to 4e-6
         return k.emit(Op.EXP2, [k.apply(Fn.MUL, args[0], 1 / math.log(2))], F32, args[0].lanes)
-    if dtype == F32 and (approximate := approximation(fn, k.hardware)):
+    if dtype == F32 and (approximate := approximation(fn, k.hardware, coarse)):
         return approximate(k, *args)
     if fn is Fn.SIGMOID:
         return k.apply(Fn.DIV, 1, k.apply(Fn.ADD, call(k, Fn.EXP, k.apply(Fn.NEG, *args), coarse=coarse), 1))
