@@ -34,10 +34,11 @@ def test_minilm_compiles_a_few_times_for_a_hundred_lengths(device):
 
 
 def test_quantized_minilm(device):
-    path, feed = download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"), sentence(40)
-    (found,), (expected,) = fw.load(path, device=device).run(feed).values(), reference_session(path).run(None, feed)
-    # One rounding that falls the other way is amplified by every later layer, so single elements cannot be compared.
-    assert np.corrcoef(found.ravel(), expected.ravel())[0, 1] > 0.99
+    """A rounding that falls the other way is amplified by every later layer. In a short sentence, often none does."""
+    path = download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx")
+    model, session, feeds = fw.load(path, device=device), reference_session(path), [sentence(8) for _ in range(15)]
+    errors = [error(*model.run(feed).values(), *session.run(None, feed)) for feed in feeds]
+    assert np.median(errors) < 1e-5 and max(errors) < 0.15
 
 
 def test_piper_without_noise(device):
