@@ -5,6 +5,7 @@ import pytest
 from onnx_models import assert_like_onnxruntime, assert_same, floats, one_node, parsed, reference_session
 
 import fusewright as fw
+from fusewright.api import pieces
 from fusewright.devices import open_device
 from fusewright.frontends.onnx import read
 
@@ -185,6 +186,7 @@ def test_arrays_stay_on_the_gpu_between_pieces(device, monkeypatch):
 
 def test_a_gpu_reports_a_fault_in_any_piece_to_the_run_that_caused_it(device, monkeypatch):
     monkeypatch.setattr(open_device(device), "is_gpu", device != "cpu")
+    monkeypatch.setattr(pieces, "WORTH_SENDING", 0)
     model = parsed(
         """(int64[n] ids) => (float[m] y) { x = Gather(w, ids)  keep = Greater(x, zero)  y = Compress(x, keep) }""",
         w=np.float32([1, -2, 3]), zero=np.float32(0),

@@ -84,7 +84,7 @@ class Model:
         arguments.check_apart(written, {f"input {name!r}": array for name, array in zip(self.inputs, arrays)})
         function = self._function_for([*arrays, *written.values()], stream)
         if self._steps:
-            return self._run_steps(function.session, arrays, own, stream) | dict(out or {})
+            return self._run_steps(function.session.device, arrays, own, stream) | dict(out or {})
 
         targets = [own.get(name) for name in self.outputs]
         strides = [x.strides if isinstance(x, DeviceArray) else None for x in targets]
@@ -113,23 +113,14 @@ class Model:
         return arrays
 
     def _run_steps(
-        self, session: Session, arrays: Sequence[Argument], own: Mapping[str, Argument], stream: Any
+        self, device: Device, arrays: Sequence[Argument], own: Mapping[str, Argument], stream: Any
     ) -> dict[str, Any]:
         if any(isinstance(array, DeviceArray) for array in own.values()):
             raise UnsupportedError("a model with control flow or data-dependent sizes needs `out` arrays on the host")
-        steps, inputs = self._steps[session.device], dict[str, Any](zip(self.inputs, arrays))
-        results: dict[str, Any]
-        if any(isinstance(array, DeviceArray) for array in arrays):
-            found = pieces.run_on_gpu(steps, inputs, session.device, stream)
-            results = {name: y if name in own else y.array.original for name, y in found.items()}
-        elif session.device.is_gpu:
-            found = pieces.run_on_gpu(steps, inputs, session.device, stream)
-            results = {name: np.asarray(y) for name, y in found.items()}
-        else:
-            results = steps(inputs)
+        results = pieces.run_steps(self._steps[device], dict(zip(self.inputs, arrays)), device, stream)
         for name, target in own.items():
             arguments.check_output(name, target, Spec(results[name].shape, results[name].dtype))
-            target[...] = results[name]  # type: ignore[index]
+            target[...] = _on_host(results[name])  # type: ignore[index]
         return results
 
     def _function_for(self, arrays: Sequence[Argument], stream: Any) -> Function:

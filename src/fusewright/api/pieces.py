@@ -12,6 +12,9 @@ from fusewright.dtypes import Array
 from fusewright.runtime.function import Binding, Function, Session
 from fusewright.runtime.source import Run, Source
 
+# Bytes. What is computed from less passes through the host: on an H100 Piper takes 3.6 ms so, and otherwise 4.8 ms.
+WORTH_SENDING = 1 << 18
+
 Seen = list[tuple[Binding, list[Array]]]
 
 _observer: ContextVar[Seen | None] = ContextVar("observer", default=None)
@@ -59,14 +62,20 @@ def runner(function: Function) -> Run:
     return run
 
 
-def run_on_gpu(steps: Run, inputs: Mapping[str, Argument], device: Device, stream: Any) -> dict[str, Resident]:
+def run_steps(steps: Run, inputs: Mapping[str, Argument], device: Device, stream: Any) -> dict[str, Any]:
+    """The results are on the GPU if an input is there, and otherwise on the host."""
+
     def resident(x: Any) -> Resident:
         if isinstance(x, Resident):
             return x
         return Resident(x if isinstance(x, DeviceArray) else device.adopt(device.send(x, stream), stream), stream)
 
-    given: dict[str, Any] = {name: resident(x) for name, x in inputs.items()}
-    return {name: resident(y) for name, y in steps(given).items()}
+    def given(x: Argument) -> Any:
+        return resident(x) if isinstance(x, DeviceArray) or (device.is_gpu and x.nbytes >= WORTH_SENDING) else x
+
+    stays = any(isinstance(x, DeviceArray) for x in inputs.values())
+    results = steps({name: given(x) for name, x in inputs.items()})
+    return {name: resident(y).array.original if stays else np.asarray(y) for name, y in results.items()}
 
 
 @contextmanager
