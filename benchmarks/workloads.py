@@ -85,7 +85,7 @@ def classifier(family: str, size: int = 224, **settings: object) -> Workload:
             network.efficientnet.pooler = nn.AdaptiveAvgPool2d(1)
         with torch.no_grad():
             network.train()(torch.randn(2, 3, size, size))
-        return Function(lambda network, x: network(x).logits, network)
+        return Function(lambda network, x: network(x)[0], network)
 
     return Workload(lambda batch: normal("pixels", batch, 3, size, size), module)
 
@@ -160,21 +160,30 @@ WORKLOADS = {
     "movenet": Workload(
         lambda _: {"serving_default_input:0": np.random.default_rng(0).integers(0, 256, (1, 192, 192, 3), np.uint8)}
     ),
-    # No schedule or cost model was fitted to these.
+    # The CPU's schedules were developed on these too; nothing on a GPU was fitted to them.
     "convnext": classifier("ConvNext"),
     "regnet": classifier("RegNet", depths=[1, 3, 6, 6], hidden_sizes=[48, 104, 208, 440], groups_width=8),
     "efficientnet": classifier("EfficientNet", width_coefficient=1.0, depth_coefficient=1.0, hidden_dim=1280),
     "mobilenetv1": classifier("MobileNetV1", 192, depth_multiplier=0.75, tf_padding=False),
     "bert": encoder(),
+    # No schedule or cost model was fitted to these.
+    "regnet-x": classifier(
+        "RegNet", depths=[2, 4, 10, 2], hidden_sizes=[72, 168, 408, 912], groups_width=24, layer_type="x"
+    ),
+    "focalnet": classifier("FocalNet", focal_levels=[3] * 4),
+    "lcnet": classifier("PPLCNet", scale=1.5),
+    "swiftformer": classifier("SwiftFormer"),
     "tiny": operator(lambda x, y: (x + y).relu(), (4, 16), (4, 16)),
     "addmm": operator(lambda a, b, c: (a @ b + c).relu(), (144, 384), (384, 64), (144, 64)),
     **operators("float32", "", 1),
     **large_operators(),
 }
 
-UNTUNED = ("convnext", "regnet", "efficientnet", "mobilenetv1")
+CONVNETS = ("convnext", "regnet", "efficientnet", "mobilenetv1")
+UNTUNED = ("regnet-x", "focalnet", "lcnet", "swiftformer")
 SUITES = {  # of cases: workload[:batch[:precision]]
     "cpu": ["resnet50", "mobilenetv2", "minilm", "whisper"],
+    "cpu-convnets": [f"{name}:{batch}" for batch in (1, 16) for name in CONVNETS],
     "cpu-untuned": [f"{name}:{batch}" for batch in (1, 16) for name in UNTUNED],
     "cpu-decoders": ["piper", "whisper-step", "smollm2-step"],
     "cpu-operators": ["tiny", "addmm", *operators("float32", "", 1)],
