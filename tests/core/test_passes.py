@@ -30,14 +30,17 @@ def cpu():
     return open_device("cpu")
 
 
-@pytest.mark.parametrize(("height", "width", "symbolic"), [(29, 31, False), (9, 10, False), (30, 27, True)])
-def test_winograd_is_accurate_at_ragged_edges(cpu, rng, height, width, symbolic):
-    channels = 72 if height > 9 else 200
+@pytest.mark.parametrize(
+    ("height", "width", "stride", "symbolic"),
+    [(29, 31, 1, False), (9, 10, 1, False), (30, 27, 1, True), (47, 46, 2, True), (19, 20, 2, False)],
+)
+def test_winograd_is_accurate_at_ragged_edges(cpu, rng, height, width, stride, symbolic):
+    channels = 72 if height > 20 else 200
     w = constant(rng.normal(0, 0.05, (channels + 3, 3, 3, channels)).astype(F32))
 
     def graph(height):
         x = placeholder("x", (2, height, width, channels), F32)
-        return x, relu(convolve(x, w, stride=(1, 1), padding=((1, 1), (0, 2)), dilation=(1, 1)) + 0.5)
+        return x, relu(convolve(x, w, stride=(stride, stride), padding=((1, 1), (0, 2)), dilation=(1, 1)) + 0.5)
 
     x, y = graph(variable("h", 17, 64, example=height) if symbolic else height)
     goal = Goal(replace(cpu.hardware, flops=cpu.hardware.bandwidth))

@@ -1,7 +1,7 @@
 """3x3 convolutions with fewer multiplications: F(m x m, 3 x 3) of Lavin and Gray.
 
 Each (m + 2)^2 patch and each filter is transformed; the convolution is then (m + 2)^2 independent matrix products,
-whose results are transformed back into m^2 pixels.
+whose results are transformed back into m^2 pixels. With stride 2, a patch has (2m + 1)^2 pixels and as many products.
 """
 
 from collections.abc import Sequence
@@ -17,8 +17,9 @@ from fusewright.operators.linear import contract
 
 Matrix = tuple[tuple[float, ...], ...]
 
-# For each m: the transforms of patches, of filters and of results.
-TRANSFORMS: dict[int, tuple[Matrix, Matrix, Matrix]] = {
+Transforms = tuple[Matrix, Matrix, Matrix]  # of patches, of filters and of results
+
+THREE_TAPS: dict[int, Transforms] = {  # by m
     2: (
         ((1, 0, -1, 0), (0, 1, 1, 0), (0, -1, 1, 0), (0, 1, 0, -1)),
         ((1, 0, 0), (0.5, 0.5, 0.5), (0.5, -0.5, 0.5), (0, 0, 1)),
@@ -36,7 +37,28 @@ TRANSFORMS: dict[int, tuple[Matrix, Matrix, Matrix]] = {
         ((1, 1, 1, 1, 1, 0), (0, 1, -1, 2, -2, 0), (0, 1, 1, 4, 4, 0), (0, 1, -1, 8, -8, 1)),
     ),
 }  # fmt: skip
+TWO_TAPS: dict[int, Transforms] = {
+    2: (((1, -1, 0), (0, 1, 0), (0, -1, 1)), ((1, 0), (1, 1), (0, 1)), ((1, 1, 0), (0, 1, 1))),
+    4: (
+        ((2, -1, -2, 1, 0), (0, -2, -1, 1, 0), (0, 2, -3, 1, 0), (0, -1, 0, 1, 0), (0, 2, -1, -2, 1)),
+        ((1 / 2, 0), (-1 / 2, -1 / 2), (-1 / 6, 1 / 6), (1 / 6, 1 / 3), (0, 1)),
+        ((1, 1, 1, 1, 0), (0, 1, -1, 2, 0), (0, 1, 1, 4, 0), (0, 1, -1, 8, 1)),
+    ),
+}
 LEAST_PRODUCTS = 3e7  # below this the gain is small, and the convolution stays one kernel
+
+
+def _with_stride_two(m: int) -> Transforms:
+    """The outer taps make a filter of two over the even pixels. The middle one just multiplies the odd ones."""
+    of_patches, of_filters, of_results = TWO_TAPS[m]
+    identity = [tuple(int(i == j) for j in range(m)) for i in range(m)]
+    even = [tuple(row[i // 2] * (1 - i % 2) for i in range(2 * m + 1)) for row in of_patches]
+    odd = [tuple(int(i == 2 * j + 1) for i in range(2 * m + 1)) for j in range(m)]
+    filters = [(left, 0, right) for left, right in of_filters] + [(0, 1, 0)] * m
+    return (*even, *odd), tuple(filters), tuple(row + own for row, own in zip(of_results, identity))
+
+
+TRANSFORMS = {1: THREE_TAPS, 2: {m: _with_stride_two(m) for m in TWO_TAPS}}  # by stride
 
 
 def use_winograd(outputs: Sequence[Value], goal: Goal) -> Sequence[Value]:
@@ -48,33 +70,33 @@ def use_winograd(outputs: Sequence[Value], goal: Goal) -> Sequence[Value]:
         patches, filters = value.operands
         if not isinstance(patches.op, p.Windows) or filters.stage is not Stage.CONSTANT or filters.dtype != F32:
             return None
-        if filters.shape[:-2] != (3, 3) or {*patches.op.stride, *patches.op.dilation} != {1}:
+        stride = patches.op.stride[0]
+        if filters.shape[:-2] != (3, 3) or patches.op.dilation != (1, 1) or patches.op.stride not in ((1, 1), (2, 2)):
             return None
-        m = _best_tile(value, goal.hardware)
-        return _convolve(patches.operands[0], filters, value, m) if m else None
+        m = _best_tile(value, stride, goal.hardware)
+        return _convolve(patches.operands[0], filters, value, stride, m) if m else None
 
     # Rounding to 16 bits would ruin the transforms, and a GPU gains less than the two further launches cost.
     return outputs if goal.precision or goal.hardware.threaded or not goal.fuse else rewrite(outputs, rule)
 
 
-def _best_tile(value: Value, hardware: Hardware) -> int:
+def _best_tile(value: Value, stride: int, hardware: Hardware) -> int:
     """The fastest m, or 0 for the direct convolution. Larger tiles need less arithmetic but more weights."""
     images, height, width, outputs = map(example, value.shape)
     inputs = example(value.operands[1].shape[2])
 
     def seconds(m: int) -> float:
-        points = (m + 2) ** 2 if m else 9
+        points = (stride * (m - 1) + 3) ** 2 if m else 9
         rows = images * -(-height // (m or 1)) * -(-width // (m or 1))
-        multiplying = (
-            2 * points * rows * inputs * outputs / hardware.flops * (1 if m else 1.2)
-        )  # with gathering windows
+        gathering = 1 if m else 1 + 0.2 / stride**2  # windows, which overlap less with a stride
+        multiplying = 2 * points * rows * inputs * outputs / hardware.flops * gathering
         fetching = 4 * points * inputs * outputs / hardware.bandwidth
         transforming = bool(m) * 6 * points * rows * (inputs + outputs) / hardware.bandwidth
         return max(multiplying, fetching) + 0.25 * min(multiplying, fetching) + transforming
 
     if 9 * images * height * width * inputs * outputs < LEAST_PRODUCTS or min(inputs, outputs) < 16:
         return 0
-    return min((0, *TRANSFORMS), key=seconds)
+    return min((0, *TRANSFORMS[stride]), key=seconds)
 
 
 def _transform(x: Value, matrix: Matrix, axes: tuple[int, int]) -> Value:
@@ -82,11 +104,12 @@ def _transform(x: Value, matrix: Matrix, axes: tuple[int, int]) -> Value:
     return Value(p.Transform(matrix, axes), (x,), shape, x.dtype)
 
 
-def _convolve(x: Value, filters: Value, result: Value, m: int) -> Value:
-    of_patches, of_filters, of_results = TRANSFORMS[m]
+def _convolve(x: Value, filters: Value, result: Value, stride: int, m: int) -> Value:
+    of_patches, of_filters, of_results = TRANSFORMS[stride][m]
     images, height, width, outputs = result.shape
     down, across = ceil_div(height, m) * m, ceil_div(width, m) * m
-    patches = windows(pad(x, [(0, 0), (0, down - height), (0, across - width), (0, 0)]), (m + 2, m + 2), (m, m), (1, 1))
+    x = pad(x, [(0, 0), (0, stride * (down - height)), (0, stride * (across - width)), (0, 0)])
+    patches = windows(x, (len(of_patches),) * 2, (stride * m,) * 2, (1, 1))
     # A tile's points stay together in memory. As planes, they would all compete for the same few cache sets.
     lhs = permute(_transform(patches, of_patches, (3, 4)), (3, 4, 0, 1, 2, 5))
     products = copy(permute(contract(lhs, _transform(filters, of_filters, (0, 1)), 2, 1), (2, 3, 4, 0, 1, 5)))
