@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from fusewright.dtypes import DType
+from fusewright.runtime.source import TensorInfo
 
 
 class Outcome(NamedTuple):
@@ -55,7 +56,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def typed(dtype: DType, shape: Sequence[int | str]) -> str:
-    return f"{dtype}[{', '.join(map(str, shape))}]"
+    return str(TensorInfo(tuple(shape), dtype))
 
 
 def summary(ops: Sequence[str]) -> str:

@@ -1,6 +1,7 @@
 """Rearranging elements. None of these costs a kernel of its own: consumers read through the index map."""
 
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 
 from fusewright.errors import ModelError
 from fusewright.graph import primitives as p
@@ -76,6 +77,10 @@ def reshape(x: Value, shape: Sequence[Index]) -> Value:
     return Value(p.Reshape(_regroup(new, x.shape), inverse=_regroup(x.shape, new)), (x,), new, x.dtype)
 
 
+def flattened(x: Value) -> Value:
+    return reshape(x, (volume(x.shape),))
+
+
 def _regroup(shape: Shape, other: Shape) -> Point:
     """Where a point of `shape` lies in `other`. Runs of axes with equal volumes are mapped separately, which keeps the
     expressions as simple as the reshape is."""
@@ -111,6 +116,13 @@ def section(x: Value, axis: int, start: Index, count: Index, step: int = 1) -> V
     new, old = axes_of(shape), axes_of(x.shape)
     inverse = replaced(old, axis, (old[axis] - start) * step) if abs(step) == 1 else None
     return Value(p.View(replaced(new, axis, start + new[axis] * step), inverse=inverse), (x,), shape, x.dtype)
+
+
+def split(x: Value, axis: int, lengths: Sequence[Index]) -> list[Value]:
+    axis = normalize_axis(axis, x.rank)
+    if not equal(sum(lengths), x.shape[axis]) or not all(at_most(0, length) for length in lengths):
+        raise ModelError(f"cannot split axis {axis} of {x} into parts of {list(lengths)}")
+    return [section(x, axis, start, length) for start, length in zip(accumulate(lengths, initial=0), lengths)]
 
 
 def pad(x: Value, widths: Sequence[tuple[Index, Index]], fill: float = 0) -> Value:

@@ -52,10 +52,6 @@ def softplus(x: Value) -> Value:
     return relu(x) + apply(Fn.LOG1P, apply(Fn.EXP, -apply(Fn.ABS, x)))
 
 
-def log_sigmoid(x: Value) -> Value:
-    return -softplus(-to_float(x))
-
-
 def softsign(x: Value) -> Value:
     x = to_float(x)
     return x / (1 + apply(Fn.ABS, x))

@@ -3,7 +3,6 @@
 import math
 
 from fusewright.dtypes import BOOL, I32, I64, DType, as_dtype, is_float, is_integer, limits
-from fusewright.errors import ModelError
 from fusewright.functions import Fn
 from fusewright.graph import Operand, Value, apply, as_value, bitcast, broadcast_to, cast, result_type, scalar
 from fusewright.index import Expr, Shape
@@ -191,9 +190,3 @@ def hypotenuse(a: Operand, b: Operand) -> Value:
     long, short = apply(Fn.MAX, x, y), apply(Fn.MIN, x, y)
     ratio = where(apply(Fn.EQ, short, long), 1, short / long)
     return cast(where(is_infinite(x) | is_infinite(y), math.inf, long * apply(Fn.SQRT, 1 + ratio * ratio)), dtype)
-
-
-def require_float(x: Value, role: str) -> Value:
-    if not is_float(x.dtype):
-        raise ModelError(f"{role} must be of a float type, not {x}; convert or dequantize it first")
-    return x

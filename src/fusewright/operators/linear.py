@@ -53,6 +53,12 @@ def matmul(a: Value, b: Value, dtype: DType | None = None) -> Value:
     return contract(broadcast_to(a, leading + a.shape[-2:]), b, batch, 1, dtype)
 
 
+def scaled_sum(product: Value, c: Value | None, alpha: float, beta: float) -> Value:
+    """GEMM's alpha * product + beta * c. With a beta of 0, not even a NaN in c counts."""
+    scaled = product if alpha == 1 else product * alpha
+    return scaled + broadcast_to(c if beta == 1 else c * beta, scaled.shape) if c and beta else scaled
+
+
 def convolve(
     x: Value,
     w: Value,

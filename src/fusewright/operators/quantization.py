@@ -1,12 +1,12 @@
 """real = scale * (stored - zero_point). `passes.quantized` recognises the graphs made here."""
 
-from fusewright.dtypes import I32, DType, is_float, is_integer, limits
+from fusewright.dtypes import I32, DType, is_float, is_integer
 from fusewright.errors import ModelError
 from fusewright.functions import Fn
 from fusewright.graph import Value, apply, cast, scalar
 from fusewright.graph.views import normalize_axis, replaced, reshape, view
 from fusewright.index import ceil_div, equal, volume
-from fusewright.operators.elementwise import clip, round_away
+from fusewright.operators.elementwise import round_away
 from fusewright.operators.reductions import widened
 
 
@@ -49,9 +49,8 @@ def quantize(
     axis: int | None = None,
     block: int = 0,
     ties_away: bool = False,
-    bounds: tuple[int, int] | None = None,
 ) -> Value:
-    """Ties go to even, unless `ties_away`. `bounds` narrows the type's range, as for 4-bit values kept in bytes."""
+    """Ties go to even, unless `ties_away`."""
     if not is_integer(dtype):
         raise ModelError(f"cannot quantize to {dtype}; use an integer type such as int8 or uint8")
     if not is_float(scale.dtype):
@@ -60,4 +59,4 @@ def quantize(
     steps = round_away(steps) if ties_away else apply(Fn.RINT, steps)
     if zero_point is not None and scalar(zero_point) != 0:
         steps = steps + cast(spread(zero_point, x, axis, block), steps.dtype)
-    return cast(steps if bounds in (None, limits(dtype)) else clip(steps, *bounds or ()), dtype)
+    return cast(steps, dtype)

@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 from fusewright.dtypes import BOOL, arithmetic
 from fusewright.functions import Fn
-from fusewright.graph import Value, apply, cast, to_float
+from fusewright.graph import Value, apply, as_value, cast, to_float
 from fusewright.graph.primitives import Reduce
 from fusewright.graph.views import normalize_axes, squeeze
 from fusewright.index import volume
@@ -34,6 +34,13 @@ def mean(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
     return cast(reduce(Fn.ADD, widened(x), axis, keepdims) / count, to_float(x).dtype)
 
 
+def variance(x: Value, axis: Axes, correction: float, keepdims: bool) -> Value:
+    """The sum of squared distances from the mean, over the count less `correction`, widened."""
+    centred = widened(x) - mean(widened(x), axis, keepdims=True)
+    count = as_value(volume(x.shape[a] for a in normalize_axes(axis, x.rank)), centred.dtype)
+    return reduce(Fn.ADD, centred * centred, axis, keepdims) / apply(Fn.MAX, count - correction, 0)
+
+
 def softmax(x: Value, axis: Axes = -1, *, beta: float = 1.0, log: bool = False) -> Value:
     scaled = widened(x) if beta == 1 else widened(x) * beta
     shifted = scaled - reduce(Fn.MAX, scaled, axis, keepdims=True)
@@ -58,5 +65,20 @@ def standardize(x: Value, axis: Axes, epsilon: float) -> tuple[Value, Value, Val
     wide = widened(x)
     centre = mean(wide, axis, keepdims=True)
     centred = wide - centre
-    scale = 1 / apply(Fn.SQRT, mean(centred * centred, axis, keepdims=True) + epsilon)
+    scale = _inverse_rms(centred, axis, epsilon)
     return centred * scale, centre, scale
+
+
+def unit_rms(x: Value, axis: Axes, epsilon: float) -> Value:
+    """x over its root mean square, widened."""
+    wide = widened(x)
+    return wide * _inverse_rms(wide, axis, epsilon)
+
+
+def _inverse_rms(x: Value, axis: Axes, epsilon: float) -> Value:
+    return 1 / apply(Fn.SQRT, mean(x * x, axis, keepdims=True) + epsilon)
+
+
+def affine(x: Value, scale: Value | None, bias: Value | None) -> Value:
+    scaled = x * scale if scale else x
+    return scaled + bias if bias else scaled

@@ -1,7 +1,6 @@
 """TFLite operators that select and rearrange elements."""
 
 from functools import partial
-from itertools import accumulate
 from typing import Any
 
 from fusewright.dtypes import I64
@@ -83,31 +82,25 @@ def unpack(options: Options, x: Value) -> list[Value]:
     return [indexing.select(x, axis, position) for position in range(options["Num"])]
 
 
-def _pieces(x: Value, axis: int, sizes: list[Index]) -> list[Value]:
-    if not equal(sum(sizes), x.shape[axis]) or not all(at_most(0, size) for size in sizes):
-        raise ModelError(f"cannot split axis {axis} of {x} into {sizes}")
-    return [views.section(x, axis, end - size, size) for size, end in zip(sizes, accumulate(sizes))]
-
-
 @moving()
 def split(options: Options, axis: Value, x: Value) -> list[Value]:
     along, count = normalize_axis(integers(axis)[0], x.rank), options["NumSplits"]
     if not at_most(count, x.shape[along]):
         raise ModelError(f"axis {along} of {x} does not hold {count} parts")
-    return _pieces(x, along, [x.shape[along] // count] * count)
+    return views.split(x, along, [x.shape[along] // count] * count)
 
 
 @moving()
 def split_v(_: Options, x: Value, sizes: Value, axis: Value) -> list[Value]:
     along, given = normalize_axis(integers(axis)[0], x.rank), known_sizes(sizes)
-    return _pieces(x, along, [x.shape[along] - sum(given) - 1 if size == -1 else size for size in given])
+    return views.split(x, along, [x.shape[along] - sum(given) - 1 if size == -1 else size for size in given])
 
 
 @moving()
 def slice_(_: Options, x: Value, begin: Value, size: Value) -> Value:
     for axis, (extent, start, count) in enumerate(zip(x.shape, known_sizes(begin), known_sizes(size), strict=True)):
         count = extent - start if count == -1 else count
-        x = _pieces(x, axis, [start, count, extent - start - count])[1]
+        x = views.split(x, axis, [start, count, extent - start - count])[1]
     return x
 
 

@@ -12,7 +12,7 @@ from fusewright.frontends.onnx.structure import Graph
 from fusewright.functions import Fn
 from fusewright.graph import Value, apply, broadcast_to, cast, constant
 from fusewright.graph import views as v
-from fusewright.index import equal, volume
+from fusewright.index import equal
 from fusewright.operators.elementwise import clip, where
 from fusewright.operators.indexing import arg_reduce, positions, select, take, take_along_axis
 from fusewright.operators.reductions import reduce
@@ -76,5 +76,5 @@ def _listed(turns: Value, most: Value) -> tuple[Value, Value]:
     count, images, classes, each = turns.shape
     picks = v.reshape(v.move_axis(turns, 0, 2), (images, classes, count * each))
     places, found = true_places((picks >= 0) & (positions(picks, 2) < most))
-    boxes = v.expand_dims(take(v.reshape(picks, (volume(picks.shape),)), places), 0)
+    boxes = v.expand_dims(take(v.flattened(picks), places), 0)
     return v.move_axis(v.concat([*coordinates_of(places, picks.shape)[:2], cast(boxes, I64)]), 0, 1), found

@@ -16,7 +16,7 @@ from fusewright.index import equal, fixed, maximum
 from fusewright.operators.einsum import einsum
 from fusewright.operators.elementwise import full, where
 from fusewright.operators.indexing import arg_reduce, positions, repeat, take_along_axis
-from fusewright.operators.linear import channels_first, channels_last, convolve, matmul
+from fusewright.operators.linear import channels_first, channels_last, convolve, matmul, scaled_sum
 from fusewright.operators.reductions import softmax, widened
 from fusewright.operators.transposed import convolve_transposed
 
@@ -39,10 +39,7 @@ def gemm(
     broadcast: bool = True,
 ) -> Value:
     y = matmul(move_axis(a, -1, -2) if transA and a.rank > 1 else a, move_axis(b, -1, -2) if transB else b)
-    y = y if alpha == 1 else y * alpha
-    if c and beta:
-        y += broadcast_to(c if beta == 1 else c * beta, y.shape)
-    return cast(y, a.dtype)
+    return cast(scaled_sum(y, c, alpha, beta), a.dtype)
 
 
 def with_bias(y: Value, bias: Value | None) -> Value:

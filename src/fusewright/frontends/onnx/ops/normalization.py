@@ -10,7 +10,7 @@ from fusewright.graph.views import normalize_axis, pad, reshape, windows
 from fusewright.index import equal, volume
 from fusewright.operators.elementwise import power, where
 from fusewright.operators.indexing import arg_reduce, positions
-from fusewright.operators.reductions import mean, reduce, softmax, standardize, widened
+from fusewright.operators.reductions import affine, mean, reduce, softmax, standardize, unit_rms, widened
 
 
 def _from(axis: int, x: Value) -> range:
@@ -97,15 +97,13 @@ def layer_normalization(
     x: Value, scale: Value, bias: Value | None = None, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> tuple[Value, Value, Value]:
     normal, centre, inverse_deviation = standardize(x, _from(axis, x), epsilon)
-    result, stash = normal * scale + bias if bias else normal * scale, element_type(stash_type)
+    result, stash = affine(normal, scale, bias), element_type(stash_type)
     return cast(result, x.dtype), cast(centre, stash), cast(inverse_deviation, stash)
 
 
 @operator("RMSNormalization", "SimplifiedLayerNormalization")
 def rms_normalization(x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> Value:
-    wide = widened(x)
-    inverse = 1 / apply(Fn.SQRT, mean(wide * wide, _from(axis, x), keepdims=True) + epsilon)
-    return cast(wide * inverse * scale, scale.dtype)
+    return cast(unit_rms(x, _from(axis, x), epsilon) * scale, scale.dtype)
 
 
 @operator("LpNormalization")

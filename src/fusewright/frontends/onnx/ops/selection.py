@@ -109,7 +109,7 @@ def compress(stages: Stages) -> Sequence[str]:
 
 
 def _compressed(x: Value, places: Value, count: Size, *, axis: int | None = None) -> Value:
-    return take(v.reshape(x, (volume(x.shape),)) if axis is None else x, first(places, count), axis or 0)
+    return take(v.flattened(x) if axis is None else x, first(places, count), axis or 0)
 
 
 @expansion("Unique")

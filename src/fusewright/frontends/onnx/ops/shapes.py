@@ -1,7 +1,7 @@
 """Operators that make, measure and rearrange tensors."""
 
 import math
-from itertools import accumulate, pairwise
+from itertools import pairwise
 from typing import Any
 
 from fusewright.dtypes import F32, I64, arithmetic, is_float
@@ -166,11 +166,7 @@ def concat(*parts: Value, axis: int) -> Value:
 
 
 def split_by(x: Value, axis: int, lengths: Sizes) -> list[Value]:
-    axis = v.normalize_axis(axis, x.rank)
-    if not equal(sum(lengths), x.shape[axis]) or not all(at_most(0, length) for length in lengths):
-        raise ModelError(f"cannot split axis {axis} of {x} into parts of {list(lengths)}")
-    starts = accumulate(lengths, initial=0)
-    return [picked_from(x, v.section(x, axis, start, length)) for start, length in zip(starts, lengths)]
+    return [picked_from(x, part) for part in v.split(x, axis, lengths)]
 
 
 @operator("Split")

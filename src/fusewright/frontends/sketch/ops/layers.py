@@ -11,7 +11,7 @@ from fusewright.errors import ModelError, UnsupportedError
 from fusewright.frontends.sketch.arguments import Verbatim
 from fusewright.frontends.sketch.tensor import public
 from fusewright.functions import Fn
-from fusewright.graph import NotKnownError, Stage, Value, apply, broadcast_to, cast, known, result_type
+from fusewright.graph import NotKnownError, Stage, Value, apply, cast, known, result_type
 from fusewright.graph.requests import TileSettings
 from fusewright.graph.views import expand_dims, move_axis, normalize_axes, permute, reshape
 from fusewright.index import Index, Shape, equal, fixed, volume
@@ -67,9 +67,7 @@ def gemm(
     settings: TileSettings | None = None,
 ) -> Value:
     """alpha * (a @ b) + beta * c, where c broadcasts to the product."""
-    result = _product(a, b, adj_lhs, adj_rhs, None)
-    result = result if alpha == 1 else result * alpha
-    return result if c is None or beta == 0 else result + broadcast_to(c if beta == 1 else c * beta, result.shape)
+    return linear.scaled_sum(_product(a, b, adj_lhs, adj_rhs, None), c, alpha, beta)
 
 
 @public

@@ -14,7 +14,7 @@ from fusewright.frontends.sketch.tensor import public
 from fusewright.functions import Fn
 from fusewright.graph import Operand, Value, apply, cast, iota, result_type, views
 from fusewright.graph.views import normalize_axes, normalize_axis, replaced
-from fusewright.index import Expr, Index, Shape, at_most, axes_of, ceil_div, fixed, maximum, volume
+from fusewright.index import Expr, Index, Shape, at_most, axes_of, ceil_div, fixed, maximum
 from fusewright.operators import elementwise, indexing
 
 __all__ = [
@@ -39,7 +39,7 @@ def _shape(sizes: Sizes) -> Shape:
 
 
 def _flat(x: Value) -> Value:
-    return views.reshape(x, [volume(x.shape)])
+    return views.flattened(x)
 
 
 @public

@@ -4,12 +4,12 @@ from fusewright.dtypes import BOOL, I64, U64, DType, is_float
 from fusewright.errors import ModelError
 from fusewright.frontends.sketch.tensor import public
 from fusewright.functions import Fn, identity
-from fusewright.graph import Value, apply, as_value, cast, to_float
-from fusewright.graph.views import normalize_axes, normalize_axis, pad, reshape
+from fusewright.graph import Value, apply, cast, to_float
+from fusewright.graph.views import flattened, normalize_axes, normalize_axis, pad, reshape
 from fusewright.index import at_most, volume
 from fusewright.operators import reductions, scans, sorting
 from fusewright.operators.indexing import arg_reduce, take_along_axis
-from fusewright.operators.reductions import Axes, reduce, widened
+from fusewright.operators.reductions import Axes, affine, reduce
 
 __all__ = [
     "all", "any", "argmax", "argmin", "argsort", "count_nonzero", "cumulative_prod", "cumulative_sum", "layer_norm",
@@ -75,22 +75,16 @@ def mean(x: Value, axis: Axes = None, *, keepdims: bool = False) -> Value:
     return reductions.mean(x, axis, keepdims)
 
 
-def _variance(x: Value, axis: Axes, correction: float, keepdims: bool) -> Value:
-    centred = widened(x) - reductions.mean(widened(x), axis, keepdims=True)
-    count = as_value(volume(x.shape[a] for a in normalize_axes(axis, x.rank)), centred.dtype)
-    return reduce(Fn.ADD, centred * centred, axis, keepdims) / apply(Fn.MAX, count - correction, 0)
-
-
 @public
 def var(x: Value, axis: Axes = None, *, correction: float = 0.0, keepdims: bool = False) -> Value:
     """The sum of squared distances from the mean, over the count less `correction`."""
-    return cast(_variance(x, axis, correction, keepdims), to_float(x).dtype)
+    return cast(reductions.variance(x, axis, correction, keepdims), to_float(x).dtype)
 
 
 @public
 def std(x: Value, axis: Axes = None, *, correction: float = 0.0, keepdims: bool = False) -> Value:
     """The square root of `var`."""
-    return cast(apply(Fn.SQRT, _variance(x, axis, correction, keepdims)), to_float(x).dtype)
+    return cast(apply(Fn.SQRT, reductions.variance(x, axis, correction, keepdims)), to_float(x).dtype)
 
 
 def _running(fn: Fn, x: Value, axis: int | None, dtype: DType | None, include_initial: bool) -> Value:
@@ -132,7 +126,7 @@ def sort(x: Value, axis: int = -1, *, descending: bool = False, stable: bool = T
 def _place(fn: Fn, x: Value, axis: int | None, keepdims: bool) -> Value:
     if axis is not None:
         return arg_reduce(fn, x, axis, keepdims)
-    return reshape(arg_reduce(fn, reshape(x, [volume(x.shape)]), 0), (1,) * x.rank * keepdims)
+    return reshape(arg_reduce(fn, flattened(x), 0), (1,) * x.rank * keepdims)
 
 
 @public
@@ -159,22 +153,15 @@ def log_softmax(x: Value, axis: Axes = -1, *, beta: float = 1.0) -> Value:
     return reductions.softmax(x, axis, beta=beta, log=True)
 
 
-def _affine(normal: Value, x: Value, scale: Value | None, bias: Value | None) -> Value:
-    scaled = normal if scale is None else normal * scale
-    return cast(scaled if bias is None else scaled + bias, to_float(x).dtype)
-
-
 @public
 def layer_norm(
     x: Value, scale: Value | None = None, bias: Value | None = None, *, axis: Axes = -1, epsilon: float = 1e-5
 ) -> Value:
     """(x - mean) / sqrt(variance + epsilon) * scale + bias"""
-    return _affine(reductions.standardize(x, axis, epsilon)[0], x, scale, bias)
+    return cast(affine(reductions.standardize(x, axis, epsilon)[0], scale, bias), to_float(x).dtype)
 
 
 @public
 def rms_norm(x: Value, scale: Value | None = None, *, axis: Axes = -1, epsilon: float = 1e-5) -> Value:
     """x / sqrt(mean(x*x) + epsilon) * scale"""
-    wide = widened(x)
-    gain = 1 / apply(Fn.SQRT, reductions.mean(wide * wide, axis, keepdims=True) + epsilon)
-    return _affine(wide * gain, x, scale, None)
+    return cast(affine(reductions.unit_rms(x, axis, epsilon), scale, None), to_float(x).dtype)

@@ -12,9 +12,9 @@ from fusewright.graph import Stage, Value, apply, cast
 from fusewright.graph.views import expand_dims, reshape, squeeze
 from fusewright.index import Index, Shape, equal, fixed, volume
 from fusewright.operators import pooling, resize
-from fusewright.operators.linear import channels_first, channels_last, convolve, matmul
+from fusewright.operators.linear import channels_first, channels_last, convolve, matmul, scaled_sum
 from fusewright.operators.pooling import Window
-from fusewright.operators.reductions import standardize, widened
+from fusewright.operators.reductions import affine, standardize, widened
 from fusewright.operators.transposed import convolve_transposed
 
 operator("mm", "bmm", "mv", "dot")(matmul)
@@ -24,8 +24,7 @@ operator("mm", "bmm", "mv", "dot")(matmul)
 def product_and_sum(c: Value, a: Value, b: Value, *, beta: float = 1, alpha: float = 1) -> Value:
     if not is_float(a.dtype):
         alpha, beta = int(alpha), int(beta)
-    y = matmul(a, b) if alpha == 1 else matmul(a, b) * alpha
-    return y + (c if beta == 1 else c * beta) if beta else y
+    return scaled_sum(matmul(a, b), c, alpha, beta)
 
 
 def _each(sizes: Index | Sequence[Index], axes: int) -> list[int]:
@@ -112,11 +111,6 @@ for _axes in (2, 3):
     operator(f"avg_pool{_axes}d")(partial(_average_pool, _axes))
 operator("_upsample_bilinear2d_aa.default")(partial(_antialiased, resize.LINEAR))
 operator("_upsample_bicubic2d_aa.default")(partial(_antialiased, resize.cubic(-0.5)))
-
-
-def affine(x: Value, weight: Value | None, bias: Value | None) -> Value:
-    scaled = x * weight if weight else x
-    return scaled + bias if bias else scaled
 
 
 def _per_channel(parameter: Value | None, x: Value) -> Value | None:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import Any
 
 from fusewright.dtypes import BOOL, F64, I64, DType, is_float, is_integer
@@ -106,8 +105,7 @@ def part(x: Value, dim: int = 0, start: Index | None = None, end: Index | None =
 
 @operator("split_with_sizes")
 def split(x: Value, sizes: Shape, dim: int = 0) -> list[Value]:
-    starts = accumulate(sizes, initial=0)
-    return [v.section(x, v.normalize_axis(dim, x.rank), start, size) for start, size in zip(starts, sizes)]
+    return v.split(x, dim, sizes)
 
 
 @operator("cat")
@@ -147,7 +145,7 @@ for _name, _mode in {"constant": "constant", "reflection": "reflect", "replicati
 
 @operator("index_select")
 def index_select(x: Value, dim: int, indices: Value) -> Value:
-    return indexing.take(x, v.reshape(indices, (volume(indices.shape),)), dim)
+    return indexing.take(x, v.flattened(indices), dim)
 
 
 @operator("gather")
@@ -171,7 +169,7 @@ def index_put(x: Value, indices: Sequence[Value | None], values: Value, accumula
         return where(mask, x + number if accumulate else number, x)
     # Selecting from a tensor of positions tells where each value goes, by the same rules as reading.
     places = index(iota(x.shape, flatten(axes_of(x.shape), x.shape)), indices)
-    rows = v.reshape(x, (volume(x.shape),)), v.expand_dims(places, -1), broadcast_to(values, places.shape)
+    rows = v.flattened(x), v.expand_dims(places, -1), broadcast_to(values, places.shape)
     return v.reshape(scatter_nd(*rows, Fn.ADD if accumulate else None), x.shape)
 
 

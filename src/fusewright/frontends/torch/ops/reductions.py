@@ -7,12 +7,12 @@ from typing import Any, TypeAlias
 from fusewright.dtypes import BOOL, DType, arithmetic
 from fusewright.frontends.torch.registry import operator
 from fusewright.functions import Fn
-from fusewright.graph import Value, apply, cast
-from fusewright.graph.views import normalize_axes, reshape
-from fusewright.index import Index, volume
+from fusewright.graph import Value, cast
+from fusewright.graph.views import flattened, normalize_axes, reshape
+from fusewright.index import Index
 from fusewright.operators.elementwise import where
 from fusewright.operators.indexing import arg_reduce, take_along_axis
-from fusewright.operators.reductions import mean, reduce, softmax, widened
+from fusewright.operators.reductions import mean, reduce, softmax, variance, widened
 from fusewright.operators.scans import cumulative
 from fusewright.operators.sorting import argsort
 
@@ -34,7 +34,7 @@ def _truth(fn: Fn, x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
 
 def _place(fn: Fn, x: Value, dim: int | None = None, keepdim: bool = False) -> Value:
     if dim is None or not x.rank:
-        return reshape(arg_reduce(fn, reshape(x, (volume(x.shape),)), 0), (1,) * x.rank * keepdim)
+        return reshape(arg_reduce(fn, flattened(x), 0), (1,) * x.rank * keepdim)
     return arg_reduce(fn, x, dim, keepdim)
 
 
@@ -65,9 +65,7 @@ def average(x: Value, dim: Dims = None, keepdim: bool = False, *, dtype: DType) 
 @operator("var_mean.correction")
 def variance_and_mean(x: Value, dim: Dims = None, *, correction: Any = None, keepdim: bool = False) -> list[Value]:
     axes, wide = _axes(x, dim), widened(x)
-    centred, count = wide - mean(wide, axes, keepdims=True), volume(x.shape[axis] for axis in axes)
-    freedom = apply(Fn.MAX, apply(Fn.SUB, count, 1.0 if correction is None else float(correction)), 0)
-    return [reduce(Fn.ADD, centred * centred, axes, keepdim) / freedom, mean(wide, axes, keepdim)]
+    return [variance(wide, axes, 1.0 if correction is None else float(correction), keepdim), mean(wide, axes, keepdim)]
 
 
 operator("var.correction")(lambda *arguments, **options: variance_and_mean(*arguments, **options)[0])
