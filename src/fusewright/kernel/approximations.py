@@ -28,6 +28,7 @@ def approximation(fn: Fn, hardware: Hardware, coarse: bool) -> Callable[[Builder
         found[Fn.ERF] = _erf
     if not hardware.math_library:
         found |= {Fn.EXP: _exp, Fn.EXPM1: _expm1, Fn.SIGMOID: _sigmoid, Fn.LOG: _log, Fn.LOG1P: _log1p}
+        found[Fn.ATAN] = _atan
         if hardware.rounds_once:
             found |= {Fn.SIN: partial(_wave, Fn.SIN), Fn.COS: partial(_wave, Fn.COS)}
     return found.get(fn)
@@ -116,6 +117,16 @@ def _wave(fn: Fn, k: Builder, x: Reg) -> Reg:
     for _ in k.when_any(far):
         k.assign(result, k.apply(Fn.WHERE, far, k.emit(fn, [x], F32, x.lanes, floor=k.scope.depth), k.read(result)))
     return k.read(result)
+
+
+def _atan(k: Builder, x: Reg) -> Reg:
+    """Beyond 1, a right angle less that of the reciprocal."""
+    steep = k.apply(Fn.LT, 1, k.apply(Fn.ABS, x))
+    t = k.apply(Fn.WHERE, steep, k.apply(Fn.DIV, -1, x), x)
+    series = (1, -0.33332393, 0.19974214, -0.1404133, 0.09968479, -0.06020323, 0.02473414, -0.0048225573)
+    angle = k.apply(Fn.MUL, t, _polynomial(k, k.apply(Fn.MUL, t, t), series))
+    right = k.apply(Fn.WHERE, k.apply(Fn.LT, x, 0), k.const(-math.pi / 2, F32), math.pi / 2)
+    return k.apply(Fn.WHERE, steep, k.apply(Fn.ADD, right, angle), angle)
 
 
 def _saturating(edge: float, above: Sequence[float], below: Sequence[float]) -> Callable[[Builder, Reg], Reg]:
