@@ -1,9 +1,11 @@
 """Host memory."""
 
+import ctypes
 import math
 import os
 import weakref
 from collections import deque
+from typing import Any
 
 import numpy as np
 
@@ -40,20 +42,25 @@ class Recycler:
     KEPT = 2  # the caller usually has the last result still when asking for the next
 
     def __init__(self) -> None:
-        self.free: deque[Array] = deque(maxlen=self.KEPT)
+        self.free: deque[Any] = deque(maxlen=self.KEPT)
+        self.lent: dict[int, tuple[weakref.ref[Array], Any]] = {}  # `weakref.finalize` would take twice as long
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
         size = math.prod(shape) * dtype.itemsize
         try:
             block = self.free.pop()
         except IndexError:
-            block = np.empty(0)
-        if not size <= block.size <= 2 * size:
-            block = aligned_bytes(size)
-        # Every view of the result keeps this array alive, as it does not take its memory from another one.
-        lease = np.frombuffer(block.data, np.uint8, size)
-        weakref.finalize(lease, self.free.append, block).atexit = False
-        return lease.view(dtype).reshape(shape)
+            block = b""
+        if not size <= len(block) <= 2 * size:
+            block = (ctypes.c_char * size).from_buffer(aligned_bytes(size).data)
+        # Every view of the result keeps it alive, as it does not take its memory from another array.
+        result = np.ndarray(shape, dtype, block)
+        holder = weakref.ref(result, self.take_back)
+        self.lent[id(holder)] = holder, block
+        return result
+
+    def take_back(self, holder: weakref.ref[Array]) -> None:
+        self.free.append(self.lent.pop(id(holder))[1])
 
 
 def as_bytes(array: Array) -> Array:
