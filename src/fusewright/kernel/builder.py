@@ -272,6 +272,8 @@ class Builder:
                 continue
             offset = condition.terms.get((), 0) if isinstance(condition, Expr) else 0
             dtype = max(self._type_for(condition - offset), self._type_for(offset))
+            if lanes_of(condition) > 1 and max(map(abs, (*bounds(condition - offset), offset))) < 2**31 - 1:
+                dtype = I32  # a vector of these takes half the registers, and gives a mask as wide as a float
             tests.append(self.apply(Fn.LE, -offset, self.index(condition - offset, dtype)))
         return self._chain(Fn.AND, tests) if tests else self.const(True, BOOL)
 

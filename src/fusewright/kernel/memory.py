@@ -35,6 +35,8 @@ def load(k: Builder, buffer: Buffer, address: Index, mask: Mask = ()) -> Reg:
     mask = uniform(mask)
     width = lanes_of(address, *mask)
     if lanes_of(address - lane(width)) > 1:
+        if picked := _picked(k, buffer, address, mask):
+            return picked
         return by_halves(k, (address, *mask), lambda part: load(k, buffer, part[0], part[1:]))
     if buffer.image_width is not None:
         return _from_image(k, buffer, address, mask)
@@ -47,6 +49,24 @@ def load(k: Builder, buffer: Buffer, address: Index, mask: Mask = ()) -> Reg:
     else:
         value = k.emit(Op.LOAD, args, dtype, width, where, floor=0 if early else k.scope.depth)
     return k.apply(Fn.NE, value, 0) if buffer.dtype == BOOL else value
+
+
+def _picked(k: Builder, buffer: Buffer, address: Index, mask: Mask) -> Reg | None:
+    """On a CPU, lanes that lie close together, as with a stride of 2 or -1, are picked from whole vectors."""
+    width = lanes_of(address)
+    if k.hardware.threaded or buffer.written or buffer.image_width is not None or width < 4 or lanes_of(*mask) > 1:
+        return None
+    first, offsets = substitute([address], {"@lane": 0})[0], [0]
+    for number in range(1, width):
+        offset = substitute([address], {"@lane": number})[0] - first
+        if not isinstance(offset, int) or abs(offset) >= 4 * width:
+            return None
+        offsets.append(offset)
+    least, span = min(offsets), max(offsets) - min(offsets) + 1
+    size = min(width, 1 << span.bit_length() - 1)
+    starts = [least + min((offset - least) // size * size, span - size) for offset in offsets]
+    vectors = {start: load(k, buffer, first + start + lane(size), mask) for start in starts}
+    return k.join([k.slice(vectors[start], offset - start) for start, offset in zip(starts, offsets)])
 
 
 def _from_image(k: Builder, image: Buffer, address: Index, mask: Mask) -> Reg:

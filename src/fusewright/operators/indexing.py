@@ -8,6 +8,7 @@ from fusewright.errors import ModelError, UnsupportedError
 from fusewright.functions import Fn
 from fusewright.graph import Stage, Value, apply, broadcast_shapes, broadcast_to, cast, iota, known_sizes, scalar
 from fusewright.graph import views as v
+from fusewright.graph.value import current_origin
 from fusewright.index import Expr, Index, Point, at_most, axes_of, bounds, ceil_div, equal, maximum, minimum, volume
 from fusewright.index.guards import is_open
 from fusewright.operators.elementwise import is_nan, where
@@ -142,6 +143,9 @@ def tile(x: Value, repeats: Sequence[Index]) -> Value:
         raise ModelError(f"tiling {x} needs {x.rank} counts that are not negative, not {list(repeats)}")
     spaced = v.reshape(x, [n for extent in x.shape for n in (1, extent)])
     repeated = broadcast_to(spaced, [n for pair in zip(repeats, x.shape) for n in pair])
+    ragged = x.rank and repeats[-1] != 1 and isinstance(x.shape[-1], int) and x.shape[-1] > 8 and x.shape[-1] % 8
+    if ragged and x.stage is Stage.RUN and not current_origin().demands:
+        repeated = v.copy(repeated)  # a reader's vectors would straddle the seams, and be fetched lane by lane
     return v.reshape(repeated, [count * extent for count, extent in zip(repeats, x.shape)])
 
 

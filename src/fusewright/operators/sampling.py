@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 
 from fusewright.dtypes import I32
 from fusewright.functions import Fn
-from fusewright.graph import Value, apply, broadcast_shapes, cast
-from fusewright.graph.views import expand_dims, gather
-from fusewright.index import Index
+from fusewright.graph import Stage, Value, apply, broadcast_shapes, cast
+from fusewright.graph.views import copy, expand_dims, gather
+from fusewright.index import Index, example, volume
 from fusewright.operators.elementwise import clip, where
 from fusewright.operators.reductions import widened
 from fusewright.operators.resize import Filter
@@ -27,6 +27,8 @@ def sample(
     `fold` maps a pixel outside an axis of some extent to one inside. Without it, such pixels are zero.
     """
     shape = (*broadcast_shapes(images.shape, *(position.shape for position in point)), x.shape[-1])
+    if x.stage is Stage.RUN and example(x.shape[-1]) >= 8 and 4 * example(volume(shape)) >= example(volume(x.shape)):
+        x = copy(x)  # with its channels side by side, a pixel is read in vectors
     taps = [_taps(expand_dims(position, -1), extent, kernel, fold) for position, extent in zip(point, x.shape[1:])]
 
     def term(corner: Sequence[tuple[Value, Value | None, Value | None]]) -> Value:

@@ -37,7 +37,8 @@ def sweeps(group: Group, context: Context) -> Sequence[Cells | Rows | Strips]:
     if not families or (axes.kept and example(axes.size(axes.reduced)) < max(16, 4 * lanes)):
         families += [list(_cells(group, context, axes, span)) for span in _spans(axes, axes.kept, context)]
     if turned := list(_turned(group, context, axes)):
-        families.append(list(turned))
+        large = not context.hardware.threaded and 4 * example(axes.size(axes.kept)) > 2 * context.hardware.fast_bytes
+        families = [list(turned)] if large and turned[0].repeat >= 8 else [*families, list(turned)]
     return [*(families[0] if len(families) == 1 else min(families, key=lambda family: family[0].seconds())), *strips]
 
 
@@ -124,6 +125,8 @@ def _turned(group: Group, context: Context, axes: Axes) -> Iterator[Cells]:
         return
     width = _width(group, context, turned.size(turned.kept[-1:]))
     line = min(8, 32 // context.stored_type(group.stored[0]).itemsize) if hardware.threaded else min(width, 16)
+    if not hardware.threaded and turned.size(turned.kept[-2:-1]) % 256 == 0:
+        line = 16  # such rows share a few sets of the cache, and a line would leave it half written
     repeat = min(line, power_above(bounds(turned.size(turned.kept[-2:-1]))[0] + 1) // 2)
     if width > 1 and repeat > 1:
         single = Cells(context, group, 1, width, repeat, 1, turned=True)
