@@ -17,6 +17,7 @@ class Hardware:
     bandwidth: float
     launch_seconds: float
 
+    scratch_bytes: int = 0  # a task may spread its fast memory over this much of the ordinary kind
     group_size: int = 1  # most threads in a work-group; 1 on a CPU, where a group is a task for one core
     shares_memory: bool = False  # a group's threads exchange data quickly; not so where local memory is emulated
     warp: int = 1  # threads that can shuffle values among themselves
@@ -48,6 +49,10 @@ class Hardware:
 
     def multiplies_halves(self, dtype: DType) -> bool:
         return dtype in HALVES and dtype in self.matrix_types
+
+    def sorts(self, length: int) -> bool:
+        """Whether one task has room for two copies of so many keys and their places."""
+        return 16 * length <= max(self.fast_bytes // 2, self.scratch_bytes)
 
     def lanes(self, dtype: DType) -> int:
         return max(1, self.vector_bytes // dtype.itemsize)

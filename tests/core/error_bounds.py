@@ -93,6 +93,8 @@ def _radius(value, centre, operands):
             return _rounded(Ball(centre, radius), arithmetic(value.dtype), factors, size).radius
         case p.Reduce(Fn.MUL, axes):
             return radii[0].max(axes, keepdims=True, initial=0)
+        case p.Sort():
+            return np.where(radii[0].any(1, keepdims=True), np.inf, 0)
         case p.Scatter(fn):
             places, op = operands[1].centre, p.Scatter(Fn.ADD)
             radius, size = (on([x[0].copy(), places, x[2]], op) for x in (radii, sizes))

@@ -17,9 +17,11 @@ from fusewright.graph.views import move_axis
 from fusewright.operators.activations import relu
 from fusewright.operators.linear import matmul
 from fusewright.operators.reductions import mean, reduce, softmax
+from fusewright.operators.sorting import argsort
 from fusewright.runtime.compiler import compile_graph
 from fusewright.runtime.loader import Loader
 from fusewright.schedules.rows import Rows
+from fusewright.schedules.sorts import Inserting, Radix
 from fusewright.schedules.strips import Strips
 from fusewright.schedules.thin import InnerProducts, WeightedRows
 
@@ -71,3 +73,11 @@ def test_long_and_short_rows(rng, shape):
     x[1, 7] = np.nan
     agrees_under(Rows, softmax, x)
     agrees_under(Rows, lambda x: x - mean(x * x, 1, True) / reduce(Fn.MAX, x, 1, True), x)
+
+
+@pytest.mark.parametrize("kind", [Inserting, Radix])
+@pytest.mark.parametrize("count", [1, 11, 301])
+def test_sorting_keeps_ties_in_order(rng, kind, count):
+    keys = rng.integers(-(2**31), 2**31, (4, 301), np.int32)
+    keys[0], keys[1], keys[2] = 2**31 - 1, rng.choice([-(2**31), -1, 0, 2**31 - 1], 301), -np.sort(keys[2])
+    agrees_under(kind, lambda x: argsort(x, count=count), keys)

@@ -102,6 +102,7 @@ WORKLOADS = {
     "normed": lambda: sketched(normed_layer, normal(11, 24)),
     "dense": lambda: sketched(lambda x: x @ normal(64, 97), normal(17, 64)),
     "scan": lambda: sketched(lambda x: fw.cumulative_sum(x, axis=1), normal(3, 7, 11)),
+    "sort": lambda: sketched(fw.argsort, whole(-9, 9, 2, 19, dtype=np.int32)),
     "scatter": scatter,
     "transform": transform,
     "images": lambda: sketched(through_image, normal(5, 12), normal(12, 20)),

@@ -143,8 +143,12 @@ class _Partition:
         return self.groups[-1]
 
     def join(self, value: Value, group: Group | None) -> bool:
-        if group is None or not isinstance(group.kind, p.Contract | p.Reduce | p.Transform | None):
+        if group is None:
             return False
+        if isinstance(group.kind, p.Scatter):  # it stores elements before they are final, and may read them back
+            moves = all(isinstance(x.op, p.Copy | p.View) for x in (value, *self.frontier(value.operands)[1]))
+            if group.kind.fn or not moves:
+                return False
         match value.op:
             case p.View():
                 places = [self.place_in(value, group)]

@@ -118,6 +118,8 @@ def _compute(value: Value, shape: tuple[int, ...], operands: Sequence[Array]) ->
             return FUNCTIONS[fn].reduce(operands[0], axes, kind, keepdims=True, initial=start)  # type: ignore[attr-defined]
         case p.Scan(fn):
             return FUNCTIONS[fn].accumulate(operands[0], 1, operands[0].dtype)  # type: ignore[attr-defined]
+        case p.Sort():
+            return np.argsort(operands[0], 1, "stable")[:, : shape[1]].astype(value.dtype)
         case p.Scatter(combine):
             return _scatter(value, combine, *operands)
         case p.Contract(batch=batch, rows=rows):

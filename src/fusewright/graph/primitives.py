@@ -138,6 +138,11 @@ class Scan(Primitive):
 
 
 @dataclass(frozen=True)
+class Sort(Primitive):
+    """For int32 keys [rows, n], the places of each row's least ones in order, as [rows, count]. Ties keep theirs."""
+
+
+@dataclass(frozen=True)
 class Scatter(Primitive):
     """Updates [outer, m, inner] combined by `fn` into a copy of data [outer, n, inner]; no `fn` means replacing.
 

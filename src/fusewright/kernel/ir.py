@@ -34,7 +34,7 @@ class Op(Enum):
     READ = auto()  # (variable)
     ASSIGN = auto()  # (variable, value)
     LOOP = auto()  # (count), with a body; its value counts from 0; detail: a typical count
-    WHEN = auto()  # (condition), with a body; on a CPU it may be a vector, of which any lane will do
+    WHEN = auto()  # (condition), with a body; of a vector, any lane will do
     BARRIER = auto()
     HOLD = auto()  # (value): on a CPU, it stays in its register up to here, and no instruction moves past this point
 

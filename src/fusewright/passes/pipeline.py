@@ -12,6 +12,7 @@ from fusewright.passes.empty import drop_empty
 from fusewright.passes.large_weights import split_large_weights
 from fusewright.passes.late_division import divide_late
 from fusewright.passes.long_rows import split_long_rows
+from fusewright.passes.merge_sort import sort_by_merging
 from fusewright.passes.narrow_convolutions import slide_narrow_convolutions
 from fusewright.passes.operands import arrange_operands
 from fusewright.passes.quantized import use_integers
@@ -26,6 +27,7 @@ Pass = Callable[[Sequence[Value], Goal], Sequence[Value]]
 PASSES: tuple[Pass, ...] = (
     drop_empty,
     use_integers,  # early, while the graph still has the form that the quantization operators gave it
+    sort_by_merging,
     use_reciprocals,
     share_repeats,
     merge_siblings,  # after share_repeats, which makes their common operand one value

@@ -16,6 +16,7 @@ from fusewright.schedules.panels import panel_schedules
 from fusewright.schedules.resident import resident_schedules
 from fusewright.schedules.serial import Scanning, Scattering
 from fusewright.schedules.slabs import slab_schedules
+from fusewright.schedules.sorts import sorting_schedules
 from fusewright.schedules.staged_tiles import staged_schedules
 from fusewright.schedules.stencil import stencils
 from fusewright.schedules.streaming import streaming_schedules
@@ -35,6 +36,8 @@ def candidates(chain: Chain, context: Context) -> Sequence[Schedule]:
         found = chained_schedules(chain, context)
     elif isinstance(group.kind, p.Scan | p.Scatter):
         return [(Scanning if isinstance(group.kind, p.Scan) else Scattering)(context, group)]
+    elif isinstance(group.kind, p.Sort):
+        found = sorting_schedules(group, context)
     elif not isinstance(group.kind, p.Contract):
         return stencils(group, context) or [*resident_schedules(group, context)[:12], *sweeps(group, context)]
     elif tile := group.anchors[0].origin.tile:

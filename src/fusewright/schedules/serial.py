@@ -20,6 +20,7 @@ from fusewright.index import (
     Shape,
     at,
     axes_of,
+    bounds,
     ceil_div,
     example,
     minimum,
@@ -54,6 +55,11 @@ class Serial(Schedule):
         return 1 if self.hardware.threaded else 1 << max(fitting.bit_length() - 1, 0)
 
     @property
+    def elements(self) -> int:
+        """A measure of the work."""
+        return example(volume(self.group.domain))
+
+    @property
     @abstractmethod
     def grid(self) -> Shape:
         """Of the tasks."""
@@ -66,7 +72,7 @@ class Serial(Schedule):
         """Tasks of one group."""
         if self.hardware.threaded:
             return min(GROUP_THREADS, self.hardware.group_size)
-        return max(1, TASK_ELEMENTS * example(volume(self.grid)) // max(1, example(volume(self.group.domain))))
+        return max(1, TASK_ELEMENTS * example(volume(self.grid)) // max(1, self.elements))
 
     @property
     def threads(self) -> int:
@@ -77,7 +83,7 @@ class Serial(Schedule):
         return ceil_div(volume(self.grid), self.share)
 
     def seconds(self) -> float:
-        return example(volume(self.group.domain)) * 1e-9
+        return self.elements * 1e-9
 
     def emit(self, k: Builder, tensors: Tensors) -> None:
         access, total, first = Access(tensors, self.group), volume(self.grid), k.group * self.share
@@ -88,24 +94,39 @@ class Serial(Schedule):
 
 @dataclass(frozen=True)
 class Scanning(Serial):
-    """A task is one vector of rows."""
+    """A task is one vector of rows, or on a CPU up to `VECTORS` of them."""
+
+    VECTORS = 8
+
+    @property
+    def columns(self) -> int:
+        vectors = example(self.group.domain[2]) // self.lanes
+        return self.lanes * (1 if self.hardware.threaded else max(1, min(self.VECTORS, vectors)))
 
     @property
     def grid(self) -> Shape:
         outer, _, inner = self.group.domain
-        return outer, ceil_div(inner, self.lanes)
+        return outer, ceil_div(inner, self.columns)
 
     def emit_task(self, k: Builder, access: Access, task: Point) -> None:
-        anchor, dtype, (_, length, inner) = self.anchor, arithmetic(self.anchor.dtype), self.group.domain
+        inner, first = self.group.domain[2], task[1] * self.columns
+        whole = inner // self.columns
+        for _ in k.when((whole - 1 - task[1],)):
+            self.scan(k, access, task[0], first, self.columns)
+        for _ in k.when((task[1] - whole, inner % self.columns - 1)):
+            self.scan(k, access, task[0], whole * self.columns, inner % self.columns)
+
+    def scan(self, k: Builder, access: Access, outer: Index, first: Index, count: Index) -> None:
+        anchor, dtype, lanes = self.anchor, arithmetic(self.anchor.dtype), self.lanes
         assert isinstance(anchor.op, p.Scan)
-        column = task[1] * self.lanes + lane(self.lanes)
-        mask = unproven([inner - 1 - column]) if self.lanes > 1 else ()
-        total = k.variable(k.const(identity(anchor.op.fn, dtype), dtype, self.lanes))
-        for i in k.loop(length):
-            point = task[0], i, column
-            result = math.call(k, anchor.op.fn, k.read(total), access.load(anchor.operands[0], point, mask))
-            k.assign(total, result)
-            access.store(access.results(point, {anchor: result}, mask))
+        start = k.const(identity(anchor.op.fn, dtype), dtype, lanes)
+        totals = {offset + lane(lanes): k.variable(start) for offset in range(0, bounds(count)[1], lanes)}
+        for i in k.loop(self.group.domain[1]):
+            for column, total in totals.items():
+                point, mask = (outer, i, first + column), unproven([count - 1 - column])
+                result = math.call(k, anchor.op.fn, k.read(total), access.load(anchor.operands[0], point, mask))
+                k.assign(total, result)
+                access.store(access.results(point, {anchor: result}, mask))
 
 
 @dataclass(frozen=True)
@@ -123,7 +144,7 @@ class Scattering(Serial):
     @property
     def columns(self) -> int:
         """Of a block."""
-        return 1 if self.hardware.threaded or self.group.domain[2] == 1 else 256
+        return 1 if self.hardware.threaded or self.group.domain[2] == 1 else 4096 if self.whole_rows else 256
 
     @cached_property
     def grid(self) -> Shape:
@@ -132,7 +153,7 @@ class Scattering(Serial):
         if self.hardware.threaded:
             wanted, worthwhile = self.hardware.units * THREADS_PER_UNIT, example(length) // 4
         else:
-            wanted, worthwhile = self.hardware.units, example(volume(self.group.domain)) // TASK_ELEMENTS
+            wanted, worthwhile = self.hardware.units, self.elements // TASK_ELEMENTS
         return outer, max(1, min(wanted // max(1, example(outer * across)), worthwhile)), across
 
     def emit_task(self, k: Builder, access: Access, task: Point) -> None:
@@ -146,14 +167,13 @@ class Scattering(Serial):
                 for column, mask in self.across(k, piece, self.lanes):
                     point = outer, first + i, column
                     access.store(access.results(point, {anchor: access.load(data, point, mask)}, mask))
-        (result,) = access.tensors.destinations(anchor)
-        result.buffer.written = True
         for i in k.loop(updates.shape[1]):
             for column, mask in self.across(k, piece, self.lanes if self.whole_rows else 1):
                 row = access.checked(access.load(indices, (outer, i, 0 if self.whole_rows else column)), length)
                 for _ in k.when((row - first, first + rows - 1 - row, length - 1)):
                     point, new = (outer, row, column), access.load(updates, (outer, i, column), mask)
                     if anchor.op.fn:
+                        (result,) = access.tensors.destinations(anchor)
                         old = memory.load(k, result.buffer, result.address(point), mask)
                         new = math.call(k, anchor.op.fn, math.convert(k, old, new.dtype), new)
                     access.store(access.results(point, {anchor: new}, mask))

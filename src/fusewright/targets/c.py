@@ -282,7 +282,7 @@ class _Printer:
                 (i,) = self.lanes[reg] = [f"i{len(self.lines)}"]
                 self.block(f"for ({self.type(reg.dtype)} {i} = 0; {i} < {self.lanes[args[0]][0]}; {i}++)", reg)
             case Op.WHEN:
-                self.block(f"if ({self.lanes[args[0]][0]})", reg)
+                self.block(f"if ({' || '.join(self.lanes[args[0]])})", reg)
             case _:
                 self.line(self.dialect.statements[op].format(reg.detail, *(", ".join(self.lanes[x]) for x in args)))
                 if reg.body:

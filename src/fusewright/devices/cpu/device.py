@@ -39,6 +39,7 @@ def describe(processor: Processor, cores: int, cache_bytes: int) -> Hardware:
         flops=cores * vector_bytes * 2.8e9,
         bandwidth=cores * 1.4e10,
         launch_seconds=1e-6,
+        scratch_bytes=1 << 28,
         small_byte_dot=vector_bytes == 32 and "avx2" in features and vnni not in features,
         dots=tuple(types for feature, types in dots.items() if feature in features),
         spare_adders=processor.name == "znver3" and "fma" in features,  # no feature flag tells of them
