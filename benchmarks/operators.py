@@ -1,13 +1,17 @@
-"""Single ONNX operators on the CPU beside onnxruntime, at small, large and awkward sizes, worst ratio first.
+"""Single operators on the CPU beside onnxruntime, at small, large and awkward sizes, worst ratio first. All run as ONNX
+models, and those in `SKETCHED` through `@fw.jit` too.
 
 python -m benchmarks.operators [WORD ...]
 """
 
+import math
 import os
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from statistics import geometric_mean, median
+from typing import NamedTuple
 
 import numpy as np
 import onnx
@@ -16,6 +20,8 @@ from onnx import helper, numpy_helper
 
 import fusewright as fw
 
+TURNS = 3
+
 random = np.random.default_rng(0)
 
 
@@ -23,13 +29,31 @@ def weights(*shape: int) -> np.ndarray:
     return random.standard_normal(shape, np.float32)
 
 
-def case(op: str, *operands: tuple[int, ...] | np.ndarray | None, outputs: int = 1, **attributes: object) -> tuple:
+class Given(NamedTuple):
+    """An input that needs particular elements."""
+
+    array: np.ndarray
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.array.shape
+
+
+def boxes(count: int, extent: float) -> np.ndarray:
+    corners = random.uniform(0, 0.8 * extent, (count, 2))
+    return np.hstack([corners, corners + random.uniform(0.03, 0.2, (count, 2)) * extent], dtype=np.float32)
+
+
+def case(
+    op: str, *operands: tuple[int, ...] | Given | np.ndarray | None, outputs: int = 1, **attributes: object
+) -> tuple:
     """A tuple among the operands is the shape of an input, and an array a constant."""
     return op, operands, outputs, attributes
 
 
 def cases() -> list[tuple]:
     found, same, ints = [], {"pads": [1] * 4}, np.array
+    bins = {"output_height": 7, "output_width": 7, "sampling_ratio": 2}
     for n, c, h, w in ((1, 16, 14, 14), (1, 64, 112, 112), (2, 37, 45, 51)):
         x = n, c, h, w
         found += [
@@ -50,9 +74,24 @@ def cases() -> list[tuple]:
             case("Concat", x, x, x, axis=1),
             case("Slice", x, ints([0, 1]), ints([h, w]), ints([2, 3]), ints([2, 2])),
             case("Softmax", x, axis=1),
+            case("PRelu", x, weights(c, 1, 1)),
+            case("Mul", x, (n, c, 1, 1)),
+            case("LRN", x, size=5),
+            case("ReduceMean", x, ints([1])),
+            case("ArgMax", x, axis=1),
+            case("Pad", x, ints([0, 0, 1, 2] * 2)),
+            case("Transpose", (n, h, w, c), perm=[0, 3, 1, 2]),
+            case("Transpose", x, perm=[0, 2, 1, 3]),
+            case("DepthToSpace", (n, c // 4 * 4, h, w), blocksize=2, mode="CRD"),
+            case("SpaceToDepth", (n, c, h // 2 * 2, w // 2 * 2), blocksize=2),
+            case("Resize", x, None, np.float32([1, 1, 0.7, 1.3]), mode="cubic"),
+            case("GridSample", x, Given(random.uniform(-1, 1, (n, h, w, 2)).astype("f"))),
+            case("RoiAlign", x, Given(boxes(4 * h, h)), Given(np.zeros(4 * h, int)), **bins),
         ]
     for m, k in ((8, 64), (1024, 1024), (197, 333)):
-        x = m, k
+        x, positive, places = (m, k), Given(abs(weights(m, k))), Given(random.integers(0, k, (m, k // 4)))
+        found += [case(op, x) for op in ("Exp", "Erf", "Elu", "HardSwish", "Cos", "Tan", "Atan", "Sinh", "Round")]
+        found += [case(op, positive) for op in ("Log", "Sqrt")]
         found += [case(op, x) for op in ("Relu", "Sigmoid", "Tanh", "Gelu", "Sin", "Softplus", "Softmax", "LogSoftmax")]
         found += [
             case("MatMul", x, weights(k, k)),
@@ -73,15 +112,81 @@ def cases() -> list[tuple]:
             case("Gather", x, random.integers(0, m, 2 * m)),
             case("Gather", x, random.integers(0, k, k // 2), axis=1),
             case("Split", x, outputs=2, num_outputs=2, axis=1),
+            case("Concat", x, (m, 3), x, axis=1),
+            case("Transpose", x),
+            case("Tile", x, ints([2, 3])),
+            case("Expand", (m, 1), ints([m, k])),
+            case("Trilu", x),
+            case("Where", Given(weights(m, k) > 0), x, x),
+            case("Less", x, x),
+            case("Div", x, (m, 1)),
+            case("Pow", positive, x),
+            case("Mod", x, positive, fmod=1),
+            case("Cast", x, to=onnx.TensorProto.INT64),
+            case("Cast", x, to=onnx.TensorProto.FLOAT16),
+            case("QuantizeLinear", x, np.float32(0.02), np.uint8(128)),
+            case("DynamicQuantizeLinear", x, outputs=3),
+            case("DequantizeLinear", Given(random.integers(0, 256, x, np.uint8)), np.float32(0.02), np.uint8(128)),
+            case("MatMul", (4, k), (k, 4 * k)),
+            case("Gemm", x, (m, 1), transA=1),
+            case("Einsum", (4, m // 4, k), (4, m // 4, k), equation="bik,bjk->bij"),
+            case("ReduceL2", x, ints([1])),
+            case("ReduceLogSumExp", x, ints([1])),
+            case("ReduceMin", x, ints([0])),
+            case("ReduceSum", (m * k // 4, 4), ints([1])),
+            case("ReduceSum", (m * k // 4, 4), ints([0])),
+            case("Softmax", x, axis=0),
+            case("Softmax", (m * k // 2, 2)),
+            case("CumSum", x, ints(0)),
+            case("TopK", (1, m * k // 8), ints([50]), outputs=2),
+            case("TopK", x, ints([k]), outputs=2),
+            case("GatherElements", x, places, axis=1),
+            case("ScatterElements", x, places, (m, k // 4), axis=1, reduction="add"),
+            case("ScatterND", x, Given(random.permutation(m)[: m // 2, None]), (m // 2, k)),
+            case("NonZero", Given(weights(m, k) > 1)),
+            case("OneHot", Given(random.integers(0, k, m)), ints(k), np.float32([0, 1])),
+            case(
+                "LSTM",
+                (m // 8, 1, k // 4),
+                weights(1, k // 4 * 4, k // 4) / k,
+                weights(1, k // 4 * 4, k // 4) / k,
+                hidden_size=k // 4,
+            ),
         ]
+    for count, classes in ((100, 1), (8400, 80), (3001, 3)):
+        scores = Given(random.random((1, classes, count), np.float32) ** (30 * classes))
+        limits = ints([100]), np.float32([0.5]), np.float32([0.25])
+        found.append(case("NonMaxSuppression", Given(boxes(count, 640)[None]), scores, *limits))
     return found
+
+
+SKETCHED: dict[str, Callable[..., object]] = {
+    "Add": fw.add,
+    "ArgMax": lambda x, axis: fw.argmax(x, axis=axis, keepdims=True),
+    "Concat": lambda *parts, axis: fw.concat(parts, axis=axis),
+    "CumSum": lambda x, axis: fw.cumulative_sum(x, axis=int(axis)),
+    "Gather": lambda x, places, axis=0: fw.take(x, places, axis=axis),
+    "Gelu": fw.gelu,
+    "LayerNormalization": fw.layer_norm,
+    "LogSoftmax": fw.log_softmax,
+    "MatMul": fw.matmul,
+    "ReduceSum": lambda x, axes: fw.sum(x, axis=int(axes[0]), keepdims=True),
+    "Sigmoid": fw.sigmoid,
+    "Softmax": fw.softmax,
+    "Transpose": lambda x, perm=(1, 0): fw.permute_dims(x, perm),
+    "Where": fw.where,
+}
 
 
 def build(op: str, operands: tuple, outputs: int, attributes: dict) -> tuple[onnx.ModelProto, dict[str, np.ndarray]]:
     names = ["" if x is None else f"x{i}" for i, x in enumerate(operands)]
-    inputs = {name: weights(*x) for name, x in zip(names, operands) if isinstance(x, tuple)}
+    inputs = {
+        n: x.array if isinstance(x, Given) else weights(*x) for n, x in zip(names, operands) if isinstance(x, tuple)
+    }
     constants = [numpy_helper.from_array(np.asarray(x), n) for n, x in zip(names, operands) if n and n not in inputs]
-    declared = [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, x.shape) for name, x in inputs.items()]
+    declared = [
+        helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape) for n, x in inputs.items()
+    ]
     results = [f"y{i}" for i in range(outputs)]
     node = helper.make_node(op, names, results, **attributes)
     graph = helper.make_graph([node], op, declared, [onnx.ValueInfoProto(name=name) for name in results], constants)
@@ -89,7 +194,7 @@ def build(op: str, operands: tuple, outputs: int, attributes: dict) -> tuple[onn
 
 
 def seconds(run: Callable[[], object]) -> float:
-    samples, end = [], time.perf_counter() + 0.03
+    samples, end = [], time.perf_counter() + 0.015
     while len(samples) < 5 or time.perf_counter() < end:
         start = time.perf_counter()
         run()
@@ -97,21 +202,36 @@ def seconds(run: Callable[[], object]) -> float:
     return median(samples)
 
 
-def compare(entry: tuple) -> tuple[float, str]:
+def ways(entry: tuple, model: onnx.ModelProto, inputs: dict[str, np.ndarray]) -> dict[str, Callable[[], np.ndarray]]:
+    """A call that gives the first result, for each interface."""
+    op, operands, _, attributes = entry
+    loaded, arrays = fw.load(model, device="cpu"), tuple(inputs.values())
+    found = {"onnx": lambda: loaded.run(inputs)["y0"]}
+    if op in SKETCHED:  # in these cases the constants follow the inputs
+        jitted = fw.jit(lambda *given: SKETCHED[op](*given, *operands[len(given) :], **attributes), device="cpu")
+        found["jit"] = lambda: jitted(*arrays)
+    return found
+
+
+def compare(entry: tuple) -> list[tuple[float, str]]:
+    """Each side's best of a few turns. A session lasts for one, since its threads go on spinning."""
     model, inputs = build(*entry)
-    ours = fw.load(model, device="cpu")
-    own = seconds(lambda: ours.run(inputs))
-    options = onnxruntime.SessionOptions()
+    ours, options = ways(entry, model, inputs), onnxruntime.SessionOptions()
     options.intra_op_num_threads = os.cpu_count()
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
-    np.testing.assert_allclose(ours.run(inputs)["y0"], session.run(None, inputs)[0], rtol=1e-3, atol=1e-2)
-    theirs = seconds(lambda: session.run(None, inputs))
+    own, theirs = dict.fromkeys(ours, math.inf), math.inf
+    for _ in range(TURNS):
+        own = {way: min(own[way], seconds(run)) for way, run in ours.items()}
+        session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+        expected, theirs = session.run(None, inputs)[0], min(theirs, seconds(partial(session.run, None, inputs)))
+        del session
+    for run in ours.values():
+        np.testing.assert_allclose(run(), expected, rtol=1e-3, atol=1e-2, err_msg=entry[0])
     shapes = " ".join("x".join(map(str, getattr(x, "shape", x))) for x in entry[1][:2] if x is not None)
-    return theirs / own, f"{own * 1e6:9.1f} us  {entry[0]} {shapes} {entry[3] or ''}"
+    return [(theirs / t, f"{t * 1e6:9.1f} us  {way:4}  {entry[0]} {shapes} {entry[3] or ''}") for way, t in own.items()]
 
 
 if __name__ == "__main__":
-    rows = sorted(compare(entry) for entry in cases() if entry[0] in sys.argv[1:] or not sys.argv[1:])
+    rows = sorted(row for entry in cases() if entry[0] in sys.argv[1:] or not sys.argv[1:] for row in compare(entry))
     for ratio, text in rows:
         print(f"{ratio:6.2f}x {text}")
     slow = sum(ratio < 0.8 for ratio, _ in rows)
