@@ -74,7 +74,7 @@ def test_two_hundred_tokens_compile_a_few_times(device, dynamo, tmp_path):
         for ours, theirs in zip(found, session.run(None, feed), strict=True):
             assert_same(ours, theirs)
         feed = {"ids": found[0][:, -1:].argmax(-1), **dict(zip(caches, found[1:]))}
-    assert model.compilations <= 7
+    assert model.compilations <= 6
 
 
 def test_a_detector_at_two_sizes(device, tmp_path):

@@ -13,6 +13,7 @@ import fusewright as fw
 from fusewright.devices.base import Role
 from fusewright.devices.memory import aligned_bytes
 from fusewright.runtime import function, jobs
+from fusewright.runtime.signature import size_class
 from fusewright.runtime.workspace import ALIGNMENT, pack
 
 
@@ -109,3 +110,22 @@ def test_the_planned_workspace_is_enough_whichever_sizes_came_before(folder):
         plan, inputs = model.plan({"x": (rows, 24)}), feed(rows)
         assert max(tensor.offset + tensor.size for tensor in plan.auxiliary) <= plan.workspace_bytes
         assert_answer(model.run(inputs, workspace=aligned_bytes(plan.workspace_bytes))["y"], inputs)
+
+
+@pytest.mark.parametrize("on_gpu", [False, True])
+def test_size_classes_are_few_and_hold_their_sizes(on_gpu):
+    for size in (*range(2, 1100), 2**20, 2**20 + 1, 2**31 - 1):
+        lo, hi, typical = size_class(size, on_gpu)
+        assert 2 <= lo <= size <= hi and lo <= typical <= hi
+    assert len({size_class(size, on_gpu) for size in range(2, 513)}) <= 5
+
+
+def test_a_growing_cache_and_its_mask_compile_once_for_each_class(folder):
+    sketch = fw.Sketch()
+    grown = fw.concat([sketch.input("past", ("n",)), sketch.input("new", (1,))])
+    sketch.output("y", grown * sketch.input("mask", ("m",)))
+    model, past = sketch.compile(device="cpu"), np.float32([0, 1, 2])
+    for total in range(4, 204):
+        past = model.run({"past": past, "new": [total - 1], "mask": np.ones(total)})["y"]
+        assert past.tolist() == list(range(total))
+    assert model.compilations == 1 + 3

@@ -29,6 +29,7 @@ class Atom:
 class Var(Atom):
     name: str
     example: int | None = None  # for a size: its value when the graph was traced
+    typical: int | None = None  # and the value to estimate costs with
 
 
 class Operation(Atom):
@@ -185,11 +186,14 @@ def _key(x: Index | None) -> str:
     return "+".join("*".join([str(c), *(atom.key for atom in monomial)]) for monomial, c in x.ordered)
 
 
-def variable(name: str, lo: int, hi: int, *, example: int | None = None, top: Expr | None = None) -> Expr:
+def variable(
+    name: str, lo: int, hi: int, *, example: int | None = None, typical: int | None = None, top: Expr | None = None
+) -> Expr:
     """A variable in [lo, hi]. Two with the same name and range are the same variable."""
     var = Var()
-    var.key = f"{name!r}[{lo},{hi},{example},{_key(top)}]"
+    var.key = f"{name!r}[{lo},{hi},{example},{typical},{_key(top)}]"
     var.name, var.lo, var.hi, var.example, var.top, var.variables = name, lo, hi, example, top, frozenset({var})
+    var.typical = typical
     return _interned(var)
 
 

@@ -28,19 +28,15 @@ def example(x: Index) -> int:
 
     A variant serves a whole class of sizes, so it is not planned around the one that happened to come first.
     """
-    return typical if (typical := int(fold(x, _mid_class))) > 0 else traced(x)
+    return typical if (typical := int(fold(x, lambda var: var.typical or _example(var)))) > 0 else traced(x)
 
 
 def traced(x: Index) -> int:
     """The value for the sizes of the run that is being traced."""
-    return int(fold(x, _typical))
+    return int(fold(x, _example))
 
 
-def _mid_class(var: Var) -> int:
-    return _typical(var) if var.example is None else min(var.hi * 3 // 4, var.lo * 12)
-
-
-def _typical(var: Var) -> int:
+def _example(var: Var) -> int:
     if var.example is not None:
         return var.example
     return var.lo if var.name[0] in "#@" else TYPICAL_SIZE

@@ -53,7 +53,7 @@ class Function:
     def __init__(self, source: Source, session: Session) -> None:
         self.source, self.session = source, session
         self.names = list(source.inputs)
-        self.history = History()
+        self.history = History(session.device.is_gpu)
         self.variants: list[tuple[Signature, Loaded]] = []
         self.calls: list[Call] = []  # that led to the variants
         self.bindings: dict[object, Binding] = {}

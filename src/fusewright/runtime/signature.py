@@ -22,21 +22,34 @@ from fusewright.graph.views import concat, reshape
 from fusewright.index import Index, Strides, variable
 
 MAX_SYMBOLIC_ELEMENTS = 16  # more than a shape has
-WIDE_CLASS = 17, 1024
+
+
+class SizeClass(NamedTuple):
+    lo: int
+    hi: int
+    typical: int  # the size that its kernels are planned for
+
+
+WIDE_CLASS = SizeClass(17, 1024, 200)
 
 
 class Symbol(NamedTuple):
     name: str
     lo: int
     hi: int
+    typical: int
 
 
-def size_class(size: int, wide: bool) -> tuple[int, int]:
-    """2 to 16, 17 to 64, 65 to 256, and so on."""
-    if wide and WIDE_CLASS[0] <= size <= WIDE_CLASS[1]:
-        return WIDE_CLASS
-    hi = max(16, 4 ** (((size - 1).bit_length() + 1) // 2))
-    return 2 if hi == 16 else hi // 4 + 1, hi
+def size_class(size: int, on_gpu: bool) -> SizeClass:
+    """2 to 16, 16 to 64, 64 to 256, and so on.
+
+    A GPU's grid is planned to fill it once, and one group more doubles a kernel's time. So there a class is planned for
+    its largest size, and from 64 on spans a factor of two.
+    """
+    bits = max(4, (size - 1).bit_length())
+    factor = 2 if on_gpu and bits > 6 else 4
+    hi = 1 << bits + bits % 2 * (factor == 4)
+    return SizeClass(2 if hi == 16 else hi // factor, hi, hi if on_gpu else hi * 3 // 4)
 
 
 @dataclass(frozen=True)
@@ -112,7 +125,8 @@ class Signature:
 class History:
     """Remembers which of a model's numbers have been seen to change."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_gpu: bool) -> None:
+        self.on_gpu = on_gpu
         self.first: dict[object, tuple[int, ...]] = {}
         self.changing: dict[object, set[int]] = {}
 
@@ -123,21 +137,27 @@ class History:
             i for i, (a, b) in enumerate(zip(self.first.setdefault(kind, call.numbers), call.numbers)) if a != b
         }
         # Equal sizes share a symbol, so the graph knows that they are equal. 0 and 1 broadcast, so stay fixed.
-        symbols: dict[int, Symbol] = {}
-        volatile = {call.numbers[i] for i in call.volatile}
-        numbers = tuple(
-            symbols.setdefault(n, Symbol(f"s{len(symbols)}", *size_class(n, n in volatile)))
-            if (i in changing or i in call.volatile) and 2 <= n < 2**31
-            else n
-            for i, n in enumerate(call.numbers)
+        places = {i for i in (*changing, *call.volatile) if 2 <= call.numbers[i] < 2**31}
+        sizes, volatile = (
+            dict.fromkeys(call.numbers[i] for i in sorted(places)),
+            {call.numbers[i] for i in call.volatile},
         )
+
+        def class_of(size: int) -> SizeClass:
+            if size in volatile and WIDE_CLASS.lo <= size <= WIDE_CLASS.hi:
+                return WIDE_CLASS
+            return size_class(size + (size + 1 in sizes), self.on_gpu)  # a cache and its mask change class together
+
+        symbols = {size: Symbol(f"s{number}", *class_of(size)) for number, size in enumerate(sizes)}
+        numbers = tuple(symbols[n] if i in places else n for i, n in enumerate(call.numbers))
         return Signature(call.form, numbers)
 
 
 def trace_inputs(types: Mapping[str, DType], signature: Signature, call: Call) -> tuple[list[Value], dict[str, Value]]:
     """A placeholder for each input, and what the source is given: those, except where the elements are known."""
     numbers = iter([
-        variable(*n, example=found) if isinstance(n, Symbol) else n for n, found in zip(signature.numbers, call.numbers)
+        variable(n.name, n.lo, n.hi, example=found, typical=n.typical) if isinstance(n, Symbol) else n
+        for n, found in zip(signature.numbers, call.numbers)
     ])  # fmt: skip
     placeholders = [
         Value(Input(name, call.strides[i] if call.strides else None), (), [next(numbers) for _ in range(rank)], dtype)
