@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from fusewright.dtypes import HALVES, DType
 
+CACHE_LINE = 64  # bytes
+
 
 @dataclass(frozen=True)
 class Hardware:

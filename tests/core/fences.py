@@ -8,7 +8,7 @@ import numpy as np
 
 from fusewright.devices.base import Operand, Role
 from fusewright.devices.cpu.device import CpuExecutor
-from fusewright.devices.memory import CACHE_LINE
+from fusewright.hardware import CACHE_LINE
 
 POISON = 0xFF  # NaN as a float
 _protect = ctypes.CDLL(None).mprotect

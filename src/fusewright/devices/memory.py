@@ -11,8 +11,8 @@ import numpy as np
 
 from fusewright.dtypes import Array, DType
 from fusewright.errors import DeviceError
+from fusewright.hardware import CACHE_LINE
 
-CACHE_LINE = 64
 HUGE_PAGE = 2 << 20
 HOST_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 

@@ -15,7 +15,18 @@ from fusewright.fusion.group import COLUMNS_PER_READ, Group, operand_points
 from fusewright.graph import Stage, Value
 from fusewright.graph import primitives as p
 from fusewright.graph.exponentials import path_to_weights, reduces_rows, shift_of
-from fusewright.index import Point, Shape, axes_of, bounds, counter, example, flatten, variables, volume
+from fusewright.index import (
+    Point,
+    Shape,
+    axes_of,
+    axis_of,
+    bounds,
+    counter,
+    example,
+    flatten,
+    variables,
+    volume,
+)
 
 MAX_STAGES = 4
 MAX_PASSED = 1 << 26  # elements
@@ -64,7 +75,7 @@ def split_axes(value: Value, group: Group) -> int | None:
 
 
 def _counters(point: Point) -> set[object]:
-    return {var for var in variables(*point) if var.name.startswith("#")}
+    return {var for var in variables(*point) if axis_of(var) is not None}
 
 
 def link(groups: Sequence[Group], outputs: Sequence[Value], goal: Goal) -> list[Chain]:

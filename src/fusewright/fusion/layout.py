@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 from fusewright.graph import Stage, Value
 from fusewright.graph import primitives as p
-from fusewright.index import Index, Point, Strides, flatten, variables
+from fusewright.index import Index, Point, Strides, axes_in, flatten
 from fusewright.index.expr import recombine
 
 Order = tuple[int, ...]  # axes, outermost first
@@ -52,8 +52,8 @@ class Layouts:
                 return max(map(self._entry, value.operands), key=lambda entry: entry[0])
             case p.View(source) | p.Gather(source):
                 strength, order = self._entry(value.operands[0])
-                depth = {var.name: rank for rank, axis in enumerate(order) for var in variables(source[axis] or 0)}
-                repeats = any(extent != 1 and f"#{axis}" not in depth for axis, extent in enumerate(value.shape))
-                inherited = tuple(sorted(row_major, key=lambda axis: depth.get(f"#{axis}", -1)))
+                depth = {own: rank for rank, axis in enumerate(order) for own in axes_in(source[axis] or 0)}
+                repeats = any(extent != 1 and axis not in depth for axis, extent in enumerate(value.shape))
+                inherited = tuple(sorted(row_major, key=lambda axis: depth.get(axis, -1)))
                 return (_NO_PREFERENCE, row_major) if repeats else (strength, inherited)
         return _COMPUTED, row_major

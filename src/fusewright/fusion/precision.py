@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from fusewright.graph import Value, users_of
 from fusewright.graph import primitives as p
-from fusewright.index import variables
+from fusewright.index import axes_in
 
 
 def wide_values(values: Sequence[Value]) -> frozenset[Value]:
@@ -15,8 +15,8 @@ def wide_values(values: Sequence[Value]) -> frozenset[Value]:
     def needs_it(user: Value) -> bool:
         if not isinstance(user.op, p.View):
             return False
-        used = {var.name for var in variables(*user.op.source)}
-        repeats = any(extent != 1 and f"#{axis}" not in used for axis, extent in enumerate(user.shape))
+        used = axes_in(*user.op.source)
+        repeats = any(extent != 1 and axis not in used for axis, extent in enumerate(user.shape))
         return user in wide or (repeats and any(isinstance(x.op, p.Elementwise) for x in users[user]))
 
     for value in reversed(values):

@@ -12,7 +12,7 @@ from fusewright.functions import Fn, identity
 from fusewright.graph import primitives as p
 from fusewright.graph.value import Value
 from fusewright.graph.walk import topological, users_of
-from fusewright.index import Expr, Index, Var, fixed, fold
+from fusewright.index import Expr, Index, Var, axis_of, fixed, fold
 from fusewright.index.expr import terms_of
 
 
@@ -150,9 +150,8 @@ def _over(shape: tuple[int, ...], expression: Index) -> Any:
     """An index expression at every position, as an array that broadcasts to `shape`."""
 
     def leaf(var: Var) -> Any:
-        if not var.name.startswith("#"):
+        if (axis := axis_of(var)) is None:
             return fixed(Expr({(var,): 1}))
-        axis = int(var.name[1:])
         return np.arange(shape[axis]).reshape((-1,) + (1,) * (len(shape) - axis - 1))
 
     return fold(expression, leaf, _INDEX_OPERATIONS)
@@ -176,8 +175,8 @@ def _strided(view: p.View, shape: tuple[int, ...], array: Array) -> Array | None
         first.append(slice(terms_of(index).get((), 0), None))
         for monomial, coefficient in terms_of(index).items():
             match monomial:
-                case (Var(name=name),) if name.startswith("#"):
-                    strides[int(name[1:])] += coefficient * stride
+                case (Var() as var,) if (axis := axis_of(var)) is not None:
+                    strides[axis] += coefficient * stride
                 case (_, *_):
                     return None
     if array.dtype == object:

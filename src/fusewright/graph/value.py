@@ -16,7 +16,7 @@ from fusewright.errors import ModelError
 from fusewright.functions import COMPARISONS, ROUNDINGS, TRANSCENDENTALS, Fn
 from fusewright.graph.primitives import Constant, Elementwise, Input, Iota, Primitive, View
 from fusewright.graph.requests import TileSettings
-from fusewright.index import Expr, Index, Shape, axes_of, equal, maximum, variables
+from fusewright.index import Expr, Index, Shape, axes_of, axis_of, equal, maximum, variables
 from fusewright.index.guards import is_open
 
 
@@ -73,7 +73,7 @@ class Value:
         self.stage: Stage = max((operand.stage for operand in operands), default=Stage.CONSTANT)
         if isinstance(op, Input):
             self.stage = Stage.RUN
-        elif self.stage is Stage.CONSTANT and any(v.name[0] != "#" for v in variables(*self.shape, *op.indices)):
+        elif self.stage is Stage.CONSTANT and None in map(axis_of, variables(*self.shape, *op.indices)):
             self.stage = Stage.SIZES
 
     @property

@@ -24,7 +24,9 @@ from fusewright.index.shapes import (
     Shape,
     Strides,
     at,
+    axes_in,
     axes_of,
+    axis_of,
     flatten,
     impossible,
     inside,
@@ -34,8 +36,8 @@ from fusewright.index.shapes import (
 )
 
 __all__ = [
-    "Expr", "Index", "Mask", "Operation", "Point", "Shape", "Strides", "Var", "at", "at_most", "axes_of", "bounds",
-    "ceil_div", "common_factor", "counter", "equal", "example", "fixed", "flatten", "fold", "impossible", "inside",
-    "maximum", "minimum", "never_negative", "substitute", "unflatten", "unproven", "variable", "variables",
-    "volume",
+    "Expr", "Index", "Mask", "Operation", "Point", "Shape", "Strides", "Var", "at", "at_most", "axes_in", "axes_of",
+    "axis_of", "bounds", "ceil_div", "common_factor", "counter", "equal", "example", "fixed", "flatten", "fold",
+    "impossible", "inside", "maximum", "minimum", "never_negative", "substitute", "unflatten", "unproven", "variable",
+    "variables", "volume",
 ]  # fmt: skip

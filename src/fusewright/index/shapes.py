@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
-from fusewright.index.expr import Index, counter, never_negative, recombine, substitute
+from fusewright.index.expr import Index, Var, counter, never_negative, recombine, substitute, variables
 
 Shape: TypeAlias = tuple[Index, ...]
 Point: TypeAlias = tuple[Index, ...]
@@ -27,6 +27,16 @@ def volume(shape: Iterable[Index]) -> Index:
 def axes_of(shape: Shape) -> Point:
     """A point that stands for any position in `shape`. Index maps are written in terms of it."""
     return tuple(counter(f"#{axis}", extent) for axis, extent in enumerate(shape))
+
+
+def axis_of(var: Var) -> int | None:
+    """Which coordinate of `axes_of` a variable is, if any."""
+    return int(var.name[1:]) if var.name[0] == "#" else None
+
+
+def axes_in(*indices: Index) -> set[int]:
+    """The coordinates of `axes_of` that expressions depend on."""
+    return {axis for var in variables(*indices) if (axis := axis_of(var)) is not None}
 
 
 def at(indices: Iterable[Index], point: Point) -> Point:

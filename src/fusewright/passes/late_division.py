@@ -18,7 +18,7 @@ from fusewright.graph.exponentials import (
 )
 from fusewright.graph.views import reshape, section
 from fusewright.graph.walk import with_operands
-from fusewright.index import never_negative, variables
+from fusewright.index import axes_in, never_negative
 from fusewright.operators.reductions import reduce
 
 
@@ -53,7 +53,7 @@ def _cleared_rows(value: Value) -> Value | None:
     if not is_fn(value, Fn.WHERE) or scalar(value.operands[1]) != 0:
         return None
     condition, last = value.operands[0], value.rank - 1
-    if not isinstance(condition.op, p.View) or any(x.name == f"#{last}" for x in variables(*condition.op.indices)):
+    if not isinstance(condition.op, p.View) or last in axes_in(*condition.op.indices):
         return None
     return section(condition, last, 0, 1) if never_negative(value.shape[last] - 1) else None
 

@@ -22,7 +22,7 @@ from fusewright.graph import Stage, Value, apply, bitcast, cast, constant, known
 from fusewright.graph import primitives as p
 from fusewright.graph.views import reshape
 from fusewright.hardware import Hardware
-from fusewright.index import bounds, inside, variables, volume
+from fusewright.index import axes_in, bounds, inside, volume
 from fusewright.operators.elementwise import clip
 from fusewright.operators.reductions import reduce
 
@@ -90,8 +90,8 @@ def _compact(parameter: Value, views: Sequence[Value] = ()) -> Value | None:
         source = tuple(0 if extent == 1 else index for extent, index in zip(x.shape, view.op.source))
         if view.op.valid and inside(source, x.shape):
             return None
-        used = {var.name for var in variables(*source)}
-        x = Value(p.View(source), (x,), [n if f"#{a}" in used else 1 for a, n in enumerate(view.shape)], x.dtype)
+        used = axes_in(*source)
+        x = Value(p.View(source), (x,), [n if a in used else 1 for a, n in enumerate(view.shape)], x.dtype)
     return x
 
 

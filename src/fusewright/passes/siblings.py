@@ -11,7 +11,7 @@ from fusewright.graph import Origin, Stage, Value, apply, constant, originating,
 from fusewright.graph import primitives as p
 from fusewright.graph.views import concat, section, view
 from fusewright.graph.walk import replace_each, with_operands
-from fusewright.index import at, axes_of, variables, volume
+from fusewright.index import at, axes_of, axis_of, variables, volume
 
 ALIGNMENT = 8  # columns; each part must start on a whole vector
 NEUTRAL = {Fn.ADD: -0.0, Fn.MUL: 1.0}
@@ -99,7 +99,7 @@ class _Family:
         source = axes_of(other.shape)
         if isinstance(other.op, p.View) and not other.op.valid:
             source, other = other.op.source, other.operands[0]
-        if other.stage is not Stage.CONSTANT or any(var.name != f"#{value.rank - 1}" for var in variables(*source)):
+        if other.stage is not Stage.CONSTANT or any(axis_of(var) != value.rank - 1 for var in variables(*source)):
             return None
         if other.dtype != value.dtype:
             return None

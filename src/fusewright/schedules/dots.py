@@ -12,6 +12,7 @@ from typing import Any
 from fusewright.dtypes import U32
 from fusewright.functions import Fn
 from fusewright.fusion.group import Group
+from fusewright.hardware import CACHE_LINE
 from fusewright.index import Index, Shape, bounds, ceil_div, common_factor, flatten, unflatten
 from fusewright.kernel import memory
 from fusewright.kernel.builder import Builder, lane
@@ -19,7 +20,7 @@ from fusewright.kernel.ir import Reg
 from fusewright.schedules.access import Access
 from fusewright.schedules.base import Block, nest, steps
 from fusewright.schedules.contraction import Product
-from fusewright.schedules.panels import CACHE_LINE, Panels, panel_schedules
+from fusewright.schedules.panels import Panels, panel_schedules
 from fusewright.schedules.register_tile import RegisterTile
 from fusewright.schedules.tensors import Context
 from fusewright.schedules.tiles import Tiles, tile_schedules

@@ -8,6 +8,7 @@ from math import hypot
 from typing import NamedTuple
 
 LAUNCH = 6.4e-7  # seconds from the end of one kernel until the next is under way
+UNIT_REGISTERS = 65536  # that the threads on one unit share
 
 
 class Work(NamedTuple):

@@ -20,7 +20,7 @@ from fusewright.kernel.ir import Reg
 from fusewright.schedules.access import Access
 from fusewright.schedules.base import Block
 from fusewright.schedules.contraction import Cooperative, Fragment, Product
-from fusewright.schedules.estimate import Rates, Work
+from fusewright.schedules.estimate import UNIT_REGISTERS, Rates, Work
 from fusewright.schedules.tensors import Context, Digit
 
 WARP = 32
@@ -70,7 +70,7 @@ class Fragments(Cooperative):
     @property
     def unroll(self) -> int:
         """Steps whose weights fit in registers together."""
-        budget = min(MAX_REGISTERS, 65536 // self.threads)
+        budget = min(MAX_REGISTERS, UNIT_REGISTERS // self.threads)
         if self.registers(self.rounds) <= budget and self.rounds <= 12:
             return max(1, self.rounds)
         return next(n for n in (4, 3, 2, 1) if n == 1 or self.registers(n) + 4 * self.tall * n <= budget)
@@ -131,7 +131,10 @@ class Fragments(Cooperative):
     def work(self, overlapping: bool) -> Work:
         steps, tiles = self.rounds * self.threads // WARP, self.tall * self.wide
         serial = self.rounds * (2 * tiles + self.tall * (1 + 2 * overlapping))
-        trips, fitting = -(-self.rounds // self.unroll) - 1, 65536 // (self.threads * self.registers(self.unroll))
+        trips, fitting = (
+            -(-self.rounds // self.unroll) - 1,
+            UNIT_REGISTERS // (self.threads * self.registers(self.unroll)),
+        )
         return Work(steps * tiles, steps * self.tall, steps * self.wide, trips, serial, fitting)
 
 
@@ -145,6 +148,6 @@ def fragment_schedules(group: Group, context: Context) -> Iterator[Fragments]:
             continue
         for split in splits:
             schedule = Fragments(context, group, product, split, tall, wide, down, across)
-            fits = schedule.threads <= min(512, hardware.group_size, 65536 // schedule.registers(1))
+            fits = schedule.threads <= min(512, hardware.group_size, UNIT_REGISTERS // schedule.registers(1))
             if fits and schedule.partial_bytes <= min(hardware.fast_bytes, 96 * 1024):
                 yield schedule

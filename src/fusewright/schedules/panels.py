@@ -6,6 +6,7 @@ from itertools import product as cartesian
 
 from fusewright.functions import Fn
 from fusewright.fusion.group import Group
+from fusewright.hardware import CACHE_LINE
 from fusewright.index import (
     Expr,
     Index,
@@ -29,7 +30,6 @@ from fusewright.schedules.contraction import Contraction, Product
 from fusewright.schedules.register_tile import RegisterTile
 from fusewright.schedules.tensors import Context, Tensors
 
-CACHE_LINE = 64
 K_UNROLL = 4
 
 

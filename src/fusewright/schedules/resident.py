@@ -17,6 +17,7 @@ from fusewright.kernel.collective import across_groups, across_lanes, across_thr
 from fusewright.kernel.ir import Reg
 from fusewright.schedules.access import Access
 from fusewright.schedules.base import Schedule, steps
+from fusewright.schedules.estimate import UNIT_REGISTERS
 from fusewright.schedules.sweep import Axes, Cell, Sweep
 from fusewright.schedules.tensors import Context, Tensors
 
@@ -61,7 +62,7 @@ class Resident(Sweep, Schedule):
     def legal(self) -> bool:
         hardware = self.hardware
         fits = self.threads <= hardware.group_size and self.cluster <= min(hardware.cluster_groups, self.team)
-        return fits and 8 <= self.values <= min(MOST_VALUES, 65536 // self.threads - 24)
+        return fits and 8 <= self.values <= min(MOST_VALUES, UNIT_REGISTERS // self.threads - 24)
 
     def seconds(self) -> float:
         """A copy's time, and penalties that follow 150 timed schedules on an H100."""

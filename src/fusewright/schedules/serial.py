@@ -19,6 +19,7 @@ from fusewright.index import (
     Point,
     Shape,
     at,
+    axes_in,
     axes_of,
     bounds,
     ceil_div,
@@ -26,7 +27,6 @@ from fusewright.index import (
     minimum,
     unflatten,
     unproven,
-    variables,
     volume,
 )
 from fusewright.kernel import math, memory
@@ -139,7 +139,7 @@ class Scattering(Serial):
         indices, point = self.anchor.operands[1], axes_of(self.anchor.operands[1].shape)
         while isinstance(indices.op, p.View) and not indices.op.valid:
             point, indices = at(indices.op.source, point), indices.operands[0]
-        return all(var.name != "#2" for var in variables(*point))
+        return 2 not in axes_in(*point)
 
     @property
     def columns(self) -> int:

@@ -15,7 +15,7 @@ from fusewright.kernel.ir import Reg
 from fusewright.schedules.access import Access
 from fusewright.schedules.base import Block, waves
 from fusewright.schedules.contraction import Cooperative, Fragment, Product
-from fusewright.schedules.estimate import Rates, Work
+from fusewright.schedules.estimate import UNIT_REGISTERS, Rates, Work
 from fusewright.schedules.tensors import Context, Tensors
 
 CREW = 128  # threads that multiply 64 rows together
@@ -69,7 +69,7 @@ class Slabs(Cooperative):
     def resident(self) -> int:
         """Groups on one unit. While one finishes its results, another keeps the matrix units busy."""
         registers = self.columns // 2 + 56
-        return max(1, min(self.hardware.fast_bytes // self.ring_bytes, 65536 // (self.threads * registers)))
+        return max(1, min(self.hardware.fast_bytes // self.ring_bytes, UNIT_REGISTERS // (self.threads * registers)))
 
     @property
     def spare_registers(self) -> int:

@@ -17,12 +17,12 @@ from fusewright.kernel.memory import Result
 from fusewright.schedules.access import Access
 from fusewright.schedules.base import Block, waves
 from fusewright.schedules.contraction import Fragment, Product
-from fusewright.schedules.estimate import Rates, Work
+from fusewright.schedules.estimate import UNIT_REGISTERS, Rates, Work
 from fusewright.schedules.register_tile import RegisterTile
 from fusewright.schedules.tensors import Context
 from fusewright.schedules.tiles import Tiles
 
-UNIT_REGISTERS, UNIT_FAST_BYTES = 65536, 220_000  # of the H100, to which the estimate is fitted
+UNIT_FAST_BYTES = 220_000  # of the H100, to which the estimate is fitted
 MOST_FAST_BYTES = 48 * 1024  # deeper slabs gain little, and crowd out other groups
 MOST_FETCHED = 12  # vectors that a thread holds for the next slab
 UNROLLED = 8  # depths; more take longer to build, and run no faster

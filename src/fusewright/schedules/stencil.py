@@ -23,7 +23,9 @@ from fusewright.index import (
     Shape,
     Var,
     at,
+    axes_in,
     axes_of,
+    axis_of,
     ceil_div,
     example,
     fixed,
@@ -49,10 +51,6 @@ MOST_TAPS = 16  # in the unrolled row
 MOST_TILE_KINDS = 5  # each is a copy of the kernel's body
 TASK_STEPS = 4096  # fewer multiply-adds than this are not worth handing to another core
 TASKS_PER_CORE = 8
-
-
-def _axes_in(*indices: Index) -> set[int]:
-    return {int(var.name[1:]) for var in variables(*indices) if var.name[0] == "#"}
 
 
 @dataclass(frozen=True)
@@ -136,7 +134,7 @@ class Stencil(Schedule):
     @cached_property
     def sideways(self) -> Mask:
         """The conditions for padding on the left and on the right."""
-        return tuple(c for c in self.reading.valid if _axes_in(c) & {self.axes.kept[-2], *self.tap_axes})
+        return tuple(c for c in self.reading.valid if axes_in(c) & {self.axes.kept[-2], *self.tap_axes})
 
     @cached_property
     def runs(self) -> list[tuple[int, int, int]]:
@@ -178,7 +176,7 @@ class Stencil(Schedule):
         """Loops over the rows of the window that are not padding."""
         axes, conditions = self.axes, [c for c in self.reading.valid if c not in self.sideways]
         looped = [axis for axis in axes.reduced if axis not in self.tap_axes]
-        padded = [axis for axis in looped if axis in _axes_in(*conditions)]
+        padded = [axis for axis in looped if axis in axes_in(*conditions)]
         others = [axis for axis in looped if axis not in padded]
         for outer in nest(k, axes.shape(padded)):
             for _ in k.when(at(conditions, axes.point(cell | dict(zip(padded, outer))))):
@@ -223,7 +221,7 @@ def stencils(group: Group, context: Context) -> list[Stencil]:
     if isinstance(reading.image.op, p.View) and reading.image not in group.inputs:  # the padding has to be read
         return []
     *_, pixel, channel = axes.kept
-    sliding = _axes_in(*(x for x in reading.point if pixel in _axes_in(x))) - {pixel}
+    sliding = axes_in(*(x for x in reading.point if pixel in axes_in(x))) - {pixel}
     if len(sliding) != 1 or (tap := sliding.pop()) not in axes.reduced:
         return []
     width, channels, taps, terms = *axes.shape((pixel, channel, tap)), axes.size(axes.reduced)
@@ -231,9 +229,9 @@ def stencils(group: Group, context: Context) -> list[Stencil]:
         return []
     if taps not in range(1, MOST_TAPS + 1) or terms not in range(1, PLAIN_SUM_TERMS):
         return []
-    if any(_axes_in(*group.places[x].point) & {*axes.reduced} for x in group.stored):
+    if any(axes_in(*group.places[x].point) & {*axes.reduced} for x in group.stored):
         return []
-    if any(_axes_in(c) & {pixel, tap, channel} and not _is_linear(c, {pixel, tap}) for c in reading.valid):
+    if any(axes_in(c) & {pixel, tap, channel} and not _is_linear(c, {pixel, tap}) for c in reading.valid):
         return []
     tiles = -(-width // min(12, max(7, hardware.registers - 2 - fixed(taps))))
     whole = Stencil(context, group, axes, reading, (tap,), -(-width // tiles), 1)
@@ -250,4 +248,4 @@ def _is_linear(condition: Index, axes: set[int]) -> bool:
     """Whether it is a weighted sum of these axes' coordinates alone, so that its extremes lie in the corners."""
     monomials = [monomial for monomial in terms_of(condition) if monomial]
     plain = all(len(monomial) == 1 and isinstance(monomial[0], Var) for monomial in monomials)
-    return plain and {var.name for var in variables(condition)} <= {f"#{axis}" for axis in axes}
+    return plain and axes.issuperset(map(axis_of, variables(condition)))

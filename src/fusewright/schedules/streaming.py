@@ -15,7 +15,7 @@ from fusewright.schedules.access import Access
 from fusewright.schedules.attention import STEP, Attention, RunningSoftmax, interleaved
 from fusewright.schedules.base import Block
 from fusewright.schedules.contraction import Fragment, Product, before
-from fusewright.schedules.estimate import Rates, Work
+from fusewright.schedules.estimate import UNIT_REGISTERS, Rates, Work
 from fusewright.schedules.matrix_unit import WARP
 from fusewright.schedules.tensors import Context
 
@@ -39,7 +39,7 @@ class Streaming(Attention):
         serial = steps * (self.stride * (170 + widths) + 50 + self.block_columns // 2) + 150 * (self.split > 1)
         loads = steps * self.stride * warps * widths / 2
         registers = 56 + widths // 2 + self.stride * (16 + widths // 8)
-        return Work(serial * warps, loads, 0, steps - 1, serial, 65536 // (self.threads * registers))
+        return Work(serial * warps, loads, 0, steps - 1, serial, UNIT_REGISTERS // (self.threads * registers))
 
     def fragments(self, k: Builder) -> list[Fragment]:
         _, y, g, t = unflatten(k.thread, (self.split, self.down, 8, 4))

@@ -16,7 +16,7 @@ from fusewright.schedules.access import Access
 from fusewright.schedules.attention import STEP, Attention, RunningSoftmax
 from fusewright.schedules.base import Block, waves
 from fusewright.schedules.contraction import Fragment, Product, before
-from fusewright.schedules.estimate import Rates, Work
+from fusewright.schedules.estimate import UNIT_REGISTERS, Rates, Work
 from fusewright.schedules.slabs import CREW, dealt
 from fusewright.schedules.tensors import Context
 
@@ -50,7 +50,7 @@ class StreamingSlabs(Attention):
     def resident(self) -> int:
         """Groups on one unit. While one works out its weights, another keeps the matrix units busy."""
         registers = 48 + self.keys * 3 // 4 + self.block_columns // 2
-        return min(self.hardware.fast_bytes // (2 * self.elements + 2048), 65536 // (self.threads * registers))
+        return min(self.hardware.fast_bytes // (2 * self.elements + 2048), UNIT_REGISTERS // (self.threads * registers))
 
     def work(self, overlapping: bool) -> Work:
         turns = -(-example(self.product.k) // self.keys)

@@ -18,7 +18,7 @@ from fusewright.kernel.ir import Reg
 from fusewright.schedules.access import Access
 from fusewright.schedules.base import Block, waves
 from fusewright.schedules.contraction import Cooperative, Fragment, Product
-from fusewright.schedules.estimate import Rates, Work
+from fusewright.schedules.estimate import UNIT_REGISTERS, Rates, Work
 from fusewright.schedules.register_tile import RegisterTile
 from fusewright.schedules.tensors import Context
 
@@ -111,7 +111,7 @@ class Tiles(Cooperative):
         )
         instructions = products + self.m0 * (2 + 3 * overlapping) + rhs_loads
         lines = self.m0 * min(rows, self.down), rhs_loads * max(1, min(self.across, 32) / 8, rows / self.down)
-        fitting = 65536 // (self.threads * (self.m0 * self.n0 + 4 * (self.m0 + rhs_loads) + 24))
+        fitting = UNIT_REGISTERS // (self.threads * (self.m0 * self.n0 + 4 * (self.m0 + rhs_loads) + 24))
         return Work(
             steps * instructions, steps * lines[0], steps * lines[1], rounds / self.unroll, rounds * products, fitting
         )

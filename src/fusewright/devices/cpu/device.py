@@ -15,10 +15,10 @@ import numpy as np
 
 from fusewright.devices.base import Device, Executor, Job, Program, Role
 from fusewright.devices.cpu.pool import MAX_ARGUMENTS, Pool, driver
-from fusewright.devices.memory import CACHE_LINE, HOST_BYTES, HUGE_PAGE, Recycler, aligned_bytes, as_bytes, require_room
+from fusewright.devices.memory import HOST_BYTES, HUGE_PAGE, Recycler, aligned_bytes, as_bytes, require_room
 from fusewright.dtypes import I8, I16, U8, Array
 from fusewright.errors import DeviceError, InputError
-from fusewright.hardware import Hardware
+from fusewright.hardware import CACHE_LINE, Hardware
 from fusewright.kernel.ir import Kernel
 from fusewright.targets.llvm import print_kernel
 from fusewright.targets.native import Library, Processor, release_llvm
