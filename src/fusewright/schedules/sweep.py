@@ -29,7 +29,7 @@ from fusewright.kernel.ir import Reg
 from fusewright.kernel.memory import Result
 from fusewright.schedules.access import Access, Known, tail_of
 from fusewright.schedules.base import Schedule
-from fusewright.schedules.tensors import Context, Location
+from fusewright.schedules.tensors import Context, Location, Tensors
 from fusewright.schedules.totals import Total
 
 Coordinates = dict[int, Index]  # of some axes of the domain
@@ -151,10 +151,18 @@ class Reductions:
                 x = k.splat(x, lanes_of(*point))
             total.add(x, present, stored=not k.hardware.threaded and (stored or operand in kept))
 
+    @cached_property
+    def _traced(self) -> tuple[Builder, Tensors]:
+        assert isinstance(self, Schedule)
+        return Schedule.trace(self)
+
+    def trace(self) -> tuple[Builder, Tensors]:
+        """A kernel that was written for its estimate is not written again."""
+        return self._traced
+
     def instructions(self) -> float:
         """What one thread executes, found by writing the kernel."""
-        assert isinstance(self, Schedule)
-        return self.trace()[0].finish("probe").body.cost(one_branch=not self.hardware.threaded)
+        return self.trace()[0].finish("probe").body.cost(one_branch=not self.context.hardware.threaded)
 
 
 class Sweep(Reductions):

@@ -6,8 +6,8 @@ from dataclasses import replace
 from fusewright.dtypes import F32, arithmetic
 from fusewright.fusion.group import Group
 from fusewright.graph import Stage
-from fusewright.graph.primitives import Gather, Windows
-from fusewright.index import Index, bounds, common_factor, example
+from fusewright.graph.primitives import Concat, Gather, View, Windows
+from fusewright.index import Index, at, axes_of, bounds, common_factor, counter, example, variables
 from fusewright.schedules.cells import Cells
 from fusewright.schedules.rows import Rows
 from fusewright.schedules.strips import Strips
@@ -25,7 +25,7 @@ def power_above(n: int) -> int:
 
 
 def sweeps(group: Group, context: Context) -> Sequence[Cells | Rows | Strips]:
-    """Which axes the lanes lie on is settled by writing each kernel and counting its instructions."""
+    """Where it is open which axes the lanes should lie on, that is settled by writing each kernel and counting."""
     axes = Axes.of(group, context)
     lanes = context.hardware.lanes(F32)
     strips = list(_strips(group, context, axes))
@@ -33,21 +33,56 @@ def sweeps(group: Group, context: Context) -> Sequence[Cells | Rows | Strips]:
         return strips
     families: list[list[Cells | Rows]] = []
     if axes.innermost in axes.reduced:
-        families += [list(_rows(group, context, axes, span)) for span in _spans(axes, axes.reduced, context)]
+        families += [list(_rows(group, context, axes, span)) for span in _spans(group, axes, axes.reduced, context)]
     if not families or (axes.kept and example(axes.size(axes.reduced)) < max(16, 4 * lanes)):
-        families += [list(_cells(group, context, axes, span)) for span in _spans(axes, axes.kept, context)]
+        families += [list(_cells(group, context, axes, span)) for span in _spans(group, axes, axes.kept, context)]
     if turned := list(_turned(group, context, axes)):
         large = not context.hardware.threaded and 4 * example(axes.size(axes.kept)) > 2 * context.hardware.fast_bytes
         families = [list(turned)] if large and turned[0].repeat >= 8 else [*families, list(turned)]
     return [*(families[0] if len(families) == 1 else min(families, key=lambda family: family[0].seconds())), *strips]
 
 
-def _spans(axes: Axes, among: tuple[int, ...], context: Context) -> list[int]:
+def _spans(group: Group, axes: Axes, among: tuple[int, ...], context: Context) -> list[int]:
     last = axes.size(among[-1:])
     lanes = context.hardware.lanes(F32)
     if last % lanes == 0 and (context.hardware.threaded or example(last) >= 4 * lanes):
         return [1]
+    if not context.hardware.threaded and example(last) >= lanes:  # a span that breaks up vectors could not win
+        return [next((n for n in range(len(among), 1, -1) if _runs_on(group, axes, among[-n:], context)), 1)]
     return sorted({min(count, len(among)) for count in (1, 2, len(among))}, reverse=True)
+
+
+def _runs_on(group: Group, axes: Axes, span: tuple[int, ...], context: Context) -> bool:
+    """Whether these axes are as good as one: along them, each address counts up or stays, and no condition changes."""
+    position = counter("@position", axes.size(span))
+    point = axes.point(dict(enumerate(axes_of(axes.domain))) | axes.locate(position, span))
+
+    def moves(*indices: Index) -> bool:
+        return not variables(*indices).isdisjoint(variables(position))
+
+    pending = [(x, at(place.point, point)) for x, place in group.places.items()]
+    pending += [(anchor.operands[0], point) for anchor in group.anchors]
+    seen = set(pending)
+    for value, where in pending:
+        if value in group.inputs or value in group.stored:
+            address = context.layouts.address(value, where)
+            if moves(address) and moves(address - position):
+                return False
+        if value in group.inputs or value in group.anchors:
+            continue
+        points = [where] * len(value.operands)
+        match value.op:
+            case View(source, valid):
+                if moves(*at(valid, where)):
+                    return False
+                points = [at(source, where)]
+            case Gather(source):
+                points[0] = at([coordinate or 0 for coordinate in source], where)
+            case Concat(axis) if moves(where[axis]):
+                return False
+        pending += (reads := [read for read in zip(value.operands, points) if read not in seen])
+        seen.update(reads)
+    return True
 
 
 def _width(group: Group, context: Context, extent: Index) -> int:
