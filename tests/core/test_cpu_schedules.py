@@ -13,13 +13,14 @@ from fusewright.devices import open_device
 from fusewright.functions import Fn
 from fusewright.fusion.goal import Goal
 from fusewright.graph import constant, placeholder
-from fusewright.graph.views import move_axis
+from fusewright.graph.views import concat, move_axis
 from fusewright.operators.activations import relu
 from fusewright.operators.linear import matmul
 from fusewright.operators.reductions import mean, reduce, softmax
 from fusewright.operators.sorting import argsort
 from fusewright.runtime.compiler import compile_graph
 from fusewright.runtime.loader import Loader
+from fusewright.schedules.cells import Cells
 from fusewright.schedules.rows import Rows
 from fusewright.schedules.sorts import Inserting, Radix
 from fusewright.schedules.strips import Strips
@@ -81,3 +82,9 @@ def test_sorting_keeps_ties_in_order(rng, kind, count):
     keys = rng.integers(-(2**31), 2**31, (4, 301), np.int32)
     keys[0], keys[1], keys[2] = 2**31 - 1, rng.choice([-(2**31), -1, 0, 2**31 - 1], 301), -np.sort(keys[2])
     agrees_under(kind, lambda x: argsort(x, count=count), keys)
+
+
+def test_long_parts_with_seams_inside_vectors(rng):
+    parts = [rng.standard_normal((3, length), np.float32) for length in (301, 3, 290)]
+    agrees_under(Cells, lambda a, b, c: relu(concat([a, b, relu(c)], 1)), *parts)
+    agrees_under(Rows, lambda *parts: softmax(concat(parts, 1)), *parts)

@@ -3,16 +3,17 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import reduce
+from itertools import accumulate
 
-from fusewright.dtypes import HALVES, I8, I64, U8, U32, U64, DType, arithmetic
+from fusewright.dtypes import BOOL, HALVES, I8, I64, U8, U32, U64, DType, arithmetic
 from fusewright.functions import Fn
 from fusewright.fusion.group import Group, is_folded
 from fusewright.graph import Stage, Value, scalar
 from fusewright.graph import primitives as p
 from fusewright.graph.views import replaced
-from fusewright.index import Index, Mask, Point, at, impossible, inside, maximum, substitute, unproven
+from fusewright.index import Index, Mask, Point, at, example, impossible, inside, maximum, substitute, unproven
 from fusewright.kernel import math, memory
-from fusewright.kernel.builder import lanes_of, uniform
+from fusewright.kernel.builder import lane, lanes_of, uniform
 from fusewright.kernel.ir import Op, Reg
 from fusewright.kernel.memory import Result
 from fusewright.schedules.images import image_operands
@@ -114,7 +115,7 @@ class Access:
                     self.load(value.operands[0], at(source, point), unproven(mask + own), known), own, fill
                 )
             case p.Concat(axis):
-                return self._concat(value, axis, point, mask, known)
+                return self._from_long_parts(value, axis, point, mask, known)
             case p.Gather(source):
                 indices = [self.load(x, point, mask, known) for x in value.operands[1:]]
                 return self._gather(value.operands[0], source, indices, point, mask)
@@ -150,6 +151,25 @@ class Access:
         else:
             return math.call(k, fn, *operands, coarse=self.coarse)
         return math.convert(k, exact, arithmetic(value.dtype))
+
+    def _from_long_parts(self, value: Value, axis: int, point: Point, mask: Mask, known: Known) -> Reg:
+        """Where a core's vectors can straddle a seam, those that do not take a branch that reads only their part."""
+        k, width = self.k, lanes_of(point[axis])
+        first, starts = point[axis] - lane(width), list(accumulate((x.shape[axis] for x in value.operands), initial=0))
+        long = [(x, start) for x, start in zip(value.operands, starts) if example(x.shape[axis]) >= 8 * width]
+        long = [(x, start) for x, start in long if not isinstance(x.op, p.Concat)]
+        ragged = lanes_of(first) == 1 and lanes_of(*uniform(tuple(point[axis] - start for start in starts[1:-1]))) > 1
+        if k.hardware.threaded or not (long and ragged):
+            return self._concat(value, axis, point, mask, known)
+        result, straddles = k.variable(k.const(0, arithmetic(value.dtype), width)), k.const(True, BOOL)
+        for part, start in long:
+            within = first - start, start + part.shape[axis] - width - first
+            for _ in k.when(within):
+                k.assign(result, self.load(part, replaced(point, axis, point[axis] - start), mask, known))
+            straddles = k.apply(Fn.AND, straddles, k.apply(Fn.NOT, k.holds(within)))
+        for _ in k.when_any(straddles):
+            k.assign(result, self._concat(value, axis, point, mask, known))
+        return k.read(result)
 
     def _concat(self, value: Value, axis: int, point: Point, mask: Mask, known: Known) -> Reg:
         result, position = None, point[axis]
