@@ -59,6 +59,7 @@ LARGER = {
         "ScatterElements", floats(50, 9), integers(-50, 50, 200, 9), floats(200, 9), reduction="add"
     ),
     "fewer indices": one_node("ScatterElements", floats(4, 5), np.array([[1, 3], [0, 2]]), floats(2, 2), axis=1),
+    "the only place": one_node("ScatterElements", floats(5, 1, 1), np.zeros((5, 1, 1), int), floats(5, 1, 1), axis=1),
     "scattered rows": one_node("ScatterND", floats(300, 301), integers(0, 300, 9, 1), floats(9, 301), reduction="max"),
     "transposed convolution": one_node(
         "ConvTranspose", floats(2, 6, 5, 4), weights(6, 2, 3, 5), weights(6),
