@@ -5,16 +5,17 @@ fill a register tile. See `schedules.stencil`.
 """
 
 from collections.abc import Sequence
+from math import prod
 
 from fusewright.dtypes import F32
 from fusewright.functions import Fn
 from fusewright.fusion.goal import Goal
 from fusewright.fusion.layout import Layouts
-from fusewright.graph import Stage, Value, broadcast_to, rewrite, topological
-from fusewright.graph import primitives as p
-from fusewright.graph.views import move_axis, reshape, view
-from fusewright.index import at, axes_of, fixed, volume
+from fusewright.graph import Value, broadcast_to, rewrite, topological
+from fusewright.graph.views import view
+from fusewright.hardware import Hardware
 from fusewright.operators.reductions import reduce
+from fusewright.passes.convolutions import Convolution
 
 MOST_IN_A_GROUP = 32  # input channels
 MOST_ON_A_GPU = 4
@@ -22,36 +23,31 @@ MOST_TERMS = 48  # for each result, without groups
 
 
 def slide_narrow_convolutions(outputs: Sequence[Value], goal: Goal) -> Sequence[Value]:
-    layouts, lanes = Layouts(topological(outputs)), goal.hardware.lanes(F32)
+    layouts = Layouts(topological(outputs))
 
     def rule(value: Value) -> Value | None:
         layouts.order(value)
-        if not isinstance(op := value.op, p.Contract) or value.stage is not Stage.RUN or value.origin.demands:
+        if (convolution := Convolution.of(value)) is None or not _suits(convolution, goal.hardware):
             return None
-        lhs, filters = value.operands
-        if {value.dtype, filters.dtype} != {F32} or filters.stage is not Stage.CONSTANT:
-            return None
-        patches, source = lhs, axes_of(lhs.shape)
-        while isinstance(step := patches.op, p.View) and not step.valid and type(step) is not p.Windows:
-            patches, source = patches.operands[0], at(step.source, source)
-        if not isinstance(patches.op, p.Windows) or op.batch > 1 or not 2 <= op.depth == filters.rank - op.batch - 1:
-            return None
-        *_, taps, inputs, outputs = map(fixed, filters.shape)
-        groups, rows = fixed(volume(filters.shape[: op.batch])), value.shape[op.batch : -1]
-        overlap = taps > patches.op.stride[-1] and patches.op.dilation[-1] == 1
-        fills_vectors = outputs % lanes == 0 or (lanes % outputs == 0 and 4 * outputs >= lanes and groups > 1)
-        narrow = inputs <= MOST_IN_A_GROUP if op.batch else fixed(volume(filters.shape[:-1])) <= MOST_TERMS
-        if goal.hardware.threaded:
-            narrow = op.batch > 0 and inputs <= MOST_ON_A_GPU
-        if not (overlap and fills_vectors and narrow and rows and isinstance(rows[-1], int) and rows[-1] >= 4):
-            return None
-        shape = *lhs.shape[op.batch :], groups * outputs
-        pixels = view(patches, shape, lambda i: at(source, (i[-1] // outputs,) * op.batch + i[:-1]))
-        weights = reshape(move_axis(filters, 0, -2), shape[op.rows :]) if op.batch else filters
-        terms = pixels * broadcast_to(weights, shape)
+        patches, inputs, outputs = convolution.patches, convolution.inputs, convolution.outputs
+        shape = *patches.shape[:-1], inputs, convolution.groups * outputs
+        pixels = view(patches, shape, lambda i: (*i[:-2], i[-1] // outputs * inputs + i[-2]))
+        terms = pixels * broadcast_to(convolution.filters, shape)
         if layouts.innermost(terms) != terms.rank - 1:
             return None
-        sums = reduce(Fn.ADD, terms, range(op.rows, terms.rank - 1))
-        return move_axis(reshape(sums, (*rows, groups, outputs)), -2, 0) if op.batch else sums
+        return convolution.like_result(reduce(Fn.ADD, terms, range(len(convolution.positions), terms.rank - 1)))
 
     return rewrite(outputs, rule) if goal.fuse and (goal.hardware.threaded or not goal.precision) else outputs
+
+
+def _suits(convolution: Convolution, hardware: Hardware) -> bool:
+    windows, taps, width = convolution.windows, convolution.taps, convolution.positions[-1]
+    inputs, outputs, lanes = convolution.inputs, convolution.outputs, hardware.lanes(F32)
+    if taps[-1] <= windows.stride[-1] or windows.dilation[-1] != 1:  # neighbours would share no loads
+        return False
+    if not isinstance(width, int) or width < 4:
+        return False
+    if convolution.groups == 1:
+        return not hardware.threaded and outputs % lanes == 0 and prod(taps) * inputs <= MOST_TERMS
+    fills_vectors = outputs % lanes == 0 or lanes in (2 * outputs, 4 * outputs)
+    return fills_vectors and inputs <= (MOST_ON_A_GPU if hardware.threaded else MOST_IN_A_GROUP)

@@ -6,14 +6,14 @@ whose results are transformed back into m^2 pixels. With stride 2, a patch has (
 
 from collections.abc import Sequence
 
-from fusewright.dtypes import F32
 from fusewright.fusion.goal import Goal
-from fusewright.graph import Stage, Value, rewrite
+from fusewright.graph import Value, rewrite
 from fusewright.graph import primitives as p
-from fusewright.graph.views import copy, pad, permute, reshape, section, windows
+from fusewright.graph.views import copy, move_axis, pad, permute, reshape, section, windows
 from fusewright.hardware import Hardware
 from fusewright.index import ceil_div, example
 from fusewright.operators.linear import contract
+from fusewright.passes.convolutions import Convolution
 
 Matrix = tuple[tuple[float, ...], ...]
 
@@ -45,6 +45,7 @@ TWO_TAPS: dict[int, Transforms] = {
         ((1, 1, 1, 1, 0), (0, 1, -1, 2, 0), (0, 1, 1, 4, 0), (0, 1, -1, 8, 1)),
     ),
 }
+LEAST_IN_A_GROUP = 33  # channels; `passes.narrow_convolutions` is as fast with fewer
 LEAST_PRODUCTS = 3e7  # below this the gain is small, and the convolution stays one kernel
 
 
@@ -63,27 +64,21 @@ TRANSFORMS = {1: THREE_TAPS, 2: {m: _with_stride_two(m) for m in TWO_TAPS}}  # b
 
 def use_winograd(outputs: Sequence[Value], goal: Goal) -> Sequence[Value]:
     def rule(value: Value) -> Value | None:
-        if not isinstance(value.op, p.Contract) or value.dtype != F32 or value.stage is not Stage.RUN:
+        if (convolution := Convolution.of(value)) is None or convolution.taps != (3, 3):
             return None
-        if value.origin.demands:
+        if convolution.windows.dilation != (1, 1) or convolution.windows.stride not in ((1, 1), (2, 2)):
             return None
-        patches, filters = value.operands
-        if not isinstance(patches.op, p.Windows) or filters.stage is not Stage.CONSTANT or filters.dtype != F32:
-            return None
-        stride = patches.op.stride[0]
-        if filters.shape[:-2] != (3, 3) or patches.op.dilation != (1, 1) or patches.op.stride not in ((1, 1), (2, 2)):
-            return None
-        m = _best_tile(value, stride, goal.hardware)
-        return _convolve(patches.operands[0], filters, value, stride, m) if m else None
+        m = _best_tile(convolution, goal.hardware)
+        return _convolve(convolution, m) if m else None
 
     # Rounding to 16 bits would ruin the transforms, and a GPU gains less than the two further launches cost.
     return outputs if goal.precision or goal.hardware.threaded or not goal.fuse else rewrite(outputs, rule)
 
 
-def _best_tile(value: Value, stride: int, hardware: Hardware) -> int:
+def _best_tile(convolution: Convolution, hardware: Hardware) -> int:
     """The fastest m, or 0 for the direct convolution. Larger tiles need less arithmetic but more weights."""
-    images, height, width, outputs = map(example, value.shape)
-    inputs = example(value.operands[1].shape[2])
+    images, height, width = map(example, convolution.positions)
+    inputs, outputs, stride = convolution.inputs, convolution.outputs, convolution.windows.stride[0]
 
     def seconds(m: int) -> float:
         points = (stride * (m - 1) + 3) ** 2 if m else 9
@@ -94,7 +89,8 @@ def _best_tile(value: Value, stride: int, hardware: Hardware) -> int:
         transforming = bool(m) * 6 * points * rows * (inputs + outputs) / hardware.bandwidth
         return max(multiplying, fetching) + 0.25 * min(multiplying, fetching) + transforming
 
-    if 9 * images * height * width * inputs * outputs < LEAST_PRODUCTS or min(inputs, outputs) < 16:
+    products = 9 * images * height * width * convolution.groups * inputs * outputs
+    if products < LEAST_PRODUCTS or min(inputs, outputs) < (16 if convolution.groups == 1 else LEAST_IN_A_GROUP):
         return 0
     return min((0, *TRANSFORMS[stride]), key=seconds)
 
@@ -104,14 +100,22 @@ def _transform(x: Value, matrix: Matrix, axes: tuple[int, int]) -> Value:
     return Value(p.Transform(matrix, axes), (x,), shape, x.dtype)
 
 
-def _convolve(x: Value, filters: Value, result: Value, stride: int, m: int) -> Value:
+def _convolve(convolution: Convolution, m: int) -> Value:
+    (images, height, width), stride = convolution.positions, convolution.windows.stride[0]
     of_patches, of_filters, of_results = TRANSFORMS[stride][m]
-    images, height, width, outputs = result.shape
     down, across = ceil_div(height, m) * m, ceil_div(width, m) * m
-    x = pad(x, [(0, 0), (0, stride * (down - height)), (0, stride * (across - width)), (0, 0)])
+    more = [(0, 0), (0, stride * (down - height)), (0, stride * (across - width)), (0, 0)]
+    x = pad(convolution.patches.operands[0], more)
     patches = windows(x, (len(of_patches),) * 2, (stride * m,) * 2, (1, 1))
+
+    def by_group(x: Value) -> Value:
+        return reshape(x, (*x.shape[:-1], convolution.groups, x.shape[-1] // convolution.groups))
+
     # A tile's points stay together in memory. As planes, they would all compete for the same few cache sets.
-    lhs = permute(_transform(patches, of_patches, (3, 4)), (3, 4, 0, 1, 2, 5))
-    products = copy(permute(contract(lhs, _transform(filters, of_filters, (0, 1)), 2, 1), (2, 3, 4, 0, 1, 5)))
+    lhs = permute(by_group(_transform(patches, of_patches, (3, 4))), (3, 4, 5, 0, 1, 2, 6))
+    rhs = move_axis(by_group(_transform(convolution.filters, of_filters, (0, 1))), 3, 2)
+    products = permute(contract(lhs, rhs, 3, 1), (3, 4, 5, 0, 1, 2, 6))
+    products = copy(reshape(products, (*patches.shape[:-1], convolution.groups * convolution.outputs)))
     tiles = permute(_transform(products, of_results, (3, 4)), (0, 1, 3, 2, 4, 5))
-    return section(section(reshape(tiles, (images, down, across, outputs)), 1, 0, height), 2, 0, width)
+    image = reshape(tiles, (images, down, across, products.shape[-1]))
+    return convolution.like_result(section(section(image, 1, 0, height), 2, 0, width))
