@@ -77,7 +77,7 @@ def _on_integers(k: Builder, fn: Fn, *args: Reg) -> Reg:
         return k.cast(k.apply(Fn.SUB, 0, first) if fn is Fn.NEG else k.apply(fn, first, *rest), dtype)
     if fn is Fn.ABS:
         return k.apply(Fn.WHERE, k.apply(Fn.LT, args[0], 0), call(k, Fn.NEG, args[0]), args[0])
-    if fn in (Fn.DIV, Fn.REM):
+    if fn in (Fn.DIV, Fn.REM) and not (args[1].op is Op.CONST and args[1].detail > 0):
         # Dividing by 0, or the least integer by -1, would trap. For those divisors the quotient is a * b.
         a, b = args
         special = k.apply(Fn.OR, k.apply(Fn.EQ, b, 0), k.apply(Fn.EQ, b, -1 if dtype.kind == "i" else 0))

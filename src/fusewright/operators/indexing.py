@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from fusewright.dtypes import I32, I64, is_float, limits
+from fusewright.dtypes import I32, I64, DType, is_float, limits
 from fusewright.errors import ModelError, UnsupportedError
 from fusewright.functions import Fn
 from fusewright.graph import Stage, Value, apply, broadcast_shapes, broadcast_to, cast, iota, known_sizes, scalar
@@ -15,10 +15,14 @@ from fusewright.operators.elementwise import is_nan, where
 from fusewright.operators.reductions import reduce
 
 
+def counting_type(extent: Index) -> DType:
+    return I32 if bounds(extent)[1] <= limits(I32)[1] else I64
+
+
 def positions(x: Value, axis: int) -> Value:
     """Each element's coordinate along one axis, shaped to broadcast against x."""
     shape = v.replaced((1,) * x.rank, axis, x.shape[axis])
-    return iota(shape, axes_of(shape)[axis], I32 if bounds(x.shape[axis])[1] <= limits(I32)[1] else I64)
+    return iota(shape, axes_of(shape)[axis], counting_type(x.shape[axis]))
 
 
 def slice_axis(x: Value, axis: int, start: Index | None, stop: Index | None, step: int = 1) -> Value:

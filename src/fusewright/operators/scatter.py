@@ -10,7 +10,7 @@ from fusewright.graph.primitives import Scatter
 from fusewright.graph.views import expand_dims, normalize_axis, replaced, reshape, section
 from fusewright.index import Shape, at_most, equal, volume
 from fusewright.operators.elementwise import full, where
-from fusewright.operators.indexing import positions, select
+from fusewright.operators.indexing import counting_type, positions, select
 from fusewright.operators.reductions import reduce
 from fusewright.operators.scans import around_axis, cumulative
 
@@ -58,13 +58,15 @@ def _scatter_at(x: Value, coordinates: Sequence[Value], updates: Value, fn: Fn |
 def true_places(mask: Value) -> tuple[Value, Value]:
     """The row-major places where a mask holds, followed by zeros up to its size, and how many there are."""
     size = volume(mask.shape)
-    ones = cast(flat := reshape(cast(mask, BOOL), (size,)), I64)
+    flat = reshape(cast(mask, BOOL), (size,))
+    numbers = positions(flat, 0)
+    ones = cast(flat, numbers.dtype)
     slots = where(flat, cumulative(Fn.ADD, ones, 0) - 1, size)  # the others all go to one spare slot
-    places = scatter_along_axis(full((size + 1,), 0, I64), slots, positions(flat, 0), 0)
-    return section(places, 0, 0, size), reduce(Fn.ADD, ones)
+    places = scatter_along_axis(full((size + 1,), 0, numbers.dtype), slots, numbers, 0)
+    return cast(section(places, 0, 0, size), I64), cast(reduce(Fn.ADD, ones), I64)
 
 
 def coordinates_of(places: Value, shape: Shape) -> list[Value]:
     """Row-major places as one [1, n] row of coordinates for each axis."""
-    row = expand_dims(places, 0)
-    return [apply(Fn.REM, apply(Fn.DIV, row, volume(shape[a + 1 :])), shape[a]) for a in range(len(shape))]
+    row = cast(expand_dims(places, 0), counting_type(volume(shape)))  # 32 bits divide in vectors
+    return [cast(apply(Fn.REM, apply(Fn.DIV, row, volume(shape[a + 1 :])), shape[a]), I64) for a in range(len(shape))]

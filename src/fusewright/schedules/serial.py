@@ -153,7 +153,12 @@ class Scattering(Serial):
         if self.hardware.threaded:
             wanted, worthwhile = self.hardware.units * THREADS_PER_UNIT, example(length) // 4
         else:
-            wanted, worthwhile = self.hardware.units, self.elements // TASK_ELEMENTS
+            # Each part goes through all indices, and guesses wrong at many which part they are for.
+            indices = example(volume(self.anchor.operands[1].shape[: 2 if self.whole_rows else 3]))
+            wanted, worthwhile = (
+                self.hardware.units,
+                min(self.elements // TASK_ELEMENTS, self.elements // (8 * indices + 1)),
+            )
         return outer, max(1, min(wanted // max(1, example(outer * across)), worthwhile)), across
 
     def emit_task(self, k: Builder, access: Access, task: Point) -> None:
