@@ -100,7 +100,7 @@ def test_close_sizes_share_a_layout_and_keep_their_own_programs(folder, device, 
     for rows in (3, *range(65, 129)):
         assert_works(model, rows, rows)
     assert len(packed) == 1 + 4
-    for rows in (128, 66, 127, 67) * 6:
+    for rows in (128, 66, 127, 67) * 12:
         assert_works(model, rows, rows)
 
 

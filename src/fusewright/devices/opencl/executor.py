@@ -16,6 +16,7 @@ from fusewright.dtypes import Array
 from fusewright.errors import InputError
 
 TIMED_ROUNDS = 7
+MOST_RESIZES = 8
 _RUNNING = reporting("run the model")
 
 
@@ -33,6 +34,9 @@ class OpenCLExecutor(Executor):
 
     def prepare(self, job: Job) -> Program:
         return _Program(self, job, self.sharing)
+
+    def prepare_like(self, job: Job, earlier: Any) -> Program:
+        return _Program(self, job, self.sharing, earlier.launches if earlier.launches.resizable else None)
 
     def time(self, job: Job, inputs: Sequence[Array]) -> list[float]:
         program = _Program(self, job, self.copying)  # whose buffers outlast the run
@@ -79,12 +83,20 @@ class OpenCLExecutor(Executor):
 
 
 class _Program:
-    def __init__(self, executor: OpenCLExecutor, job: Job, sharing: Copying) -> None:
+    def __init__(self, executor: OpenCLExecutor, job: Job, sharing: Copying, borrowed: Launches | None = None) -> None:
         self.executor, self.job, self.sharing = executor, job, sharing
         self.fresh = [None] * len(job.outputs)
-        self.memory: list[Any] | None = None  # of the last run, if it was all the caller's: the kernels still have it
+        self.resizes = 0
         with executor.lock, reporting("prepare a run"):
-            self.launches = Launches(job, executor.store)
+            self.launches = borrowed or Launches(job, executor.store)
+
+    def claim_launches(self) -> None:
+        """Jobs that resemble each other share their kernels, unless they keep taking turns with them."""
+        self.resizes += 1
+        if self.resizes > MOST_RESIZES:
+            self.launches = Launches(self.job, self.executor.store)
+        else:
+            self.launches.resize(self.job)
 
     def __call__(
         self, inputs: Sequence[Any], out: Sequence[Any] | None, workspace: DeviceArray | None, stream: Any
@@ -105,15 +117,17 @@ class _Program:
         with executor.lock, _RUNNING:
             if queue is not executor.last_queue or events != executor.followed:
                 executor.follow(queue, events)
+            if self.launches.job is not self.job:
+                self.claim_launches()
             executor.fault = self.job.fault or executor.fault
-            if count and all_on_device and memory == self.memory:
+            if count and all_on_device and memory == self.launches.memory:
                 self.start(queue, outputs)
                 executor.followed = [event for array in arrays[:-1] for event in array.events]
                 return outputs
             try:
-                self.memory = None
+                self.launches.memory = None
                 outputs = self.run(queue, arrays[:count], outputs, arrays[-1])
-                self.memory = memory if all_on_device else None
+                self.launches.memory = memory if all_on_device else None
                 return outputs
             except BaseException:
                 queue.finish()  # kernels may be at work on host arrays that are about to be freed

@@ -41,11 +41,8 @@ class Launches:
         self.device, self.store = store.device, store
         # A kernel object holds its arguments, so each launch needs its own.
         self.kernels = [cl.Kernel(program, x.function_name) for program, x in (own.function for own in job.launches)]
-        self.sizes = [(launch.groups * launch.threads, launch.threads) for launch in job.launches]
-        rows = [(kernel.int_ptr, *own) for kernel, own in zip(self.kernels, self.sizes)]
-        self.table = np.array([*rows[:-1], (0, 0, 0)], np.uint64)
-        self.all_but_last = partial(_native()[0], self.table.ctypes.data) if len(rows) > 1 else None
-        self.last = (self.kernels[-1], *zip(self.sizes[-1])) if rows else None
+        self.job: Job | None = None
+        self.resize(job)
         self.uses: dict[Slot, list[_Use]] = {}
         self.bound: dict[
             Slot, tuple[Any, int | None, list[Any]]
@@ -61,14 +58,28 @@ class Launches:
         self.slots = {piece: slot for slot, group in zip(self.scratch, groups) for piece in group}
 
         spills = [x.groups * x.fast_bytes * self.device.traits.spills(x.fast_bytes) for x in job.launches]
+        self.resizable = not any(spills)  # their buffer grows with the number of groups
         for kernel, launch, spill in zip(self.kernels, job.launches, spills):
             images = {position: (dtype, width) for position, dtype, width in launch.images}
             for position, operand in enumerate(launch.buffers):
                 self._connect(kernel, position, operand, images.get(position))
-            for position, size in enumerate(launch.sizes, len(launch.buffers)):
-                kernel.set_arg(position, np.int64(size))
             if spill:
                 self._set(kernel, len(launch.buffers) + len(launch.sizes), store.buffer("spilled", max(spills)))
+
+    def resize(self, job: Job) -> None:
+        """Take the sizes of a job that resembles the first."""
+        before, self.job = self.job, None  # until the arguments are all set
+        self.memory: list[Any] | None = None  # of the last run, if it was all the caller's: the kernels still have it
+        for number, (kernel, launch) in enumerate(zip(self.kernels, job.launches)):
+            if not before or launch.sizes != before.launches[number].sizes:
+                for position, size in enumerate(launch.sizes, len(launch.buffers)):
+                    kernel.set_arg(position, np.int64(size))
+        self.sizes = [(launch.groups * launch.threads, launch.threads) for launch in job.launches]
+        rows = [(kernel.int_ptr, *own) for kernel, own in zip(self.kernels, self.sizes)]
+        self.table = np.array([*rows[:-1], (0, 0, 0)], np.uint64)
+        self.all_but_last = partial(_native()[0], self.table.ctypes.data) if len(rows) > 1 else None
+        self.last = (self.kernels[-1], *zip(self.sizes[-1])) if rows else None
+        self.job = job
 
     def _connect(self, kernel: Any, position: int, operand: Operand, image: tuple[str, int] | None) -> None:
         role, where, size = operand
