@@ -15,7 +15,7 @@ from fusewright.fusion.goal import Goal
 from fusewright.graph import constant, placeholder
 from fusewright.graph.views import concat, move_axis
 from fusewright.operators.activations import relu
-from fusewright.operators.linear import matmul
+from fusewright.operators.linear import channels_first, channels_last, convolve, matmul
 from fusewright.operators.reductions import mean, reduce, softmax
 from fusewright.operators.sorting import argsort
 from fusewright.runtime.compiler import compile_graph
@@ -88,3 +88,11 @@ def test_long_parts_with_seams_inside_vectors(rng):
     parts = [rng.standard_normal((3, length), np.float32) for length in (301, 3, 290)]
     agrees_under(Cells, lambda a, b, c: relu(concat([a, b, relu(c)], 1)), *parts)
     agrees_under(Rows, lambda *parts: softmax(concat(parts, 1)), *parts)
+
+
+def test_a_pointwise_convolution_leaves_planes_as_they_are(rng):
+    x, filters = rng.standard_normal((2, 11, 17, 19), np.float32), rng.standard_normal((3, 1, 1, 11), np.float32)
+    window = {"stride": (1, 1), "padding": [(0, 0), (1, 0)], "dilation": (1, 1)}
+    agrees_under(
+        WeightedRows, lambda x: relu(channels_first(convolve(channels_last(x), constant(filters), **window))), x
+    )

@@ -2,11 +2,14 @@
 
 from collections.abc import Sequence
 
+from fusewright.dtypes import is_float
 from fusewright.fusion.goal import Goal
+from fusewright.fusion.group import LIGHT
 from fusewright.fusion.layout import Layouts
-from fusewright.graph import Stage, Value, rewrite, topological
+from fusewright.graph import Stage, Value, broadcast_to, topological
 from fusewright.graph import primitives as p
 from fusewright.graph.views import copy, move_axis, pad, permute, reshape, windows
+from fusewright.graph.walk import replace_each
 from fusewright.index import Expr, example, volume
 from fusewright.operators.linear import contract
 
@@ -14,12 +17,14 @@ SCATTERED_READ = 60  # what fetching one element on its own costs, in floating-p
 
 
 def arrange_operands(outputs: Sequence[Value], goal: Goal) -> Sequence[Value]:
-    layouts, hardware = Layouts(topological(outputs)), goal.hardware
+    values, hardware = topological(outputs), goal.hardware
+    layouts = Layouts(values)
+    inner = set(topological(x for value in values if not isinstance(value.op, LIGHT) for x in value.operands))
 
     def pays(reads: int) -> bool:
         return reads * SCATTERED_READ / hardware.flops > (0.05 if hardware.threaded else 20) * hardware.launch_seconds
 
-    def rule(value: Value) -> Value | None:
+    def rule(old: Value, value: Value) -> Value | None:
         layouts.order(value)
         if not isinstance(value.op, p.Contract) or value.stage is not Stage.RUN or not goal.fuse:
             return None
@@ -27,6 +32,8 @@ def arrange_operands(outputs: Sequence[Value], goal: Goal) -> Sequence[Value]:
             return None
         lhs, rhs = value.operands
         if isinstance(lhs.op, p.Windows):
+            if not hardware.threaded and old not in inner and (planes := _mix_planes(value, layouts)):
+                return planes
             return _arrange_image(value, layouts, goal) if pays(example(volume(lhs.shape))) else None
         if not hardware.threaded and (turned := _turn_thin(value, layouts)):
             return turned
@@ -46,7 +53,7 @@ def arrange_operands(outputs: Sequence[Value], goal: Goal) -> Sequence[Value]:
             )
         return None
 
-    return rewrite(outputs, rule)
+    return replace_each(outputs, rule)
 
 
 def _turn_thin(value: Value, layouts: Layouts) -> Value | None:
@@ -58,6 +65,21 @@ def _turn_thin(value: Value, layouts: Layouts) -> Value | None:
     if layouts.innermost(lhs) != batch:
         return None
     return reshape(contract(move_axis(rhs, -1, -2), move_axis(lhs, -1, -2), batch, 1, value.dtype), value.shape)
+
+
+def _mix_planes(value: Value, layouts: Layouts) -> Value | None:
+    """A pointwise convolution of a channels-first image, if no later layer wants it channels-last, is the filters times
+    the image's planes. Neither the image nor the result is then transposed."""
+    patches, filters = value.operands
+    assert isinstance(patches.op, p.Windows)
+    image, (*taps, channels, count) = patches.operands[0], filters.shape
+    pointwise = set(taps) == set(patches.op.stride) == {1} and is_float(value.dtype) and image.dtype == filters.dtype
+    if not pointwise or layouts.innermost(image) != image.rank - 2 or example(volume(image.shape[1:-1])) < 256:
+        return None
+    images, *sizes, _ = image.shape
+    planes = reshape(move_axis(image, -1, 1), (images, channels, volume(sizes)))
+    weights = broadcast_to(move_axis(reshape(filters, (channels, count)), 0, 1), (images, count, channels))
+    return move_axis(reshape(contract(weights, planes, 1, 1, value.dtype), (images, count, *sizes)), 1, -1)
 
 
 def _arrange_image(value: Value, layouts: Layouts, goal: Goal) -> Value | None:
