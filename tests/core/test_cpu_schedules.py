@@ -96,3 +96,8 @@ def test_a_pointwise_convolution_leaves_planes_as_they_are(rng):
     agrees_under(
         WeightedRows, lambda x: relu(channels_first(convolve(channels_last(x), constant(filters), **window))), x
     )
+
+
+@pytest.mark.parametrize("shape", [(2, 20003, 3), (1, 17408, 16)])
+def test_long_sums_down_a_few_columns(rng, shape):
+    agrees_under(Strips, lambda x: mean(x * x, 1), rng.standard_normal(shape, np.float32))

@@ -14,6 +14,7 @@ from fusewright.passes.late_division import divide_late
 from fusewright.passes.long_rows import split_long_rows
 from fusewright.passes.merge_sort import sort_by_merging
 from fusewright.passes.narrow_convolutions import slide_narrow_convolutions
+from fusewright.passes.narrow_sums import widen_narrow_sums
 from fusewright.passes.operands import arrange_operands
 from fusewright.passes.quantized import use_integers
 from fusewright.passes.reciprocals import use_reciprocals
@@ -39,6 +40,7 @@ PASSES: tuple[Pass, ...] = (
     balance_weights,  # after the passes that look for plain products
     slice_batches,  # after the passes that derive weights, so that all slices share them
     pool_in_bands,
+    widen_narrow_sums,
     split_long_rows,
     split_large_weights,  # after the passes that merge weights or enlarge them
     nest_concats,

@@ -204,7 +204,8 @@ def _panel_width(product: Product, context: Context) -> int:
 def thin_schedules(group: Group, context: Context) -> Iterator[Thin]:
     product, layouts = Product(group, context), context.layouts
     lanes, m, n = context.hardware.lanes(product.sum_type), max(1, example(product.m)), max(1, example(product.n))
-    if min(m, n) > FEW or not product.depth:
+    most_rows = FEW if product.packed else 2 * FEW  # `Panels` would first have to copy the matrix
+    if (m > most_rows and n > FEW) or not product.depth:
         return
 
     def task_runs(n0: int) -> list[int]:
@@ -217,13 +218,13 @@ def thin_schedules(group: Group, context: Context) -> Iterator[Thin]:
         n0 = min(1 << (n - 1).bit_length(), lanes)
         for tiles in even_parts(-(-m * n0 // lanes)):
             yield InnerProducts(context, group, product, lanes // n0, n0, tiles, -(-n // n0))
-    elif m <= FEW and rhs_along_depth and not product.packed:
+    elif m <= most_rows and rhs_along_depth and not product.packed:
         for m0 in range(1, min(2, m) + 1):
             for runs in task_runs(lanes // m0):
                 yield InnerProducts(context, group, product, m0, lanes // m0, -(-m // m0), runs)
-    elif m <= FEW:
+    elif m <= most_rows:
         unit = _panel_width(product, context) if product.packed else lanes
-        for m0 in {m, -(-m // 2)}:
+        for m0 in {-(-m // parts) for parts in range(1, 2 + -(-m // 6))}:
             widest = min(8, (context.hardware.registers - 4) // m0) * lanes
             for n0 in range(unit, min(widest, n + unit - 1) + 1, unit):
                 for runs in task_runs(n0):
