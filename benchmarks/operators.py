@@ -128,6 +128,7 @@ def cases() -> list[tuple]:
             case("DynamicQuantizeLinear", x, outputs=3),
             case("DequantizeLinear", Given(random.integers(0, 256, x, np.uint8)), np.float32(0.02), np.uint8(128)),
             case("MatMul", (4, k), (k, 4 * k)),
+            case("MatMul", (12, k), (k, 4 * k)),
             case("Gemm", x, (m, 1), transA=1),
             case("Einsum", (4, m // 4, k), (4, m // 4, k), equation="bik,bjk->bij"),
             case("ReduceL2", x, ints([1])),

@@ -6,7 +6,7 @@ from random import Random
 
 import numpy as np
 import pytest
-from core.differential import NoCache, compare, run
+from core.differential import NoCache, agrees, compare, run
 from core.error_bounds import reference
 
 from fusewright.devices import open_device
@@ -18,6 +18,7 @@ from fusewright.operators.activations import relu
 from fusewright.operators.linear import channels_first, channels_last, convolve, matmul
 from fusewright.operators.reductions import mean, reduce, softmax
 from fusewright.operators.sorting import argsort
+from fusewright.passes import merge_sort
 from fusewright.runtime.compiler import compile_graph
 from fusewright.runtime.loader import Loader
 from fusewright.schedules.cells import Cells
@@ -82,6 +83,13 @@ def test_sorting_keeps_ties_in_order(rng, kind, count):
     keys = rng.integers(-(2**31), 2**31, (4, 301), np.int32)
     keys[0], keys[1], keys[2] = 2**31 - 1, rng.choice([-(2**31), -1, 0, 2**31 - 1], 301), -np.sort(keys[2])
     agrees_under(kind, lambda x: argsort(x, count=count), keys)
+
+
+def test_a_row_that_no_task_has_room_for_is_sorted_by_merging(rng, monkeypatch):
+    monkeypatch.setattr(merge_sort, "FEW", 0)
+    device, keys = open_device("cpu"), rng.integers(-50, 50, (3, 701), np.int32)
+    cramped = replace(device.hardware, fast_bytes=4096, scratch_bytes=0)
+    agrees(lambda x: (argsort(x, count=7), argsort(x, count=70)), device, keys, hardware=cramped)
 
 
 def test_long_parts_with_seams_inside_vectors(rng):
