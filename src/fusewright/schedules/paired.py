@@ -12,7 +12,7 @@ Adding a to b loses the digits of the smaller one. So each row is scaled by a po
 and `passes.balanced_weights` has done the like for the columns.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial, reduce
 
@@ -30,7 +30,7 @@ from fusewright.kernel.ir import Buffer, Op, Reg
 from fusewright.schedules.access import Access
 from fusewright.schedules.base import Block, steps
 from fusewright.schedules.contraction import Product
-from fusewright.schedules.panels import Panels, panel_blocks, panel_shapes
+from fusewright.schedules.panels import Panels, Reader, panel_blocks, panel_shapes
 from fusewright.schedules.tensors import Context, Packing, Weight
 
 STEP = 8  # depths
@@ -39,8 +39,6 @@ ORDER = 2, 0, 3, 6, 4, 7  # single depths around each pair
 SHAPE = 4, 2  # a pair's operands take the other 8 of 16 registers
 ONE = 0x3F800000  # the bits of 1.0
 EXPONENT = 0x7F800000
-
-Reader = Callable[[Index, Index], Reg]
 
 
 @dataclass(frozen=True)

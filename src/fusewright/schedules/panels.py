@@ -31,6 +31,9 @@ from fusewright.schedules.register_tile import RegisterTile
 from fusewright.schedules.tensors import Context, Tensors
 
 K_UNROLL = 4
+FEW_WEIGHTS = 6400  # words
+
+Reader = Callable[[Index, Index], Reg]
 
 
 @dataclass(frozen=True)
@@ -97,19 +100,33 @@ class Panels(Contraction):
     def emit_block(self, k: Builder, access: Access, block: Block) -> None:
         product = self.product
         lhs, depth_shape = self.lhs_reader(k, access, block)
+        for column, rhs, tile, top, height in self.walk(k, access, block):
+            self.prefetch_results(access, block, [top + i for i in range(height)], column)
+            sums = RegisterTile(k, product, height, [self.lanes] * self.vectors)
+            for outer in nest(k, depth_shape[:-1]):
+                for start, size in steps(k, depth_shape[-1], self.unroll(depth_shape[-1])):
+                    self.prefetch(k, access, block, tile, column, flatten((*outer, start), depth_shape), size)
+                    for inner in k.loop(size, unroll=True):
+                        depth = flatten((*outer, start + inner), depth_shape)
+                        row = [rhs(depth, j * self.lanes + lane(self.lanes)) for j in range(self.vectors)]
+                        sums.add_outer_product(lambda i: lhs(top + i, depth), row)  # noqa: B023
+            self.finish(k, access, block, top, column, [[k.read(total) for total in row] for row in sums.sums])
+
+    def walk(self, k: Builder, access: Access, block: Block) -> Iterator[tuple[Index, Reader, Index, Index, int]]:
+        """Loops over the block, giving a panel's first column and its reader, and what `row_tiles` gives.
+
+        A panel usually stays in the first-level cache while the rows pass by. If all the weights fit there, it is the
+        other way round, and the results are written in order."""
+        product = self.product
+        if product.packed and example(product.words * product.n) < FEW_WEIGHTS:
+            for rows in self.row_tiles(k, block):
+                for column in self.panel_columns(k, block):
+                    yield column, self.rhs_reader(k, access, block, column), *rows
+            return
         for column in self.panel_columns(k, block):
             rhs = self.rhs_reader(k, access, block, column)
-            for tile, top, height in self.row_tiles(k, block):
-                self.prefetch_results(access, block, [top + i for i in range(height)], column)
-                sums = RegisterTile(k, product, height, [self.lanes] * self.vectors)
-                for outer in nest(k, depth_shape[:-1]):
-                    for start, size in steps(k, depth_shape[-1], self.unroll(depth_shape[-1])):
-                        self.prefetch(k, access, block, tile, column, flatten((*outer, start), depth_shape), size)
-                        for inner in k.loop(size, unroll=True):
-                            depth = flatten((*outer, start + inner), depth_shape)
-                            row = [rhs(depth, j * self.lanes + lane(self.lanes)) for j in range(self.vectors)]
-                            sums.add_outer_product(lambda i: lhs(top + i, depth), row)  # noqa: B023
-                self.finish(k, access, block, top, column, [[k.read(total) for total in row] for row in sums.sums])
+            for rows in self.row_tiles(k, block):
+                yield column, rhs, *rows
 
     def row_tiles(self, k: Builder, block: Block) -> Iterator[tuple[Index, Index, int]]:
         """Each tile's number, first row and height. Where the rows are few and their number is open, padding them to
@@ -175,7 +192,7 @@ class Panels(Contraction):
                 return element.op is Op.LOAD and len(element.args) == 1 and not divides
         return False
 
-    def lhs_reader(self, k: Builder, access: Access, block: Block) -> tuple[Callable[[Index, Index], Reg], Shape]:
+    def lhs_reader(self, k: Builder, access: Access, block: Block) -> tuple[Reader, Shape]:
         """Anything but a plain operand is first computed into a buffer, a vector at a time and once for all panels."""
         product, dtype = self.product, self.product.sum_type
         if self.is_plain(access, 0, block):
@@ -204,7 +221,7 @@ class Panels(Contraction):
                     self.operand(access, product.lhs, row + point, mask, product.sum_type),
                 )
 
-    def rhs_reader(self, k: Builder, access: Access, block: Block, first: Index) -> Callable[[Index, Index], Reg]:
+    def rhs_reader(self, k: Builder, access: Access, block: Block, first: Index) -> Reader:
         product, dtype = self.product, self.product.sum_type
         if product.packed:
             weight, packing = product.weight(self.n0)

@@ -120,9 +120,10 @@ class Stencil(Schedule):
 
     @cached_property
     def share(self) -> int:
-        """Places of the grid in a task."""
-        places = example(volume(self.grid))
-        return max(-(-TASK_STEPS // self.line_steps), places // (TASKS_PER_CORE * self.hardware.units))
+        """Places of the grid in a task, such that the cores get about equally many."""
+        places, cores = example(volume(self.grid)), self.hardware.units
+        least = max(-(-TASK_STEPS // self.line_steps), places // (TASKS_PER_CORE * cores))
+        return min(range(least, 2 * least), key=lambda share: -(-places // (share * cores)) * share)
 
     @property
     def groups(self) -> Index:
