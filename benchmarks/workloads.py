@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +24,7 @@ class Workload:
     module: Callable[[], nn.Module] | None = None
     published: str | None = None  # OWNER/REPO/PATH on Hugging Face
     open_axes: dict[str, dict[int, str]] | None = None  # of the export's inputs
+    quantized: bool = False  # the export is turned into int8 by onnxruntime's static quantizer
 
     def build(self) -> nn.Module:
         assert self.module, "this workload exists only as a file, so PyTorch cannot run it"
@@ -47,8 +48,22 @@ class Workload:
                 torch.onnx.export(
                     self.build(), arguments, draft, input_names=list(inputs), dynamic_axes=self.open_axes, dynamo=False
                 )
+            if self.quantized:
+                quantize(draft, inputs)
             draft.replace(path)
         return path
+
+
+def quantize(path: Path, sample: Inputs) -> None:
+    from onnxruntime import quantization
+
+    class Reader(quantization.CalibrationDataReader):
+        samples = iter([sample])
+
+        def get_next(self) -> Inputs | None:
+            return next(self.samples, None)
+
+    quantization.quantize_static(path, path, Reader(), per_channel=True)
 
 
 class Function(nn.Module):
@@ -145,6 +160,7 @@ MINILM = {"hidden_size": 384, "num_hidden_layers": 6, "num_attention_heads": 12,
 
 WORKLOADS = {
     "resnet50": classifier("ResNet"),
+    "resnet50-int8": replace(classifier("ResNet"), quantized=True),
     "mobilenetv2": classifier("MobileNetV2", tf_padding=False),
     "vit": classifier("ViT"),
     "minilm": encoder("Xenova/all-MiniLM-L6-v2/onnx/model.onnx", **MINILM),
@@ -160,7 +176,7 @@ WORKLOADS = {
     "movenet": Workload(
         lambda _: {"serving_default_input:0": np.random.default_rng(0).integers(0, 256, (1, 192, 192, 3), np.uint8)}
     ),
-    # The CPU's schedules were developed on these too; nothing on a GPU was fitted to them.
+    # The CPU's schedules were developed on these too; on a GPU, only ConvNeXt was looked at.
     "convnext": classifier("ConvNext"),
     "regnet": classifier("RegNet", depths=[1, 3, 6, 6], hidden_sizes=[48, 104, 208, 440], groups_width=8),
     "efficientnet": classifier("EfficientNet", width_coefficient=1.0, depth_coefficient=1.0, hidden_dim=1280),
@@ -190,6 +206,6 @@ SUITES = {  # of cases: workload[:batch[:precision]]
     "gpu": [f"{name}:1:float16" for name in ("resnet50", "mobilenetv2", "minilm", "vit")],
     "gpu-batch": [f"{name}:64:float16" for name in ("resnet50", "mobilenetv2", "minilm")],
     "gpu-float32": ["resnet50", "mobilenetv2", "minilm", "vit"],
-    "gpu-untuned": [f"{name}:{batch}:float16" for batch in (1, 8) for name in ("convnext", "efficientnet", "bert")],
+    "gpu-untuned": [f"{name}:{batch}:float16" for batch in (1, 8) for name in ("swiftformer", "efficientnet", "bert")],
     "gpu-operators": [*large_operators()],
 }
