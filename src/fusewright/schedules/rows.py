@@ -26,6 +26,7 @@ from fusewright.schedules.base import Block, RowSchedule, nest, steps
 from fusewright.schedules.sweep import Cell, Sweep
 from fusewright.schedules.tensors import Location
 
+LONG_ROW = 1024  # a few copies of a longer one crowd a core's first-level cache
 VALUES_IN_REGISTERS = 64  # of a row, for each thread; a row that fits is loaded only once
 
 
@@ -100,7 +101,7 @@ class Rows(Sweep, RowSchedule):
             return None
         reduced, (_, wide) = self.axes.reduced, self.results
         longest, shape = bounds(self.axes.size(reduced))[1], self.axes.shape(reduced)
-        if 64 * longest > self.hardware.fast_bytes and len(wide) == 1 and value is self.passes[-1][0].operands[0]:
+        if longest > LONG_ROW and len(wide) == 1 and value is self.passes[-1][0].operands[0]:
             # A long row goes where its results will, which leaves the cache one row less to hold.
             place, result = self.group.places[wide[0]], access.tensors.destinations(wide[0])[0]
             if result.buffer.dtype == F32 and not place.valid:

@@ -37,11 +37,13 @@ def sweeps(group: Group, context: Context) -> Sequence[Cells | Rows | Strips]:
     if not families or (axes.kept and example(axes.size(axes.reduced)) < max(16, 4 * lanes)):
         families += [list(_cells(group, context, axes, span)) for span in _spans(group, axes, axes.kept, context)]
     if turned := list(_turned(group, context, axes)):
-        # No count shows that the other ways fetch a line for each element, and lose it before they need the next.
+        # The count takes every tile for a ragged one, and misses that the other ways may fetch a line for each element.
         between = axes.size(axes.kept[axes.kept.index(turned[0].axes.kept[-1]) + 1 :])
         far = example(between) > 512 or 2 * example(axes.size(axes.kept)) > context.hardware.fast_bytes
-        sure = far and turned[0].repeat >= 8 and not context.hardware.threaded
-        families = [list(turned)] if sure else [*families, list(turned)]
+        square = min(turned[0].repeat, example(turned[0].columns)) >= 8
+        allowance = 3 if far and square and not context.hardware.threaded else 1
+        if turned[0].seconds() < allowance * min(family[0].seconds() for family in families):
+            return list(turned)
     return [*(families[0] if len(families) == 1 else min(families, key=lambda family: family[0].seconds())), *strips]
 
 
