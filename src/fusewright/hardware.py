@@ -30,7 +30,6 @@ class Hardware:
     block_matrices: bool = False  # four warps can multiply 64 rows at once, straight from shared memory
     warp_instructions: bool = False  # without them, matrix steps are spelled out in shared memory
     overlaps_launches: bool = False  # a kernel can start, and fetch its weights, before the previous one ends
-    spare_adders: bool = False  # it can add vectors while all its multipliers are busy
     rounds_once: bool = False  # a multiply-add is sure to use its product unrounded
     cluster_groups: int = 1  # most groups that can run together and write to one another's shared memory
     math_library: bool = False  # has fast exponentials, logarithms and sines of its own

@@ -133,3 +133,12 @@ def test_some_convolutions_have_no_fixed_format():
     assert fw.weight_format((1, 8, 8, 4), (4, 3, 3, 2), "float32", device="cpu", groups=2) is None
     with pytest.raises(fw.ModelError, match="not a weight format"):
         fw.pack_weights(np.ones((1, 1, 1, 1)), "OHWIo3")
+
+
+def test_one_huge_feature_spoils_only_the_results_that_weigh_it(device, rng):
+    """This rules out the fast products that add activations to weights, or to one another."""
+    x, w = (rng.normal(size=shape).astype(np.float32) for shape in ((128, 256), (256, 256)))
+    x[:, 5], x[3, 0], w[5, :40] = 1e6, np.inf, 0
+    expected = x.astype(np.float64) @ w
+    found = fw.jit(lambda x: x @ w, device=device)(x)
+    np.testing.assert_allclose(found[:, :40], expected[:, :40], rtol=1e-5, atol=1e-4)

@@ -100,7 +100,6 @@ WORKLOADS = {
     "decoding": lambda: sketched(attention, normal(2, 1, 12), normal(2, 21, 12), normal(2, 21, 12)),
     "layers": lambda: sketched(two_layers, normal(19, 12)),
     "normed": lambda: sketched(normed_layer, normal(11, 24)),
-    "dense": lambda: sketched(lambda x: x @ normal(64, 97), normal(17, 64)),
     "scan": lambda: sketched(lambda x: fw.cumulative_sum(x, axis=1), normal(3, 7, 11)),
     "sort": lambda: sketched(fw.argsort, whole(-9, 9, 2, 19, dtype=np.int32)),
     "scatter": scatter,
@@ -117,7 +116,6 @@ _MATRIX_UNITS = replace(cuda.describe(90, 2, 200 * 1024), **_PLAIN)
 CASES = [
     *((name, Goal(PROFILES["radeon-7900"].hardware)) for name in WORKLOADS),
     *((name, Goal(_CPU)) for name in WORKLOADS),
-    ("dense", Goal(replace(_CPU, spare_adders=True))),
     ("quantized", Goal(replace(_CPU, dots=((I8, I8),)))),
     *((name, Goal(PROFILES["mali-g610"].hardware)) for name in ("convolution", "rows", "quantized")),
     ("convolution", Goal(PROFILES["mali-g610"].hardware, F16)),

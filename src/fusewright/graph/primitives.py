@@ -163,7 +163,6 @@ class Contract(Primitive):
     batch: int
     rows: int
     depth: int
-    balanced: bool = False  # the weights are dense and each column's largest is near 1: see `passes.balanced_weights`
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 
 from fusewright.fusion.goal import Goal
 from fusewright.graph import Value
-from fusewright.passes.balanced_weights import balance_weights
 from fusewright.passes.banded_pools import pool_in_bands
 from fusewright.passes.batch_slices import slice_batches
 from fusewright.passes.deep_products import split_deep_products
@@ -37,7 +36,6 @@ PASSES: tuple[Pass, ...] = (
     use_winograd,
     slide_narrow_convolutions,
     arrange_operands,  # after use_winograd, whose transforms read their input only once
-    balance_weights,  # after the passes that look for plain products
     slice_batches,  # after the passes that derive weights, so that all slices share them
     pool_in_bands,
     widen_narrow_sums,

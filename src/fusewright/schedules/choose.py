@@ -11,7 +11,6 @@ from fusewright.schedules.dots import dot_schedules
 from fusewright.schedules.given_tile import given_schedules
 from fusewright.schedules.matrix_unit import fragment_schedules
 from fusewright.schedules.mobile import mobile_schedules
-from fusewright.schedules.paired import paired_schedules
 from fusewright.schedules.panels import panel_schedules
 from fusewright.schedules.resident import resident_schedules
 from fusewright.schedules.serial import Scanning, Scattering
@@ -45,7 +44,7 @@ def candidates(chain: Chain, context: Context) -> Sequence[Schedule]:
     elif (product := Product(group, context)).dot and product.operand_type not in hardware.matrix_types:
         found = dot_schedules(group, context)
     elif not hardware.threaded:
-        found = (*panel_schedules(group, context), *paired_schedules(group, context), *thin_schedules(group, context))
+        found = (*panel_schedules(group, context), *thin_schedules(group, context))
     elif product.operand_type in hardware.matrix_types:
         found = (*fragment_schedules(group, context), *slab_schedules(group, context))
     elif not hardware.shares_memory:

@@ -283,11 +283,11 @@ def panel_shapes(product: Product, context: Context) -> Iterator[tuple[int, int]
 def panel_schedules(group: Group, context: Context) -> Iterator[Panels]:
     product = Product(group, context)
     for m0, vectors in panel_shapes(product, context):
-        for tiles, panels in panel_blocks(product, m0, vectors):
+        for tiles, panels in _blocks(product, m0, vectors):
             yield Panels(context, group, product, m0, vectors, tiles, panels)
 
 
-def panel_blocks(product: Product, m0: int, vectors: int) -> Iterator[tuple[int, int]]:
+def _blocks(product: Product, m0: int, vectors: int) -> Iterator[tuple[int, int]]:
     """How many tiles and panels a task might have."""
     hardware = product.hardware
     all_tiles = max(1, -(-example(product.m) // m0))

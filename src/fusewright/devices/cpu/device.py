@@ -42,7 +42,6 @@ def describe(processor: Processor, cores: int, cache_bytes: int) -> Hardware:
         scratch_bytes=1 << 28,
         small_byte_dot=vector_bytes == 32 and "avx2" in features and vnni not in features,
         dots=tuple(types for feature, types in dots.items() if feature in features),
-        spare_adders=processor.name == "znver3" and "fma" in features,  # no feature flag tells of them
         rounds_once=bool({"fma", "neon"} & features),
         converts_half=bool({"f16c", "neon"} & features),
         max_arguments=MAX_ARGUMENTS // 4,
