@@ -109,3 +109,8 @@ def test_a_pointwise_convolution_leaves_planes_as_they_are(rng):
 @pytest.mark.parametrize("shape", [(2, 20003, 3), (1, 17408, 16)])
 def test_long_sums_down_a_few_columns(rng, shape):
     agrees_under(Strips, lambda x: mean(x * x, 1), rng.standard_normal(shape, np.float32))
+
+
+@pytest.mark.parametrize("shape", [(1031, 1029), (256, 101)])
+def test_large_transposes(rng, shape):
+    agrees_under(Cells, lambda x: relu(move_axis(x, 0, 1)), rng.standard_normal(shape, np.float32))

@@ -81,16 +81,16 @@ class Access:
     def store(self, results: Iterable[Result]) -> None:
         memory.store_all(self.k, results)
 
-    def prefetch(self, point: Point, ahead: Index = 0) -> None:
+    def prefetch(self, point: Point, ahead: Index | None = 0) -> None:
         """Ask the cache for the results at a point of the domain, and for the tensors of their shape that go into them,
-        `ahead` elements further on."""
+        `ahead` elements further on; with None, for the results alone."""
         group, tensors = self.group, self.tensors
         for stored in group.stored:
             alike = (x for x in group.inputs if x.shape == stored.shape and x.stage is Stage.RUN)
-            for value in (x for x in (stored, *alike) if x not in tensors.in_fast_memory):
+            for value in (x for x in (stored, *(() if ahead is None else alike)) if x not in tensors.in_fast_memory):
                 location = tensors.source(value)
                 address = location.address(at(group.places[stored].point, point))
-                memory.prefetch(self.k, location.buffer, address + ahead * (value is not stored))
+                memory.prefetch(self.k, location.buffer, address + (ahead or 0) * (value is not stored))
 
     def _compute(self, value: Value, point: Point, mask: Mask, known: Known) -> Reg:
         k, dtype = self.k, arithmetic(value.dtype)

@@ -23,6 +23,7 @@ from fusewright.index import (
     common_factor,
     example,
     minimum,
+    substitute,
     unflatten,
     unproven,
     volume,
@@ -73,9 +74,17 @@ class Cells(Sweep, Schedule):
             return self.width
         longest = max(self.width, 16384 // example(self.axes.size(self.axes.reduced) + 1) // self.width * self.width)
         if self.turned:  # what a task writes should fill whole lines before they leave the cache
-            return 64 if example(self.columns) > 64 and 64 % self.width == 0 else self.columns
+            lines = 32 if self.axes.size(self.outer[-1:]) % 256 == 0 else 512 if self.fetches_ahead else 64
+            return lines if example(self.columns) > max(lines, 64) and lines % self.width == 0 else self.columns
         few_rows = example(self.axes.size(self.outer)) < 4 * self.hardware.units
         return longest if few_rows and example(self.columns) > longest else self.columns
+
+    @cached_property
+    def fetches_ahead(self) -> bool:
+        """Turned tiles write to more places than a core's own prefetcher follows, which matters once no cache holds
+        the result. Rows that share a few sets of the cache would only push one another out."""
+        large = example(self.axes.size(self.axes.kept)) > 8 * self.hardware.fast_bytes
+        return self.turned and large and not self.hardware.threaded and self.axes.size(self.outer[-1:]) % 256 != 0
 
     @cached_property
     def grid(self) -> Shape:
@@ -183,6 +192,9 @@ class Cells(Sweep, Schedule):
             extent = self.axes.domain[axis]
             start = own if extent % self.repeat == 0 else k.opaque(minimum(own, extent - self.repeat))
             cells = [(where | {axis: start + i}, exists + unproven([start + i - own])) for i in range(self.repeat)]
+        for number in range(width) if self.fetches_ahead else ():
+            ahead = self.axes.point(where | {self.outer[-1]: (rows[-1] + 2) * self.repeat})
+            access.prefetch(substitute(ahead, {"@lane": number}), None)
         if self.axes.mixed:
             self.transform(k, access, *cells[0])
         else:
