@@ -21,11 +21,11 @@ from fusewright.operators.sorting import argsort
 from fusewright.passes import merge_sort
 from fusewright.runtime.compiler import compile_graph
 from fusewright.runtime.loader import Loader
-from fusewright.schedules.cells import Cells
-from fusewright.schedules.rows import Rows
-from fusewright.schedules.sorts import Inserting, Radix
-from fusewright.schedules.strips import Strips
-from fusewright.schedules.thin import InnerProducts, WeightedRows
+from fusewright.schedules.products.thin import InnerProducts, WeightedRows
+from fusewright.schedules.sweeps.cells import Cells
+from fusewright.schedules.sweeps.rows import Rows
+from fusewright.schedules.sweeps.sorts import Inserting, Radix
+from fusewright.schedules.sweeps.strips import Strips
 
 
 def agrees_under(kind, function, *arrays):

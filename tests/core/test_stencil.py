@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from core.differential import agrees, build, run
 
+import fusewright as fw
 from fusewright.devices import open_device
 from fusewright.dtypes import F32
 from fusewright.fusion.goal import Goal
@@ -88,3 +89,10 @@ def test_wide_groups_are_left_to_winograd(rng):
     )
     assert len(loaded.plan.steps) == 3
     np.testing.assert_allclose(found, expected.movedim(1, -1), atol=2e-5 * expected.max())
+
+
+def test_an_infinite_weight_makes_nan_of_the_padding():
+    weights = np.ones((3, 3, 16), F32)
+    weights[0, 0] = np.inf
+    found = fw.jit(lambda x: fw.depthwise_conv2d(x, weights, padding=1), device="cpu")(np.ones((1, 9, 20, 16), F32))
+    assert np.isnan(found[0, 0]).all() and np.isinf(found[0, 1:, 1:]).all()

@@ -12,7 +12,7 @@ from fusewright.devices import open_device
 from fusewright.fusion.goal import Goal
 from fusewright.runtime.compiler import compile_graph
 from fusewright.runtime.loader import Loader
-from fusewright.schedules.staged_tiles import StagedTiles
+from fusewright.schedules.products.staged_tiles import StagedTiles
 
 GRAPHS = {
     "plain": lambda: sketched(lambda a, b, c: a @ b + c, normal(53, 150), normal(150, 41), normal(41)),

@@ -44,7 +44,8 @@ class Access:
     def load(self, value: Value, point: Point, mask: Mask = (), known: Known | None = None) -> Reg:
         """The element of `value` at `point`, in its arithmetic type; a vector if it depends on the lane number.
 
-        Where `mask` fails, no memory is touched and the result is arbitrary.
+        Where `mask` fails, no memory is touched and the result is arbitrary. Elements are remembered by their
+        point, so a schedule that has other `known` values for the same point needs another `Access`.
         """
         if known and value in known:
             return known[value]

@@ -13,16 +13,16 @@ from fusewright.kernel.builder import Builder
 from fusewright.kernel.ir import Buffer
 from fusewright.schedules.access import Access
 from fusewright.schedules.base import Block, RowSchedule, Schedule, waves
-from fusewright.schedules.contraction import Contraction, Cooperative, Product
-from fusewright.schedules.estimate import LAUNCH
-from fusewright.schedules.matrix_unit import fragment_schedules
-from fusewright.schedules.panels import Panels, panel_shapes
-from fusewright.schedules.rows import Rows
-from fusewright.schedules.staged_tiles import staged_schedules
-from fusewright.schedules.sweep_space import row_stage
+from fusewright.schedules.products.contraction import Contraction, Cooperative, Product
+from fusewright.schedules.products.estimate import LAUNCH
+from fusewright.schedules.products.matrix_unit import fragment_schedules
+from fusewright.schedules.products.panels import Panels, panel_shapes
+from fusewright.schedules.products.staged_tiles import staged_schedules
+from fusewright.schedules.products.thin import thin_schedules
+from fusewright.schedules.products.tiles import tile_schedules
+from fusewright.schedules.sweeps.rows import Rows
+from fusewright.schedules.sweeps.space import row_stage
 from fusewright.schedules.tensors import Context, Location, Tensors
-from fusewright.schedules.thin import thin_schedules
-from fusewright.schedules.tiles import tile_schedules
 
 
 @dataclass(frozen=True)

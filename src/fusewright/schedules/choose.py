@@ -4,26 +4,26 @@ from collections.abc import Iterable, Sequence
 
 from fusewright.fusion.chains import Chain, streams
 from fusewright.graph import primitives as p
+from fusewright.schedules.attention.streaming import streaming_schedules
+from fusewright.schedules.attention.streaming_slabs import streaming_slab_schedules
 from fusewright.schedules.base import Schedule
 from fusewright.schedules.chained import chained_schedules
-from fusewright.schedules.contraction import Product
-from fusewright.schedules.dots import dot_schedules
-from fusewright.schedules.given_tile import given_schedules
-from fusewright.schedules.matrix_unit import fragment_schedules
-from fusewright.schedules.mobile import mobile_schedules
-from fusewright.schedules.panels import panel_schedules
-from fusewright.schedules.resident import resident_schedules
-from fusewright.schedules.serial import Scanning, Scattering
-from fusewright.schedules.slabs import slab_schedules
-from fusewright.schedules.sorts import sorting_schedules
-from fusewright.schedules.staged_tiles import staged_schedules
-from fusewright.schedules.stencil import stencils
-from fusewright.schedules.streaming import streaming_schedules
-from fusewright.schedules.streaming_slabs import streaming_slab_schedules
-from fusewright.schedules.sweep_space import sweeps
+from fusewright.schedules.products.contraction import Product
+from fusewright.schedules.products.dots import dot_schedules
+from fusewright.schedules.products.given_tile import given_schedules
+from fusewright.schedules.products.matrix_unit import fragment_schedules
+from fusewright.schedules.products.mobile import mobile_schedules
+from fusewright.schedules.products.panels import panel_schedules
+from fusewright.schedules.products.slabs import slab_schedules
+from fusewright.schedules.products.staged_tiles import staged_schedules
+from fusewright.schedules.products.thin import thin_schedules
+from fusewright.schedules.products.tiles import tile_schedules
+from fusewright.schedules.sweeps.resident import resident_schedules
+from fusewright.schedules.sweeps.serial import Scanning, Scattering
+from fusewright.schedules.sweeps.sorts import sorting_schedules
+from fusewright.schedules.sweeps.space import sweeps
+from fusewright.schedules.sweeps.stencil import stencils
 from fusewright.schedules.tensors import Context
-from fusewright.schedules.thin import thin_schedules
-from fusewright.schedules.tiles import tile_schedules
 
 
 def candidates(chain: Chain, context: Context) -> Sequence[Schedule]:

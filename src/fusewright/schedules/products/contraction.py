@@ -19,8 +19,8 @@ from fusewright.kernel.ir import Buffer, Reg
 from fusewright.kernel.memory import Result
 from fusewright.schedules.access import Access
 from fusewright.schedules.base import Block, RowSchedule, waves
-from fusewright.schedules.estimate import Rates, Work, nanoseconds
 from fusewright.schedules.images import weight_image
+from fusewright.schedules.products.estimate import Rates, Work, nanoseconds
 from fusewright.schedules.tensors import Context, Digit, Packing, Weight
 
 

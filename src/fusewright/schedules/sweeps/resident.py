@@ -17,8 +17,8 @@ from fusewright.kernel.collective import across_groups, across_lanes, across_thr
 from fusewright.kernel.ir import Reg
 from fusewright.schedules.access import Access
 from fusewright.schedules.base import Schedule, steps
-from fusewright.schedules.estimate import UNIT_REGISTERS
-from fusewright.schedules.sweep import Axes, Cell, Sweep
+from fusewright.schedules.products.estimate import UNIT_REGISTERS
+from fusewright.schedules.sweeps.sweep import Axes, Cell, Sweep
 from fusewright.schedules.tensors import Context, Tensors
 
 MOST_VALUES = 128  # in one thread's registers

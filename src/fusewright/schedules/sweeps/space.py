@@ -8,10 +8,10 @@ from fusewright.fusion.group import Group
 from fusewright.graph import Stage
 from fusewright.graph.primitives import Concat, Gather, View, Windows
 from fusewright.index import Index, at, axes_of, bounds, common_factor, counter, example, variables
-from fusewright.schedules.cells import Cells
-from fusewright.schedules.rows import Rows
-from fusewright.schedules.strips import Strips
-from fusewright.schedules.sweep import Axes
+from fusewright.schedules.sweeps.cells import Cells
+from fusewright.schedules.sweeps.rows import Rows
+from fusewright.schedules.sweeps.strips import Strips
+from fusewright.schedules.sweeps.sweep import Axes
 from fusewright.schedules.tensors import Context
 
 TASK_ELEMENTS = 4096  # less work than this is not worth handing to another core

@@ -13,11 +13,11 @@ from fusewright.kernel.builder import Builder, lane
 from fusewright.kernel.collective import await_matrices, block_matrix_step, held_matrix_step, slab_address
 from fusewright.kernel.ir import Reg
 from fusewright.schedules.access import Access
-from fusewright.schedules.attention import STEP, Attention, RunningSoftmax
+from fusewright.schedules.attention.running_softmax import STEP, Attention, RunningSoftmax
 from fusewright.schedules.base import Block, waves
-from fusewright.schedules.contraction import Fragment, Product, before
-from fusewright.schedules.estimate import UNIT_REGISTERS, Rates, Work
-from fusewright.schedules.slabs import CREW, dealt
+from fusewright.schedules.products.contraction import Fragment, Product, before
+from fusewright.schedules.products.estimate import UNIT_REGISTERS, Rates, Work
+from fusewright.schedules.products.slabs import CREW, dealt
 from fusewright.schedules.tensors import Context
 
 LINE = 64  # elements in a line of a slab

@@ -16,9 +16,9 @@ from fusewright.kernel.collective import sums_of_each
 from fusewright.kernel.ir import Reg
 from fusewright.schedules.access import Access
 from fusewright.schedules.base import Block, nest, steps, waves
-from fusewright.schedules.contraction import Contraction, Product
-from fusewright.schedules.panels import even_parts, panel_shapes
-from fusewright.schedules.register_tile import RegisterTile
+from fusewright.schedules.products.contraction import Contraction, Product
+from fusewright.schedules.products.panels import even_parts, panel_shapes
+from fusewright.schedules.products.register_tile import RegisterTile
 from fusewright.schedules.tensors import Context
 
 FEW = 8  # rows or columns

@@ -14,8 +14,8 @@ from fusewright.kernel.collective import SLAB_BYTES, await_matrices, block_matri
 from fusewright.kernel.ir import Reg
 from fusewright.schedules.access import Access
 from fusewright.schedules.base import Block, waves
-from fusewright.schedules.contraction import Cooperative, Fragment, Product
-from fusewright.schedules.estimate import UNIT_REGISTERS, Rates, Work
+from fusewright.schedules.products.contraction import Cooperative, Fragment, Product
+from fusewright.schedules.products.estimate import UNIT_REGISTERS, Rates, Work
 from fusewright.schedules.tensors import Context, Tensors
 
 CREW = 128  # threads that multiply 64 rows together

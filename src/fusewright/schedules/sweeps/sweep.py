@@ -29,8 +29,8 @@ from fusewright.kernel.ir import Reg
 from fusewright.kernel.memory import Result
 from fusewright.schedules.access import Access, Known, tail_of
 from fusewright.schedules.base import Schedule
+from fusewright.schedules.sweeps.totals import Total
 from fusewright.schedules.tensors import Context, Location, Tensors
-from fusewright.schedules.totals import Total
 
 Coordinates = dict[int, Index]  # of some axes of the domain
 Cell = tuple[Coordinates, Mask]  # one row: the kept coordinates, and whether it is to be stored

@@ -12,11 +12,11 @@ from fusewright.kernel.builder import Builder, lane
 from fusewright.kernel.collective import matrix_step
 from fusewright.kernel.ir import Reg
 from fusewright.schedules.access import Access
-from fusewright.schedules.attention import STEP, Attention, RunningSoftmax, interleaved
+from fusewright.schedules.attention.running_softmax import STEP, Attention, RunningSoftmax, interleaved
 from fusewright.schedules.base import Block
-from fusewright.schedules.contraction import Fragment, Product, before
-from fusewright.schedules.estimate import UNIT_REGISTERS, Rates, Work
-from fusewright.schedules.matrix_unit import WARP
+from fusewright.schedules.products.contraction import Fragment, Product, before
+from fusewright.schedules.products.estimate import UNIT_REGISTERS, Rates, Work
+from fusewright.schedules.products.matrix_unit import WARP
 from fusewright.schedules.tensors import Context
 
 

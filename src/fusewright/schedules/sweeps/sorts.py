@@ -11,7 +11,7 @@ from fusewright.kernel.builder import Builder, lane
 from fusewright.kernel.ir import Buffer, Reg
 from fusewright.schedules.access import Access
 from fusewright.schedules.base import steps
-from fusewright.schedules.serial import Serial
+from fusewright.schedules.sweeps.serial import Serial
 from fusewright.schedules.tensors import Context
 
 DIGIT_BITS = 8

@@ -16,11 +16,11 @@ from fusewright.kernel.ir import Reg
 from fusewright.kernel.memory import Result
 from fusewright.schedules.access import Access
 from fusewright.schedules.base import Block, waves
-from fusewright.schedules.contraction import Fragment, Product
-from fusewright.schedules.estimate import UNIT_REGISTERS, Rates, Work
-from fusewright.schedules.register_tile import RegisterTile
+from fusewright.schedules.products.contraction import Fragment, Product
+from fusewright.schedules.products.estimate import UNIT_REGISTERS, Rates, Work
+from fusewright.schedules.products.register_tile import RegisterTile
+from fusewright.schedules.products.tiles import Tiles
 from fusewright.schedules.tensors import Context
-from fusewright.schedules.tiles import Tiles
 
 UNIT_FAST_BYTES = 220_000  # of the H100, to which the estimate is fitted
 MOST_FAST_BYTES = 48 * 1024  # deeper slabs gain little, and crowd out other groups

@@ -23,7 +23,7 @@ from fusewright.kernel.collective import across_lanes, across_threads
 from fusewright.kernel.ir import Reg
 from fusewright.schedules.access import Access
 from fusewright.schedules.base import Block, RowSchedule, nest, steps
-from fusewright.schedules.sweep import Cell, Sweep
+from fusewright.schedules.sweeps.sweep import Cell, Sweep
 from fusewright.schedules.tensors import Location
 
 LONG_ROW = 1024  # a few copies of a longer one crowd a core's first-level cache

@@ -29,9 +29,9 @@ from fusewright.kernel.builder import Builder, lane
 from fusewright.kernel.ir import Buffer, Reg
 from fusewright.schedules.access import Access
 from fusewright.schedules.base import Schedule, steps, waves
-from fusewright.schedules.sweep import Cell, Reductions
+from fusewright.schedules.sweeps.sweep import Cell, Reductions
+from fusewright.schedules.sweeps.totals import Total
 from fusewright.schedules.tensors import Location, Tensors
-from fusewright.schedules.totals import Total
 
 
 @dataclass(frozen=True)

@@ -19,8 +19,8 @@ from fusewright.kernel.collective import matrix_step
 from fusewright.kernel.ir import Reg
 from fusewright.schedules.access import Access
 from fusewright.schedules.base import Block
-from fusewright.schedules.contraction import Cooperative, Fragment, Product
-from fusewright.schedules.estimate import UNIT_REGISTERS, Rates, Work
+from fusewright.schedules.products.contraction import Cooperative, Fragment, Product
+from fusewright.schedules.products.estimate import UNIT_REGISTERS, Rates, Work
 from fusewright.schedules.tensors import Context, Digit
 
 WARP = 32

@@ -8,10 +8,10 @@ from fusewright.errors import UnsupportedError
 from fusewright.fusion.group import Group
 from fusewright.graph.requests import TileSettings
 from fusewright.index import Index, bounds, example
-from fusewright.schedules.contraction import Product
-from fusewright.schedules.panels import Panels, even_parts
+from fusewright.schedules.products.contraction import Product
+from fusewright.schedules.products.panels import Panels, even_parts
+from fusewright.schedules.products.tiles import Tiles
 from fusewright.schedules.tensors import Context
-from fusewright.schedules.tiles import Tiles
 
 MOST_SUMS = 512  # far more than any device has registers for
 MOST_PRODUCTS = 8192  # in one unrolled step

@@ -6,7 +6,7 @@ from fusewright.functions import Fn
 from fusewright.kernel import math
 from fusewright.kernel.builder import Builder
 from fusewright.kernel.ir import Op, Reg
-from fusewright.schedules.contraction import Product
+from fusewright.schedules.products.contraction import Product
 
 
 class RegisterTile:

@@ -19,11 +19,11 @@ from fusewright.kernel.builder import Builder, lane
 from fusewright.kernel.ir import Reg
 from fusewright.schedules.access import Access
 from fusewright.schedules.base import Block, nest, steps
-from fusewright.schedules.contraction import Product
-from fusewright.schedules.panels import Panels, panel_schedules
-from fusewright.schedules.register_tile import RegisterTile
+from fusewright.schedules.products.contraction import Product
+from fusewright.schedules.products.panels import Panels, panel_schedules
+from fusewright.schedules.products.register_tile import RegisterTile
+from fusewright.schedules.products.tiles import Tiles, tile_schedules
 from fusewright.schedules.tensors import Context
-from fusewright.schedules.tiles import Tiles, tile_schedules
 
 
 def _words(k: Builder, x: Reg, elements: int) -> Reg:

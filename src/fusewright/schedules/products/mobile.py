@@ -4,9 +4,9 @@ from dataclasses import replace
 
 from fusewright.fusion.group import Group
 from fusewright.index import common_factor, example
-from fusewright.schedules.contraction import Product
+from fusewright.schedules.products.contraction import Product
+from fusewright.schedules.products.tiles import Tiles, tile_schedules
 from fusewright.schedules.tensors import Context
-from fusewright.schedules.tiles import Tiles, tile_schedules
 
 # M0 x N0 x K0 by the bytes of an operand, after what Arm Compute Library chooses for a Mali-G610. Its tile for float16
 # is a row taller, since it sums in 16 bits, and its tile for few rows is one column, since it does not pack weights.

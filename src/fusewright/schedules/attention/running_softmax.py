@@ -23,8 +23,8 @@ from fusewright.kernel.collective import across_lanes, across_threads
 from fusewright.kernel.ir import Reg
 from fusewright.schedules.access import Access
 from fusewright.schedules.base import Block
-from fusewright.schedules.contraction import Cooperative, Product, before
-from fusewright.schedules.matrix_unit import WARP
+from fusewright.schedules.products.contraction import Cooperative, Product, before
+from fusewright.schedules.products.matrix_unit import WARP
 from fusewright.schedules.tensors import Location
 
 STEP = 32  # columns of scores: 8 neighbours for each of the four threads that share a row

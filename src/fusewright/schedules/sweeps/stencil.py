@@ -10,10 +10,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby, product
 
+import numpy as np
+
 from fusewright.dtypes import arithmetic, is_float
 from fusewright.functions import Fn, identity
 from fusewright.fusion.group import Group, is_folded
-from fusewright.graph import Stage, Value
+from fusewright.graph import Stage, Value, known
 from fusewright.graph import primitives as p
 from fusewright.graph.exponentials import is_fn
 from fusewright.index import (
@@ -43,9 +45,9 @@ from fusewright.kernel.builder import Builder, lane
 from fusewright.kernel.ir import Op, Reg
 from fusewright.schedules.access import Access
 from fusewright.schedules.base import Schedule, nest, steps, waves
-from fusewright.schedules.sweep import Axes, Coordinates
+from fusewright.schedules.sweeps.sweep import Axes, Coordinates
+from fusewright.schedules.sweeps.totals import PLAIN_SUM_TERMS
 from fusewright.schedules.tensors import Context, Location, Packing, Tensors, Weight
-from fusewright.schedules.totals import PLAIN_SUM_TERMS
 
 MOST_TAPS = 16  # in the unrolled row
 MOST_TILE_KINDS = 5  # each is a copy of the kernel's body
@@ -82,7 +84,12 @@ class Reading:
 
 
 def _is_weighted(value: Value) -> bool:
-    return is_fn(value, Fn.MUL) and value.operands[1].stage is Stage.CONSTANT
+    """By constants that make 0 of the padding, as infinite ones would not."""
+    if not is_fn(value, Fn.MUL) or (weights := value.operands[1]).stage is not Stage.CONSTANT:
+        return False
+    while isinstance(weights.op, p.View):
+        weights = weights.operands[0]
+    return bool(np.isfinite(known(weights)).all())
 
 
 @dataclass(frozen=True)

@@ -17,9 +17,9 @@ from fusewright.kernel.builder import Builder, lane
 from fusewright.kernel.ir import Reg
 from fusewright.schedules.access import Access
 from fusewright.schedules.base import Block, waves
-from fusewright.schedules.contraction import Cooperative, Fragment, Product
-from fusewright.schedules.estimate import UNIT_REGISTERS, Rates, Work
-from fusewright.schedules.register_tile import RegisterTile
+from fusewright.schedules.products.contraction import Cooperative, Fragment, Product
+from fusewright.schedules.products.estimate import UNIT_REGISTERS, Rates, Work
+from fusewright.schedules.products.register_tile import RegisterTile
 from fusewright.schedules.tensors import Context
 
 

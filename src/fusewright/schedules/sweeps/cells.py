@@ -34,7 +34,7 @@ from fusewright.kernel.collective import across_threads
 from fusewright.kernel.ir import Reg
 from fusewright.schedules.access import Access, tail_of
 from fusewright.schedules.base import Schedule, nest, steps, waves
-from fusewright.schedules.sweep import Axes, Cell, Coordinates, Sweep
+from fusewright.schedules.sweeps.sweep import Axes, Cell, Coordinates, Sweep
 from fusewright.schedules.tensors import Tensors
 
 WINDOW_UNROLL = 32

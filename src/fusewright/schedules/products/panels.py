@@ -26,8 +26,8 @@ from fusewright.kernel.ir import Op, Reg
 from fusewright.kernel.memory import Result
 from fusewright.schedules.access import Access
 from fusewright.schedules.base import Block, nest, steps, waves
-from fusewright.schedules.contraction import Contraction, Product
-from fusewright.schedules.register_tile import RegisterTile
+from fusewright.schedules.products.contraction import Contraction, Product
+from fusewright.schedules.products.register_tile import RegisterTile
 from fusewright.schedules.tensors import Context, Tensors
 
 K_UNROLL = 4

@@ -1,0 +1,1 @@
+"""Schedules for the chain product, softmax, product, which take rows of any length."""

@@ -1,0 +1,1 @@
+"""Schedules for contractions: matrix products and convolutions."""

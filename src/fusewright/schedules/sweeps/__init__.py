@@ -1,0 +1,1 @@
+"""Schedules for everything but contractions: maps, reductions, scans, scatters and sorts."""
