@@ -78,7 +78,9 @@ class Contest:
                     contestant()
                     samples[label].append(time.perf_counter() - start)
         time.sleep(PAUSE)
-        flops, bandwidth = ceilings.of_gpu(self.precision) if self.on_gpu else ceilings.of_cpu(self.options.threads)
+        halves = any(array.dtype == np.float16 for array in self.inputs.values())
+        precision = "float16" if halves else self.precision
+        flops, bandwidth = ceilings.of_gpu(precision) if self.on_gpu else ceilings.of_cpu(self.options.threads)
         kernels, alike = model.plan(inputs=self.inputs).kernels, defaultdict(list)
         for kernel, seconds in zip(kernels, model.profile(self.inputs)):
             alike[kernel.name].append((seconds, max(kernel.flops / flops, kernel.bytes / bandwidth)))
