@@ -59,6 +59,16 @@ class Panels(Contraction):
     def column_blocks(self) -> Index:
         return ceil_div(self.product.n, self.panels * self.n0)
 
+    @property
+    def stays_cached(self) -> bool:
+        """Whether the right side is one small matrix with short rows, which a copy would not make faster to read."""
+        product, rhs = self.product, self.product.rhs
+        whole = rhs in self.group.inputs and not product.batch and self.context.layouts.innermost(rhs) == rhs.rank - 1
+        small = (
+            product.n in range(self.n0, 97, self.n0) and 16 * example(product.k * product.n) <= self.hardware.fast_bytes
+        )
+        return whole and small
+
     def step_cycles(self) -> float:
         """One depth takes its multiply-adds, or its loads, or the latency of one multiply-add: whichever is longest."""
         return max(self.m0 * self.vectors, (self.m0 + self.vectors) * 1.15, 8.5) + 0.3
@@ -69,7 +79,8 @@ class Panels(Contraction):
         multiplying = rows / self.m0 * self.panels * (depth * self.step_cycles() + 8 * self.m0 * self.vectors + 30)
         lhs_bytes, rhs_bytes = rows * depth * 4, self.panels * self.n0 * depth * 4
         lhs_reads = 1 if lhs_bytes + self.n0 * depth * 8 <= hardware.fast_bytes * 0.75 else self.panels / 2 + 0.5
-        moving = (lhs_bytes * lhs_reads + rhs_bytes * (0.5 if product.packed else 2)) / hardware.bandwidth
+        rhs_reads = 0.5 if product.packed else 0 if self.stays_cached else 2
+        moving = (lhs_bytes * lhs_reads + rhs_bytes * rhs_reads) / hardware.bandwidth
         return (multiplying * 2 * self.lanes / hardware.flops + moving / 2) * hardware.units + 2e-7
 
     def seconds(self) -> float:
@@ -239,7 +250,7 @@ class Panels(Contraction):
             )
 
         gathered = self.context.layouts.innermost(product.rhs) != product.rhs.rank - 1
-        if self.tiles <= 2 and product.n % self.n0 == 0 and self.is_plain(access, 1, block):
+        if (self.tiles <= 2 or self.stays_cached) and product.n % self.n0 == 0 and self.is_plain(access, 1, block):
             return in_place
         staged = k.fast(dtype, bounds(product.k)[1] * self.n0)
         along_depth = self.context.layouts.innermost(product.rhs) == len(product.batch) and len(product.depth) == 1
