@@ -148,3 +148,18 @@ def test_models_share_a_workspace():
     for message, workspace in refusals.items():
         with pytest.raises(fw.InputError, match=message):
             model.run(inputs, workspace=workspace)
+
+
+def test_out_arrays_like_earlier_ones_are_still_checked(device):
+    sketch = fw.Sketch()
+    sketch.output("y", sketch.input("x", (4, 16)) * 2)
+    model, x, frozen = sketch.compile(device=device), np.ones((4, 16), np.float32), np.ones((4, 16), np.float32)
+    frozen.flags.writeable = False
+    for order in "CCFF":
+        x += 1
+        y = np.zeros_like(x, order=order)
+        assert model.run({"x": x}, out={"y": y})["y"] is y
+        np.testing.assert_array_equal(y, x * 2)
+    for bad in (x, x[...], frozen):
+        with pytest.raises(fw.InputError):
+            model.run({"x": x}, out={"y": bad})

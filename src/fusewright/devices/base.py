@@ -133,13 +133,16 @@ class Device(ABC):
         """A shortcut for calls like an earlier one: all that there is to check about these arrays, as a
         key, and the arrays as a program takes them. None if that cannot be told so quickly. With `located`, the key
         also says where they are, and so whether they overlap."""
-        if located or stream is not None:
+        if stream is not None:
             return None
         key: list[object] = []
         for array in arrays:
             if type(array) is not np.ndarray:
                 return None
             key += array.shape, array.strides, array.dtype
+        if located:  # asking for addresses is slow, but different arrays that own their memory cannot overlap
+            plain = all((flags := array.flags).owndata and flags.carray for array in arrays)
+            return (tuple(key), arrays) if plain and len({*map(id, arrays)}) == len(arrays) else None
         return tuple(key), arrays
 
     def adopt(self, array: Any, stream: Any) -> DeviceArray:
