@@ -92,7 +92,14 @@ def test_wide_groups_are_left_to_winograd(rng):
 
 
 def test_an_infinite_weight_makes_nan_of_the_padding():
-    weights = np.ones((3, 3, 16), F32)
+    """Also in a layer that is otherwise like one before it."""
+    plain, weights = np.ones((2, 3, 3, 16), F32)
     weights[0, 0] = np.inf
-    found = fw.jit(lambda x: fw.depthwise_conv2d(x, weights, padding=1), device="cpu")(np.ones((1, 9, 20, 16), F32))
+
+    def layers(x):
+        for filters in (plain, plain, weights, plain[1:2, 1:2]):
+            x = fw.depthwise_conv2d(x, filters, padding="same")
+        return x
+
+    found = fw.jit(layers, device="cpu")(np.ones((1, 9, 20, 16), F32))
     assert np.isnan(found[0, 0]).all() and np.isinf(found[0, 1:, 1:]).all()
