@@ -120,12 +120,16 @@ class CudaDevice(Device):
         return Block(self.context, self.pool, size, stream)
 
     def upload(self, array: Array) -> Block:
+        block = self._filled(array, LEGACY_STREAM)
+        block.shared = True
+        return block
+
+    def _filled(self, array: Array, stream: Any) -> Block:
         data = as_bytes(array)
         with self.context:
-            block = self.allocate(data.size, LEGACY_STREAM)
-            check(cu.cuMemcpyHtoDAsync(block.address, data.ctypes.data, data.size, LEGACY_STREAM))
-            check(cu.cuStreamSynchronize(LEGACY_STREAM))
-        block.shared = True
+            block = self.allocate(data.size, stream)
+            check(cu.cuMemcpyHtoDAsync(block.address, data.ctypes.data, data.size, block.stream))
+            check(cu.cuStreamSynchronize(block.stream))
         return block
 
     def executor(self) -> Executor:
@@ -162,12 +166,7 @@ class CudaDevice(Device):
         return DeviceArray(shape, dtype, strides, base, (0, base + first, base + end), self, array, capsule)
 
     def send(self, array: Array, stream: Any) -> CudaArray:
-        data = as_bytes(array)
-        with self.context:
-            block = self.allocate(data.size, stream)
-            check(cu.cuMemcpyHtoDAsync(block.address, data.ctypes.data, data.size, block.stream))
-            check(cu.cuStreamSynchronize(block.stream))
-        return CudaArray(block, array.shape, array.dtype, self.number)
+        return CudaArray(self._filled(array, stream), array.shape, array.dtype, self.number)
 
     def download(self, array: DeviceArray, stream: Any) -> Array:
         _, first, end = array.span

@@ -65,6 +65,10 @@ class Contraction(RowSchedule):
     def row_space(self) -> tuple[Shape, Shape]:
         return self.product.batch, self.product.rows
 
+    @property
+    def lanes(self) -> int:
+        return self.hardware.lanes(self.product.sum_type)
+
     def operand(self, access: Access, value: Value, point: Point, mask: Mask, dtype: DType) -> Reg:
         """An element rounded as the model's precision says and then converted to `dtype`; 0 where `mask` fails."""
         element = access.load_or(0, value, point, unproven(mask))

@@ -31,6 +31,7 @@ from fusewright.schedules.products.register_tile import RegisterTile
 from fusewright.schedules.tensors import Context, Tensors
 
 K_UNROLL = 4
+SHORT_ROW = 96  # columns of a matrix that is read in place
 FEW_WEIGHTS = 6400  # words
 
 Reader = Callable[[Index, Index], Reg]
@@ -42,10 +43,6 @@ class Panels(Contraction):
     vectors: int  # in N0
     tiles: int  # of M0 rows, in a task
     panels: int  # of N0 columns, in a task
-
-    @property
-    def lanes(self) -> int:
-        return self.hardware.lanes(self.product.sum_type)
 
     @property
     def n0(self) -> int:
@@ -64,10 +61,8 @@ class Panels(Contraction):
         """Whether the right side is one small matrix with short rows, which a copy would not make faster to read."""
         product, rhs = self.product, self.product.rhs
         whole = rhs in self.group.inputs and not product.batch and self.context.layouts.innermost(rhs) == rhs.rank - 1
-        small = (
-            product.n in range(self.n0, 97, self.n0) and 16 * example(product.k * product.n) <= self.hardware.fast_bytes
-        )
-        return whole and small
+        short = product.n in range(self.n0, SHORT_ROW + 1, self.n0)
+        return whole and short and 16 * example(product.k * product.n) <= self.hardware.fast_bytes
 
     def step_cycles(self) -> float:
         """One depth takes its multiply-adds, or its loads, or the latency of one multiply-add: whichever is longest."""

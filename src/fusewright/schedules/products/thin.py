@@ -34,10 +34,6 @@ class Thin(Contraction):
     runs: int  # of N0 columns, in a task
 
     @property
-    def lanes(self) -> int:
-        return self.hardware.lanes(self.product.sum_type)
-
-    @property
     def block_rows(self) -> int:
         return self.tiles * self.m0
 

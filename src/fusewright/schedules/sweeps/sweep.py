@@ -15,12 +15,12 @@ from fusewright.index import (
     Mask,
     Point,
     Shape,
+    axes_in,
     bounds,
     example,
     substitute,
     unflatten,
     unproven,
-    variables,
     volume,
 )
 from fusewright.kernel import memory
@@ -107,9 +107,9 @@ class Reductions:
     @cached_property
     def results(self) -> tuple[list[Value], list[Value]]:
         """What is left to store after the reductions: once for each row, and all along it."""
-        group, names = self.group, {f"#{axis}" for axis in self.axes.reduced}
+        group, reduced = self.group, self.axes.reduced
         left = [x for x in group.stored if all(x is not anchor.operands[0] for anchor in group.anchors)]
-        wide = [x for x in left if any(var.name in names for var in variables(*group.places[x].point))]
+        wide = [x for x in left if not axes_in(*group.places[x].point).isdisjoint(reduced)]
         return [x for x in left if x not in wide], wide
 
     def worth_keeping(self, access: Access, anchors: Sequence[Value]) -> list[Value]:
