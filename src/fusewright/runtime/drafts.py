@@ -3,18 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from fusewright.devices.base import Device
 from fusewright.devices.cache import key_of
 from fusewright.dtypes import F64
 from fusewright.errors import UnsupportedError
 from fusewright.fusion.chains import Chain
 from fusewright.fusion.group import is_folded
-from fusewright.graph import Stage, Value, known, scalar, topological
+from fusewright.graph import Stage, Value, scalar, topological
 from fusewright.graph import primitives as p
 from fusewright.index import Index, minimum, volume
 from fusewright.schedules.base import Schedule
+from fusewright.schedules.padding import constants_keep_zeros
 from fusewright.schedules.tensors import Argument, Context, Faults, Weight
 
 
@@ -85,10 +84,8 @@ def structure_of(chain: Chain, values: Sequence[Value], context: Context) -> str
         kept = context.layouts.order(value), strides, context.stored_type(value), value in chain.stored
         return value, value.stage, value in context.outputs, roles, how, kept, computed and value.origin.tile
 
-    # Sliding windows may leave out the padding, but only under finite filters.
-    slides = isinstance(chain.stages[0].kind, p.Reduce) and any(isinstance(x.op, p.Windows) for x in values)
-    finite = [bool(np.isfinite(known(x)).all()) for x in values if slides and is_folded(x)]
-    return key_of([stage.domain for stage in chain.stages], list(map(describe, values)), context.precision, finite)
+    stages = [(stage.domain, constants_keep_zeros(stage)) for stage in chain.stages]
+    return key_of(stages, list(map(describe, values)), context.precision)
 
 
 def origins_of(chains: Sequence[Chain]) -> list[tuple[tuple[str, str], ...]]:

@@ -10,12 +10,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby, product
 
-import numpy as np
-
 from fusewright.dtypes import arithmetic, is_float
 from fusewright.functions import Fn, identity
 from fusewright.fusion.group import Group, is_folded
-from fusewright.graph import Stage, Value, known
+from fusewright.graph import Stage, Value
 from fusewright.graph import primitives as p
 from fusewright.graph.exponentials import is_fn
 from fusewright.index import (
@@ -45,6 +43,7 @@ from fusewright.kernel.builder import Builder, lane
 from fusewright.kernel.ir import Op, Reg
 from fusewright.schedules.access import Access
 from fusewright.schedules.base import Schedule, nest, steps, waves
+from fusewright.schedules.padding import constants_keep_zeros
 from fusewright.schedules.sweeps.sweep import Axes, Coordinates
 from fusewright.schedules.sweeps.totals import PLAIN_SUM_TERMS
 from fusewright.schedules.tensors import Context, Location, Packing, Tensors, Weight
@@ -71,7 +70,7 @@ class Reading:
         assert isinstance(anchor.op, p.Reduce)
         patches, neutral = anchor.operands[0], identity(anchor.op.fn, anchor.dtype)
         while patches not in group.inputs and (
-            is_fn(patches, Fn.CAST) or (neutral == 0 and _is_weighted(patches) and anchor.op.fn is Fn.ADD)
+            is_fn(patches, Fn.CAST) or (neutral == 0 and _is_weighted(patches, group) and anchor.op.fn is Fn.ADD)
         ):
             if patches.operands[0].dtype.kind != patches.dtype.kind and neutral != 0:
                 break
@@ -83,13 +82,8 @@ class Reading:
         return Reading(patches, image, point, slides, unproven(valid))
 
 
-def _is_weighted(value: Value) -> bool:
-    """By constants that make 0 of the padding, as infinite ones would not."""
-    if not is_fn(value, Fn.MUL) or (weights := value.operands[1]).stage is not Stage.CONSTANT:
-        return False
-    while isinstance(weights.op, p.View):
-        weights = weights.operands[0]
-    return bool(np.isfinite(known(weights)).all())
+def _is_weighted(value: Value, group: Group) -> bool:
+    return is_fn(value, Fn.MUL) and value.operands[1].stage is Stage.CONSTANT and constants_keep_zeros(group)
 
 
 @dataclass(frozen=True)

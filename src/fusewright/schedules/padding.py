@@ -1,0 +1,31 @@
+"""When a schedule may leave out the terms that fall on padding. Like layers share a kernel only if they agree on it."""
+
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from fusewright.functions import Fn
+from fusewright.fusion.group import Group
+from fusewright.graph import Stage, Value, topological
+from fusewright.graph import primitives as p
+from fusewright.graph.evaluate import evaluate
+from fusewright.graph.exponentials import is_fn
+
+_finite: WeakKeyDictionary[Value, bool] = WeakKeyDictionary()
+
+
+def constants_keep_zeros(group: Group) -> bool:
+    """Whether a 0 from padding stays 0 under every constant that the anchors multiply by: an infinite one makes NaN."""
+    read = topological(group.anchors, lambda x: x in group.places or x in group.inlined)
+    if not any(isinstance(x.op, p.View) and x.op.valid for x in read):
+        return True
+    factors = [x.operands[1] for x in read if isinstance(x.op, p.Contract) or is_fn(x, Fn.MUL)]
+    return all(_is_finite(x) for x in factors if x.stage is Stage.CONSTANT)
+
+
+def _is_finite(value: Value) -> bool:
+    while isinstance(value.op, p.View) and (not value.op.valid or np.isfinite(value.op.fill)):
+        value = value.operands[0]
+    if value not in _finite:
+        _finite[value] = bool(np.isfinite(evaluate([value])[0]).all())
+    return _finite[value]
