@@ -9,6 +9,7 @@ import pytest
 from core.differential import NoCache, agrees, compare, run
 from core.error_bounds import reference
 
+import fusewright as fw
 from fusewright.devices import open_device
 from fusewright.functions import Fn
 from fusewright.fusion.goal import Goal
@@ -21,6 +22,7 @@ from fusewright.operators.sorting import argsort
 from fusewright.passes import merge_sort
 from fusewright.runtime.compiler import compile_graph
 from fusewright.runtime.loader import Loader
+from fusewright.schedules.products.sparse_panels import SparsePanels
 from fusewright.schedules.products.thin import InnerProducts, WeightedRows
 from fusewright.schedules.sweeps.cells import Cells
 from fusewright.schedules.sweeps.rows import Rows
@@ -60,6 +62,37 @@ def test_a_matrix_times_a_few_columns(rng, columns):
     matrix, x = rng.standard_normal((301, 77), np.float32), rng.standard_normal((77, columns), np.float32)
     agrees_under(InnerProducts, lambda y: relu(matmul(y, constant(x))), matrix)
     agrees_under(WeightedRows, lambda y, x: matmul(move_axis(y, 0, 1), x), matrix.T.copy(), x[:, :1].copy())
+
+
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(61, 65, 203), (7, 328, 256), (130, 64, 136)])
+def test_products_that_leave_out_zeros(rng, rows, depth, columns):
+    """The rows go from all zeros to none, so that tasks take both ways."""
+    x = rng.standard_normal((rows, depth), np.float32) + np.linspace(-5, 5, rows, dtype=np.float32)[:, None]
+    x[1, -1], x[2, 0] = np.nan, np.inf
+    matrix, addend = (rng.standard_normal((n, columns), np.float32) for n in (depth, rows))
+    agrees_under(SparsePanels, lambda x, addend: relu(matmul(relu(x), constant(matrix)) + addend), x, addend)
+
+
+@pytest.mark.parametrize("taps", [1, 3])
+def test_convolutions_that_leave_out_zeros(rng, taps):
+    x, filters = (rng.standard_normal(shape, np.float32) for shape in [(2, 9, 11, 67), (131, taps, taps, 67)])
+    window = {"stride": (2, 2), "padding": [(1, 0), (0, 1)], "dilation": (1, 1)}
+    agrees_under(SparsePanels, lambda x: convolve(relu(x), constant(filters), **window), x)
+
+
+def test_zeros_are_left_out_without_changing_a_bit(rng):
+    x, matrix = rng.standard_normal((50, 200), np.float32), rng.standard_normal((200, 256), np.float32)
+    rectified, plain = (fw.jit(f, device="cpu") for f in (lambda x: fw.relu(x) @ matrix, lambda x: x @ matrix))
+    np.testing.assert_array_equal(rectified(x), plain(np.maximum(x, 0)))
+
+
+def test_an_infinite_weight_makes_nan_of_a_zero():
+    """Also in a layer that is otherwise like one before it."""
+    plain, weights = -np.ones((2, 256, 256), np.float32)
+    weights[3, 5] = np.inf
+    found = fw.jit(lambda x, y: (fw.relu(x) @ plain, fw.relu(y) @ weights), device="cpu")(plain[:40], plain[:40])
+    assert (found[0] == 0).all()
+    np.testing.assert_array_equal(np.isnan(found[1]), np.broadcast_to(np.arange(256) == 5, (40, 256)))
 
 
 @pytest.mark.parametrize("function", [softmax, mean, partial(softmax, log=True), partial(reduce, Fn.MAX)])
@@ -114,3 +147,11 @@ def test_long_sums_down_a_few_columns(rng, shape):
 @pytest.mark.parametrize("shape", [(1031, 1029), (256, 101)])
 def test_large_transposes(rng, shape):
     agrees_under(Cells, lambda x: relu(move_axis(x, 0, 1)), rng.standard_normal(shape, np.float32))
+
+
+def test_zeros_are_left_out_for_any_number_of_rows(rng):
+    matrices = rng.standard_normal((2, 100, 150), np.float32)
+    layer = fw.jit(lambda x: fw.relu(x) @ matrices, device="cpu")
+    for rows in (40, 17, 64, 23, 3, 2, 16, 255, 65):
+        x = rng.standard_normal((2, rows, 100), np.float32)
+        np.testing.assert_allclose(layer(x), np.maximum(x, 0) @ matrices.astype(float), atol=1e-4)

@@ -74,6 +74,10 @@ def two_layers(x):
     return fw.relu(x @ normal(12, 21)) @ normal(21, 9)
 
 
+def rectified_layer(x):
+    return fw.relu(x) @ normal(70, 75)
+
+
 def normed_layer(x):
     return (normed := fw.layer_norm(x)), normed @ normal(24, 70)
 
@@ -99,6 +103,7 @@ WORKLOADS = {
     "attention": lambda: sketched(attention, normal(1, 19, 16), normal(1, 21, 16), normal(1, 21, 16)),
     "decoding": lambda: sketched(attention, normal(2, 1, 12), normal(2, 21, 12), normal(2, 21, 12)),
     "layers": lambda: sketched(two_layers, normal(19, 12)),
+    "rectified": lambda: sketched(rectified_layer, normal(9, 70)),
     "normed": lambda: sketched(normed_layer, normal(11, 24)),
     "scan": lambda: sketched(lambda x: fw.cumulative_sum(x, axis=1), normal(3, 7, 11)),
     "sort": lambda: sketched(fw.argsort, whole(-9, 9, 2, 19, dtype=np.int32)),

@@ -24,6 +24,9 @@ class Op(Enum):
     JOIN = auto()  # the lanes of all arguments, in order
     SLICE = auto()  # detail: the first lane
     ZIP = auto()  # (a, b): half of their lanes, taken in turns; detail: the first
+    BITS = auto()  # (booleans): a 64-bit word with a bit for each lane
+    ONES = auto()  # (word): how many of its bits are set
+    LOWEST = auto()  # (word): the position of the first of them; there must be one
 
     LOAD = auto()  # (base, [predicate]); detail: an Address. Gives 0 where the predicate is false
     STORE = auto()  # (base, value, [predicate]); detail: an Address

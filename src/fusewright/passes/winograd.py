@@ -6,9 +6,11 @@ whose results are transformed back into m^2 pixels. With stride 2, a patch has (
 
 from collections.abc import Sequence
 
+from fusewright.dtypes import F32
 from fusewright.fusion.goal import Goal
 from fusewright.graph import Value, rewrite
 from fusewright.graph import primitives as p
+from fusewright.graph.rectified import is_rectified
 from fusewright.graph.views import copy, move_axis, pad, permute, reshape, section, windows
 from fusewright.hardware import Hardware
 from fusewright.index import ceil_div, example
@@ -79,12 +81,14 @@ def _best_tile(convolution: Convolution, hardware: Hardware) -> int:
     """The fastest m, or 0 for the direct convolution. Larger tiles need less arithmetic but more weights."""
     images, height, width = map(example, convolution.positions)
     inputs, outputs, stride = convolution.inputs, convolution.outputs, convolution.windows.stride[0]
+    # The transforms fill in a ReLU's zeros, which a wide direct convolution leaves out.
+    skipping = 0.7 if outputs >= 8 * hardware.lanes(F32) and is_rectified(convolution.patches) else 1
 
     def seconds(m: int) -> float:
         points = (stride * (m - 1) + 3) ** 2 if m else 9
         rows = images * -(-height // (m or 1)) * -(-width // (m or 1))
         gathering = 1 if m else 1 + 0.2 / stride**2  # windows, which overlap less with a stride
-        multiplying = 2 * points * rows * inputs * outputs / hardware.flops * gathering
+        multiplying = 2 * points * rows * inputs * outputs / hardware.flops * gathering * (1 if m else skipping)
         fetching = 4 * points * inputs * outputs / hardware.bandwidth
         transforming = bool(m) * 6 * points * rows * (inputs + outputs) / hardware.bandwidth
         return max(multiplying, fetching) + 0.25 * min(multiplying, fetching) + transforming

@@ -13,8 +13,8 @@ from fusewright.graph import Stage, Value, scalar, topological
 from fusewright.graph import primitives as p
 from fusewright.index import Index, minimum, volume
 from fusewright.schedules.base import Schedule
-from fusewright.schedules.padding import constants_keep_zeros
 from fusewright.schedules.tensors import Argument, Context, Faults, Weight
+from fusewright.schedules.zeros import constants_keep_zeros, has_idle_terms
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ def structure_of(chain: Chain, values: Sequence[Value], context: Context) -> str
         kept = context.layouts.order(value), strides, context.stored_type(value), value in chain.stored
         return value, value.stage, value in context.outputs, roles, how, kept, computed and value.origin.tile
 
-    stages = [(stage.domain, constants_keep_zeros(stage)) for stage in chain.stages]
+    stages = [(stage.domain, constants_keep_zeros(stage), has_idle_terms(stage)) for stage in chain.stages]
     return key_of(stages, list(map(describe, values)), context.precision)
 
 

@@ -15,6 +15,7 @@ from fusewright.schedules.products.matrix_unit import fragment_schedules
 from fusewright.schedules.products.mobile import mobile_schedules
 from fusewright.schedules.products.panels import panel_schedules
 from fusewright.schedules.products.slabs import slab_schedules
+from fusewright.schedules.products.sparse_panels import sparse_schedules
 from fusewright.schedules.products.staged_tiles import staged_schedules
 from fusewright.schedules.products.thin import thin_schedules
 from fusewright.schedules.products.tiles import tile_schedules
@@ -44,7 +45,7 @@ def candidates(chain: Chain, context: Context) -> Sequence[Schedule]:
     elif (product := Product(group, context)).dot and product.operand_type not in hardware.matrix_types:
         found = dot_schedules(group, context)
     elif not hardware.threaded:
-        found = (*panel_schedules(group, context), *thin_schedules(group, context))
+        found = (*panel_schedules(group, context), *sparse_schedules(group, context), *thin_schedules(group, context))
     elif product.operand_type in hardware.matrix_types:
         found = (*fragment_schedules(group, context), *slab_schedules(group, context))
     elif not hardware.shares_memory:

@@ -246,6 +246,9 @@ class _Printer:
                 self.lanes[reg] = self.lanes[args[0]][reg.detail : reg.detail + reg.lanes]
             case Op.ZIP:
                 self.lanes[reg] = [self.lanes[args[i % 2]][reg.detail + i // 2] for i in range(reg.lanes)]
+            case Op.BITS:
+                bits = (f"({self.type(reg.dtype)})({lane} != 0) << {i}" for i, lane in enumerate(self.lanes[args[0]]))
+                self.define(reg, [" | ".join(bits)])
             case Op.LOAD:
                 self.load(reg, *args[1:])
             case Op.TEXEL:
@@ -264,7 +267,7 @@ class _Printer:
                 self.line(f"{self.vectors[args[0]]} = {self.vector(args[1])};")
             case Op.ASSIGN:
                 self.line(" ".join(f"{a} = {b};" for a, b in zip(self.lanes[args[0]], self.lanes[args[1]])))
-            case Op.DOT | Op.EXP2 | Op.RECIPROCAL:
+            case Op.DOT | Op.EXP2 | Op.RECIPROCAL | Op.ONES | Op.LOWEST:
                 by_lane = zip(*(self.lanes[arg] for arg in args))
                 self.define(reg, [self.dialect.statements[op].format(*lanes) for lanes in by_lane])
             case Op.MMA:

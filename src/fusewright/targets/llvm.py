@@ -175,6 +175,13 @@ class _Printer:
             case Op.ZIP:
                 picks = [reg.detail + i // 2 + i % 2 * reg.lanes for i in range(reg.lanes)]
                 return self.shuffle(kind, self.names[args[0]], self.names[args[1]], picks)
+            case Op.BITS:
+                bits = self.value(f"bitcast {self.typed(*args)} to i{args[0].lanes}")
+                return self.value(f"zext i{args[0].lanes} {bits} to i64") if args[0].lanes < 64 else bits
+            case Op.ONES:
+                return self.value(self.call(kind, "llvm.ctpop.i64", (kind, self.names[args[0]])))
+            case Op.LOWEST:
+                return self.value(self.call(kind, "llvm.cttz.i64", (kind, self.names[args[0]]), ("i1", "true")))
             case Op.LOAD:
                 return self.load(reg, *args[1:])
             case Op.STORE:

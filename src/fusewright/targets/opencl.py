@@ -30,6 +30,8 @@ ushort to_half(float x) { ushort bits; vstore_half_rte(x, 0, (half*)&bits); retu
         Op.HOLD: "",  # C has no way to say it
         Op.PREFETCH: "prefetch({0}, 1);",
         Op.DOT: "dot4({0}, {1}) + {2}",
+        Op.ONES: "popcount({0})",
+        Op.LOWEST: "popcount(~{0} & ({0} - 1))",
         Op.TEXEL: "read_imagef(p{0}, {1})",
     },
     native_vectors=True,

@@ -68,15 +68,18 @@ class Panels(Contraction):
         """One depth takes its multiply-adds, or its loads, or the latency of one multiply-add: whichever is longest."""
         return max(self.m0 * self.vectors, (self.m0 + self.vectors) * 1.15, 8.5) + 0.3
 
+    def multiplying_cycles(self, rows: int) -> float:
+        one_tile = example(self.product.words) * self.step_cycles() + 8 * self.m0 * self.vectors + 30
+        return rows / self.m0 * self.panels * one_tile
+
     def block_seconds(self) -> float:
         hardware, product = self.hardware, self.product
         depth, rows = example(product.words), min(self.block_rows, -(-example(product.m) // self.m0) * self.m0)
-        multiplying = rows / self.m0 * self.panels * (depth * self.step_cycles() + 8 * self.m0 * self.vectors + 30)
         lhs_bytes, rhs_bytes = rows * depth * 4, self.panels * self.n0 * depth * 4
         lhs_reads = 1 if lhs_bytes + self.n0 * depth * 8 <= hardware.fast_bytes * 0.75 else self.panels / 2 + 0.5
         rhs_reads = 0.5 if product.packed else 0 if self.stays_cached else 2
         moving = (lhs_bytes * lhs_reads + rhs_bytes * rhs_reads) / hardware.bandwidth
-        return (multiplying * 2 * self.lanes / hardware.flops + moving / 2) * hardware.units + 2e-7
+        return (self.multiplying_cycles(rows) * 2 * self.lanes / hardware.flops + moving / 2) * hardware.units + 2e-7
 
     def seconds(self) -> float:
         """Cores never keep pace exactly, and the smaller the tasks, the less one waits for another at the end."""
@@ -94,18 +97,25 @@ class Panels(Contraction):
     def unroll(self, depth: Index) -> int:
         return 2 * K_UNROLL if depth in range(8) else K_UNROLL
 
+    def panel_range(self, block: Block) -> tuple[Index, Index]:
+        """The block's first panel, and how many it has."""
+        all_panels = ceil_div(self.product.n, self.n0)
+        if block.column_block is None:
+            return 0, all_panels
+        first = block.column_block * self.panels
+        return first, self.panels if all_panels % self.panels == 0 else minimum(self.panels, all_panels - first)
+
     def panel_columns(self, k: Builder, block: Block) -> Iterator[Index]:
         """Loops over the block's panels, giving the first column of each."""
-        all_panels = ceil_div(self.product.n, self.n0)
-        first, count = 0 if block.column_block is None else block.column_block * self.panels, all_panels
-        if block.column_block is not None:
-            count = self.panels if all_panels % self.panels == 0 else minimum(self.panels, all_panels - first)
+        first, count = self.panel_range(block)
         for panel in k.loop(count):
             yield (first + panel) * self.n0
 
     def emit_block(self, k: Builder, access: Access, block: Block) -> None:
+        self.multiply(k, access, block, *self.lhs_reader(k, access, block))
+
+    def multiply(self, k: Builder, access: Access, block: Block, lhs: Reader, depth_shape: Shape) -> None:
         product = self.product
-        lhs, depth_shape = self.lhs_reader(k, access, block)
         for column, rhs, tile, top, height in self.walk(k, access, block):
             self.prefetch_results(access, block, [top + i for i in range(height)], column)
             sums = RegisterTile(k, product, height, [self.lanes] * self.vectors)
@@ -198,10 +208,13 @@ class Panels(Contraction):
                 return element.op is Op.LOAD and len(element.args) == 1 and not divides
         return False
 
+    def reads_in_place(self, access: Access, block: Block) -> bool:
+        return self.is_plain(access, 0, block)
+
     def lhs_reader(self, k: Builder, access: Access, block: Block) -> tuple[Reader, Shape]:
         """Anything but a plain operand is first computed into a buffer, a vector at a time and once for all panels."""
         product, dtype = self.product, self.product.sum_type
-        if self.is_plain(access, 0, block):
+        if self.reads_in_place(access, block):
 
             def in_place(number: Index, depth: Index) -> Reg:
                 point = block.row(number, self.m0)[0] + unflatten(depth, product.depth)

@@ -43,10 +43,10 @@ from fusewright.kernel.builder import Builder, lane
 from fusewright.kernel.ir import Op, Reg
 from fusewright.schedules.access import Access
 from fusewright.schedules.base import Schedule, nest, steps, waves
-from fusewright.schedules.padding import constants_keep_zeros
 from fusewright.schedules.sweeps.sweep import Axes, Coordinates
 from fusewright.schedules.sweeps.totals import PLAIN_SUM_TERMS
 from fusewright.schedules.tensors import Context, Location, Packing, Tensors, Weight
+from fusewright.schedules.zeros import constants_keep_zeros
 
 MOST_TAPS = 16  # in the unrolled row
 MOST_TILE_KINDS = 5  # each is a copy of the kernel's body

@@ -1,4 +1,4 @@
-"""When a schedule may leave out the terms that fall on padding. Like layers share a kernel only if they agree on it."""
+"""When a schedule may leave out terms that are zero. Like layers share a kernel only if they agree on it."""
 
 from weakref import WeakKeyDictionary
 
@@ -10,6 +10,7 @@ from fusewright.graph import Stage, Value, topological
 from fusewright.graph import primitives as p
 from fusewright.graph.evaluate import evaluate
 from fusewright.graph.exponentials import is_fn
+from fusewright.graph.rectified import is_rectified
 
 _finite: WeakKeyDictionary[Value, bool] = WeakKeyDictionary()
 
@@ -21,6 +22,14 @@ def constants_keep_zeros(group: Group) -> bool:
         return True
     factors = [x.operands[1] for x in read if isinstance(x.op, p.Contract) or is_fn(x, Fn.MUL)]
     return all(_is_finite(x) for x in factors if x.stage is Stage.CONSTANT)
+
+
+def has_idle_terms(group: Group) -> bool:
+    """Whether it is a product of what a ReLU has left, by constants that make zeros of zeros."""
+    if not isinstance(group.kind, p.Contract):
+        return False
+    lhs, rhs = group.anchors[0].operands
+    return rhs.stage is Stage.CONSTANT and is_rectified(lhs) and _is_finite(rhs)
 
 
 def _is_finite(value: Value) -> bool:

@@ -1,0 +1,21 @@
+"""Recognising values that are likely to hold many zeros."""
+
+from fusewright.functions import Fn
+from fusewright.graph import primitives as p
+from fusewright.graph.known import scalar
+from fusewright.graph.value import Stage, Value
+
+DEEPEST = 12  # steps back from a product's operand to the activation
+
+
+def is_rectified(value: Value) -> bool:
+    """Whether it is the result of a ReLU, perhaps rearranged, capped or scaled since. Only speed may rest on this."""
+    for _ in range(DEEPEST):
+        match value.op:
+            case p.Elementwise(Fn.MAX):
+                return any(scalar(x) == 0 for x in value.operands)
+            case p.View() | p.Copy() | p.Concat() | p.Elementwise(Fn.MIN | Fn.MUL):
+                value = next((x for x in value.operands if x.stage is Stage.RUN), value)
+            case _:
+                break
+    return False
