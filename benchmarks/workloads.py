@@ -24,6 +24,7 @@ class Workload:
     module: Callable[[], nn.Module] | None = None
     published: str | None = None  # OWNER/REPO/PATH on Hugging Face
     open_axes: dict[str, dict[int, str]] | None = None  # of the export's inputs
+    trained: str | None = None  # OWNER/REPO of an image classifier; its weights decide how many zeros a ReLU leaves
     quantized: bool = False  # the export is turned into int8 by onnxruntime's static quantizer
 
     def build(self) -> nn.Module:
@@ -32,7 +33,7 @@ class Workload:
         return self.module().eval()
 
     def file(self, name: str, batch: int, folder: Path, offline: bool) -> Path:
-        """A file of that name in `folder`, else the published one, else an export of the module."""
+        """A file of that name in `folder`, else the published one, else an export: of trained weights, if possible."""
         for given in (folder / f"{name}.onnx", folder / f"{name}.tflite"):
             if given.exists():
                 return given
@@ -41,12 +42,14 @@ class Workload:
 
             owner, repository, path = self.published.split("/", 2)
             return Path(hf_hub_download(f"{owner}/{repository}", path))
-        if not (path := folder / f"{name}-{batch}.onnx").exists():
+        trained = None if offline else self.trained
+        if not (path := folder / f"{name}-{batch}{'-trained' * bool(trained)}.onnx").exists():
+            module = trained_classifier(trained) if trained else self.build()
             inputs, draft = self.inputs(batch), folder / f"{name}-{os.getpid()}"
             with warnings.catch_warnings(action="ignore"):
                 arguments = tuple(map(torch.from_numpy, inputs.values()))
                 torch.onnx.export(
-                    self.build(), arguments, draft, input_names=list(inputs), dynamic_axes=self.open_axes, dynamo=False
+                    module, arguments, draft, input_names=list(inputs), dynamic_axes=self.open_axes, dynamo=False
                 )
             if self.quantized:
                 quantize(draft, inputs)
@@ -91,11 +94,9 @@ def classifier(family: str, size: int = 224, **settings: object) -> Workload:
 
         config = getattr(transformers, f"{family}Config")(num_labels=1000, **settings)
         network = getattr(transformers, f"{family}ForImageClassification")(config)
-        for layer in network.modules():  # batch norms as training leaves them, so that values keep their scale
+        for layer in network.modules():  # some families draw these scales at random, and their values fade away
             if isinstance(layer, nn.BatchNorm2d):
                 layer.reset_parameters()
-                layer.momentum = 1.0
-                nn.init.constant_(layer.weight, 0.5), nn.init.constant_(layer.bias, 0.5)
         if family == "EfficientNet":  # it pools with a window far larger than the image, which OpenVINO refuses
             network.efficientnet.pooler = nn.AdaptiveAvgPool2d(1)
         with torch.no_grad():
@@ -103,6 +104,14 @@ def classifier(family: str, size: int = 224, **settings: object) -> Workload:
         return Function(lambda network, x: network(x)[0], network)
 
     return Workload(lambda batch: normal("pixels", batch, 3, size, size), module)
+
+
+def trained_classifier(repository: str) -> nn.Module:
+    from transformers import AutoModelForImageClassification
+
+    return Function(
+        lambda network, x: network(x)[0], AutoModelForImageClassification.from_pretrained(repository)
+    ).eval()
 
 
 def encoder(published: str | None = None, **settings: int) -> Workload:
@@ -159,7 +168,7 @@ def large_operators() -> dict[str, Workload]:
 MINILM = {"hidden_size": 384, "num_hidden_layers": 6, "num_attention_heads": 12, "intermediate_size": 1536}
 
 WORKLOADS = {
-    "resnet50": classifier("ResNet"),
+    "resnet50": replace(classifier("ResNet"), trained="microsoft/resnet-50"),
     "resnet50-int8": replace(classifier("ResNet"), quantized=True),
     "mobilenetv2": classifier("MobileNetV2", tf_padding=False),
     "vit": classifier("ViT"),
