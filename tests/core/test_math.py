@@ -14,6 +14,7 @@ from fusewright.dtypes import BOOL, F16, F32, F64, SUPPORTED, as_dtype, is_float
 from fusewright.functions import TRANSCENDENTALS, Fn
 from fusewright.fusion.goal import Goal
 from fusewright.graph import apply, cast, placeholder
+from fusewright.operators.reductions import reduce
 
 TYPES = sorted(map(as_dtype, SUPPORTED), key=str)
 INTEGERS = list(filter(is_integer, TYPES))
@@ -115,3 +116,22 @@ def test_integers_wrap_and_never_trap(device, dtype):
 def test_every_type_converts_to_every_other(source):
     x = np.array([*limits(source), 0, 1, 100, *([math.nan, -math.inf, -2.5] if is_float(source) else [])], source)
     agrees(lambda x: tuple(cast(x, dtype) for dtype in TYPES), open_device("cpu"), x)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+@np.errstate(all="ignore")
+def test_exponentials_below_a_maximum_keep_their_digits_and_zeros(device, rng, axis):
+    x = np.stack([-rng.uniform(0, 100, 999), -np.logspace(-9, 38, 999), rng.normal(size=999), rng.normal(size=999)])
+    x[0, :2], x[2, 5], x[3, 7] = (0, -math.inf), math.inf, math.nan
+    x = np.ascontiguousarray(x if axis else x.T, F32)
+    (found,) = computed([lambda x: apply(Fn.EXP, x - reduce(Fn.MAX, x, axis, keepdims=True))], device, x)
+    expected = np.exp(x - x.max(axis, keepdims=True), dtype=F64).astype(F32)
+    np.testing.assert_allclose(found, expected, rtol=6e-7, atol=2.1e-38)
+    assert not found[expected == 0].any()
+
+
+@pytest.mark.parametrize("fn", [Fn.MAX, Fn.MIN])
+def test_a_nan_anywhere_in_a_row_is_its_extreme(device, rng, fn):
+    x = np.where(np.eye(78, 77), math.nan, rng.normal(size=(78, 77))).astype(F32)
+    (found,) = computed([lambda x: reduce(fn, x, 1)], device, x)
+    np.testing.assert_array_equal(found, getattr(np, fn)(x, 1))

@@ -23,13 +23,21 @@ def reduces_rows(value: Value | None, fn: Fn, operand: Value) -> bool:
     return value is not None and value.op == p.Reduce(fn, (operand.rank - 1,)) and value.operands[0] is operand
 
 
+def subtracted_maximum(value: Value) -> Value | None:
+    """The max(x), if `value` is x - max(x) over any axes."""
+    if not is_fn(value, Fn.SUB) or not isinstance((shift := value.operands[1]).op, p.View):
+        return None
+    greatest = shift.operands[0]
+    if not isinstance(greatest.op, p.Reduce) or greatest.op.fn is not Fn.MAX:
+        return None
+    in_row = tuple(0 if axis in greatest.op.axes else i for axis, i in enumerate(axes_of(value.shape)))
+    return greatest if greatest.operands[0] is value.operands[0] and shift.op == p.View(in_row) else None
+
+
 def shift_of(value: Value) -> Value | None:
     """The max(x), if `value` is exp(x - max(x))."""
-    if not (is_fn(value, Fn.EXP) and is_fn(value.operands[0], Fn.SUB)):
-        return None
-    x, shift = value.operands[0].operands
-    greatest = repeated_along_rows(shift)
-    return greatest if reduces_rows(greatest, Fn.MAX, x) else None
+    greatest = subtracted_maximum(value.operands[0]) if is_fn(value, Fn.EXP) else None
+    return greatest if greatest and greatest.op == p.Reduce(Fn.MAX, (value.rank - 1,)) else None
 
 
 def clears_nan(value: Value) -> bool:

@@ -21,22 +21,26 @@ _ROUNDER = 1.5 * 2**23  # adding it rounds to a whole number and leaves that num
 _NEAR_ANGLES = 2.0**16  # up to here, three parts of pi leave enough of an angle's digits
 
 
-def approximation(fn: Fn, hardware: Hardware, coarse: bool) -> Callable[[Builder, Reg], Reg] | None:
+def approximation(
+    fn: Fn, hardware: Hardware, coarse: bool, never_positive: bool
+) -> Callable[[Builder, Reg], Reg] | None:
     """None where the device's own library should compute the function."""
     found = {Fn.TANH: _tanh}
     if coarse or not hardware.math_library:  # a GELU adds 1 to it, which lays bare the error of a quick reciprocal
         found[Fn.ERF] = _erf
     if not hardware.math_library:
-        found |= {Fn.EXP: _exp, Fn.EXPM1: _expm1, Fn.SIGMOID: _sigmoid, Fn.LOG: _log, Fn.LOG1P: _log1p}
-        found[Fn.ATAN] = _atan
+        found |= {Fn.EXPM1: _expm1, Fn.SIGMOID: _sigmoid, Fn.LOG: _log, Fn.LOG1P: _log1p}
+        found |= {Fn.EXP: partial(_exp, never_positive=never_positive), Fn.ATAN: _atan}
         if hardware.rounds_once:
             found |= {Fn.SIN: partial(_wave, Fn.SIN), Fn.COS: partial(_wave, Fn.COS)}
     return found.get(fn)
 
 
 def _polynomial(k: Builder, x: Reg, coefficients: Sequence[float]) -> Reg:
-    total = k.const(coefficients[-1], F32)
-    for coefficient in reversed(coefficients[:-1]):
+    """One whose last coefficient is 1 starts with an addition, for which some cores have units of their own."""
+    *rest, second, last = coefficients
+    total = k.apply(Fn.ADD, x, second) if last == 1 else k.apply(Fn.FMA, last, x, second)
+    for coefficient in reversed(rest):
         total = k.apply(Fn.FMA, total, x, coefficient)
     return total
 
@@ -50,10 +54,11 @@ def _octaves(k: Builder, x: Reg, sign: int = 1, offset: int = 0) -> tuple[Reg, R
     return k.bitcast(k.apply(Fn.SHL, k.bitcast(shifted, U32), 23), F32), x
 
 
-def _exp(k: Builder, x: Reg) -> Reg:
+def _exp(k: Builder, x: Reg, never_positive: bool) -> Reg:
     """2^(n - 1) times twice e^r: 2^128 is no float32, although results just below it are. That also makes 0 of the
     results that would be subnormal, which are slow on many CPUs."""
-    power, r = _octaves(k, clamp(k, x, -87.3, 89), offset=-1)
+    x = extreme(k, Fn.MAX, x, k.const(-87.3, F32)) if never_positive else clamp(k, x, -87.3, 89)
+    power, r = _octaves(k, x, offset=-1)
     series = [2 * c for c in (1, 0.9999997, 0.49999148, 0.16667637, 0.041898098, 0.008290284)]
     return k.apply(Fn.MUL, _polynomial(k, r, series), power)
 
@@ -133,7 +138,9 @@ def _saturating(edge: float, above: Sequence[float], below: Sequence[float]) -> 
     """An odd function that is x * P(x^2) / Q(x^2) up to `edge`, and exactly 1 from there on."""
 
     def approximate(k: Builder, x: Reg) -> Reg:
-        square = extreme(k, Fn.MIN, k.apply(Fn.MUL, x, x), k.const(edge**2, F32))
+        # Squares have the order of their bits, and integers leave the multipliers free. A NaN returns with x.
+        bits, most = k.bitcast(k.apply(Fn.MUL, x, x), U32), int(F32.type(edge**2).view(U32))
+        square = k.bitcast(extreme(k, Fn.MIN, bits, k.const(most, U32)), F32)
         p, q = _polynomial(k, square, above), _polynomial(k, square, below)
         quick = k.hardware.quick_math
         ratio = k.apply(Fn.MUL, p, k.emit(Op.RECIPROCAL, [q], F32, q.lanes)) if quick else k.apply(Fn.DIV, p, q)
@@ -149,6 +156,6 @@ _tanh = _saturating(
 )
 _erf = _saturating(
     3.85,
-    (1.1283789, 0.2994275, 0.065291636, 0.007908232, 0.00028507167),
-    (1.0, 0.59868693, 0.15746142, 0.0233661, 0.001992297, 1.6852306e-05),
+    [2**16 * c for c in (1.1283795, 0.2813301, 0.06269625, 0.00706569, 0.0002549368)],
+    [2**16 * c for c in (1, 0.58265626, 0.14979175, 0.021703629, 0.0017661704, 2**-16)],
 )

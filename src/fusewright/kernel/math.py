@@ -25,8 +25,9 @@ from fusewright.kernel.extremes import clamp, extreme
 from fusewright.kernel.ir import Op, Reg
 
 
-def call(k: Builder, fn: Fn, *args: Reg, coarse: bool = False) -> Reg:
-    """`coarse` says that the result ends up rounded to 16 bits, so it may lose a few more of its 24."""
+def call(k: Builder, fn: Fn, *args: Reg, coarse: bool = False, never_positive: bool = False) -> Reg:
+    """`coarse` says that the result ends up rounded to 16 bits, so it may lose a few more of its 24. `never_positive`
+    is a promise about the argument."""
     dtype = args[-1].dtype
     if fn in (Fn.MAX, Fn.MIN):
         return extreme(k, fn, *args)
@@ -36,7 +37,7 @@ def call(k: Builder, fn: Fn, *args: Reg, coarse: bool = False) -> Reg:
         return _on_integers(k, fn, *args)
     if dtype == F32 and fn is Fn.EXP and k.hardware.quick_math and coarse:  # good to 4e-6
         return k.emit(Op.EXP2, [k.apply(Fn.MUL, args[0], 1 / math.log(2))], F32, args[0].lanes)
-    if dtype == F32 and (approximate := approximation(fn, k.hardware, coarse)):
+    if dtype == F32 and (approximate := approximation(fn, k.hardware, coarse, never_positive)):
         return approximate(k, *args)
     if fn is Fn.SIGMOID:
         return k.apply(Fn.DIV, 1, k.apply(Fn.ADD, call(k, Fn.EXP, k.apply(Fn.NEG, *args), coarse=coarse), 1))

@@ -10,6 +10,7 @@ from fusewright.functions import Fn
 from fusewright.fusion.group import Group, is_folded
 from fusewright.graph import Stage, Value, scalar
 from fusewright.graph import primitives as p
+from fusewright.graph.exponentials import subtracted_maximum
 from fusewright.graph.views import replaced
 from fusewright.index import Index, Mask, Point, at, example, impossible, inside, maximum, substitute, unproven
 from fusewright.kernel import math, memory
@@ -150,7 +151,9 @@ class Access:
         elif fn is Fn.BITCAST:
             exact = k.bitcast(math.convert(k, operands[0], value.operands[0].dtype), value.dtype)
         else:
-            return math.call(k, fn, *operands, coarse=self.coarse)
+            # A maximum from another kernel may have been narrowed on its way.
+            shifted = subtracted_maximum(value.operands[0]) in self.group.anchors
+            return math.call(k, fn, *operands, coarse=self.coarse, never_positive=shifted)
         return math.convert(k, exact, arithmetic(value.dtype))
 
     def _from_long_parts(self, value: Value, axis: int, point: Point, mask: Mask, known: Known) -> Reg:
