@@ -22,6 +22,7 @@ from fusewright.operators.sorting import argsort
 from fusewright.passes import merge_sort
 from fusewright.runtime.compiler import compile_graph
 from fusewright.runtime.loader import Loader
+from fusewright.schedules.chained import Chained
 from fusewright.schedules.products.sparse_panels import SparsePanels
 from fusewright.schedules.products.thin import InnerProducts, WeightedRows
 from fusewright.schedules.sweeps.cells import Cells
@@ -30,7 +31,7 @@ from fusewright.schedules.sweeps.sorts import Inserting, Radix
 from fusewright.schedules.sweeps.strips import Strips
 
 
-def agrees_under(kind, function, *arrays):
+def agrees_under(kind, function, *arrays, having=lambda schedule: True):
     """Check the likeliest schedule of a kind, and another."""
     device, random = open_device("cpu"), Random(0)
     inputs = {placeholder(f"x{i}", array.shape, array.dtype): array for i, array in enumerate(arrays)}
@@ -38,7 +39,7 @@ def agrees_under(kind, function, *arrays):
     for pick in (lambda own: own[0], random.choice):
 
         def choose(problems, pick=pick):
-            own = [[s for s in problem.schedules if isinstance(s, kind)] for problem in problems]
+            own = [[s for s in problem.schedules if isinstance(s, kind) and having(s)] for problem in problems]
             assert any(own), f"no kernel is offered {kind.__name__}"
             return [pick(schedules or problem.schedules) for schedules, problem in zip(own, problems)]
 
@@ -93,6 +94,14 @@ def test_an_infinite_weight_makes_nan_of_a_zero():
     found = fw.jit(lambda x, y: (fw.relu(x) @ plain, fw.relu(y) @ weights), device="cpu")(plain[:40], plain[:40])
     assert (found[0] == 0).all()
     np.testing.assert_array_equal(np.isnan(found[1]), np.broadcast_to(np.arange(256) == 5, (40, 256)))
+
+
+def test_attention_stages_its_keys_and_values_once_for_several_blocks(rng):
+    def attention(q, k, v):
+        return matmul(softmax(matmul(q, move_axis(k, 1, 2)), 2), v)
+
+    arrays = (rng.standard_normal((3, *shape), np.float32) for shape in [(157, 20), (203, 20), (203, 27)])
+    agrees_under(Chained, attention, *arrays, having=lambda schedule: schedule.turns > 1)
 
 
 @pytest.mark.parametrize("function", [softmax, mean, partial(softmax, log=True), partial(reduce, Fn.MAX)])

@@ -43,7 +43,12 @@ def arrange_operands(outputs: Sequence[Value], goal: Goal) -> Sequence[Value]:
         if rhs.stage is not Stage.RUN or rows <= 256 or not pays(example(volume(rhs.shape)) * rows // 64):
             return None
         if goal.operand_type(rhs) not in hardware.matrix_types:
-            return None if along_columns else Value(value.op, (lhs, copy(rhs)), value.shape, value.dtype)
+            along_depth = value.op.depth == 1 and layouts.innermost(rhs) == value.op.batch  # a core turns it itself
+            return (
+                None
+                if along_columns or (along_depth and not hardware.threaded)
+                else Value(value.op, (lhs, copy(rhs)), value.shape, value.dtype)
+            )
         if along_columns and columns > 256:  # a narrower one, as in attention, is transposed in registers
             return Value(
                 value.op,

@@ -66,6 +66,7 @@ class Block:
     size: Index
     column_block: Index | None = None  # None: all columns
     last_stage: bool = True
+    turn: Index | None = None  # its number, if a task takes several blocks of one batch entry
 
     @property
     def count(self) -> Index:

@@ -1,14 +1,14 @@
 """A chain as one kernel: each stage's own schedule, run in turn over one block of rows."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from fusewright.dtypes import U8, DType, arithmetic
 from fusewright.fusion.chains import Chain, row_axes, split_axes
 from fusewright.graph import Value
 from fusewright.graph.primitives import Contract
-from fusewright.index import Index, Point, Shape, bounds, ceil_div, example, flatten, unflatten, volume
+from fusewright.index import Index, Point, Shape, bounds, ceil_div, example, flatten, minimum, unflatten, volume
 from fusewright.kernel.builder import Builder
 from fusewright.kernel.ir import Buffer
 from fusewright.schedules.access import Access
@@ -16,7 +16,7 @@ from fusewright.schedules.base import Block, RowSchedule, Schedule, waves
 from fusewright.schedules.products.contraction import Contraction, Cooperative, Product
 from fusewright.schedules.products.estimate import LAUNCH
 from fusewright.schedules.products.matrix_unit import fragment_schedules
-from fusewright.schedules.products.panels import Panels, panel_shapes
+from fusewright.schedules.products.panels import Panels, even_parts, panel_shapes
 from fusewright.schedules.products.staged_tiles import staged_schedules
 from fusewright.schedules.products.thin import thin_schedules
 from fusewright.schedules.products.tiles import tile_schedules
@@ -32,10 +32,15 @@ class Chained(Schedule):
     # Each block of the last stage's columns has a group of its own, which repeats the stages before. So a norm can go
     # into the next product even when there are too few rows to fill the device.
     spread: bool = False
+    turns: int = 1  # blocks of rows that a core takes in one task, for which it stages each right side once
 
     @property
     def name(self) -> str:
-        return "_".join(stage.name for stage in self.stages) + "_spread" * self.spread
+        return (
+            "_".join(stage.name for stage in self.stages)
+            + "_spread" * self.spread
+            + f"_{self.turns}" * (self.turns > 1)
+        )
 
     @property
     def threads(self) -> int:
@@ -48,7 +53,8 @@ class Chained(Schedule):
 
     @property
     def grid(self) -> Shape:
-        return *self.lead.grid[:-1], self.stages[-1].column_blocks if self.spread else 1
+        *batch, row_blocks, _ = self.lead.grid
+        return *batch, ceil_div(row_blocks, self.turns), self.stages[-1].column_blocks if self.spread else 1
 
     @property
     def groups(self) -> Index:
@@ -104,7 +110,8 @@ class Chained(Schedule):
         )
         spills = self.fast_bytes > self.hardware.fast_bytes
         per_block = one_block * (1.15 if spills else 1) + sweeping * 6e-10
-        return (waves(self.groups, self.hardware) + 0.2) * per_block
+        saved = sum(s.staging_seconds() for s in self.stages if isinstance(s, Panels)) * (self.turns - 1)
+        return (waves(self.groups, self.hardware) + 0.2) * (per_block * self.turns - saved)
 
     def threaded_seconds(self) -> float:
         """The stages one after another, each with all its blocks of columns in turn unless they are spread."""
@@ -135,10 +142,19 @@ class Chained(Schedule):
         return launching + moving + products < self.seconds() * crowding
 
     def emit(self, k: Builder, tensors: Tensors) -> None:
+        *batch, task, column_block = unflatten(k.group, self.grid)
+        batch, row_blocks = [k.opaque(coordinate) for coordinate in batch], self.lead.grid[-2]
+        if self.turns == 1:
+            return self.emit_block(k, tensors, tuple(batch), k.opaque(task), column_block, None)
+        for turn in k.loop(minimum(self.turns, row_blocks - task * self.turns)):
+            row_block = k.symbol(k.index(task * self.turns + turn), row_blocks)
+            self.emit_block(k, tensors, tuple(batch), row_block, column_block, turn)
+
+    def emit_block(
+        self, k: Builder, tensors: Tensors, batch: Point, row_block: Index, column_block: Index, turn: Index | None
+    ) -> None:
         (batch_shape, row_shape), rows = self.lead.row_space, self.lead.block_rows
-        *batch, row_block, column_block = unflatten(k.group, self.grid)
-        batch = [k.opaque(coordinate) for coordinate in batch]
-        first = k.opaque(row_block) * rows
+        first = row_block * rows
         origin = flatten(batch, batch_shape) * volume(row_shape) + first
         start = k.fast(U8, self.fast_bytes).fast_offset or 0
         for value, extent in self.extents.items():
@@ -154,7 +170,7 @@ class Chained(Schedule):
         for stage in self.stages:
             last = stage is self.stages[-1]
             tensors.writes = () if last else (-column_block,)
-            block = Block(tuple(batch), row_shape, first, rows, column_block if last and self.spread else None, last)
+            block = Block(batch, row_shape, first, rows, column_block if last and self.spread else None, last, turn)
             if isinstance(stage, Cooperative):
                 offset = start + self.scratch_start(stage)
                 k.exchanges[stage] = Buffer(stage.product.sum_type, written=True, fast_offset=offset)
@@ -190,10 +206,18 @@ def chained_schedules(chain: Chain, context: Context) -> Iterator[Chained]:
         if len(fitting) < len(products) or not all(fitting.values()):
             continue
         stages = [fitting.get(s) or row_stage(s, context, block_rows, threads) for s in chain.stages]
-        yield Chained(context, chain, tuple(stages))
+        yield (plain := Chained(context, chain, tuple(stages)))
+        yield from (replace(plain, turns=turns) for turns in _turns(plain))
         for last in sorted(by_stage.get(chain.stages[-1], ()), key=lambda s: s.seconds())[: 3 * hardware.threaded]:
             if last.column_blocks != 1 and (chained := Chained(context, chain, (*stages[:-1], last), True)).fits:
                 yield chained
+
+
+def _turns(chained: Chained) -> list[int]:
+    staging = [s.product for s in chained.stages if isinstance(s, Panels) and s.staging_seconds()]
+    staged_bytes = sum(bounds(product.k * product.n)[1] * 4 for product in staging)
+    worthwhile = 0 < staged_bytes <= 8 * chained.hardware.fast_bytes
+    return even_parts(example(chained.lead.grid[-2]))[1:] if worthwhile else []
 
 
 def _best_that_fits(schedules: list[RowSchedule], chain: Chain) -> RowSchedule | None:

@@ -77,9 +77,18 @@ class Panels(Contraction):
         depth, rows = example(product.words), min(self.block_rows, -(-example(product.m) // self.m0) * self.m0)
         lhs_bytes, rhs_bytes = rows * depth * 4, self.panels * self.n0 * depth * 4
         lhs_reads = 1 if lhs_bytes + self.n0 * depth * 8 <= hardware.fast_bytes * 0.75 else self.panels / 2 + 0.5
-        rhs_reads = 0.5 if product.packed else 0 if self.stays_cached else 2
-        moving = (lhs_bytes * lhs_reads + rhs_bytes * rhs_reads) / hardware.bandwidth
-        return (self.multiplying_cycles(rows) * 2 * self.lanes / hardware.flops + moving / 2) * hardware.units + 2e-7
+        moving = (lhs_bytes * lhs_reads + rhs_bytes * 0.5 * (not self.stays_cached)) / hardware.bandwidth
+        working = self.multiplying_cycles(rows) * 2 * self.lanes / hardware.flops + moving / 2
+        return working * hardware.units + self.staging_seconds() + 2e-7
+
+    def staging_seconds(self) -> float:
+        """For copying a right side that is not packed into panels."""
+        size = self.panels * self.n0 * example(self.product.words) * 4
+        return (
+            0
+            if self.product.packed or self.stays_cached
+            else 0.75 * size * self.hardware.units / self.hardware.bandwidth
+        )
 
     def seconds(self) -> float:
         """Cores never keep pace exactly, and the smaller the tasks, the less one waits for another at the end."""
@@ -258,22 +267,30 @@ class Panels(Contraction):
             )
 
         gathered = self.context.layouts.innermost(product.rhs) != product.rhs.rank - 1
-        if (self.tiles <= 2 or self.stays_cached) and product.n % self.n0 == 0 and self.is_plain(access, 1, block):
+        once = self.tiles <= 2 and block.turn is None
+        if (once or self.stays_cached) and product.n % self.n0 == 0 and self.is_plain(access, 1, block):
             return in_place
-        staged = k.fast(dtype, bounds(product.k)[1] * self.n0)
+        # A task with several turns keeps all panels from its first.
+        size, kept = bounds(product.k)[1] * self.n0, block.turn is not None
+        staged = k.fast(dtype, size * (bounds(ceil_div(product.n, self.n0))[1] if kept else 1))
+        start = first // self.n0 * size * kept
+        for _ in k.when((-(block.turn or 0),)):
+            for results in self.panel_elements(k, in_place):
+                memory.store_all(k, [Result(staged, start + address, element) for address, element in results])
+        return lambda depth, j: memory.load(k, staged, start + depth * self.n0 + j)
+
+    def panel_elements(self, k: Builder, rhs: Reader) -> Iterator[list[tuple[Index, Reg]]]:
+        """Loops over a panel, giving vectors with their places in it. A right side that lies along its depth is read
+        that way, in squares that can be turned in registers."""
+        product, lanes = self.product, self.lanes
         along_depth = self.context.layouts.innermost(product.rhs) == len(product.batch) and len(product.depth) == 1
-        squares = product.k // self.lanes * self.lanes if along_depth else 0  # read along it, and turned in registers
+        squares = product.k // lanes if along_depth else 0
         for vector in k.loop(self.vectors if along_depth else 0):
-            for step in k.loop(squares // self.lanes):
-                depth, columns = (
-                    step * self.lanes + lane(self.lanes),
-                    [vector * self.lanes + i for i in range(self.lanes)],
-                )
-                memory.store_all(k, [Result(staged, depth * self.n0 + j, in_place(depth, j)) for j in columns])
-        for step in k.loop(product.k - squares):
-            for j in (vector * self.lanes + lane(self.lanes) for vector in range(self.vectors)):
-                memory.store(k, staged, (squares + step) * self.n0 + j, in_place(squares + step, j))
-        return lambda depth, j: memory.load(k, staged, depth * self.n0 + j)
+            for depth in (step * lanes + lane(lanes) for step in k.loop(squares)):
+                yield [(depth * self.n0 + j, rhs(depth, j)) for j in (vector * lanes + i for i in range(lanes))]
+        for depth in (squares * lanes + step for step in k.loop(product.k - squares * lanes)):
+            for j in (vector * lanes + lane(lanes) for vector in range(self.vectors)):
+                yield [(depth * self.n0 + j, rhs(depth, j))]
 
 
 def panel_shapes(product: Product, context: Context) -> Iterator[tuple[int, int]]:
