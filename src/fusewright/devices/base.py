@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from enum import StrEnum, auto
+from itertools import groupby
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from fusewright.dtypes import Array, DType
-from fusewright.errors import InputError
+from fusewright.errors import DeviceError, InputError
 from fusewright.hardware import Hardware
 from fusewright.index import Strides
 from fusewright.kernel.ir import Kernel
+
+MOST_LAUNCHES = 1 << 22  # of a job whose loops are unrolled
 
 
 class Role(StrEnum):
@@ -32,6 +35,14 @@ class Operand(NamedTuple):
     size: int = 0  # bytes, of a piece of the workspace
 
 
+class Repetition(NamedTuple):
+    """A loop around some neighbouring launches."""
+
+    number: int  # tells it from the next loop
+    trips: int
+    place: int | None  # of the turn among this launch's sizes
+
+
 @dataclass(frozen=True)
 class Launch:
     function: Any  # from `Device.load`
@@ -41,6 +52,7 @@ class Launch:
     buffers: tuple[Operand, ...]
     sizes: tuple[int, ...]
     images: Sequence[tuple[int, str, int]] = ()  # of the buffers read as images: position, element type and width
+    loops: tuple[Repetition, ...] = ()  # outermost first
 
 
 class Spec(NamedTuple):
@@ -65,7 +77,26 @@ class Job:
     def resembles(self, other: Job) -> bool:
         """Whether the two have the same kernels on the same buffers, so that only sizes and counts of groups differ."""
         mine, theirs = self.launches, other.launches
-        return len(mine) == len(theirs) and all(a.buffers is b.buffers for a, b in zip(mine, theirs))
+        return len(mine) == len(theirs) and all(a.buffers is b.buffers and not a.loops for a, b in zip(mine, theirs))
+
+    def unrolled(self) -> Job:
+        """With a launch for each turn, for an executor that has no loops."""
+        if (count := sum(math.prod(loop.trips for loop in x.loops) for x in self.launches)) > MOST_LAUNCHES:
+            raise DeviceError(f"its loops take {count:,} launches, over the limit of {MOST_LAUNCHES:,}; use the CPU")
+        return replace(self, launches=tuple(_turns(self.launches))) if any(x.loops for x in self.launches) else self
+
+
+def _turns(launches: Iterable[Launch]) -> Iterator[Launch]:
+    for loop, members in groupby(launches, lambda x: x.loops[0][:2] if x.loops else None):
+        body = list(members)
+        for turn in range(loop[1]) if loop else ():
+            yield from _turns(_in_turn(launch, turn) for launch in body)
+        yield from () if loop else body
+
+
+def _in_turn(launch: Launch, turn: int) -> Launch:
+    sizes = tuple(turn if place == launch.loops[0].place else size for place, size in enumerate(launch.sizes))
+    return replace(launch, sizes=sizes, loops=launch.loops[1:])
 
 
 class DeviceArray(NamedTuple):
@@ -164,6 +195,8 @@ class Device(ABC):
 class Executor(ABC):
     """The memory that the programs of one model share."""
 
+    repeats = False  # it runs the loops of a job; otherwise they have to be unrolled
+
     @abstractmethod
     def prepare(self, job: Job) -> Program: ...
 
@@ -173,7 +206,7 @@ class Executor(ABC):
 
     @abstractmethod
     def time(self, job: Job, inputs: Sequence[Array]) -> list[float]:
-        """Seconds for each launch."""
+        """Seconds for each launch; in a loop, for its first turn."""
 
     def compare(self, jobs: Sequence[Job], inputs: Sequence[Array]) -> list[float]:
         """Seconds for each of some jobs that share most of their launches. Only the differences mean anything."""

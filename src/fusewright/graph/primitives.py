@@ -71,6 +71,10 @@ class Copy(Primitive):
     strides: Strides | None = None
     partial: bool = False  # it holds parts of sums, which no `precision` narrows
 
+    @property
+    def indices(self) -> tuple[Index, ...]:
+        return (self.strides.offset,) if self.strides else ()
+
 
 @dataclass(frozen=True)
 class View(Primitive):

@@ -5,6 +5,7 @@ import logging
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import count
 from typing import Any
 from weakref import WeakSet
@@ -110,7 +111,8 @@ class Function:
             job, executor = loaded.job(sizes), self.session.executor
             last = next(reversed(self.bindings.values()), None)
             alike = last and job.resembles(last.job)
-            program = executor.prepare_like(job, last.program) if last and alike else executor.prepare(job)
+            program = executor.prepare_like(job, last.program) if last and alike else None
+            program = program or executor.prepare(job if executor.repeats else job.unrolled())
             if len(self.bindings) >= MAX_PROGRAMS:
                 del self.bindings[next(iter(self.bindings))]
             binding = self.bindings[key] = Binding(loaded.plan, sizes, job, program)
@@ -139,6 +141,7 @@ class Function:
 
     def _compile(self, signature: Signature, call: Call, key: str) -> Loaded:
         from fusewright.runtime.compiler import compile_graph  # a warm start does without them
+        from fusewright.runtime.loops import compile_loops
         from fusewright.runtime.tuner import Tuner
 
         session = self.session
@@ -158,9 +161,16 @@ class Function:
             refused: dict[str, int] = {}
             while True:
                 device, goal, tune = session.device, session.goal, tuner.tune if session.options.tune else None
-                plan, recipes = compile_graph(
-                    placeholders, results, device, goal, tuner, strides, refused, tuner.splits, tune
+                compile = partial(
+                    compile_graph,
+                    device=device,
+                    goal=goal,
+                    choose=tuner,
+                    refused=refused,
+                    splits=tuner.splits,
+                    tune=tune,
                 )
+                plan, recipes = compile_loops(compile, placeholders, results, strides=strides)
                 plan = replace(plan, tuning=tuner.remembered)
                 loaded = session.loader.load(plan, recipes)
                 assert loaded

@@ -1,9 +1,10 @@
 """Giving a plan's sizes their values. A growing cache brings new ones on every call, so little is worked out twice."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-from fusewright.devices.base import Job, Launch, Operand, Role
+from fusewright.devices.base import Job, Launch, Operand, Repetition, Role
 from fusewright.index import Index
 from fusewright.runtime.plan import Plan, Sizes, Step, Tensor, value_of
 from fusewright.runtime.workspace import pack, rooms_for
@@ -28,6 +29,8 @@ class Jobs:
         for position, step in enumerate(plan.steps):
             if step.sizes or not isinstance(step.groups, int):
                 self._resized.setdefault((step.groups, tuple(step.sizes)), []).append(position)
+        self._repeated = [(position, step) for position, step in enumerate(plan.steps) if step.loops]
+        self._first_turns = {name: 0 for _, step in self._repeated for _, name, _ in step.loops}
         self._layout: _Layout | None = None
         listed = ", ".join(f"{op} {name!r}" for op, name in plan.indexers[:MOST_NAMED]) or "an operator"
         message = f"an index is out of range in {listed}; each must lie within the axis it selects from"
@@ -37,12 +40,16 @@ class Jobs:
         rooms = rooms_for(self._auxiliary.tensors, sizes)
         if (layout := self._layout) is None or layout.rooms != rooms:
             layout = self._layout = self._lay_out(rooms)
-        launches = list(layout.launches)
+        launches, sizes = list(layout.launches), {**sizes, **self._first_turns}
         for (grid, names), positions in self._resized.items():
             groups, arguments = value_of(grid, sizes), tuple(sizes[name] for name in names)
             for position in positions:
                 x = launches[position]
                 launches[position] = Launch(x.function, groups, x.threads, x.fast_bytes, x.buffers, arguments, x.images)
+        for position, step in self._repeated:
+            places = {name: place for place, name in enumerate(step.sizes)}
+            loops = (Repetition(number, value_of(trips, sizes), places.get(name)) for number, name, trips in step.loops)
+            launches[position] = replace(launches[position], loops=tuple(loops))
         inputs, outputs = (own.each([x.spec(sizes) for x in own.tensors]) for own in (self._inputs, self._outputs))
         return Job(tuple([x for x in launches if x.groups > 0]), inputs, outputs, layout.workspace_bytes, self._fault)
 

@@ -44,6 +44,7 @@ class Step:
     flops: Index
     bytes: Index
     images: tuple[tuple[int, str, int], ...] = ()  # as in `Launch`
+    loops: tuple[tuple[int, str, Index], ...] = ()  # around it: a number, the size that counts the turns, and how many
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ class Plan:
         def step(fields: dict[str, Any]) -> Step:
             buffers = tuple((Role(role), number) for role, number in fields["buffers"])
             fields |= {"buffers": buffers, "origins": tuple(map(tuple, fields["origins"]))}
-            fields["images"] = tuple(map(tuple, fields["images"]))
+            fields |= {name: tuple(map(tuple, fields[name])) for name in ("images", "loops")}
             return Step(**fields)
 
         def expression(fields: dict[str, Any]) -> Any:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from fusewright.index import variables
 from fusewright.runtime.compiler import assemble
 from fusewright.runtime.drafts import Draft, values_of
 from fusewright.runtime.loader import Loader
-from fusewright.runtime.plan import value_of
+from fusewright.runtime.plan import Sizes, value_of
 from fusewright.schedules.tensors import Context
 
 
@@ -34,7 +35,8 @@ class Trial:
         symbols = variables(*(x for value in values for x in (*value.shape, *value.op.indices)))
         sizes = {var.name: var.example or 0 for var in symbols}
         job, oversized = loaded.job(sizes), loaded.oversized(loader.device)
-        specs = tuple(map(_covering, given, job.inputs)), tuple(map(_covering, outputs.values(), job.outputs))
+        covering = partial(_covering, sizes)
+        specs = tuple(map(covering, given, job.inputs)), tuple(map(covering, outputs.values(), job.outputs))
         self._job = replace(job, inputs=specs[0], outputs=specs[1], fault=None)  # made-up indices may be out of range
         active = (n for n, (_, draft) in enumerate(kernels) if draft.arguments and value_of(draft.groups, sizes))
         self.launches = {n: launch for n, launch in zip(active, job.launches) if kernels[n][1].name not in oversized}
@@ -58,10 +60,13 @@ class Trial:
         return agrees
 
 
-def _covering(value: Value, spec: Spec) -> Spec:
+def _covering(sizes: Sizes, value: Value, spec: Spec) -> Spec:
     """An array that has room for a value, with the gaps that the caller's strides leave in it."""
     strides = value.op.strides if isinstance(value.op, Input | Copy) else None
-    return Spec((strides_of(spec.shape, strides.steps, strides.offset)[2],), spec.dtype) if strides else spec
+    if not strides:
+        return spec
+    offset, *steps = (value_of(x, sizes) for x in (strides.offset, *strides.steps))
+    return Spec((strides_of(spec.shape, steps, offset)[2],), spec.dtype)
 
 
 def _close(found: Array, expected: Array) -> bool:

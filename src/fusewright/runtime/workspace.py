@@ -26,7 +26,10 @@ def pack(steps: Sequence[Step], sizes: Sequence[int]) -> tuple[list[int], int]:
     to a line that a distant core has had is several times slower.
     """
     lives: dict[int, int] = {}
-    for time, step in enumerate(steps):
+    time = 0
+    for earlier, step in zip([None, *steps], steps):
+        # A loop is one moment, since its next turn needs again what the last one did.
+        time += not (earlier and step.loops and earlier.loops[:1] == step.loops[:1])
         for number in (number for role, number in step.buffers if role is Role.WORKSPACE):
             lives[number] = _span(lives.get(number, 0) | 1 << time)
     slots: list[_Slot] = []

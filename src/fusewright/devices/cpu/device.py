@@ -13,8 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from fusewright.devices.base import Device, Executor, Job, Program, Role
+from fusewright.devices.base import Device, Executor, Job, Program
 from fusewright.devices.cpu.pool import MAX_ARGUMENTS, Pool, driver
+from fusewright.devices.cpu.records import Records
 from fusewright.devices.memory import HOST_BYTES, HUGE_PAGE, Recycler, aligned_bytes, as_bytes, require_room
 from fusewright.dtypes import I8, I16, U8, Array
 from fusewright.errors import DeviceError, InputError
@@ -94,18 +95,20 @@ class CpuDevice(Device):
 
 
 class CpuExecutor(Executor):
+    repeats = True
+
     def __init__(self, threads: int) -> None:
         self.threads = threads
         self.spare: list[Array] = []  # one block for each run that was ever in flight at the same time
         self.recyclers: dict[int, Recycler] = defaultdict(Recycler)  # by output
 
     def prepare(self, job: Job) -> Program:
-        return self._program(job, _Steps(job, self.threads))
+        return self._program(job, Records(job, self.threads))
 
     def prepare_like(self, job: Job, earlier: Any) -> Program:
         return self._program(job, earlier.records)
 
-    def _program(self, job: Job, records: "_Steps") -> Program:
+    def _program(self, job: Job, records: Records) -> Program:
         fast_bytes, private_bytes, tables = records.fast_bytes, records.private_bytes, records.tables(job)
         parallel = self.threads > 1 and any(launch.groups > 1 for launch in job.launches)
         pool, run, spare, specs = Pool.of(self.threads), driver(), self.spare, job.outputs
@@ -151,7 +154,7 @@ class CpuExecutor(Executor):
 
     def time(self, job: Job, inputs: Sequence[Array]) -> list[float]:
         """In the model's own order, so that each kernel finds the caches as it would in a run."""
-        programs = [self.prepare(replace(job, launches=(launch,))) for launch in job.launches]
+        programs = [self.prepare(replace(job, launches=(replace(launch, loops=()),))) for launch in job.launches]
         outputs, workspace = [np.empty(*spec) for spec in job.outputs], aligned_bytes(job.workspace_bytes)
         rounds: list[list[float]] = []
         while len(rounds) < 5 or (len(rounds) < 50 and sum(map(sum, rounds)) < 0.002 * len(programs)):
@@ -164,39 +167,3 @@ class CpuExecutor(Executor):
 
     def synchronize(self) -> None:
         """Every run has ended when it returns."""
-
-
-class _Steps:
-    """The %Step records of driver.ll. The arrays of a call are: private memory, workspace, inputs, outputs."""
-
-    def __init__(self, job: Job, threads: int) -> None:
-        self.fast_bytes = max((launch.fast_bytes for launch in job.launches), default=0)
-        self.private_bytes = CACHE_LINE + threads * self.fast_bytes
-        words: list[int] = []
-        places: list[int] = []  # of each launch's count of groups, and then of its sizes
-        pieces: list[int] = []  # of the offsets in the workspace
-        firsts = {Role.INPUT: 3, Role.OUTPUT: 3 + len(job.inputs)}
-        for launch in job.launches:
-            places.append(len(words) + 1)
-            words += launch.function[0], 0, len(launch.buffers) + len(launch.sizes)
-            assert words[-1] <= MAX_ARGUMENTS, "the driver's table of arguments would overflow"
-            for role, where, _ in launch.buffers:
-                if role is Role.WORKSPACE:
-                    words += 2, where
-                    pieces.append(len(words) - 1)
-                elif role is Role.WEIGHT:
-                    words += 0, where.ctypes.data
-                else:
-                    words += (1 if role is Role.FAULTS else firsts[role] + where), 0
-            for _ in launch.sizes:
-                words += 0, 0
-                places.append(len(words) - 1)
-        self._places, self._tables = np.array(places, np.intp), np.array([[*words, 0]] * 2, np.int64)
-        self._tables[0, pieces] += self.private_bytes
-
-    def tables(self, job: Job) -> Array:
-        """For any job that resembles the first. The workspace follows the private bytes of our own block in the first
-        row, and starts the caller's in the second."""
-        tables = self._tables.copy()
-        tables[:, self._places] = [number for launch in job.launches for number in (launch.groups, *launch.sizes)]
-        return tables

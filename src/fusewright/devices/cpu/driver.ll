@@ -237,7 +237,7 @@ entry:
   %steps = load ptr, ptr %steps.at
   %stride = load i64, ptr %stride.at
   %arrays = load i64, ptr %arrays.at
-  %slots = add i64 %arrays, 1
+  %slots = add i64 %arrays, $beyond_arrays
   %bases = alloca ptr, i64 %slots
   store ptr null, ptr %bases
   br label %open
@@ -280,8 +280,8 @@ ready:
   %pooled = phi i1 [false, %begin], [false, %ask], [true, %share]
   br label %next
 next:
-  %step = phi ptr [%steps, %ready], [%following, %together], [%following, %alone]
-  %stopped = phi i1 [false, %ready], [%stop.together, %together], [%stop.alone, %alone]
+  %step = phi ptr [%steps, %ready], [%following, %together], [%following, %alone], [%onward, %repeat]
+  %stopped = phi i1 [false, %ready], [%stop.together, %together], [%stop.alone, %alone], [false, %repeat]
   %kernel = load ptr, ptr %step
   %last = icmp eq ptr %kernel, null
   %over = or i1 %last, %stopped
@@ -306,7 +306,19 @@ bind:
   store ptr %address, ptr %argument.at
   %argument.next = add i64 %argument, 1
   %unbound = icmp ult i64 %argument.next, %count
-  br i1 %unbound, label %bind, label %launch
+  br i1 %unbound, label %bind, label %decide
+decide:
+  %ends = icmp eq ptr %kernel, inttoptr (i64 1 to ptr)
+  br i1 %ends, label %repeat, label %launch
+repeat:  ; the end of a loop of %tasks turns: its one argument is the base that counts them, and the way back in bytes
+  %turn = ptrtoint ptr %base to i64
+  %turn.next = add i64 %turn, 1
+  %again = icmp ult i64 %turn.next, %tasks
+  %turn.kept = select i1 %again, i64 %turn.next, i64 0
+  store i64 %turn.kept, ptr %base.at
+  %top = getelementptr i8, ptr %step, i64 %offset
+  %onward = select i1 %again, ptr %top, ptr %following
+  br label %next
 launch:
   %several = icmp ugt i64 %tasks, 1
   %parallel = and i1 %pooled, %several

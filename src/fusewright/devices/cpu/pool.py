@@ -16,6 +16,7 @@ from fusewright.devices.memory import aligned_bytes
 from fusewright.targets.native import Library, Processor
 
 MAX_ARGUMENTS = 1024
+MAX_NESTING = 64  # of loops
 SPINS = 8000  # pauses before an idle thread sleeps: a few hundred microseconds, enough to bridge two runs
 _HEADER_WORDS, _SEAT_WORDS, _THREADS_WORD, _LOCK_WORD = 48, 16, 32, 3  # as %Pool in driver.ll
 
@@ -28,6 +29,7 @@ def _library() -> Library:
         pause=pause.get(host.triple.split("-")[0].replace("arm64", "aarch64"), ""),
         spins=SPINS,
         arguments=MAX_ARGUMENTS,
+        beyond_arrays=1 + MAX_NESTING,
         data_field=object.__basicsize__,  # NumPy's C API puts the data pointer right after the object's header
     )
     names = re.findall(r"declare \w+ @(Py\w+)", source)

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from fusewright.frontends.onnx.registry import operator_for
-from fusewright.frontends.onnx.structure import Graph, Node
+from fusewright.frontends.onnx.structure import SEED, Graph, Node
 from fusewright.graph import Stage
 
 
@@ -70,4 +70,7 @@ class Cuts:
     def _needs_host(self, node: Node, inner: list["Cuts"]) -> bool:
         if node.op == "SequenceInsert":  # a piece that took the list of a loop would compile again for each length
             return len(node.inputs) == 2 and all(node.inputs) and node.inputs[0] in self.graph.inputs
+        if node.op == "Loop" and node.function:  # counted, so its body is traced once if nothing differs between turns
+            (body,) = inner
+            return not body.is_one_piece or SEED in body.graph.captures or bool(body.read[0] & {*body.graph.inputs})
         return node.op == "Loop" or (node.op == "If" and not all(cuts.is_one_piece for cuts in inner))

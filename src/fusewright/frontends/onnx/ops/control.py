@@ -16,13 +16,14 @@ from fusewright.errors import ModelError, UnsupportedError
 from fusewright.frontends.onnx import limits
 from fusewright.frontends.onnx.expansion import Stages, expansion
 from fusewright.frontends.onnx.ops.shapes import identity, split_by
-from fusewright.frontends.onnx.registry import Item, Known, Like, operator
+from fusewright.frontends.onnx.registry import Item, Known, Like, Size, operator
 from fusewright.frontends.onnx.structure import Declared, Graph, Node
 from fusewright.frontends.onnx.tensors import element_type
 from fusewright.frontends.onnx.tracing import Scope
-from fusewright.graph import Value, constant, iota, known_numbers, known_sizes
+from fusewright.graph import Value, constant, iota, known_numbers, known_sizes, loops
 from fusewright.graph import views as v
-from fusewright.index import equal, fixed
+from fusewright.graph.primitives import Iota
+from fusewright.index import Index, at_most, equal, fixed
 from fusewright.operators.indexing import flip, take
 
 _T = TypeVar("_T")
@@ -102,6 +103,22 @@ def loop(
     return tuple(repeat(node, trips, going, list(carried), once, _stack, constant))
 
 
+def counted_loop(
+    trips: Size, _: None = None, *states: Value, body: Graph, node: Node, scope: Scope
+) -> tuple[Item, ...]:
+    """A Loop that has no condition, and whose states keep their shapes."""
+    if at_most(trips, 0):
+        return loop(0, None, *states, body=body, node=node, scope=scope)
+
+    def once(turn: Index, states: Sequence[Value]) -> list[Any]:
+        results = scope.call(body, [iota((), turn), constant(True, BOOL), *states])[1:]
+        if not all(isinstance(result, Value) for result in results):
+            raise ModelError("its body must give tensors")
+        return results
+
+    return tuple(loops.repeat(trips, states, once))
+
+
 def _stack(parts: Sequence[Value], axis: int = 0) -> Value:
     return v.concat([v.expand_dims(part, axis) for part in parts], axis)
 
@@ -145,7 +162,8 @@ def _scan(
         inner.nodes[-1] = replace(inner.nodes[-1], outputs=(row,))
     outputs = (*inner.add(identity, going), *body.outputs)
     looped = Graph([*inner.nodes, *body.nodes], (number, going, *body.inputs[:states]), outputs, body.declared)
-    results = stages.loop(stages.add(_common_length, *sequences)[0], operands[:states], looped)
+    given, results = (*stages.add(_common_length, *sequences), "", *operands[:states]), stages.names(len(body.outputs))
+    stages.nodes.append(Node("Loop", 13, stages.node.name, given, tuple(results), {"body": looped}, counted_loop))
     return results[:states] + _arranged(stages, _scanned_back, results[states:], output_axes, output_directions)
 
 
@@ -165,7 +183,7 @@ def _scanned_back(x: Value, *, along: int, back: bool) -> Value:
 
 
 def _row(sequence: Value, number: Value) -> Value:
-    return take(sequence, number)
+    return loops.row(sequence, number.op.expression) if isinstance(number.op, Iota) else take(sequence, number)
 
 
 def _common_length(*sequences: Like) -> Value:

@@ -1,0 +1,106 @@
+"""Loops whose number of turns follows from sizes. The body is traced once, and the turn is a symbolic size in it."""
+
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from fusewright.errors import ModelError
+from fusewright.graph import views as v
+from fusewright.graph.primitives import Primitive
+from fusewright.graph.value import Stage, Value, placeholder
+from fusewright.graph.walk import topological
+from fusewright.index import Index, at_most, bounds, ceil_div, equal, fixed, variable, variables, volume
+
+MOST_UNROLLED = 1 << 16
+LINE = 128  # bytes; no cache line holds both what a turn reads and what it writes
+
+Body: TypeAlias = Callable[[Index, Sequence[Value]], Sequence[Value]]  # (turn, states) -> next states, then rows
+
+_depth: ContextVar[int] = ContextVar("depth", default=0)
+
+
+@dataclass(frozen=True, eq=False)
+class Loop:
+    """Each state lives in a ring of two rows. A turn reads row `turn % 2`, and writes the other."""
+
+    name: str
+    turn: Index
+    trips: Index
+    rings: tuple[Value, ...]  # placeholders
+    captured: tuple[Value, ...]  # what else the body reads
+    results: tuple[Value, ...]
+
+
+@dataclass(frozen=True)
+class Repeated(Primitive):
+    """A ring after the last turn, or the rows of all turns. The operands are the rings before the first turn, and what
+    the body has captured. No pass or kernel meets one: `runtime/loops.py` cuts the graph here."""
+
+    loop: Loop
+    number: int  # among the body's results
+
+    @property
+    def indices(self) -> tuple[Index, ...]:
+        return (self.loop.trips,)
+
+
+def repeat(trips: Index, states: Sequence[Value], body: Body) -> list[Value]:
+    """The states after at least one turn, and then the body's further results, stacked along a new first axis."""
+    if at_most(trips, 1):
+        return _unrolled(1, states, body)
+    turn = variable(name := f"turn{_depth.get()}", 0, bounds(trips)[1] - 1, example=0)
+    filled = [_ring(x) for x in states]
+    rings = [placeholder(name, x.shape, x.dtype) for x in filled]
+    token = _depth.set(_depth.get() + 1)
+    try:
+        results = body(turn, [_state(ring, turn, x) for ring, x in zip(rings, states)])
+    finally:
+        _depth.reset(token)
+    for old, new in zip(states, results):
+        if (old.dtype, old.rank) != (new.dtype, new.rank) or not all(map(equal, old.shape, new.shape)):
+            raise ModelError(f"its state changes from {old} to {new} in one step")
+    captured = _captured(results, rings, turn)
+    if all(x.stage is not Stage.RUN for x in (*states, *captured)):
+        return _unrolled(fixed(trips), states, body)
+    loop = Loop(name, turn, trips, tuple(rings), captured, tuple(results))
+    shapes = [x.shape for x in rings] + [(trips, *x.shape) for x in results[len(states) :]]
+    ends = [Value(Repeated(loop, n), (*filled, *captured), shapes[n], x.dtype) for n, x in enumerate(results)]
+    return [_state(ring, trips, x) for ring, x in zip(ends, states)] + ends[len(states) :]
+
+
+def row(x: Value, turn: Index) -> Value:
+    picked = v.view(x, x.shape[1:], lambda point: (turn, *point))
+    if variables(turn):  # even a constant's row cannot be read while tracing
+        picked.stage = Stage.RUN
+    return picked
+
+
+def _ring(state: Value) -> Value:
+    size, line = volume(state.shape), LINE // state.dtype.itemsize
+    return v.pad(v.reshape(state, (1, size)), [(0, 1), (0, ceil_div(size, line) * line - size)])
+
+
+def _state(ring: Value, turn: Index, like: Value) -> Value:
+    return v.reshape(v.view(ring, (volume(like.shape),), lambda point: (turn % 2, *point)), like.shape)
+
+
+def _captured(results: Sequence[Value], rings: Sequence[Value], turn: Index) -> tuple[Value, ...]:
+    """The values that are the same in every turn, and are results or operands of others."""
+    changing, read = set(rings), dict.fromkeys(results)
+    for value in topological(results):
+        if not changing.isdisjoint(value.operands) or not variables(turn).isdisjoint(variables(*value.op.indices)):
+            changing.add(value)
+            read |= dict.fromkeys(value.operands)
+    return tuple(value for value in read if value not in changing)
+
+
+def _unrolled(trips: int, states: Sequence[Value], body: Body) -> list[Value]:
+    if trips > MOST_UNROLLED:
+        raise ModelError(f"it takes {trips:,} steps over constants, which is too many: the limit is {MOST_UNROLLED:,}")
+    rows = []
+    for turn in range(trips):
+        results = body(turn, states)
+        states = results[: len(states)]
+        rows.append([v.expand_dims(x, 0) for x in results[len(states) :]])
+    return [*states, *map(v.concat, zip(*rows))]

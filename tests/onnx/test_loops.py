@@ -1,0 +1,80 @@
+"""Recurrences and scans, whose steps repeat within one plan."""
+
+import numpy as np
+import pytest
+from onnx_models import assert_like_onnxruntime, assert_same, floats, parsed, reference_session
+
+import fusewright as fw
+
+STACKED = parsed(
+    """(float[t, b, 6] x) => (float[t, b, 6] y, float[1, b, 6] last) {
+        embedded = MatMul(x, e)
+        both = LSTM<hidden_size = 3, direction = "bidirectional">(embedded, w, r)
+        sides = Transpose<perm = [0, 2, 1, 3]>(both)  joined = Reshape(sides, shape)
+        steps, last = GRU<hidden_size = 6>(joined, u, q)
+        flat = Squeeze(steps, one)  y = Add(flat, embedded) }""",
+    e=floats(6, 6), w=floats(2, 12, 6), r=floats(2, 12, 3) / 2, u=floats(1, 18, 6), q=floats(1, 18, 6) / 3,
+    shape=[0, 0, 6], one=[1],
+)  # fmt: skip
+
+
+def test_stacked_recurrences_share_their_kernels_among_lengths(device):
+    lengths = (5, 6, 16, 2, 1, 5) if device == "cpu" else (5,)
+    loaded = assert_like_onnxruntime(device, STACKED, *({"x": floats(t, 2, 6)} for t in lengths), atol=1e-4)
+    assert loaded.compilations <= 3  # the first length, the others, and a single step
+    assert {kernel.segment for kernel in loaded.plan({"x": (6, 2, 6)}).kernels} == {0}
+
+
+def test_a_loop_is_tuned_saved_and_run_in_the_callers_workspace(tmp_path, monkeypatch):
+    feed = {"x": floats(7, 1, 6)}
+    loaded = assert_like_onnxruntime("cpu", STACKED, feed, atol=1e-4, tune=True)
+    assert len(loaded.profile(feed)) == len(loaded.plan(inputs=feed).kernels)
+    loaded.save(tmp_path / "model.fw")
+    monkeypatch.setenv("FUSEWRIGHT_CACHE", str(tmp_path))
+    again = fw.load(tmp_path / "model.fw", trusted=True)
+    found = again.run(feed, workspace=np.empty(again.plan(inputs=feed).workspace_bytes, np.uint8))
+    assert_same(found["y"], reference_session(STACKED).run(None, feed)[0], atol=1e-4)
+    assert again.compilations == 0
+
+
+def test_scans_nest_and_see_the_values_around_them(device):
+    model = parsed(
+        """(float[3] start, float[n, m, 3] x) => (float[3] end, float[n, m, 3] all, float[n, 3] same) {
+            gain = Tanh(start)
+            end, all, same = Scan(start, x) <num_scan_inputs = 1, body = outer (s, rows) => (t, inner, fixed) {
+                bias = ReduceMean<keepdims = 0>(rows, zero)  fixed = Neg(gain)
+                t, inner = Scan(s, rows) <num_scan_inputs = 1, body = g (a, row) => (b, c) {
+                    m = Mul(a, gain)  n = Add(m, bias)  b = Add(n, row)  c = Sub(row, s) }> }> }""",
+        zero=[0],
+    )
+    shapes = [(4, 3), (3, 5), (1, 2), (2, 1)][: 4 if device == "cpu" else 1]
+    assert_like_onnxruntime(device, model, *({"start": floats(3), "x": floats(n, m, 3)} for n, m in shapes))
+
+
+@pytest.mark.parametrize("table", ["x", "w"])
+def test_a_scan_over_constants_takes_each_of_their_rows(table):
+    model = parsed(
+        f"""(float[5, 2] x) => (float[2] y, float[4, 2] picked) {{
+            sum, picked = Scan(zeros, ids) <num_scan_inputs = 1, body = g (s, id) => (t, row) {{
+                row = Gather({table}, id)  t = Add(s, row) }}>
+            y = Add(sum, zeros) }}""",
+        zeros=np.float32([0, 0]), ids=[3, 0, 4, 3], w=floats(5, 2),
+    )  # fmt: skip
+    assert_like_onnxruntime("cpu", model, {"x": floats(5, 2)})
+
+
+def test_a_scan_that_needs_its_rows_as_sizes_runs_in_steps():
+    model = parsed(
+        """(float[9] x, int64[n, 1] counts) => (float[n] y) {
+            y = Scan(counts) <num_scan_inputs = 1, body = g (count) => (sum) {
+                some = Slice(x, zero, count)  sum = ReduceSum<keepdims = 0>(some) }> }""",
+        zero=[0],
+    )
+    assert_like_onnxruntime("cpu", model, {"x": floats(9), "counts": np.array([[3], [9], [5]])})
+
+
+def test_a_state_must_keep_its_shape():
+    model = parsed("""(float[2] start, float[3, 1] x) => (float[k] end) {
+        end = Scan(start, x) <num_scan_inputs = 1, body = g (s, row) => (t) { t = Concat<axis = 0>(s, row) }> }""")
+    with pytest.raises(fw.ModelError, match=r"state changes from float32\[2\] to float32\[3\]"):
+        fw.load(model, device="cpu")
