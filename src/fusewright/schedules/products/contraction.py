@@ -65,7 +65,7 @@ class Contraction(RowSchedule):
     def row_space(self) -> tuple[Shape, Shape]:
         return self.product.batch, self.product.rows
 
-    @property
+    @cached_property
     def lanes(self) -> int:
         return self.hardware.lanes(self.product.sum_type)
 

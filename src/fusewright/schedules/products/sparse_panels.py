@@ -43,8 +43,7 @@ class SparsePanels(Panels):
     def multiplying_cycles(self, rows: int) -> float:
         vectors = -(-self.panels // self.span) * self.span * self.vectors
         visits = USUAL_DENSITY * fixed(self.product.k) * VISIT_COST
-        sparse = rows * (vectors * (visits + 8) + fixed(self.product.k) / self.lanes * 4)
-        return 0.9 * sparse + 0.1 * super().multiplying_cycles(rows)  # so that the other way has a good tile too
+        return rows * (vectors * (visits + 8) + fixed(self.product.k) / self.lanes * 4)
 
     def reads_in_place(self, access: Access, block: Block) -> bool:
         return self.product.depth[-1] == self.product.k and super().reads_in_place(access, block)
@@ -129,7 +128,10 @@ def sparse_schedules(group: Group, context: Context) -> Iterator[SparsePanels]:
     product = Product(group, context)
     if not (product.operand_type == F32 and has_idle_terms(group) and fixed(product.k) >= STRETCH):
         return
-    for dense in panel_schedules(group, context):
-        for span in range(1, dense.panels + 1):
-            if span * dense.vectors in TILE_VECTORS:
-                yield SparsePanels(context, group, product, dense.m0, dense.vectors, dense.tiles, dense.panels, span)
+    blocks = list(panel_schedules(group, context))
+    m0 = min(blocks, key=lambda dense: -(-example(product.m) // dense.m0) * dense.step_cycles()).m0
+    for dense in (dense for dense in blocks if dense.m0 == m0):
+        spans = [n for n in range(1, min(dense.panels, TILE_VECTORS.stop) + 1) if n * dense.vectors in TILE_VECTORS]
+        if spans:
+            _, span = min((-dense.panels % n, n) for n in spans)
+            yield SparsePanels(context, group, product, m0, dense.vectors, dense.tiles, dense.panels, span)
