@@ -1,7 +1,7 @@
 """A module through torch.compile, beside its ONNX export.
 
 The floor is the export's time together with a call of a back end that computes nothing, and so what no back end can
-beat with the same kernels.
+beat with the same kernels. On a GPU the call is also captured in a CUDA graph and replayed, which takes no guards.
 """
 
 import argparse
@@ -47,7 +47,7 @@ def decoding_inputs(batch: int) -> Inputs:
 MODULES = WORKLOADS | {"smollm2": Workload(decoding_inputs, decoding_step)}
 
 
-def idle(graph: torch.fx.GraphModule, examples: list[object]) -> Callable[..., object]:
+def idle(graph: torch.fx.GraphModule, examples: list[object], **_: object) -> Callable[..., object]:
     """What is left is PyTorch's own work for a call: its guards, and fetching the parameters."""
     results = graph(*examples)
     return lambda *_: results
@@ -64,16 +64,23 @@ def contestants(case: str, options: argparse.Namespace) -> tuple[dict[str, Calla
     inputs = arrays if options.device == "cpu" else dict(zip(arrays, tensors))
     fewer = {"guard_filter_fn": torch.compiler.skip_guard_on_all_nn_modules_unsafe} if options.unguarded else {}
     ours = torch.compile(module, backend="fusewright", fullgraph=True, options=settings | fewer)
-    empty = torch.compile(lambda *x: module(*x), backend=idle, fullgraph=True)
+    empty = torch.compile(module, backend=idle, fullgraph=True, options=dict(fewer))
     found, expected = ours(*tensors), torch.from_dlpack(next(iter(model.run(inputs).values())))
-    difference = ((found if torch.is_tensor(found) else found[0]) - expected).norm() / expected.norm()
     empty(*tensors)
     wait = getattr(torch, options.device).synchronize
-    return {
+    runs = {
         "ONNX": lambda: (model.run(inputs), wait()),
         "torch.compile": lambda: (ours(*tensors), wait()),
         "floor": lambda: (empty(*tensors), model.run(inputs), wait()),
-    }, difference.item()
+    }
+    results = [found]
+    if options.device == "cuda":
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            results.append(ours(*tensors))
+        graph.replay()
+        runs["replayed"] = lambda: (graph.replay(), wait())
+    errors = [((y if torch.is_tensor(y) else y[0]) - expected).norm() / expected.norm() for y in results]
+    return runs, max(errors).item()
 
 
 def compete(case: str, options: argparse.Namespace, ready: Barrier, turn: Lock) -> str:

@@ -1,5 +1,6 @@
 """What only a real NVIDIA GPU shows: its own instructions, and kernels that overlap."""
 
+import gc
 import random
 
 import numpy as np
@@ -118,3 +119,18 @@ def test_a_call_like_an_earlier_one_is_still_checked_and_writes_its_own_out(cuda
         assert torch.equal(y, x * 2)
     with pytest.raises(fw.InputError, match="overlap"):
         model.run({"x": x}, out={"y": x})
+
+
+def test_a_run_on_the_callers_memory_can_be_captured(cuda):
+    torch = pytest.importorskip("torch")
+    sketch, w = fw.Sketch(), normal(64, 64)
+    sketch.output("y", fw.softmax(sketch.input("x", (64, 64)) @ w, 0) @ w)
+    model, x, y = sketch.compile(device="cuda"), torch.rand(64, 64, device="cuda"), torch.empty(64, 64, device="cuda")
+    workspace = torch.empty(model.plan().workspace_bytes, dtype=torch.uint8, device="cuda")
+    model.run({"x": x})
+    gc.collect()  # freeing an earlier test's model would wait for the GPU, which ends a capture
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        model.run({"x": x}, out={"y": y}, workspace=workspace, stream=torch.cuda.current_stream())
+    x.normal_()
+    graph.replay()
+    np.testing.assert_array_equal(y.cpu(), model.run({"x": x.cpu()})["y"])

@@ -1,13 +1,19 @@
 import pytest
 
 
+@pytest.fixture
+def gpu(cuda):
+    import torch
+
+    if not torch.cuda.is_available():
+        pytest.skip("this PyTorch has no CUDA")
+
+
 @pytest.fixture(params=["cpu", "cuda"])
 def place(request):
     """Where the tensors are."""
-    import torch
-
-    if request.param == "cuda" and request.getfixturevalue("cuda") and not torch.cuda.is_available():
-        pytest.skip("this PyTorch has no CUDA")
+    if request.param == "cuda":
+        request.getfixturevalue("gpu")
     return request.param
 
 

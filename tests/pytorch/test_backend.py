@@ -36,10 +36,16 @@ def test_numbers_as_arguments_and_results(place):
         assert_close(ours(x.to(place), count, gain), function(x, count, gain))
 
 
+def swap_data(a, b):
+    a.data, b.data = b.data, a.data
+
+
 UPDATES = {
     "in place": lambda m: m[0].weight.mul_(2),
     "one element through .data": lambda m: m[0].weight.data[3, 5].add_(1),
     "new data": lambda m: setattr(m[0].weight, "data", m[0].weight.data * 3),
+    "transposed": lambda m: setattr(m[0].weight, "data", m[0].weight.data.T),
+    "swapped": lambda m: swap_data(m[0].bias, m[1].weight),
     "new parameter": lambda m: setattr(m[0], "bias", nn.Parameter(m[0].bias + 1)),
     "buffer": lambda m: m[1].running_var.add_(1),
     "state dict": lambda m: m.load_state_dict(layer().state_dict()),
@@ -86,6 +92,21 @@ def test_updates_to_borrowed_memory_and_inference_tensors_are_seen(rng):
         assert_close(ours(x), module(x))
 
 
+def test_updates_are_seen_after_borrowed_memory_has_moved(rng):
+    module, x = layer(), torch.randn(4, 8)
+    module[0].weight = nn.Parameter(torch.from_numpy(rng.normal(size=(8, 8)).astype(np.float32)))
+    (ours := compiled(module))(x)
+    module.share_memory()[0].weight.data.mul_(3)
+    assert_close(ours(x), module(x))
+
+
+def test_a_watched_parameter_cannot_be_swapped_away():
+    """The words that are watched would go with it."""
+    compiled(module := layer())(torch.randn(4, 8))
+    with pytest.raises(RuntimeError, match="weakref"):
+        torch.utils.swap_tensors(module[0].bias, nn.Parameter(torch.ones(8)))
+
+
 def test_weights_are_constants_until_they_keep_changing(place, variants):
     module, x = layer().to(place), torch.randn(4, 8, device=place)
     (ours := compiled(module))(x)
@@ -108,6 +129,13 @@ def test_modules_of_one_shape_keep_their_own_weights(place, variants):
     del modules, module, variants[:]
     gc.collect()
     assert not any(reference() for reference in packed)
+
+
+def test_like_inputs_at_any_address(place):
+    ours, x = compiled(lambda x: x * 2), torch.randn(64)
+    own = x.to(place)
+    for start in [*range(6)] * 2:
+        assert_close(ours(own[start : start + 40]), x[start : start + 40] * 2)
 
 
 def test_a_result_is_freed_as_soon_as_it_is_dropped():
@@ -181,9 +209,7 @@ def test_sixteen_bit_modules(place, dtype):
     assert found.dtype == dtype and (found.cpu() - expected).norm() < 1e-2 * expected.norm()
 
 
-def test_work_is_ordered_on_the_current_stream(cuda):
-    if not torch.cuda.is_available():
-        pytest.skip("this PyTorch has no CUDA")
+def test_work_is_ordered_on_the_current_stream(gpu):
     module, x = layer().cuda(), torch.zeros(64, 8, device="cuda")
     (ours := compiled(module))(x)
     torch.cuda.synchronize()
@@ -193,6 +219,37 @@ def test_work_is_ordered_on_the_current_stream(cuda):
             found = ours(x.fill_(fill)) * 1
             x.zero_()
         assert_close(found, eager(module, torch.full((64, 8), 2.0)))
+
+
+def captured(function, *arguments):
+    gc.collect()  # freeing an earlier test's model would wait for the GPU, which ends a capture
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        return graph, function(*arguments)
+
+
+def test_a_cuda_graph_replays_a_call_between_other_work(gpu):
+    module, x = nn.Sequential(layer(), nn.Softmax(0), layer()).cuda(), torch.randn(300, 8, device="cuda")
+    (ours := compiled(module))(x)
+    graph, y = captured(lambda: ours(ours(x * 2)) + 1)
+    ours = None
+    torch.compiler.reset()
+    gc.collect()
+    for _ in range(3):
+        x.normal_()
+        graph.replay()
+        assert_close(y, module(module(x * 2)).cpu() + 1)
+
+
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+def test_a_capture_refuses_what_a_replay_could_not_do(gpu):
+    module, x, gain = layer().cuda(), torch.randn(4, 8, device="cuda"), torch.tensor(2.0)
+    (ours := compiled(module))(x), (scaled := compiled(lambda x, gain: x * gain))(x, gain)
+    module[0].bias.add_(1)
+    with pytest.raises(fw.UnsupportedError, match="after any update"):
+        captured(ours, x)
+    with pytest.raises(fw.UnsupportedError, match="given on the GPU"):
+        captured(scaled, x, gain)
+    assert_close(ours(x), eager(module, x))
 
 
 def test_only_asking_for_gradients_is_an_error(place):

@@ -117,6 +117,10 @@ Program: TypeAlias = Callable[[Sequence[Any], Sequence[Any] | None, Any, Any], S
 """(inputs, the caller's outputs with None for those to allocate, workspace, stream) -> outputs."""
 
 
+def on_host(array: Argument, stream: Any) -> Array:
+    return array.home.download(array, stream) if isinstance(array, DeviceArray) else array
+
+
 def strides_of(shape: Sequence[int], steps: Sequence[int], offset: int) -> tuple[Strides | None, int, int]:
     """An array's strides, None if it is packed, and the first and the end element of the memory it covers."""
     if 0 in shape:
@@ -175,6 +179,10 @@ class Device(ABC):
             plain = all((flags := array.flags).owndata and flags.carray for array in arrays)
             return (tuple(key), arrays) if plain and len({*map(id, arrays)}) == len(arrays) else None
         return tuple(key), arrays
+
+    def arrays_at(self, addresses: Iterable[int]) -> list[Any]:
+        """Arrays in the device's memory as a program takes them, for a caller who has checked them and holds them."""
+        raise NotImplementedError
 
     def adopt(self, array: Any, stream: Any) -> DeviceArray:
         """Describe an array that is not in host memory."""

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node, map_arg
+from torch.utils.weak import WeakIdKeyDictionary
 
 from fusewright.errors import UnsupportedError
 from fusewright.frontends.torch.source import TorchSource, ancestry, example
@@ -30,6 +31,8 @@ log = logging.getLogger(__name__)
 RESTLESS_CHANGES, RESTLESS_CALLS = 3, 16
 
 Key = tuple[int, ...]
+
+_in_cuda_graphs = WeakIdKeyDictionary()  # by weight: the launchers whose kernels and packed weights have been captured
 
 
 @dataclass
@@ -53,6 +56,7 @@ class CompiledGraph:
 
     def __init__(self, module: GraphModule, static: Sequence[int], options: Options) -> None:
         self._module, self._options = module, options
+        self._on_gpu = any(x.is_cuda for x in _tensors_in(module))
         self._places = {node: place for place, node in enumerate(module.graph.find_nodes(op="placeholder"))}
         self._results = module.graph.output_node().args[0]
         self._computed = list(dict.fromkeys(x for x in self._results if isinstance(x, Node) and not _is_free(x)))
@@ -81,11 +85,13 @@ class CompiledGraph:
     def run(self, *arguments: Any) -> list[Any]:
         """The results that take kernels."""
         weights = self._pick(arguments)
-        if version := self._versions.get(tuple(map(id, weights))):
-            early = version.launch(arguments) if version.launch.gpu else None  # it works while the weights are checked
-            if version.watch.holds(weights):
-                version.usage.calls += 1
-                return early or version.launch(arguments)
+        version = self._versions.get(tuple(map(id, weights)))
+        current = version if version and version.watch.holds(weights) else None
+        if self._on_gpu and torch.cuda.is_current_stream_capturing():
+            return _captured(current, weights, arguments)
+        if current:
+            current.usage.calls += 1
+            return current.launch(arguments)
         with self._lock:
             version = self._renewed(arguments)
         return version.launch(arguments)
@@ -101,7 +107,9 @@ class CompiledGraph:
                 self._demote_restless(stale.usage if stale else self._retired.pop(), usage)
             usage.digests = {node: usage.digests[node] for node in self._weights}
             source = TorchSource(self._module, self._computed, {node: values[node] for node in self._weights})
-            launch = Launcher(source, self._places, self._computed, replace(self._options, device=self._device()))
+            launch = Launcher(
+                source, self._places, self._computed, replace(self._options, device=_device_of(self._module))
+            )
         weights = self._pick(arguments)
         key = tuple(map(id, weights))
         retire = partial(_retire, self._versions, self._retired, key)
@@ -121,13 +129,29 @@ class CompiledGraph:
     def _picker(self) -> Pick:
         return picker([self._places[node] for node in self._weights])
 
-    def _device(self) -> str:
-        """The GPU, if any tensor is on one: PyTorch lets tensors without axes stay on the host beside it."""
-        tensors = [x for x in map(example, self._module.graph.nodes) if isinstance(x, torch.Tensor)]
-        devices = {str(tensor.device) for tensor in tensors} - {"cpu"}
-        if len(devices) > 1 or not all(name.startswith("cuda") for name in devices):
-            raise UnsupportedError(f"the tensors are on {sorted(devices)}; use the CPU or one CUDA device")
-        return devices.pop() if devices else "cpu"
+
+def _tensors_in(module: GraphModule) -> list[torch.Tensor]:
+    return [x for x in map(example, module.graph.nodes) if isinstance(x, torch.Tensor)]
+
+
+def _device_of(module: GraphModule) -> str:
+    """The GPU, if any tensor is on one: PyTorch lets tensors without axes stay on the host beside it."""
+    devices = {str(tensor.device) for tensor in _tensors_in(module)} - {"cpu"}
+    if len(devices) > 1 or not all(name.startswith("cuda") for name in devices):
+        raise UnsupportedError(f"the tensors are on {sorted(devices)}; use the CPU or one CUDA device")
+    return devices.pop() if devices else "cpu"
+
+
+def _captured(version: _Version | None, weights: Sequence[torch.Tensor], arguments: Sequence[Any]) -> list[Any]:
+    """Like any that PyTorch captures, the CUDA graph is good for as long as the module's weights exist."""
+    if version is None:
+        raise UnsupportedError(
+            "weights cannot be packed while a CUDA graph is being captured; call the module once before the capture, "
+            "and after any update"
+        )
+    for owner in weights or [torch]:
+        _in_cuda_graphs.setdefault(owner, set()).add(version.launch)
+    return version.launch(arguments, captured=True)
 
 
 def _retire(versions: dict[Key, _Version], retired: list[_Usage], key: Key, _: object) -> None:

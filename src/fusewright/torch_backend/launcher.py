@@ -1,20 +1,91 @@
 """Running a compiled function on PyTorch's tensors, where they are."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.fx import Node
 from torch.utils.dlpack import to_dlpack
 
-from fusewright.api.arguments import as_input, locate
+from fusewright.api.arguments import as_input
 from fusewright.devices import open_device
-from fusewright.devices.dlpack import CPU, CUDA
+from fusewright.devices.base import Argument, Spec
+from fusewright.devices.dlpack import CPU, CUDA, array_at
 from fusewright.frontends.torch.source import TorchSource, example, order_of
 from fusewright.frontends.torch.tensors import inverse
 from fusewright.runtime.function import MAX_PROGRAMS, Binding, Function, Session
 from fusewright.runtime.options import Options
+from fusewright.runtime.recent import Recent
+from fusewright.torch_backend.watch import picker
+
+_HOST = torch.device("cpu")
+_address = torch.Tensor.data_ptr
+_inductors: Any = torch._C._dynamo.guards  # its allocators take half the time of `torch.empty`
+
+
+class _Checked(NamedTuple):
+    """What is the same for all calls with like arguments."""
+
+    binding: Binding
+    allocators: list[Callable[[], torch.Tensor]]  # of the results
+
+
+class Launcher:
+    """PyTorch allocates the results, so they behave as any other tensor, and have the layout that it expects. It also
+    orders the reuse of memory on the stream, so the device needs only addresses."""
+
+    def __init__(
+        self, source: TorchSource, places: Mapping[Node, int], results: Sequence[Node], options: Options
+    ) -> None:
+        self._device, place = open_device(options.device, options.threads), torch.device(options.device)
+        self._gpu: int | None = place.index
+        self._function = Function(source, Session(self._device, options))
+        self._pick = picker([places[node] for node in source.arguments])
+        self._inputs = [(node.name, source.inputs[node.name].dtype, order_of(node)) for node in source.arguments]
+        self._results = [(_place_of(node) or _HOST, inverse(order_of(node))) for node in results]
+        self._all_in_place = all(_place_of(node) == place for node in source.arguments)
+        self._downloaded = [n for n, (own, _) in enumerate(self._results) if own != place]
+        self._numbers = [n for n, node in enumerate(results) if _place_of(node) is None]
+        self._checked: Recent[object, _Checked] = Recent(MAX_PROGRAMS)
+
+    def __call__(self, arguments: Sequence[Any], captured: bool = False) -> list[Any]:
+        device, given, key = self._device, self._pick(arguments), None
+        stream = None if self._gpu is None else torch._C._cuda_getCurrentRawStream(self._gpu)
+        self._function.session.executor.raise_fault()  # on a GPU, nothing else reports an earlier call's bad index
+        if self._all_in_place:
+            addresses = list(map(_address, given))
+            key = tuple([(x.shape, x.stride(), x.dtype, at % device.alignment) for x, at in zip(given, addresses)])
+        if checked := self._checked.get(key):
+            inputs = device.arrays_at(addresses)
+        else:
+            checked, inputs = self._check(given, stream, key)
+        with nullcontext() if self._gpu is None else torch.cuda.device(self._gpu):
+            results = [allocate() for allocate in checked.allocators]
+        out, job = device.arrays_at(map(_address, results)), checked.binding.job
+        for n in self._downloaded:
+            out[n] = array_at(_address(results[n]), *job.outputs[n], results[n])
+        workspace = self._workspace(job.workspace_bytes, stream) if captured else None
+        checked.binding.program(inputs, out, workspace, stream)
+        for n in self._numbers:
+            results[n] = results[n].item()
+        return results
+
+    def _check(self, given: Sequence[Any], stream: int | None, key: object) -> tuple[_Checked, list[Any]]:
+        shared = [_shared(x, order) for x, (_, _, order) in zip(given, self._inputs)]
+        inputs = [as_input(name, x, dtype, self._device, stream) for x, (name, dtype, _) in zip(shared, self._inputs)]
+        binding = self._function.binding(inputs, (), stream)
+        checked = _Checked(binding, [_allocator(spec, *own) for spec, own in zip(binding.job.outputs, self._results)])
+        packed = any(isinstance(x, np.ndarray) and x.flags.owndata for x in inputs)
+        if key is not None and not packed and not self._function.read:
+            self._checked.put(key, checked)
+        return checked, inputs
+
+    def _workspace(self, size: int, stream: int | None) -> Argument:
+        """From PyTorch, which reserves it for the CUDA graph that is being captured."""
+        return self._device.adopt(_Shared(torch.empty(size, dtype=torch.uint8, device=self._gpu)), stream)
 
 
 class _Shared:
@@ -32,73 +103,21 @@ class _Shared:
         return to_dlpack(self._tensor)
 
 
-def _shared(tensor: torch.Tensor) -> Any:
-    """As the tensor's device can glance at it. NumPy is the quickest to take a capsule apart, but lacks bfloat16."""
-    return np.from_dlpack(_Shared(tensor)) if tensor.is_cpu and tensor.dtype is not torch.bfloat16 else tensor
+def _shared(x: Any, order: tuple[int, ...]) -> Any:
+    """With the axes in the order of memory. NumPy is the quickest to take a capsule apart, but lacks bfloat16."""
+    if not isinstance(x, torch.Tensor):
+        return x
+    shared = _Shared(x if order == tuple(sorted(order)) else x.permute(order))
+    return np.from_dlpack(shared) if x.is_cpu and x.dtype is not torch.bfloat16 else shared
 
 
-def _unchecked(x: Any) -> Any:
-    return _Shared(x) if isinstance(x, torch.Tensor) else x
+def _place_of(node: Node) -> torch.device | None:
+    """None for a number."""
+    return getattr(example(node), "device", None)
 
 
-class Launcher:
-    """PyTorch allocates the results, so they behave as any other tensor, and have the layout that it expects."""
-
-    def __init__(
-        self, source: TorchSource, places: Mapping[Node, int], results: Sequence[Node], options: Options
-    ) -> None:
-        self._device = open_device(options.device, options.threads)
-        self.gpu = torch.device(options.device) if self._device.is_gpu else None
-        self._function = Function(source, Session(self._device, options))
-        self._inputs = [
-            (places[node], source.inputs[node.name].dtype, _unless_plain(order_of(node))) for node in source.arguments
-        ]
-        self._outputs = [
-            (getattr(torch, source.outputs[node.name].dtype.name), getattr(example(node), "device", None))
-            for node in results
-        ]
-        self._orders = [_unless_plain(inverse(order_of(node))) for node in results]
-        self._checked: dict[object, Binding] = {}  # for calls like an earlier one, by the device's glance at them
-
-    def __call__(self, arguments: Sequence[Any]) -> list[Any]:
-        self._function.session.executor.raise_fault()  # on a GPU, nothing else reports an earlier call's bad index
-        device, stream = self._device, self.gpu and torch.cuda.current_stream(self.gpu.index).cuda_stream
-        given = []
-        for place, dtype, order in self._inputs:
-            x = arguments[place]
-            given.append(
-                _shared(x.permute(order) if order else x) if isinstance(x, torch.Tensor) else np.array(x, dtype)
-            )
-        key, inputs = device.glance(given, stream, False) or (None, given)
-        if (binding := self._checked.get(key)) is None:
-            binding, inputs = self._bind(given, stream, key)
-        tensors = [
-            torch.empty(spec.shape, dtype=dtype, device=place or "cpu")
-            for spec, (dtype, place) in zip(binding.job.outputs, self._outputs)
-        ]
-        shared = list(map(_shared, tensors))
-        glance = device.glance(shared, stream, False)
-        out = glance[1] if glance else [locate(_unchecked(x), device, stream) for x in shared]
-        binding.program(inputs, out, None, stream)
-        return [
-            x.item() if place is None else x.permute(order) if order else x
-            for x, (_, place), order in zip(tensors, self._outputs, self._orders)
-        ]
-
-    def _bind(self, given: Sequence[Any], stream: int | None, key: object) -> tuple[Binding, Sequence[Any]]:
-        function = self._function
-        inputs = [
-            as_input(name, _unchecked(x), info.dtype, self._device, stream)
-            for (name, info), x in zip(function.source.inputs.items(), given)
-        ]
-        binding = function.binding(inputs, (), stream)
-        converted = any(isinstance(new, np.ndarray) and new is not old for new, old in zip(inputs, given))
-        if key is not None and not converted and not function.read:
-            if len(self._checked) >= MAX_PROGRAMS:
-                self._checked.clear()
-            self._checked[key] = binding
-        return binding, inputs
-
-
-def _unless_plain(order: tuple[int, ...]) -> tuple[int, ...] | None:
-    return None if order == tuple(sorted(order)) else order
+@lru_cache(maxsize=1024)  # a decoder has dozens of caches alike, in new sizes on each call
+def _allocator(spec: Spec, place: torch.device, order: tuple[int, ...]) -> Callable[[], torch.Tensor]:
+    like = torch.empty(spec.shape, dtype=getattr(torch, spec.dtype.name), device="meta").permute(order)
+    empty = _inductors._empty_strided_cpu if place == _HOST else _inductors._empty_strided_cuda
+    return partial(empty, tuple(like.shape), like.stride(), like.dtype)

@@ -6,15 +6,15 @@ mark. Memory that PyTorch does not own, such as a mapped file's, cannot be marke
 the host a few of its elements.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from operator import attrgetter, itemgetter
 from typing import Any, TypeAlias
 from weakref import WeakSet
 
 import torch
 
-from fusewright.devices.dlpack import array_at
-from fusewright.dtypes import U8
+from fusewright.dtypes import U8, U64
+from fusewright.torch_backend import words
 
 SAMPLES = 4
 
@@ -30,41 +30,32 @@ def picker(places: Sequence[int]) -> Pick:
 
 
 class Watch:
-    _aliases: list[torch.Tensor]
-
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
         for other in list(_watches):  # they may share a storage with us, and must look before its mark is renewed
-            other.holds(other._aliases)
-        self._aliases = [tensor.detach() for tensor in tensors]  # these also keep the addresses from being reused
-        marks = list(map(_mark, self._aliases))
-        self._marked = _picker(marks)
-        self._counted = _picker(not (marked or x.is_inference()) for x, marked in zip(tensors, marks))
-        self._parts = _picker(x.nbytes != x.untyped_storage().nbytes() for x in tensors)
-        self._samples = [
-            _samples(x) for x, marked in zip(self._aliases, marks) if x.is_cpu and x.numel() and not marked
-        ]
-        self._seen: object = self._state(tensors)
+            other._storages_hold()
+        self._aliases = [tensor.detach() for tensor in tensors]  # these keep the storages
+        unmarked = [place for place, alias in enumerate(self._aliases) if not _mark(alias)]
+        self._storages = words.reader((word for x in tensors for word in words.of_storage(x)), U64)
+        self._placements = words.reader((word for x in tensors for word in words.of_tensor(x)), U64)
+        self._samples = words.reader((byte for place in unmarked for byte in _samples(tensors[place])), U8)
+        self._counted = picker([place for place in unmarked if not tensors[place].is_inference()])
+        self._storages_seen: bytes | None = self._storages()
+        self._seen = self._state(tensors)
         _watches.add(self)
 
     def holds(self, tensors: Sequence[torch.Tensor]) -> bool:
-        """Whether the tensors that this was made for are as they were. Once they are not, it never holds again."""
-        if self._state(tensors) != self._seen:
-            self._seen = None
-        return self._seen is not None
+        """Whether the tensors that this was made for are as they were. They must be given, and so be alive."""
+        return self._storages_hold() and self._state(tensors) == self._seen
+
+    def _storages_hold(self) -> bool:
+        """Once they do not, they never do again, and the samples may be gone."""
+        if self._storages() != self._storages_seen:
+            self._storages_seen = None
+        return self._storages_seen is not None
 
     def _state(self, tensors: Sequence[torch.Tensor]) -> object:
-        """PyTorch's guards see to shapes, strides and types. `data_ptr` would count as a write access."""
-        return (
-            list(map(torch._C._data_address, tensors)),
-            list(map(torch.Tensor.storage_offset, self._parts(tensors))),
-            all(map(torch._C._is_cow_tensor, self._marked(tensors))),
-            list(map(_version, self._counted(tensors))),
-            list(map(memoryview.tolist, self._samples)),
-        )
-
-
-def _picker(wanted: Iterable[bool]) -> Pick:
-    return picker([place for place, chosen in enumerate(wanted) if chosen])
+        """PyTorch's guards see to shapes, strides and types."""
+        return self._placements(), self._samples(), list(map(_version, self._counted(tensors)))
 
 
 def _mark(tensor: torch.Tensor) -> bool:
@@ -75,8 +66,9 @@ def _mark(tensor: torch.Tensor) -> bool:
     return True
 
 
-def _samples(tensor: torch.Tensor) -> memoryview:
-    """The lowest byte of some elements: any arithmetic is likely to change it."""
+def _samples(tensor: torch.Tensor) -> range:
+    """The addresses of the lowest byte of some elements on the host: any arithmetic is likely to change it."""
+    if not (tensor.is_cpu and tensor.numel()):
+        return range(0)
     span = 1 + sum(stride * (extent - 1) for stride, extent in zip(tensor.stride(), tensor.shape))
-    memory = array_at(tensor.data_ptr(), (span * tensor.itemsize,), U8, tensor)
-    return memory.data[:: (span // SAMPLES | 1) * tensor.itemsize]
+    return range(first := tensor.data_ptr(), first + span * tensor.itemsize, (span // SAMPLES | 1) * tensor.itemsize)

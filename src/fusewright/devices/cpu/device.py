@@ -1,10 +1,11 @@
 """The processor that this process runs on."""
 
+import ctypes
 import os
 import struct
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -90,6 +91,10 @@ class CpuDevice(Device):
         aligned[:] = data
         return aligned
 
+    def arrays_at(self, addresses: Iterable[int]) -> list[Any]:
+        """The driver reads only an array's data pointer, and a ctypes object has its own in the same place."""
+        return list(map(ctypes.c_char.from_address, addresses))
+
     def executor(self) -> Executor:
         return CpuExecutor(self.threads)
 
@@ -122,7 +127,8 @@ class CpuExecutor(Executor):
             inputs: Sequence[Array], out: Sequence[Array | None] | None, workspace: Any, stream: Any
         ) -> list[Array]:
             if total_bytes > HOST_BYTES:
-                supplied = sum(array.nbytes for array in (*(out or ()), workspace) if array is not None)
+                supplied = sum(spec.nbytes for spec, own in zip(specs, out or ()) if own is not None)
+                supplied += job.workspace_bytes * (workspace is not None)
                 require_room(total_bytes - supplied, f"outputs of {[list(s.shape) for s in specs]} and their workspace")
             try:
                 if out:

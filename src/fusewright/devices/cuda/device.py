@@ -3,7 +3,7 @@
 import ctypes
 import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache, cached_property, lru_cache
 from typing import Any
 
@@ -150,6 +150,9 @@ class CudaDevice(Device):
             key += array.shape, array.stride(), array.dtype, address if located else past
             arguments.append((address - past, array))
         return (tuple(key), arguments) if (query(self.number) or LEGACY_STREAM) == stream_handle(stream) else None
+
+    def arrays_at(self, addresses: Iterable[int]) -> list[Any]:
+        return [(address - address % BUFFER_ALIGNMENT, None) for address in addresses]
 
     def adopt(self, array: Any, stream: Any) -> DeviceArray:
         try:

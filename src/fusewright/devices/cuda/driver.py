@@ -11,7 +11,7 @@ except ImportError:
         "CUDA needs NVIDIA's Python bindings; install them with: pip install 'fusewright[cuda]'"
     ) from None
 
-__all__ = ["LEGACY_STREAM", "Context", "check", "cu", "stream_handle"]
+__all__ = ["LEGACY_STREAM", "Context", "check", "cu", "is_capturing", "stream_handle"]
 
 LEGACY_STREAM = 1  # the default stream, to the driver and to DLPack alike
 PER_THREAD_STREAM = 2
@@ -39,6 +39,11 @@ def stream_handle(stream: Any) -> int:
     if handle == PER_THREAD_STREAM:
         raise InputError("the per-thread default stream is another stream in each thread; pass a stream of your own")
     return handle or LEGACY_STREAM
+
+
+def is_capturing(stream: Any) -> bool:
+    """Whether work for a stream goes into someone's CUDA graph. The context must be current."""
+    return (handle := stream_handle(stream)) != LEGACY_STREAM and bool(check(cu.cuStreamIsCapturing(handle)))
 
 
 class Context:

@@ -9,20 +9,26 @@ import numpy as np
 
 from fusewright.devices.base import DeviceArray, Executor, Job, Launch, Program
 from fusewright.devices.cuda.device import CudaDevice
-from fusewright.devices.cuda.driver import check, cu, stream_handle
-from fusewright.devices.cuda.graphs import WORKSPACE, Graphs
+from fusewright.devices.cuda.driver import check, cu, is_capturing, stream_handle
+from fusewright.devices.cuda.graphs import WORKSPACE, Graphs, add_to_capture
 from fusewright.devices.cuda.lanes import Lane
 from fusewright.devices.cuda.memory import CudaArray
 from fusewright.devices.cuda.stopwatch import Stopwatch
 from fusewright.dtypes import Array
+from fusewright.errors import UnsupportedError
 
 STREAMS_PER_MODEL = 8
+
+
+def _address_and_owner(x: Any) -> tuple[int, Any]:
+    return (x.memory, x.original) if type(x) is DeviceArray else x
 
 
 class CudaExecutor(Executor):
     def __init__(self, device: CudaDevice) -> None:
         self.device, self.lock = device, threading.Lock()
         self.lanes: dict[int, Lane] = {}
+        self.captured: dict[int, tuple[Job, Lane]] = {}  # callers' graphs use their kernels, weights and faults
 
     def lane(self, stream: Any) -> Lane:
         if (lane := self.lanes.get(handle := stream_handle(stream))) is None:
@@ -44,51 +50,66 @@ class CudaExecutor(Executor):
         device = self.device
         specs = [(number, *spec, spec.nbytes) for number, spec in enumerate(job.outputs)]
 
-        def program(
-            inputs: Sequence[Any], out: Sequence[Any] | None, workspace: DeviceArray | None, stream: Any
-        ) -> list[Any]:
-            """An array is a host array, a `DeviceArray`, or an address and its owner from `CudaDevice.glance`."""
-            with device.context, (lane := self.lane(stream)).lock:
-                scratch = lane.address(WORKSPACE, job.workspace_bytes) if workspace is None else workspace.span[1]
-                addresses, uploads, outputs, downloads = [lane.faults_address, scratch], 0, list[Any](), []
-                for x in inputs:
-                    if isinstance(x, np.ndarray):
-                        addresses.append(lane.address(len(addresses), x.nbytes))
-                        check(cu.cuMemcpyHtoDAsync(addresses[-1], x.ctypes.data, x.nbytes, lane.handle))
-                        uploads += 1
-                    else:
-                        addresses.append(x.memory if type(x) is DeviceArray else x[0])
-                stays = uploads < len(inputs)
-                if stays and uploads:  # pinned memory is read later, and its owner may refill it once we return
-                    check(cu.cuEventSynchronize(lane.mark()))
-                for number, shape, dtype, size in specs:
-                    own = out[number] if out else None
-                    if isinstance(own, DeviceArray):
-                        outputs.append(own.original)
-                        addresses.append(own.memory)
-                    elif isinstance(own, tuple):
-                        outputs.append(own[1])
-                        addresses.append(own[0])
-                    elif own is None and stays:
-                        block = lane.result(number, size)
-                        outputs.append(CudaArray(block, shape, dtype, device.number, lane.spare[number]))
-                        addresses.append(block.address)
-                    else:
-                        addresses.append(lane.address(len(addresses), size))
-                        outputs.append(np.empty(shape, dtype) if own is None else own)
-                        downloads.append((outputs[-1].ctypes.data, addresses[-1], size))
-                graphs.launch(tuple(addresses), lane.handle)
-                lane.fault = job.fault or lane.fault
-                for download in downloads:
-                    check(cu.cuMemcpyDtoHAsync(*download, lane.handle))
-                if downloads or not stays:
-                    lane.wait()
+        def program(inputs: Sequence[Any], out: Sequence[Any] | None, workspace: Any, stream: Any) -> list[Any]:
+            """An array is a host array, a `DeviceArray`, or an address and its owner from `glance` or `arrays_at`."""
+            with device.context:
+                if is_capturing(stream):
+                    return self._capture(job, inputs, out, workspace, stream)
+                with (lane := self.lane(stream)).lock:
+                    return run(lane, inputs, out, workspace)
+
+        def run(lane: Lane, inputs: Sequence[Any], out: Sequence[Any] | None, workspace: Any) -> list[Any]:
+            scratch = lane.address(WORKSPACE, job.workspace_bytes) if workspace is None else workspace.span[1]
+            addresses, uploads, outputs, downloads = [lane.faults_address, scratch], 0, list[Any](), []
+            for x in inputs:
+                if isinstance(x, np.ndarray):
+                    addresses.append(lane.address(len(addresses), x.nbytes))
+                    check(cu.cuMemcpyHtoDAsync(addresses[-1], x.ctypes.data, x.nbytes, lane.handle))
+                    uploads += 1
                 else:
-                    lane.hold((inputs, out, workspace))
+                    addresses.append(_address_and_owner(x)[0])
+            stays = uploads < len(inputs)
+            if stays and uploads:  # pinned memory is read later, and its owner may refill it once we return
+                check(cu.cuEventSynchronize(lane.mark()))
+            for number, shape, dtype, size in specs:
+                if isinstance(own := out[number] if out else None, tuple):
+                    address, output = _address_and_owner(own)
+                elif own is None and stays:
+                    address = (block := lane.result(number, size)).address
+                    output = CudaArray(block, shape, dtype, device.number, lane.spare[number])
+                else:
+                    address, output = lane.address(len(addresses), size), np.empty(shape, dtype) if own is None else own
+                    downloads.append((output.ctypes.data, address, size))
+                addresses.append(address)
+                outputs.append(output)
+            graphs.launch(tuple(addresses), lane.handle)
+            lane.fault = job.fault or lane.fault
+            for download in downloads:
+                check(cu.cuMemcpyDtoHAsync(*download, lane.handle))
+            if downloads or not stays:
+                lane.wait()
+            else:
+                lane.hold((inputs, out, workspace))
             return outputs
 
         program.graphs = graphs  # type: ignore[attr-defined]
         return program
+
+    def _capture(
+        self, job: Job, inputs: Sequence[Any], out: Sequence[Any] | None, workspace: DeviceArray | None, stream: Any
+    ) -> list[Any]:
+        """A replay can neither allocate nor copy for us. It reports its faults along with an earlier run's."""
+        arrays, lanes = [*inputs, *(out or [None])], list(self.lanes.values())
+        if not lanes or workspace is None or not all(isinstance(x, tuple) for x in arrays):
+            raise UnsupportedError(
+                "a call can be captured in a CUDA graph only after an ordinary one, and with every input, output and "
+                "the workspace given on the GPU"
+            )
+        _, lane = self.captured.setdefault(id(job), (job, lanes[-1]))
+        lane.fault = job.fault or lane.fault
+        addresses = lane.faults_address, workspace.span[1], *(_address_and_owner(x)[0] for x in arrays)
+        add_to_capture(job, addresses, self.device.hardware, stream_handle(stream))
+        return [_address_and_owner(x)[1] for x in arrays[len(inputs) :]]
 
     def time(self, job: Job, inputs: Sequence[Array]) -> list[float]:
         """Each launch back to back with itself in a graph; alone, the events around it would take longer than it."""

@@ -49,22 +49,41 @@ class Node:
         return self._parameters
 
 
+def _add_in_turn(
+    graph: Any, after: list[Any], parameters: Sequence[Any], launches: Sequence[Launch], hardware: Hardware
+) -> list[Any]:
+    """The nodes of launches that follow one another. Where the device can, each starts when the one before says so."""
+    edge = cu.CUgraphEdgeData()
+    if hardware.overlaps_launches:
+        edge.type = cu.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC.value
+        edge.from_port = cu.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
+    handles = [check(cu.cuGraphAddKernelNode(graph, after, len(after), own)) for own in parameters[:1]]
+    handles += [check(cu.cuGraphAddKernelNode(graph, None, 0, own)) for own in parameters[1:]]
+    for handle, percent in zip(handles, carveouts(launches, hardware)):
+        (value := cu.CUkernelNodeAttrValue()).sharedMemCarveout = percent
+        check(cu.cuGraphKernelNodeSetAttribute(handle, _CARVEOUT, value))
+    for earlier, later in pairwise(handles):
+        check(cu.cuGraphAddDependencies(graph, [earlier], [later], [edge], 1))
+    return handles
+
+
+def add_to_capture(job: Job, addresses: Addresses, hardware: Hardware, stream: int) -> None:
+    """A stream that is being captured takes no launch of a graph, but the graph it is captured into takes nodes."""
+    _, _, graph, after, *_ = check(cu.cuStreamGetCaptureInfo(stream))
+    nodes = [Node(launch, len(job.inputs)) for launch in job.launches]
+    if handles := _add_in_turn(graph, list(after), [n.parameters(addresses) for n in nodes], job.launches, hardware):
+        instead = cu.CUstreamUpdateCaptureDependencies_flags.CU_STREAM_SET_CAPTURE_DEPENDENCIES
+        check(cu.cuStreamUpdateCaptureDependencies(stream, handles[-1:], None, 1, instead))
+
+
 class Graph:
-    """Launches one after another. Where the device can, each starts when the one before says so."""
+    """Launches, ready to run as one."""
 
     def __init__(self, launches: Sequence[Launch], inputs: int, addresses: Addresses, hardware: Hardware) -> None:
         self.addresses, self.launches = addresses, launches
         self.nodes = [Node(launch, inputs) for launch in launches]
-        graph, edge = check(cu.cuGraphCreate(0)), cu.CUgraphEdgeData()
-        if hardware.overlaps_launches:
-            edge.type = cu.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC.value
-            edge.from_port = cu.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
-        self.handles = [check(cu.cuGraphAddKernelNode(graph, None, 0, n.parameters(addresses))) for n in self.nodes]
-        for handle, percent in zip(self.handles, carveouts(launches, hardware)):
-            (value := cu.CUkernelNodeAttrValue()).sharedMemCarveout = percent
-            check(cu.cuGraphKernelNodeSetAttribute(handle, _CARVEOUT, value))
-        for earlier, later in pairwise(self.handles):
-            check(cu.cuGraphAddDependencies(graph, [earlier], [later], [edge], 1))
+        graph = check(cu.cuGraphCreate(0))
+        self.handles = _add_in_turn(graph, [], [n.parameters(addresses) for n in self.nodes], launches, hardware)
         self.users = [[i for i, node in enumerate(self.nodes) if slot in node.slots] for slot in range(len(addresses))]
         self.executable = check(cu.cuGraphInstantiate(graph, 0))
         weakref.finalize(self, _destroy, graph, self.executable).atexit = False
