@@ -16,7 +16,7 @@ from fusewright.dtypes import F16
 from fusewright.fusion.goal import Goal
 from fusewright.graph import Value, placeholder, rewrite
 from fusewright.index import Strides, guards
-from fusewright.runtime.compiler import compile_graph
+from fusewright.runtime.compiler import Outline, compile_graph
 from fusewright.runtime.loader import Loader
 from fusewright.runtime.plan import Plan
 
@@ -75,7 +75,7 @@ def build(inputs, outputs, device, goal, random=None, strides=None):
         return [any_of(problem.schedules) if random else problem.schedules[0] for problem in problems]
 
     with guards.recording() as assumed:
-        plan, recipes = compile_graph(list(inputs), outputs, device, goal, choose, strides)
+        plan, recipes = compile_graph(list(inputs), Outline(outputs, goal, strides), device, choose)
         loaded = Loader(device, NoCache()).load(plan, recipes)
     return replace(loaded, plan=Plan.decode(replace(plan, guards=tuple(assumed)).encode()))
 

@@ -20,7 +20,7 @@ from fusewright.operators.linear import channels_first, channels_last, convolve,
 from fusewright.operators.reductions import mean, reduce, softmax
 from fusewright.operators.sorting import argsort
 from fusewright.passes import merge_sort
-from fusewright.runtime.compiler import compile_graph
+from fusewright.runtime.compiler import Outline, compile_graph
 from fusewright.runtime.loader import Loader
 from fusewright.schedules.chained import Chained
 from fusewright.schedules.products.sparse_panels import SparsePanels
@@ -44,7 +44,7 @@ def agrees_under(kind, function, *arrays, having=lambda schedule: True):
             return [pick(schedules or problem.schedules) for schedules, problem in zip(own, problems)]
 
         plan, recipes = compile_graph(
-            list(inputs), outputs, device, Goal(replace(device.hardware, fast_bytes=2**17)), choose
+            list(inputs), Outline(outputs, Goal(replace(device.hardware, fast_bytes=2**17))), device, choose
         )
         found = run(Loader(device, NoCache()).load(plan, recipes).job({}), device, arrays, random)
         compare(outputs, found, reference(list(outputs.values()), inputs), plan.steps)

@@ -15,7 +15,7 @@ from fusewright.devices.cpu.device import CpuDevice
 from fusewright.dtypes import I8, U8
 from fusewright.fusion.goal import Goal
 from fusewright.graph import placeholder
-from fusewright.runtime.compiler import compile_graph
+from fusewright.runtime.compiler import Outline, compile_graph
 from fusewright.targets import cuda
 from fusewright.targets.c import print_kernel
 from fusewright.targets.native import Processor
@@ -183,7 +183,8 @@ def source_for(device):
     x = fw.dequantize(sketch.input("x", (64, 128), "int8"), 0.1, 5)
     sketch.output("y", fw.quantize(x @ fw.dequantize(np.ones((128, 64), np.int8), 0.1, 0), 0.1, 0, "int8"))
     inputs = {"x": placeholder("x", (64, 128), I8)}
-    plan, _ = compile_graph(list(inputs.values()), sketch.record().trace(inputs), device, Goal(device.hardware))
+    outline = Outline(sketch.record().trace(inputs), Goal(device.hardware))
+    plan, _ = compile_graph(list(inputs.values()), outline, device)
     (source,) = plan.sources.values()
     return source
 

@@ -17,7 +17,7 @@ from fusewright.devices.cpu.device import CpuDevice
 from fusewright.devices.memory import as_bytes
 from fusewright.dtypes import F16
 from fusewright.fusion.goal import Goal
-from fusewright.runtime.compiler import compile_graph
+from fusewright.runtime.compiler import Outline, compile_graph
 from fusewright.targets.native import Processor
 
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
@@ -140,7 +140,7 @@ def test_aarch64(tmp_path, core, name, precision):
 def test_the_inner_loop_on_aarch64_multiplies_by_lane_and_spills_nothing():
     device = CpuDevice(Processor(ARM, "cortex-a76", NEON), 2)
     inputs, outputs = sketched(lambda x: fw.relu(x @ normal(256, 96)), normal(96, 256))
-    (source,) = compile_graph(list(inputs), outputs, device, Goal(device.hardware))[0].sources.values()
+    (source,) = compile_graph(list(inputs), Outline(outputs, Goal(device.hardware)), device)[0].sources.values()
     loop = max(
         re.split(r"^\.LBB.*|^\tb\..*", device.processor.assembly(source), flags=re.M), key=lambda x: x.count("fmla")
     )

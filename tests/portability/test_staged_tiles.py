@@ -10,7 +10,7 @@ from portability.workloads import normal, sketched
 import fusewright as fw
 from fusewright.devices import open_device
 from fusewright.fusion.goal import Goal
-from fusewright.runtime.compiler import compile_graph
+from fusewright.runtime.compiler import Outline, compile_graph
 from fusewright.runtime.loader import Loader
 from fusewright.schedules.products.staged_tiles import StagedTiles
 
@@ -32,7 +32,7 @@ def test_any_shape_of_tile(opencl, name):
         assert schedule.band_rows < schedule.block_rows
         return [schedule]
 
-    plan, recipes = compile_graph(list(inputs), outputs, device, Goal(device.hardware), choose)
+    plan, recipes = compile_graph(list(inputs), Outline(outputs, Goal(device.hardware)), device, choose)
     program = device.executor().prepare(Loader(device, NoCache()).load(plan, recipes).job({}))
     found = program(list(inputs.values()), None, None, None)
     compare(outputs, found, reference(list(outputs.values()), inputs, None), str(list(plan.sources)))

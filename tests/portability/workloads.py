@@ -16,7 +16,7 @@ from fusewright.dtypes import F16, I8
 from fusewright.fusion.goal import Goal
 from fusewright.graph import Value, placeholder
 from fusewright.graph.primitives import Scatter, Transform
-from fusewright.runtime.compiler import compile_graph
+from fusewright.runtime.compiler import Outline, compile_graph
 from fusewright.runtime.loader import Loader
 from fusewright.schedules.base import Schedule
 from fusewright.targets import cuda
@@ -172,7 +172,7 @@ def plans(graph, device, goal, seen):
             seen.update(base.__name__ for s in chosen for part in parts(s) for base in type(part).__mro__)
             return chosen
 
-        yield compile_graph(list(inputs), outputs, device, goal, choose)
+        yield compile_graph(list(inputs), Outline(outputs, goal), device, choose)
         if not more:
             return
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import combinations
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,7 +10,41 @@ from fusewright.devices import dlpack
 from fusewright.devices.base import Argument, Device, DeviceArray, Spec
 from fusewright.dtypes import BOOL, F64, U8, Array, DType, is_float, is_integer, limits
 from fusewright.errors import InputError
-from fusewright.runtime.source import TensorInfo
+from fusewright.runtime.source import Source, TensorInfo
+
+
+class Arguments(NamedTuple):
+    """Those of one run, with the inputs in the model's order."""
+
+    inputs: dict[str, Argument]
+    out: dict[str, Argument]
+    workspace: Argument | None
+    stream: Any
+
+    def home(self, device: Device) -> Device:
+        """The device as seen by the context that they belong to."""
+        arrays = *self.inputs.values(), *self.out.values(), self.workspace
+        homes = {array.home for array in arrays if isinstance(array, DeviceArray)}
+        homes |= set() if self.stream is None else {device.home_of(self.stream)}
+        if len(homes) > 1:
+            raise InputError("the arrays and the queue of one run must all belong to one context, but these do not")
+        return homes.pop() if homes else device
+
+
+def checked(source: Source, device: Device, inputs: Any, out: Any, workspace: Any, stream: Any) -> Arguments:
+    """The sizes of `out` and of the workspace are left to check, since only compiling tells what they must be."""
+    check_names(inputs, source.inputs)
+    arrays = {name: as_input(name, inputs[name], info.dtype, device, stream) for name, info in source.inputs.items()}
+    check_shapes([array.shape for array in arrays.values()], source.inputs)
+    if out is None and workspace is None:
+        return Arguments(arrays, {}, None, stream)
+    check_names({} if out is None else out, source.outputs, "out", partial=True)
+    own = {name: _as_own(f"out[{name!r}]", array, device, stream) for name, array in (out or {}).items()}
+    written = {f"out[{name!r}]": array for name, array in own.items()}
+    if workspace is not None:
+        workspace = written["the workspace"] = _as_own("the workspace", workspace, device, stream)
+    _check_apart(written, {f"input {name!r}": array for name, array in arrays.items()})
+    return Arguments(arrays, own, workspace, stream)
 
 
 def check_names(given: Any, expected: Mapping[str, TensorInfo], what: str = "inputs", partial: bool = False) -> None:
@@ -37,7 +71,23 @@ def check_shapes(shapes: Sequence[tuple[int, ...]], expected: Mapping[str, Tenso
                 raise InputError(f"size {symbol!r} is {first[0]} in input {first[1]!r} but {size} in input {name!r}")
 
 
-def locate(array: Any, device: Device, stream: Any) -> Argument | None:
+def all_shapes(given: Mapping[str, Sequence[int]], expected: Mapping[str, TensorInfo]) -> list[tuple[int, ...]]:
+    """The shape of every input. One that is not given must follow from those that are."""
+    check_names(given, expected, "shapes", partial=True)
+    sizes = {n: m for name, shape in given.items() for n, m in zip(expected[name].shape or (), shape)}
+    shapes = []
+    for name, info in expected.items():
+        if name not in given and (info.shape is None or any(isinstance(n, str) and n not in sizes for n in info.shape)):
+            raise InputError(f"input {name!r} has the open shape {info.shape}; say which shape is meant")
+        shape = given[name] if name in given else [sizes[n] if isinstance(n, str) else n for n in info.shape or ()]
+        if not all(isinstance(n, int | np.integer) and n >= 0 for n in shape):
+            raise InputError(f"the shape of input {name!r} is {shape}; its sizes must be whole numbers")
+        shapes.append(tuple(map(int, shape)))
+    check_shapes(shapes, expected)
+    return shapes
+
+
+def _locate(array: Any, device: Device, stream: Any) -> Argument | None:
     """An array without a copy, wherever it lives; None for anything else."""
     if isinstance(array, np.ndarray):
         return array
@@ -59,7 +109,7 @@ def as_input(name: str, given: Any, dtype: DType, device: Device, stream: Any) -
     if type(given) is np.ndarray and given.dtype is dtype and (flags := given.flags).c_contiguous and flags.aligned:
         return given
     try:
-        array = locate(given, device, stream)
+        array = _locate(given, device, stream)
         if not isinstance(array, DeviceArray):
             return _converted(_from_lists(given, dtype) if array is None else array, dtype)
         if array.dtype != dtype:
@@ -101,10 +151,10 @@ def _converted(array: Array, dtype: DType) -> Array:
         raise InputError(f"its values do not fit {dtype}") from None
 
 
-def as_own(label: str, given: Any, device: Device, stream: Any) -> Argument:
+def _as_own(label: str, given: Any, device: Device, stream: Any) -> Argument:
     """Memory of the caller's that the model writes to."""
     try:
-        array = locate(given, device, stream)
+        array = _locate(given, device, stream)
     except InputError as error:
         raise InputError(f"{label}: {error}") from None
     if array is None or (isinstance(array, np.ndarray) and not array.flags.writeable):
@@ -146,7 +196,7 @@ def check_workspace(array: Argument, needed: int, device: Device) -> None:
         raise InputError(f"the workspace is misaligned: it must start on a multiple of {device.alignment} bytes")
 
 
-def check_apart(written: Mapping[str, Argument], read: Mapping[str, Argument]) -> None:
+def _check_apart(written: Mapping[str, Argument], read: Mapping[str, Argument]) -> None:
     pairs = [*combinations(written.items(), 2), *((a, b) for a in written.items() for b in read.items())]
     for (first, a), (second, b) in pairs:
         if _overlap(a, b):

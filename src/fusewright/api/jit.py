@@ -17,6 +17,7 @@ from fusewright.frontends.sketch.generalize import Numbers, Pattern, dissect
 from fusewright.frontends.sketch.recording import Recording
 from fusewright.frontends.sketch.tensor import Tensor
 from fusewright.runtime.options import Options
+from fusewright.runtime.recent import Recent
 
 MAX_SIGNATURES = 256  # remembered by one function; so are as many families, each with its latest sizes
 MAX_OBSERVATIONS = 16
@@ -69,8 +70,8 @@ class Jitted:
     def __init__(self, function: Callable[..., Any], options: Options) -> None:
         functools.update_wrapper(self, function)
         self._function, self._options = function, options
-        self._traces: dict[Hashable, _Trace] = {}
-        self._families: dict[str, _Family] = {}
+        self._traces: Recent[Hashable, _Trace] = Recent(MAX_SIGNATURES)
+        self._families: Recent[str, _Family] = Recent(MAX_SIGNATURES)
         self._lock = threading.RLock()
 
     def __get__(self, instance: object, owner: type | None = None) -> Callable[..., Any]:
@@ -98,8 +99,9 @@ class Jitted:
             if signature not in self._traces:
                 recording, results = self._record(args, kwargs)
                 form, numbers = dissect(recording)
-                model = _remembered(self._families, form, _Family()).model_for(recording, numbers, self._options)
-                _remembered(self._traces, signature, _Trace(model, list(recording.inputs), results))
+                family = self._families.get(form) or self._families.put(form, _Family())
+                model = family.model_for(recording, numbers, self._options)
+                self._traces.put(signature, _Trace(model, list(recording.inputs), results))
             return self._traces[signature]
 
     def _record(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Recording, Any]:
@@ -121,12 +123,6 @@ class Jitted:
         if not any(isinstance(x, _Output) for x in leaves(results)):
             raise ModelError(f"{self._function!r} returns no sketch value, alone or in a tuple, list or dict")
         return sketch.record(), results
-
-
-def _remembered(table: dict[Any, Any], key: Hashable, default: Any) -> Any:
-    if key not in table and len(table) >= MAX_SIGNATURES:
-        del table[next(iter(table))]
-    return table.setdefault(key, default)
 
 
 def _is_array(x: Any) -> bool:

@@ -9,7 +9,8 @@ import numpy as np
 
 from fusewright.devices.base import Argument, Device, DeviceArray
 from fusewright.dtypes import Array
-from fusewright.runtime.function import Binding, Function, Session
+from fusewright.runtime.function import Binding, Function
+from fusewright.runtime.session import Session
 from fusewright.runtime.source import Run, Source
 
 # Bytes. What is computed from less passes through the host: on an H100 Piper takes 3.6 ms so, and otherwise 4.8 ms.

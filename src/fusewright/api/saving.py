@@ -12,7 +12,7 @@ from fusewright.api import container
 from fusewright.dtypes import Array
 from fusewright.errors import ModelError
 from fusewright.runtime.bundle import Bundle, gather
-from fusewright.runtime.function import Session
+from fusewright.runtime.session import Session
 from fusewright.runtime.source import Source
 
 _SOURCE = "source/"

@@ -76,7 +76,7 @@ class Sketch:
         return []
 
     def _plan(self, sizes: Mapping[str, int], options: Options) -> Plan:
-        from fusewright.runtime.compiler import compile_graph  # a warm start does without it
+        from fusewright.runtime.compiler import Outline, compile_graph  # a warm start does without it
 
         recording, device = self.record(), open_device(options.device, options.threads)
         inputs = {
@@ -91,7 +91,7 @@ class Sketch:
             guessed = any(isinstance(n, str) and n not in sizes for x in self._inputs.values() for n in x.shape)
             raise (_UntypicalError(str(error)) if guessed else error) from None
         goal = Goal(device.hardware, options.narrow_type, options.fuse)
-        return compile_graph(list(inputs.values()), results, device, goal)[0]
+        return compile_graph(list(inputs.values()), Outline(results, goal), device)[0]
 
 
 class _UntypicalError(ModelError):

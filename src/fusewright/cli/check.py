@@ -18,7 +18,8 @@ from fusewright.devices.cache import key_of
 from fusewright.dtypes import F64, Array, is_float
 from fusewright.graph import NotKnownError, Stage, Value, constant, placeholder, topological, users_of
 from fusewright.graph.evaluate import evaluate
-from fusewright.runtime.function import Function, Session
+from fusewright.runtime.function import Function
+from fusewright.runtime.session import Session
 from fusewright.runtime.source import Source
 
 log = logging.getLogger(__name__)

@@ -10,8 +10,9 @@ import numpy as np
 from fusewright.devices.base import Device
 from fusewright.devices.cache import Cache
 from fusewright.dtypes import U8, Array
-from fusewright.runtime.function import Function, Session
+from fusewright.runtime.function import Function
 from fusewright.runtime.loader import Loader, Uploaded, entry_of
+from fusewright.runtime.session import Session
 from fusewright.runtime.signature import encode_calls
 
 if TYPE_CHECKING:

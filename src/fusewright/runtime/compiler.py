@@ -1,7 +1,7 @@
 """The whole pipeline: graph, passes, fusion, schedules, source, plan."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 
 from fusewright.devices.base import Device, Role
@@ -57,11 +57,12 @@ def estimated_apart(whole: Problem, stages: Iterable[Problem]) -> bool:
 class Outline:
     """A graph cut into chains, before any schedule is chosen."""
 
-    def __init__(self, results: Mapping[str, Value], goal: Goal, strides: Mapping[str, Strides]) -> None:
+    def __init__(self, results: Mapping[str, Value], goal: Goal, strides: Mapping[str, Strides] | None = None) -> None:
+        """`strides` are those of the callers' own arrays for the results."""
         self.outputs: dict[str, Value] = {}
         for name, value in zip(results, optimize(list(results.values()), goal)):
             with originating(value.origin):  # even an input, a constant or a second name for a result is written out
-                self.outputs[name] = Value(Copy(strides.get(name)), (value,), value.shape, value.dtype)
+                self.outputs[name] = Value(Copy((strides or {}).get(name)), (value,), value.shape, value.dtype)
         roots = list(self.outputs.values())
         self.chains = link(partition(roots, goal.hardware, goal.fuse), roots, goal)
         check_demands(self.chains)
@@ -96,37 +97,22 @@ class Outline:
 
 def compile_graph(
     inputs: Sequence[Value],
-    results: Mapping[str, Value],
+    outline: Outline,
     device: Device,
-    goal: Goal,
     choose: Choose = best_estimates,
-    strides: Mapping[str, Strides] | None = None,
-    refused: Mapping[str, int] | None = None,
     splits: Callable[[Problem, Iterable[Problem]], bool] = estimated_apart,
-    tune: Callable[[Outline], None] | None = None,
 ) -> tuple[Plan, dict[str, Weight]]:
-    """`refused` has, by name, the most threads of kernels that the driver found too large."""
-    outline = Outline(results, goal, strides or {})
+    """A plan, and how to make its weights. `splits` says whether a chain's stages run apart."""
     problem = outline.problem
-    if tune:
-        tune(outline)
 
     def parts(chain: Chain) -> list[Chain]:
         return chain.apart if chain.optional and splits(problem(chain), map(problem, chain.apart)) else [chain]
 
     chains = [part for chain in outline.chains for part in parts(chain)]
     problems = list({p.key: p for p in map(problem, chains)}.values())
-    written = {p.key: _accepted(s, p.chain, device, refused or {}) for p, s in zip(problems, choose(problems))}
+    written = {p.key: write(schedule, device) for p, schedule in zip(problems, choose(problems))}
     kernels = [(chain, outline.moved(written[problem(chain).key], chain)) for chain in chains]
     return assemble(kernels, inputs, outline.outputs, outline.context, device)
-
-
-def _accepted(schedule: Schedule, chain: Chain, device: Device, refused: Mapping[str, int]) -> Draft:
-    draft = write(schedule, device)
-    while draft.name in refused:
-        smaller = replace(schedule.hardware, group_size=1 << refused[draft.name].bit_length() - 1)
-        draft = write(candidates(chain, replace(schedule.context, hardware=smaller))[0], device)
-    return draft
 
 
 def assemble(

@@ -1,29 +1,21 @@
 """A source made runnable: it compiles a variant for each kind of call, and binds a program to each exact one."""
 
 import json
-import logging
-import threading
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
 from itertools import count
 from typing import Any
-from weakref import WeakSet
 
-from fusewright.devices.base import Argument, Device, DeviceArray, Executor, Job, Program
-from fusewright.devices.cache import Cache, compiler_digest, key_of
-from fusewright.dtypes import Array
-from fusewright.errors import InputError, ModelError
-from fusewright.fusion.goal import Goal
+from fusewright.devices.base import Argument, DeviceArray, Job, Program, on_host
+from fusewright.devices.cache import compiler_digest, key_of
 from fusewright.graph import NotKnownError
-from fusewright.index import Strides, guards
-from fusewright.runtime.loader import Loaded, Loader
-from fusewright.runtime.options import Options
+from fusewright.index import Strides
+from fusewright.runtime.loader import Loaded
 from fusewright.runtime.plan import Plan, Sizes
-from fusewright.runtime.signature import Call, History, Signature, decode_calls, trace_inputs
+from fusewright.runtime.recent import Recent
+from fusewright.runtime.session import Session
+from fusewright.runtime.signature import Call, History, Signature, decode_calls
 from fusewright.runtime.source import Source
-
-log = logging.getLogger(__name__)
 
 MAX_PROGRAMS = 256
 MAX_VARIANTS = 32
@@ -37,19 +29,6 @@ class Binding:
     program: Program
 
 
-class Session:
-    """What the functions of one model share."""
-
-    def __init__(self, device: Device, options: Options, cache: Cache | None = None) -> None:
-        self.device, self.options, self.cache = device, options, cache or Cache()
-        self.functions: WeakSet[Function] = WeakSet()
-        self.goal = Goal(device.hardware, options.narrow_type, options.fuse)
-        self.loader = Loader(device, self.cache)
-        self.executor: Executor = device.executor()
-        self.lock = threading.RLock()
-        self.compilations = 0
-
-
 class Function:
     def __init__(self, source: Source, session: Session) -> None:
         self.source, self.session = source, session
@@ -57,7 +36,7 @@ class Function:
         self.history = History(session.device.is_gpu)
         self.variants: list[tuple[Signature, Loaded]] = []
         self.calls: list[Call] = []  # that led to the variants
-        self.bindings: dict[object, Binding] = {}
+        self.bindings: Recent[object, Binding] = Recent(MAX_PROGRAMS)
         self.key = key_of(compiler_digest(), session.device.fingerprint, session.goal, source.digest)
         entry = session.cache.get("plans", self.key)
         stated = sorted(map(self.names.index, source.read))
@@ -75,7 +54,7 @@ class Function:
 
     def binding(self, arrays: Sequence[Argument], out: Sequence[Strides | None] = (), stream: Any = None) -> Binding:
         while True:
-            read = {n: self._on_host(arrays[n], stream) for n in self.read}
+            read = {n: on_host(arrays[n], stream) for n in self.read}
             strides = [x.strides if isinstance(x, DeviceArray) else None for x in arrays]
             key = *[x.shape for x in arrays], *strides, *out, *[x.tobytes() for x in read.values()]
             try:
@@ -95,9 +74,6 @@ class Function:
             self._also_read(error.inputs)
         raise NotKnownError([self.names[n] for n in self.read])
 
-    def _on_host(self, array: Argument, stream: Any) -> Array:
-        return self.session.device.download(array, stream) if isinstance(array, DeviceArray) else array
-
     def _also_read(self, names: Sequence[str]) -> None:
         self.read = sorted({*self.read, *map(self.names.index, names)})
         self.session.cache.put("plans", self.key, json.dumps(self.read).encode())
@@ -113,10 +89,7 @@ class Function:
             alike = last and job.resembles(last.job)
             program = executor.prepare_like(job, last.program) if last and alike else None
             program = program or executor.prepare(job if executor.repeats else job.unrolled())
-            if len(self.bindings) >= MAX_PROGRAMS:
-                del self.bindings[next(iter(self.bindings))]
-            binding = self.bindings[key] = Binding(loaded.plan, sizes, job, program)
-            return binding
+            return self.bindings.put(key, Binding(loaded.plan, sizes, job, program))
 
     def _new_variant(self, call: Call) -> tuple[Loaded, Sizes]:
         signature = self.history.signature(call)
@@ -140,49 +113,9 @@ class Function:
         return complete and all(self.session.cache.text("tuning", key) == name for key, name in plan.tuning.items())
 
     def _compile(self, signature: Signature, call: Call, key: str) -> Loaded:
-        from fusewright.runtime.compiler import compile_graph  # a warm start does without them
-        from fusewright.runtime.loops import compile_loops
-        from fusewright.runtime.tuner import Tuner
+        from fusewright.runtime.building import build
 
-        session = self.session
-        log.info("compiling for sizes %s", signature.numbers)
-        placeholders, given = trace_inputs({n: info.dtype for n, info in self.source.inputs.items()}, signature, call)
-        tuner = Tuner(session.device, session.cache)
-        with guards.recording() as assumed:
-            try:
-                results = self.source.trace(given)
-            except ModelError as error:
-                if all(
-                    info.shape and all(isinstance(n, int) for n in info.shape) for info in self.source.inputs.values()
-                ):
-                    raise
-                raise SizeError(f"{error}; the inputs are {dict(zip(self.names, placeholders))}") from None
-            strides = {name: own for name, own in zip(results, call.strides[len(self.names) :]) if own}
-            refused: dict[str, int] = {}
-            while True:
-                device, goal, tune = session.device, session.goal, tuner.tune if session.options.tune else None
-                compile = partial(
-                    compile_graph,
-                    device=device,
-                    goal=goal,
-                    choose=tuner,
-                    refused=refused,
-                    splits=tuner.splits,
-                    tune=tune,
-                )
-                plan, recipes = compile_loops(compile, placeholders, results, strides=strides)
-                plan = replace(plan, tuning=tuner.remembered)
-                loaded = session.loader.load(plan, recipes)
-                assert loaded
-                if not (oversized := loaded.oversized(device)):
-                    break
-                log.info("scheduling again with smaller work-groups: %s", oversized)
-                refused |= oversized
-        loaded = replace(loaded, plan=replace(plan, guards=tuple(assumed)))
-        session.cache.put("plans", key, loaded.plan.encode())
-        session.compilations += 1
+        loaded = build(self.source, signature, call, self.session)
+        self.session.cache.put("plans", key, loaded.plan.encode())
+        self.session.compilations += 1
         return loaded
-
-
-class SizeError(InputError, ModelError):
-    """A model with open sizes does not work out for those it was given: the fault may be the call's or the model's."""

@@ -28,6 +28,10 @@ class TensorInfo:
     dtype: DType
     quantization: Quantization | None = None
 
+    @property
+    def is_fixed(self) -> bool:
+        return self.shape is not None and all(isinstance(n, int) for n in self.shape)
+
     def __str__(self) -> str:
         return f"{self.dtype}[{'...' if self.shape is None else ', '.join(map(str, self.shape))}]"
 

@@ -16,9 +16,10 @@ from fusewright.devices.base import Argument, Spec
 from fusewright.devices.dlpack import CPU, CUDA, array_at
 from fusewright.frontends.torch.source import TorchSource, example, order_of
 from fusewright.frontends.torch.tensors import inverse
-from fusewright.runtime.function import MAX_PROGRAMS, Binding, Function, Session
+from fusewright.runtime.function import MAX_PROGRAMS, Binding, Function
 from fusewright.runtime.options import Options
 from fusewright.runtime.recent import Recent
+from fusewright.runtime.session import Session
 from fusewright.torch_backend.watch import picker
 
 _HOST = torch.device("cpu")

@@ -1,0 +1,96 @@
+"""Running a checked call in one context of a device: as one graph, or as steps on the host between several."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from fusewright.api import pieces
+from fusewright.api.arguments import Arguments, check_output, check_workspace
+from fusewright.devices.base import DeviceArray, Program, Spec
+from fusewright.dtypes import Array
+from fusewright.errors import UnsupportedError
+from fusewright.graph import NotKnownError
+from fusewright.runtime.function import Binding, Function
+from fusewright.runtime.source import Run
+
+
+class Runner(ABC):
+    def __init__(self, function: Function) -> None:
+        self.function, self.session = function, function.session
+
+    @abstractmethod
+    def run(self, arguments: Arguments) -> tuple[dict[str, Any], Program | None]:
+        """The outputs, and the program if it alone can serve any call with like arrays."""
+
+    @abstractmethod
+    def observe(self, inputs: Mapping[str, Array]) -> pieces.Seen:
+        """Each graph that a run takes, with its inputs."""
+
+    def binding_for(self, shapes: Sequence[tuple[int, ...]]) -> Binding | None:
+        """None unless the shapes alone tell what will run."""
+        return None
+
+
+def runner_for(function: Function) -> Runner:
+    steps = pieces.steps_of(function.source, function.session)
+    return _InSteps(function, steps) if steps else _AsOneGraph(function)
+
+
+class _AsOneGraph(Runner):
+    def run(self, arguments: Arguments) -> tuple[dict[str, Any], Program | None]:
+        inputs, out, workspace, stream = arguments
+        names = self.function.source.outputs
+        targets = [out.get(name) for name in names]
+        strides = [x.strides if isinstance(x, DeviceArray) else None for x in targets]
+        binding = self.function.binding(list(inputs.values()), strides if any(strides) else (), stream)
+        for name, target, spec in zip(names, targets, binding.job.outputs):
+            if target is not None:
+                check_output(name, target, spec)
+        if workspace is not None:
+            check_workspace(workspace, binding.job.workspace_bytes, self.session.device)
+        packed = [None if isinstance(x, np.ndarray) and not x.flags.c_contiguous else x for x in targets]
+        results = dict(zip(names, binding.program(list(inputs.values()), packed, workspace, stream)))
+        for name, target, direct in zip(names, targets, packed):
+            if isinstance(target, np.ndarray) and direct is None:
+                target[...] = _on_host(results[name])
+        return results, None if self.function.read else binding.program
+
+    def observe(self, inputs: Mapping[str, Array]) -> pieces.Seen:
+        arrays = list(inputs.values())
+        return [(self.function.binding(arrays), arrays)]
+
+    def binding_for(self, shapes: Sequence[tuple[int, ...]]) -> Binding | None:
+        with suppress(NotKnownError):
+            return self.function.binding_for(shapes)
+        return None
+
+
+class _InSteps(Runner):
+    def __init__(self, function: Function, steps: Run) -> None:
+        super().__init__(function)
+        self._steps = steps
+
+    def run(self, arguments: Arguments) -> tuple[dict[str, Any], None]:
+        on_host = {name: x for name, x in arguments.out.items() if isinstance(x, np.ndarray)}
+        if len(on_host) < len(arguments.out):
+            raise UnsupportedError("a model with control flow or data-dependent sizes needs `out` arrays on the host")
+        results = pieces.run_steps(self._steps, arguments.inputs, self.session.device, arguments.stream)
+        for name, target in on_host.items():
+            check_output(name, target, Spec(results[name].shape, results[name].dtype))
+            target[...] = _on_host(results[name])
+        return results, None
+
+    def observe(self, inputs: Mapping[str, Array]) -> pieces.Seen:
+        with pieces.observing() as seen:
+            self._steps(inputs)
+        return seen
+
+
+def _on_host(result: Any) -> Array:
+    array: Array = (
+        result if isinstance(result, np.ndarray) else result.numpy() if hasattr(result, "numpy") else result.get()
+    )
+    return array
