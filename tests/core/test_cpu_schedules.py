@@ -164,3 +164,15 @@ def test_zeros_are_left_out_for_any_number_of_rows(rng):
     for rows in (40, 17, 64, 23, 3, 2, 16, 255, 65):
         x = rng.standard_normal((2, rows, 100), np.float32)
         np.testing.assert_allclose(layer(x), np.maximum(x, 0) @ matrices.astype(float), atol=1e-4)
+
+
+def test_every_count_of_a_few_open_rows():
+    """Whole tiles, shorter ones, and the pair of tiles that two rows have, on a depth that ends within a step."""
+    random, sketch = np.random.default_rng(0), fw.Sketch()
+    weights = random.standard_normal((203, 160), np.float32)
+    sketch.output("y", sketch.input("x", ("rows", 203)) @ weights)
+    model = sketch.compile(device="cpu")
+    for rows in (1, *range(16, 1, -1)):
+        x = random.standard_normal((rows, 203), np.float32)
+        np.testing.assert_allclose(model.run({"x": x})["y"], x.astype(np.float64) @ weights, atol=1e-4)
+    assert model.plan({"x": (2, 203)}).kernels[0].name.startswith("panels_6")

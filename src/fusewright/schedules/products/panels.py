@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import cycle
 from itertools import product as cartesian
 
 from fusewright.functions import Fn
@@ -127,15 +128,19 @@ class Panels(Contraction):
         product = self.product
         for column, rhs, tile, top, height in self.walk(k, access, block):
             self.prefetch_results(access, block, [top + i for i in range(height)], column)
-            sums = RegisterTile(k, product, height, [self.lanes] * self.vectors)
+            # The depths take turns between two tiles where one's few sums would each wait for their last multiply-add.
+            turns = 2 if height == 2 < self.m0 else 1
+            tiles = [RegisterTile(k, product, height, [self.lanes] * self.vectors) for _ in range(turns)]
             for outer in nest(k, depth_shape[:-1]):
                 for start, size in steps(k, depth_shape[-1], self.unroll(depth_shape[-1])):
                     self.prefetch(k, access, block, tile, column, flatten((*outer, start), depth_shape), size)
-                    for inner in k.loop(size, unroll=True):
+                    for inner, sums in zip(k.loop(size, unroll=True), cycle(tiles)):
                         depth = flatten((*outer, start + inner), depth_shape)
                         row = [rhs(depth, j * self.lanes + lane(self.lanes)) for j in range(self.vectors)]
                         sums.add_outer_product(lambda i: lhs(top + i, depth), row)  # noqa: B023
-            self.finish(k, access, block, top, column, [[k.read(total) for total in row] for row in sums.sums])
+            for other in tiles[1:]:
+                tiles[0].add(other)
+            self.finish(k, access, block, top, column, [[k.read(total) for total in row] for row in tiles[0].sums])
 
     def walk(self, k: Builder, access: Access, block: Block) -> Iterator[tuple[Index, Reader, Index, Index, int]]:
         """Loops over the block, giving a panel's first column and its reader, and what `row_tiles` gives.
@@ -155,14 +160,17 @@ class Panels(Contraction):
 
     def row_tiles(self, k: Builder, block: Block) -> Iterator[tuple[Index, Index, int]]:
         """Each tile's number, first row and height. Where the rows are few and their number is open, padding them to
-        whole tiles could double the work, so the last tiles are two rows shorter."""
+        whole tiles could double the work, so the last tiles are two rows shorter, and two rows alone have their own."""
         count, m = ceil_div(block.count, self.m0), self.product.m
         few = isinstance(m, Expr) and bounds(m)[0] < 4 * self.m0 and self.product.packed and self.m0 >= 6
         short = k.opaque(minimum(count, -block.count % self.m0 // 2)) if few else 0
-        for tile in k.loop(tall := maximum(0, count - short) if few else count):
-            yield tile, tile * self.m0, self.m0
-        for tile in k.loop(short):
-            yield tall + tile, tall * self.m0 + tile * (self.m0 - 2), self.m0 - 2
+        for _ in k.when((2 - m,) if few else (-1,)):
+            yield 0, 0, 2
+        for _ in k.when((m - 3,) if few else ()):
+            for tile in k.loop(tall := maximum(0, count - short) if few else count):
+                yield tile, tile * self.m0, self.m0
+            for tile in k.loop(short):
+                yield tall + tile, tall * self.m0 + tile * (self.m0 - 2), self.m0 - 2
 
     def finish(self, k: Builder, access: Access, block: Block, top: Index, first: Index, sums: list[list[Reg]]) -> None:
         n = self.product.n
