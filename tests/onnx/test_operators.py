@@ -125,6 +125,11 @@ MICROSOFT = {
          np.array(6, i32), weights(9, 8), weights(9, 8)],
         {"num_heads": 4, "kv_num_heads": 2, "do_rotary": 1, "local_window_size": 3, "outputs": 3},
     ),
+    "GroupQueryAttention of a prompt": (
+        [floats(1, 19, 64), floats(1, 19, 32), floats(1, 19, 32), floats(1, 2, 3, 16), floats(1, 2, 3, 16), i32([21]),
+         np.array(22, i32)],
+        {"num_heads": 4, "kv_num_heads": 2, "outputs": 3},
+    ),
 }  # fmt: skip
 
 
@@ -146,7 +151,7 @@ def test_scans_scatters_and_sorts_on_every_device(device, name):
 @pytest.mark.parametrize("name", MICROSOFT)
 def test_operators_of_onnxruntimes_domain(name):
     operands, attributes = MICROSOFT[name]
-    assert_like_onnxruntime("cpu", *one_node(f"com.microsoft.{name}", *operands, **attributes))
+    assert_like_onnxruntime("cpu", *one_node(f"com.microsoft.{name.split()[0]}", *operands, **attributes))
 
 
 @pytest.mark.parametrize("name", ["running sum across rows", "few of many", "non-zero", "upsampling audio"])

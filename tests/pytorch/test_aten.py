@@ -74,14 +74,15 @@ def test_layers(place):
     assert_like_eager(place, function, (torch.randn(2, 4, 8, 7), torch.randn(4, 2, 3, 3), torch.randn(4)))
 
 
-def test_attention(place):
+@pytest.mark.parametrize("queries", [5, 19])
+def test_attention(place, queries):
     def function(q, k, v, mask):
         attend = F.scaled_dot_product_attention
         return attend(q, k, v, mask), attend(q, k[:, :2], v[:, :2], is_causal=True, scale=0.3, enable_gqa=True)
 
-    mask = torch.rand(2, 1, 5, 7) > 0.3
+    mask = torch.rand(2, 1, queries, 7) > 0.3
     mask[0, 0, 2] = False
-    assert_like_eager(place, function, (torch.randn(2, 4, 5, 16), *torch.randn(2, 2, 4, 7, 16), mask))
+    assert_like_eager(place, function, (torch.randn(2, 4, queries, 16), *torch.randn(2, 2, 4, 7, 16), mask))
 
 
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="torch.compile itself cannot trace the fused layer")

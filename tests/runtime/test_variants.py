@@ -72,7 +72,7 @@ def test_forgotten_variants_come_back(monkeypatch):
 
 
 def steps_using(uses):
-    return [SimpleNamespace(buffers=[(Role.WORKSPACE, number) for number in numbers]) for numbers in uses]
+    return [SimpleNamespace(loops=(), buffers=[(Role.WORKSPACE, number) for number in numbers]) for numbers in uses]
 
 
 @settings(derandomize=True, deadline=None, database=None)

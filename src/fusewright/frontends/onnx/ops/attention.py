@@ -9,35 +9,15 @@ from fusewright.frontends.onnx.registry import Ints, Size, operator
 from fusewright.functions import Fn
 from fusewright.graph import Value, apply, cast
 from fusewright.graph import views as v
-from fusewright.index import Index, at_most, equal, fixed
+from fusewright.index import Index, at_most, equal
+from fusewright.operators.attention import attended, causal, join_heads, scores_of, split_heads
 from fusewright.operators.elementwise import clip, where
 from fusewright.operators.indexing import positions, select, take
 from fusewright.operators.linear import matmul
-from fusewright.operators.reductions import softmax, widened
 
 
 def _heads(x: Value, count: Index) -> Value:
-    """[batch, time, heads * width] -> [batch, heads, time, width]"""
-    return x if x.rank == 4 else v.move_axis(v.reshape(x, (*x.shape[:2], count, x.shape[2] // count)), 2, 1)
-
-
-def _joined(x: Value) -> Value:
-    return v.reshape(v.move_axis(x, 1, 2), (x.shape[0], x.shape[2], x.shape[1] * x.shape[3]))
-
-
-def _shared_product(a: Value, b: Value) -> Value:
-    """Several neighbouring heads of `a` may share one of `b`: they are just more rows."""
-    batch, heads, rows, depth = a.shape
-    product = matmul(v.reshape(a, (batch, b.shape[1], heads // b.shape[1] * rows, depth)), b)
-    return v.reshape(product, (batch, heads, rows, b.shape[3]))
-
-
-def _scores(q: Value, k: Value, scale: float) -> Value:
-    return widened(_shared_product(q, v.move_axis(k, 2, 3))) * (scale or fixed(q.shape[3]) ** -0.5)
-
-
-def _attended(scores: Value, values: Value) -> Value:
-    return _joined(_shared_product(cast(softmax(scores), values.dtype), values))
+    return x if x.rank == 4 else split_heads(x, count)
 
 
 @operator("com.microsoft.MultiHeadAttention")
@@ -64,14 +44,14 @@ def multi_head_attention(
     q, k, values = (_heads(x, num_heads) for x in (q, k, values))
     if past_k and past_values:
         k, values = v.concat([past_k, k], 2), v.concat([past_values, values], 2)
-    scores = _scores(q, k, scale)
-    key, query = positions(scores, 3), positions(scores, 2)
+    scores = scores_of(q, k, scale or None)
     if mask:
         spread = v.expand_dims(mask, range(1, 5 - mask.rank))
-        scores = where(key < spread if mask.rank == 1 else spread > 0, scores, scores + mask_filter_value)
+        visible = positions(scores, 3) < spread if mask.rank == 1 else spread > 0
+        scores = where(visible, scores, scores + mask_filter_value)
     if unidirectional:
-        scores = where(key <= query + (k.shape[2] - q.shape[2]), scores, -math.inf)
-    return _attended(scores + score_bias if score_bias else scores, values), k, values
+        scores = causal(scores, k.shape[2] - q.shape[2])
+    return join_heads(attended(scores + score_bias if score_bias else scores, values)), k, values
 
 
 @operator("com.microsoft.Attention")
@@ -124,7 +104,7 @@ def rotary_embedding(
     if places.rank < 2:  # the place of the first token
         places = places + v.reshape(positions(heads, 2), (1, heads.shape[2]))
     turned = _rotated(heads, places, cosines, sines, interleaved)
-    return turned if x.rank == 4 else _joined(turned)
+    return turned if x.rank == 4 else join_heads(turned)
 
 
 @operator("com.microsoft.GroupQueryAttention")
@@ -164,11 +144,11 @@ def group_query_attention(
         q, k = (_rotated(x, v.reshape(places, (batch, new)), cosines, sines, rotary_interleaved) for x in (q, k))
     if past_k and past_values:
         k, values = _appended(past_k, k, first, total), _appended(past_values, values, first, total)
-    scores = _scores(q, k, scale)
+    scores = scores_of(q, k, scale or None)
     scores = apply(Fn.TANH, scores / softcap) * softcap if softcap else scores
     age = places - positions(scores, 3)
     visible = (age >= 0) & (age < local_window_size) if local_window_size > 0 else age >= 0
-    return _attended(where(visible, scores, -math.inf), values), k, values
+    return join_heads(attended(where(visible, scores, -math.inf), values)), k, values
 
 
 def _appended(past: Value, new: Value, first: Value, total: Index) -> Value:

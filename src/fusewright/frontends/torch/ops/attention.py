@@ -9,18 +9,13 @@ from fusewright.frontends.torch.registry import operator
 from fusewright.functions import Fn
 from fusewright.graph import Value, cast
 from fusewright.graph import views as v
-from fusewright.index import fixed
 from fusewright.operators.activations import gelu, relu
+from fusewright.operators.attention import attended, causal, join_heads, scores_of, split_heads
 from fusewright.operators.elementwise import where
-from fusewright.operators.indexing import positions, repeat
 from fusewright.operators.linear import matmul
-from fusewright.operators.reductions import mean, reduce, softmax, widened
+from fusewright.operators.reductions import mean, reduce, softmax
 
 PADDING_MASK = 1  # the `mask_type` of one that is [batch, keys]
-
-
-def _scores(q: Value, k: Value, scale: float | None = None) -> Value:
-    return widened(matmul(q, v.move_axis(k, -1, -2))) * (fixed(q.shape[-1]) ** -0.5 if scale is None else scale)
 
 
 @operator("_scaled_dot_product_flash_attention_for_cpu", "_scaled_dot_product_flash_attention")
@@ -38,12 +33,8 @@ def attention(
     """Several heads of `q` may share one of `k` and `values`. A query whose keys are all masked gives zeros."""
     if dropout_p:
         dropout()
-    if k.shape[1] != q.shape[1]:
-        k, values = (repeat(x, 1, q.shape[1] // x.shape[1]) for x in (k, values))
-    scores = _scores(q, k, scale)
-    if is_causal:
-        scores = where(positions(scores, 3) <= positions(scores, 2), scores, -math.inf)
-    y = matmul(cast(softmax(scores + attn_mask if attn_mask else scores), values.dtype), values)
+    scores = causal(scores_of(q, k, scale)) if is_causal else scores_of(q, k, scale)
+    y = attended(scores + attn_mask if attn_mask else scores, values)
     return (where(reduce(Fn.MAX, attn_mask, -1, keepdims=True) <= -math.inf, 0, y) if attn_mask else y,)
 
 
@@ -75,16 +66,15 @@ def multi_head_attention(
     mask_type: int | None = None,
 ) -> tuple[Value, Value | None]:
     def project(number: int, x: Value) -> Value:
-        y = _linear(x, *(v.section(packed, 0, number * width, width) for packed in (qkv_weight, qkv_bias)))
-        return v.move_axis(v.reshape(y, (*x.shape[:2], heads, width // heads)), 2, 1)
+        weight, bias = (v.section(packed, 0, number * width, width) for packed in (qkv_weight, qkv_bias))
+        return split_heads(_linear(x, weight, bias), heads)
 
     q, k, values = (project(*item) for item in enumerate((query, key, value)))
-    scores = _scores(q, k)
+    scores = scores_of(q, k)
     if mask:  # these operators take any mask for a boolean one
         hidden = cast(mask, BOOL)
         scores = where(v.expand_dims(hidden, (1, 2)) if mask_type == PADDING_MASK else hidden, -math.inf, scores)
-    weights = cast(softmax(scores), values.dtype)
-    y = _linear(v.reshape(v.move_axis(matmul(weights, values), 1, 2), query.shape), out_weight, out_bias)
+    y, weights = _linear(join_heads(attended(scores, values)), out_weight, out_bias), softmax(scores)
     return y, (mean(weights, 1) if average_weights else weights) if need_weights else None
 
 
