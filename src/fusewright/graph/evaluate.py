@@ -129,8 +129,8 @@ def _compute(value: Value, shape: tuple[int, ...], operands: Sequence[Array]) ->
             return (a.reshape(groups, height, depth) @ b.reshape(groups, depth, width)).reshape(shape)
         case p.Transform(matrix, axes):
             result = operands[0]
-            for axis in axes:
-                result = np.moveaxis(np.tensordot(np.array(matrix, result.dtype), result, (1, axis)), 0, axis)
+            for axis in axes:  # as many small products: one large one would set BLAS's threads spinning beside LLVM
+                result = np.moveaxis(np.array(matrix, result.dtype) @ np.moveaxis(result, axis, -2), -2, axis)
             return result
     raise AssertionError(f"no meaning is defined for {value.op}")
 
