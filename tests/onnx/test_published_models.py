@@ -33,12 +33,39 @@ def test_minilm_compiles_a_few_times_for_a_hundred_lengths(device):
     assert assert_like_onnxruntime(device, path, *map(sentence, lengths), atol=1e-4).compilations <= 6
 
 
-def test_quantized_minilm(device):
-    """A rounding that falls the other way is amplified by every later layer. In a short sentence, often none does."""
-    path = download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx")
-    model, session, feeds = fw.load(path, device=device), reference_session(path), [sentence(8) for _ in range(15)]
-    errors = [error(*model.run(feed).values(), *session.run(None, feed)) for feed in feeds]
-    assert np.median(errors) < 1e-5 and max(errors) < 0.15
+def quantized_minilm():
+    """The model with every quantizer's input and results, and every integer product, as outputs; and the quantizers."""
+    model = onnx.load(download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"))
+    quantizers = [node for node in model.graph.node if node.op_type == "DynamicQuantizeLinear"]
+    names = [name for node in quantizers for name in (*node.input, *node.output)]
+    names += [node.output[0] for node in model.graph.node if node.op_type == "MatMulInteger"]
+    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
+    return model, quantizers
+
+
+def test_quantized_minilm_first_departs_at_a_tie(device):
+    """Later layers amplify one such integer to a tenth of the result, so nothing after it can be compared."""
+    model, quantizers = quantized_minilm()
+    ours, theirs, feed = fw.load(model, device=device), by_name(reference_session(model)), sentence(200)
+    found, expected = ours.run(feed), theirs(feed)
+    for node in quantizers:
+        (real,), (stored, scale, _) = node.input, node.output
+        assert error(found[real], expected[real]) < 2e-6
+        if (tipped := found[stored] != expected[stored]).any():
+            assert np.abs((expected[real] / expected[scale])[tipped] % 1 - 0.5).max() < 1e-4
+            break
+
+
+def test_quantized_minilm_agrees_if_no_tie_can_tip(device):
+    """Each quantizer is given the reference's floats. All integers are then the same, and so is the result."""
+    (model, quantizers), feed = quantized_minilm(), sentence(200)
+    expected = by_name(reference_session(model))(feed)
+    for node in quantizers:
+        given = f"given {node.input[0]}"
+        feed[given], node.input[0] = expected[node.input[0]], given
+        model.graph.input.append(onnx.helper.make_tensor_value_info(given, onnx.TensorProto.FLOAT, feed[given].shape))
+    for name, found in fw.load(model, device=device).run(feed).items():
+        assert error(found, expected[name]) < 2e-6 if found.dtype.kind == "f" else np.array_equal(found, expected[name])
 
 
 def test_piper_without_noise(device):
