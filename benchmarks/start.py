@@ -31,6 +31,7 @@ PEER = "import onnxruntime; model = onnxruntime.InferenceSession(model); run = l
 def measure(start: str, arguments: list[str | Path], cache: Path) -> tuple[float, float]:
     """Seconds to the first result, and the most megabytes resident up to the third."""
     environment = os.environ | {"FUSEWRIGHT_CACHE": str(cache), "ORT_DISABLE_TELEMETRY": "1"}
+    environment |= {"CUDA_CACHE_PATH": str(cache / "nvidia"), "POCL_CACHE_DIR": str(cache / "pocl")}  # drivers' own
     command, began = [sys.executable, "-c", PROGRAM.format(start=start), *arguments], time.perf_counter()
     with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE) as process:
         process.stdout.readline()
@@ -43,6 +44,7 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--folder", type=Path, default=platformdirs.user_cache_path("fusewright-benchmarks"))
+    parser.add_argument("--offline", action="store_true", help="export models instead of downloading them")
     options = parser.parse_args()
     options.folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as name:
@@ -51,7 +53,7 @@ def main() -> None:
         os.environ |= {"PYTHONPYCACHEPREFIX": str(scratch / "bytecode"), "PYTHONDONTWRITEBYTECODE": ""}
         for workload in options.workloads:
             np.savez(inputs := scratch / "inputs.npz", **WORKLOADS[workload].inputs(1))
-            arguments = [WORKLOADS[workload].file(workload, 1, options.folder, False), inputs, options.device]
+            arguments = [WORKLOADS[workload].file(workload, 1, options.folder, options.offline), inputs, options.device]
             turns = [
                 [measure(start, arguments, scratch / "warm") for start in (OURS, PEER)]
                 for _ in range(1 + options.rounds)

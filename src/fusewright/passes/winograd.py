@@ -81,8 +81,9 @@ def _best_tile(convolution: Convolution, hardware: Hardware) -> int:
     """The fastest m, or 0 for the direct convolution. Larger tiles need less arithmetic but more weights."""
     images, height, width = map(example, convolution.positions)
     inputs, outputs, stride = convolution.inputs, convolution.outputs, convolution.windows.stride[0]
-    # The transforms fill in a ReLU's zeros, which a wide direct convolution leaves out.
-    skipping = 0.7 if outputs >= 8 * hardware.lanes(F32) and is_rectified(convolution.patches) else 1
+    # The transforms fill in a ReLU's zeros. A direct convolution leaves them out, if each core has many wide tiles.
+    wide_tiles = images * height * width * (outputs // (8 * hardware.lanes(F32)))
+    skipping = 0.7 if wide_tiles >= 128 * hardware.units and is_rectified(convolution.patches) else 1
 
     def seconds(m: int) -> float:
         points = (stride * (m - 1) + 3) ** 2 if m else 9

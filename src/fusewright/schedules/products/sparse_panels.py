@@ -43,7 +43,8 @@ class SparsePanels(Panels):
     def multiplying_cycles(self, rows: int) -> float:
         vectors = -(-self.panels // self.span) * self.span * self.vectors
         visits = USUAL_DENSITY * fixed(self.product.k) * VISIT_COST
-        return rows * (vectors * (visits + 8) + fixed(self.product.k) / self.lanes * 4)
+        fetching = 4 * vectors * fixed(self.product.k)  # the first row of each stretch waits for its weights
+        return fetching + rows * (vectors * (visits + 8) + fixed(self.product.k) / self.lanes * 4)
 
     def reads_in_place(self, access: Access, block: Block) -> bool:
         return self.product.depth[-1] == self.product.k and super().reads_in_place(access, block)
