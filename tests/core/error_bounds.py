@@ -95,6 +95,10 @@ def _radius(value, centre, operands):
             return radii[0].max(axes, keepdims=True, initial=0)
         case p.Sort():
             return np.where(radii[0].any(1, keepdims=True), np.inf, 0)
+        case p.Compact():
+            return np.inf if radii[0].any() else on([operands[0].centre, radii[1]])
+        case p.Suppress():
+            return np.inf if any(radius.any() for radius in radii) else 0.0
         case p.Scatter(fn):
             places, op = operands[1].centre, p.Scatter(Fn.ADD)
             radius, size = (on([x[0].copy(), places, x[2]], op) for x in (radii, sizes))

@@ -130,7 +130,8 @@ def test_computed_lengths_compile_only_a_few_times():
 
 
 POSITIVES = """({} x) => (float[m] y) {{
-    sums = ReduceSum(x, axes)  flat = Reshape(sums, axes)  keep = Greater(flat, zero)  y = Compress(flat, keep) }}"""
+    sums = ReduceSum(x, axes)  flat = Reshape(sums, axes)  keep = Greater(flat, zero)  some = Compress(flat, keep)
+    y = Neg(some) }}"""
 
 
 def test_the_pieces_of_a_sequence_model_compile_once_for_many_lengths(tmp_path, monkeypatch):

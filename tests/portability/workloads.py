@@ -12,10 +12,14 @@ from references import BF16
 
 import fusewright as fw
 from fusewright.devices.opencl.profiles import PROFILES
-from fusewright.dtypes import F16, I8
+from fusewright.dtypes import F16, I8, I32
 from fusewright.fusion.goal import Goal
-from fusewright.graph import Value, placeholder
-from fusewright.graph.primitives import Scatter, Transform
+from fusewright.graph import Value, constant, placeholder
+from fusewright.graph.primitives import Scatter, Suppress, Transform
+from fusewright.graph.views import section
+from fusewright.operators.indexing import select
+from fusewright.operators.scatter import compact
+from fusewright.operators.sorting import ranking
 from fusewright.runtime.compiler import Outline, compile_graph
 from fusewright.runtime.loader import Loader
 from fusewright.schedules.base import Schedule
@@ -43,6 +47,20 @@ def scatter():
     arrays = normal(2, 9, 5), whole(0, 9, 2, 4, 5, dtype=np.int64), normal(2, 4, 5)
     values = tuple(placeholder(f"x{n}", x.shape, x.dtype) for n, x in enumerate(arrays))
     return dict(zip(values, arrays)), {"y": Value(Scatter(None), values, values[0].shape, values[0].dtype)}
+
+
+def suppression():
+    corners = normal(1, 80, 2)
+    arrays = np.concatenate([corners, corners + abs(normal(1, 80, 1)) / 3], 2), normal(1, 2, 80)
+    boxes, scores = (placeholder(f"x{n}", x.shape, x.dtype) for n, x in enumerate(arrays))
+    operands = ranking(scores, scores > -1.7), boxes, constant(0.1, boxes.dtype)
+    return dict(zip((boxes, scores), arrays)), {"y": select(Value(Suppress(), operands, (1, 2, 5, 67), I32), 2, 0)}
+
+
+def compaction():
+    arrays = normal(2, 45, 11), np.arange(45) % 3 > 0
+    x, mask = (placeholder(f"x{n}", x.shape, x.dtype) for n, x in enumerate(arrays))
+    return dict(zip((x, mask), arrays)), {"y": section(compact(x, mask, 1), 1, 0, 30)}
 
 
 def transform():
@@ -108,6 +126,8 @@ WORKLOADS = {
     "scan": lambda: sketched(lambda x: fw.cumulative_sum(x, axis=1), normal(3, 7, 11)),
     "sort": lambda: sketched(fw.argsort, whole(-9, 9, 2, 19, dtype=np.int32)),
     "scatter": scatter,
+    "suppression": suppression,
+    "compaction": compaction,
     "transform": transform,
     "images": lambda: sketched(through_image, normal(5, 12), normal(12, 20)),
 }

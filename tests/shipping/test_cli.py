@@ -172,6 +172,13 @@ def test_commands_follow_control_flow(cli):
     assert "Exp" in cli("explain", model).out
 
 
+def test_check_follows_loops_and_selections(cli):
+    text = """(float[5, 2, 3] x) => (int64[4, n] y) {
+        steps = RNN<hidden_size = 3>(x, w, w)  positive = Relu(steps)  y = NonZero(positive) }"""
+    status, out, _ = cli("check", saved(text, w=np.float32([[[1, -2, 0], [0, 1, 1], [-1, 0, 1]]])))
+    assert status == 0 and "ok" in out
+
+
 def test_check_names_the_operator_that_was_miscompiled(cli, layers, monkeypatch, tmp_path):
     def sabotage(x):
         return Value(replace(x.op, fn=Fn.NEG), x.operands, x.shape, x.dtype) if x.op == Elementwise(Fn.TANH) else None

@@ -14,7 +14,7 @@ from fusewright.dtypes import Array
 from fusewright.errors import UnsupportedError
 from fusewright.graph import NotKnownError
 from fusewright.runtime.function import Binding, Function
-from fusewright.runtime.source import Run
+from fusewright.runtime.source import Run, Source, Trims
 
 
 class Runner(ABC):
@@ -36,6 +36,8 @@ class Runner(ABC):
 
 def runner_for(function: Function) -> Runner:
     steps = pieces.steps_of(function.source, function.session)
+    if steps and function.session.device.name == "cpu" and (bounded := function.source.bounded()):
+        return _Trimmed(function, *bounded)
     return _InSteps(function, steps) if steps else _AsOneGraph(function)
 
 
@@ -74,19 +76,45 @@ class _InSteps(Runner):
         self._steps = steps
 
     def run(self, arguments: Arguments) -> tuple[dict[str, Any], None]:
-        on_host = {name: x for name, x in arguments.out.items() if isinstance(x, np.ndarray)}
-        if len(on_host) < len(arguments.out):
+        if any(isinstance(x, DeviceArray) for x in arguments.out.values()):
             raise UnsupportedError("a model with control flow or data-dependent sizes needs `out` arrays on the host")
         results = pieces.run_steps(self._steps, arguments.inputs, self.session.device, arguments.stream)
-        for name, target in on_host.items():
-            check_output(name, target, Spec(results[name].shape, results[name].dtype))
-            target[...] = _on_host(results[name])
+        _fill(arguments.out, results)
         return results, None
 
     def observe(self, inputs: Mapping[str, Array]) -> pieces.Seen:
         with pieces.observing() as seen:
             self._steps(inputs)
         return seen
+
+
+class _Trimmed(_AsOneGraph):
+    """One graph on the CPU, whose results NumPy cuts to the counts that it has found."""
+
+    def __init__(self, function: Function, bounded: Source, trims: Trims) -> None:
+        super().__init__(Function(bounded, function.session))
+        self._names, self._trims = list(function.source.outputs), trims
+
+    def run(self, arguments: Arguments) -> tuple[dict[str, Any], Program | None]:
+        inputs, trims = list(arguments.inputs.values()), self._trims
+        whole = self.function.binding(inputs).program
+
+        def program(inputs: Sequence[Any], *_: object) -> list[Array]:
+            found = whole(inputs, None, None, None)
+            return [found[x] if n is None else _first(found[x], int(found[n]), axis) for x, n, axis in trims]
+
+        _fill(arguments.out, results := dict(zip(self._names, program(inputs))))
+        return results, None if self.function.read or arguments.out else program
+
+
+def _first(x: Array, count: int, axis: int) -> Array:
+    return x[(slice(None),) * (axis % x.ndim) + (slice(count),)].copy()
+
+
+def _fill(out: Mapping[str, Any], results: Mapping[str, Any]) -> None:
+    for name, target in out.items():
+        check_output(name, target, Spec(results[name].shape, results[name].dtype))
+        target[...] = _on_host(results[name])
 
 
 def _on_host(result: Any) -> Array:

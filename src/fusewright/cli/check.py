@@ -16,8 +16,12 @@ from fusewright.cli.text import Outcome, table, typed
 from fusewright.devices import open_device
 from fusewright.devices.cache import key_of
 from fusewright.dtypes import F64, Array, is_float
-from fusewright.graph import NotKnownError, Stage, Value, constant, placeholder, topological, users_of
+from fusewright.functions import Fn
+from fusewright.graph import NotKnownError, Stage, Value, apply, constant, placeholder, rewrite, topological, users_of
 from fusewright.graph.evaluate import evaluate
+from fusewright.graph.primitives import Compact
+from fusewright.operators.indexing import positions
+from fusewright.operators.scatter import count_true
 from fusewright.runtime.function import Function
 from fusewright.runtime.session import Session
 from fusewright.runtime.source import Source
@@ -77,7 +81,7 @@ class Checker:
         if self.fault is None:
             log.info("evaluating the reference")
             results = _trace(source, inputs)
-            expected = dict(zip(results, evaluate(list(results.values()), inputs, exact=True)))
+            expected = dict(zip(results, _reference(list(results.values()), inputs, list(found.values()))))
             tolerance = self.tolerance_for(topological(results.values()))
             for name in self.compare(found, expected, tolerance)[:1]:
                 self.fault = f"{self.fault}\n{self._first_fault(source, inputs, results, name, tolerance)}"
@@ -111,6 +115,20 @@ class _Probe(Source):
 
     def trace(self, inputs: Mapping[str, Value]) -> dict[str, Value]:
         return {"probe": _operator_results(self._source.trace(inputs))[self._number]}
+
+
+def _reference(values: Sequence[Value], inputs: Mapping[str, Array], found: Sequence[Array]) -> list[Array]:
+    """What follows the elements that a `Compact` keeps is arbitrary, so there whatever was found is right."""
+
+    def followed_by(fill: bool, value: Value) -> Value | None:
+        if not isinstance(value.op, Compact):
+            return None
+        return apply(Fn.WHERE, positions(value, 1) < count_true(value.operands[0]), value, fill)
+
+    if not any(isinstance(x.op, Compact) for x in topological(values)):
+        return evaluate(values, inputs, exact=True)
+    both = (evaluate(rewrite(values, partial(followed_by, fill)), inputs, exact=True) for fill in (False, True))
+    return [np.where(_differences(a, b) == 0, a, own) for a, b, own in zip(*both, found)]
 
 
 def _operator_results(results: Mapping[str, Value]) -> list[Value]:

@@ -171,9 +171,9 @@ class _Partition:
         if value.origin.kernel:
             return any(self.join(value, group) for group in self.groups)
         shared = not last.inputs.keys().isdisjoint(self.frontier(value.operands)[0])
-        return (
-            shared and not isinstance(last.kind, p.Contract) and value.shape == last.domain and self.join(value, last)
-        )
+        skips = isinstance(last.kind, p.Compact | p.Suppress) or last.kind == p.Sort(sparse=True)  # part of its domain
+        takes_others = not (skips or isinstance(last.kind, p.Contract))
+        return shared and takes_others and value.shape == last.domain and self.join(value, last)
 
     def place_in(self, value: Value, group: Group) -> Place | None:
         """Follow views from a member of the group to `value`, if each has an inverse and keeps most elements."""

@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 
-from fusewright.dtypes import BOOL, F64, Array, DType, arithmetic, is_float, is_integer, limits
+from fusewright.dtypes import BOOL, F32, F64, I32, Array, DType, arithmetic, is_float, is_integer, limits
 from fusewright.errors import InputError
 from fusewright.functions import Fn, identity
 from fusewright.graph import primitives as p
+from fusewright.graph.loops import Loop, Repeated
 from fusewright.graph.value import Value
 from fusewright.graph.walk import topological, users_of
 from fusewright.index import Expr, Index, Var, axis_of, fixed, fold
@@ -44,6 +46,8 @@ FUNCTIONS: dict[Fn, Callable[..., Any]] = {fn: getattr(np, fn) for fn in Fn if h
 }
 _INDEX_OPERATIONS: dict[str, Any] = {"//": np.floor_divide, "%": np.mod, "min": np.minimum, "max": np.maximum}
 
+_turns: ContextVar[Mapping[str, int]] = ContextVar("turns", default={})  # noqa: B039 (it is never changed)
+
 
 def convert(array: Array, dtype: DType) -> Array:
     """`Fn.CAST`."""
@@ -57,23 +61,50 @@ def convert(array: Array, dtype: DType) -> Array:
 
 def evaluate(roots: Sequence[Value], inputs: Mapping[str, Array] | None = None, *, exact: bool = False) -> list[Array]:
     """The elements of `roots`. With `exact`, floats are computed and returned in float64."""
-    order = topological(roots)
+    given = {x: np.asarray((inputs or {})[x.op.name]) for x in topological(roots) if isinstance(x.op, p.Input)}
+    results = _evaluate(roots, given, exact)
+    with np.errstate(over="ignore"):
+        return [array if exact else array.astype(root.dtype, copy=False) for root, array in zip(roots, results)]
+
+
+def _evaluate(roots: Sequence[Value], given: Mapping[Value, Array], exact: bool) -> list[Array]:
+    order = topological(roots, lambda value: value not in given)
     remaining = {value: len(users) for value, users in users_of(order).items()}
     results: dict[Value, Array] = {}
+    ends: dict[Loop, list[Array]] = {}
     for value in order:
-        if isinstance(value.op, p.Input):
-            array = np.asarray((inputs or {})[value.op.name])
+        operands = () if value in given else value.operands
+        if value in given:
+            array = given[value]
+        elif isinstance(value.op, Repeated):
+            if (loop := value.op.loop) not in ends:
+                ends[loop] = _repeat(loop, [results[operand] for operand in operands], exact)
+            array = ends[loop][value.op.number]
         else:
-            array = compute(value, [results[operand] for operand in value.operands])
+            array = compute(value, [results[operand] for operand in operands])
         if is_float(value.dtype):
             array = array.astype(F64 if exact else arithmetic(value.dtype), copy=False)
         results[value] = array
-        for operand in set(value.operands):
+        for operand in set(operands):
             remaining[operand] -= 1
             if not remaining[operand] and operand not in roots:
                 del results[operand]
-    with np.errstate(over="ignore"):
-        return [results[root] if exact else results[root].astype(root.dtype, copy=False) for root in roots]
+    return [results[root] for root in roots]
+
+
+def _repeat(loop: Loop, operands: Sequence[Array], exact: bool) -> list[Array]:
+    rings, rows = [np.array(ring) for ring in operands[: len(loop.rings)]], []
+    given = dict(zip((*loop.rings, *loop.captured), (*rings, *operands[len(rings) :])))
+    for turn in range(fixed(loop.trips)):
+        token = _turns.set({**_turns.get(), loop.name: turn})
+        try:
+            results = _evaluate(loop.results, given, exact)
+        finally:
+            _turns.reset(token)
+        rows.append([np.array(row) for row in results[len(rings) :]])
+        for ring, state in zip(rings, results):
+            ring[(turn + 1) % 2, : state.size] = state.ravel()
+    return [*rings, *map(np.stack, zip(*rows))]
 
 
 def compute(value: Value, operands: Sequence[Array]) -> Array:
@@ -118,8 +149,13 @@ def _compute(value: Value, shape: tuple[int, ...], operands: Sequence[Array]) ->
             return FUNCTIONS[fn].reduce(operands[0], axes, kind, keepdims=True, initial=start)  # type: ignore[attr-defined]
         case p.Scan(fn):
             return FUNCTIONS[fn].accumulate(operands[0], 1, operands[0].dtype)  # type: ignore[attr-defined]
-        case p.Sort():
-            return np.argsort(operands[0], 1, "stable")[:, : shape[1]].astype(value.dtype)
+        case p.Sort(sparse):
+            order = np.argsort(operands[0], 1, "stable")[:, : shape[1]]
+            return np.where(sparse & (np.take_along_axis(operands[0], order, 1) == limits(I32)[1]), -1, order)
+        case p.Compact():
+            return operands[1][:, np.argsort(~operands[0], kind="stable")]
+        case p.Suppress():
+            return _suppress(shape, *operands)
         case p.Scatter(combine):
             return _scatter(value, combine, *operands)
         case p.Contract(batch=batch, rows=rows):
@@ -146,12 +182,25 @@ def _scatter(value: Value, combine: Fn | None, data: Array, indices: Array, upda
     return result
 
 
+def _suppress(shape: tuple[int, ...], order: Array, boxes: Array, overlap: Array) -> Array:
+    result = np.full(shape, -1, I32)
+    for task in np.ndindex(shape[:2]):
+        low, high, kept = boxes[task[0], :, :2], boxes[task[0], :, 2:], list[int]()
+        areas = (high - low).prod(1)
+        for i in order[task][order[task] >= 0]:
+            shared = (np.minimum(high[kept], high[i]) - np.maximum(low[kept], low[i])).clip(0).prod(1)
+            if len(kept) < shape[3] and not (shared / (areas[kept] + areas[i] - shared) > overlap).any():
+                kept.append(i)
+        result[task][:, : len(kept)] = [kept, *boxes[task[0], kept].astype(F32).view(I32).T]
+    return result
+
+
 def _over(shape: tuple[int, ...], expression: Index) -> Any:
     """An index expression at every position, as an array that broadcasts to `shape`."""
 
     def leaf(var: Var) -> Any:
         if (axis := axis_of(var)) is None:
-            return fixed(Expr({(var,): 1}))
+            return _turns.get()[var.name] if var.name in _turns.get() else fixed(Expr({(var,): 1}))
         return np.arange(shape[axis]).reshape((-1,) + (1,) * (len(shape) - axis - 1))
 
     return fold(expression, leaf, _INDEX_OPERATIONS)

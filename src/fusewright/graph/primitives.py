@@ -143,7 +143,27 @@ class Scan(Primitive):
 
 @dataclass(frozen=True)
 class Sort(Primitive):
-    """For int32 keys [rows, n], the places of each row's least ones in order, as [rows, count]. Ties keep theirs."""
+    """For int32 keys [rows, n], the places of each row's least ones in order, as [rows, count]. Ties keep theirs.
+
+    If it is `sparse`, keys of the greatest int32 are left out: -1 follows the others, and then anything.
+    """
+
+    sparse: bool = False
+
+
+@dataclass(frozen=True)
+class Compact(Primitive):
+    """For a mask [n] and values [outer, n, inner], those where the mask holds, moved to the front. Anything follows."""
+
+
+@dataclass(frozen=True)
+class Suppress(Primitive):
+    """Goes through boxes in order, and keeps each that overlaps no kept one by more than a given part of their union.
+
+    The operands are the order [images, classes, n] from a sparse `Sort`, float32 boxes [images, n, 4] as their two
+    least and two greatest coordinates, and the part. The int32 result [images, classes, 5, most] has the kept boxes'
+    numbers, filled up with -1, and then the bits of their coordinates.
+    """
 
 
 @dataclass(frozen=True)

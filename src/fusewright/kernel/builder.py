@@ -154,10 +154,24 @@ class Builder:
         """`for i in k.loop(n)` traces its body once, as a loop in the kernel; unrolled, it traces it n times."""
         if isinstance(count, int) and (unroll or count <= 1):
             yield from range(count)
+        else:
+            yield from self.repeat(count)
+
+    def repeat(self, count: Index) -> Iterator[Index]:
+        """A loop in the kernel, even for one turn."""
+        if count == 0:
             return
         with self._nested(Op.LOOP, [self.index(count)], self._type_for(count)) as reg:
             reg.detail = min(bounds(count)[1], max(1, example(count)))
             yield self.symbol(reg, count)
+
+    def set_bits(self, word: Reg) -> Iterator[Index]:
+        """Loops over the positions of those in a 64-bit word, lowest first."""
+        rest = self.variable(word)
+        for _ in self.loop(self.symbol(self.emit(Op.ONES, [word], self.index_type), 65)):
+            bits = self.read(rest)
+            self.assign(rest, self.apply(Fn.AND, bits, self.apply(Fn.SUB, bits, 1)))
+            yield self.symbol(self.emit(Op.LOWEST, [bits], self.index_type), 64)
 
     def when(self, mask: Mask) -> Iterator[None]:
         """`for _ in k.when(mask)` traces its body once, unless the mask can never hold."""
@@ -171,6 +185,10 @@ class Builder:
         """The same, for a vector of booleans that were computed from data."""
         with self._nested(Op.WHEN, [flags]):
             yield
+
+    def leave_if(self, condition: Reg) -> None:
+        """In the body of `repeat`, and in no branch there."""
+        self.here(Op.LEAVE, (condition,))
 
     @contextmanager
     def waiting(self) -> Iterator[None]:

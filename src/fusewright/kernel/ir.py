@@ -38,6 +38,7 @@ class Op(Enum):
     ASSIGN = auto()  # (variable, value)
     LOOP = auto()  # (count), with a body; its value counts from 0; detail: a typical count
     WHEN = auto()  # (condition), with a body; of a vector, any lane will do
+    LEAVE = auto()  # (condition): if it holds, the loop whose body this is ends
     BARRIER = auto()
     HOLD = auto()  # (value): on a CPU, it stays in its register up to here, and no instruction moves past this point
 
@@ -65,7 +66,7 @@ class Op(Enum):
 
 PIXEL = 4  # elements
 
-EFFECTS = frozenset({Op.STORE, Op.PREFETCH, Op.ASSIGN, Op.BARRIER, Op.HOLD, Op.WAIT})
+EFFECTS = frozenset({Op.STORE, Op.PREFETCH, Op.ASSIGN, Op.LEAVE, Op.BARRIER, Op.HOLD, Op.WAIT})
 EFFECTS |= {Op.COPY, Op.COPY_COMMIT, Op.COPY_WAIT, Op.BLOCK_MMA, Op.BLOCK_WAIT}
 EFFECTS |= {Op.COUNTERS, Op.MEET, Op.SEND, Op.RECEIVE}
 _COSTS: dict[Op | Fn, float] = {

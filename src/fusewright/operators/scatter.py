@@ -1,18 +1,18 @@
-"""Writing at computed places, and gathering the places where a mask holds."""
+"""Writing at computed places, and keeping what a mask picks."""
 
 from collections.abc import Sequence
 
 from fusewright.dtypes import BOOL, I64
 from fusewright.errors import ModelError
 from fusewright.functions import Fn
-from fusewright.graph import Value, apply, broadcast_to, cast
-from fusewright.graph.primitives import Scatter
-from fusewright.graph.views import expand_dims, normalize_axis, replaced, reshape, section
+from fusewright.graph import Value, broadcast_to, cast
+from fusewright.graph.primitives import Compact, Scatter
+from fusewright.graph.views import normalize_axis, replaced, reshape
 from fusewright.index import Shape, at_most, equal, volume
 from fusewright.operators.elementwise import full, where
 from fusewright.operators.indexing import counting_type, positions, select
 from fusewright.operators.reductions import reduce
-from fusewright.operators.scans import around_axis, cumulative
+from fusewright.operators.scans import around_axis
 
 
 def _same(a: Shape, b: Shape) -> bool:
@@ -55,18 +55,11 @@ def _scatter_at(x: Value, coordinates: Sequence[Value], updates: Value, fn: Fn |
     return reshape(scatter_along_axis(reshape(x, (volume(indexed), volume(rest))), places, rows, 0, fn), x.shape)
 
 
-def true_places(mask: Value) -> tuple[Value, Value]:
-    """The row-major places where a mask holds, followed by zeros up to its size, and how many there are."""
-    size = volume(mask.shape)
-    flat = reshape(cast(mask, BOOL), (size,))
-    numbers = positions(flat, 0)
-    ones = cast(flat, numbers.dtype)
-    slots = where(flat, cumulative(Fn.ADD, ones, 0) - 1, size)  # the others all go to one spare slot
-    places = scatter_along_axis(full((size + 1,), 0, numbers.dtype), slots, numbers, 0)
-    return cast(section(places, 0, 0, size), I64), cast(reduce(Fn.ADD, ones), I64)
+def compact(x: Value, mask: Value, axis: int) -> Value:
+    """x with the elements that a mask picks along one axis moved to the front. What follows them is arbitrary."""
+    values = around_axis(x, normalize_axis(axis, x.rank))
+    return reshape(Value(Compact(), (mask, values), values.shape, x.dtype), x.shape)
 
 
-def coordinates_of(places: Value, shape: Shape) -> list[Value]:
-    """Row-major places as one [1, n] row of coordinates for each axis."""
-    row = cast(expand_dims(places, 0), counting_type(volume(shape)))  # 32 bits divide in vectors
-    return [cast(apply(Fn.REM, apply(Fn.DIV, row, volume(shape[a + 1 :])), shape[a]), I64) for a in range(len(shape))]
+def count_true(mask: Value) -> Value:
+    return cast(reduce(Fn.ADD, cast(mask, counting_type(volume(mask.shape)))), I64)

@@ -26,6 +26,13 @@ def argsort(x: Value, axis: int = -1, *, descending: bool = False, count: Index 
     return move_axis(reshape(cast(order, I64), (*moved.shape[:-1], count)), -1, axis)
 
 
+def ranking(x: Value, wanted: Value) -> Value:
+    """Along the last axis, the int32 places of the wanted floats from the greatest down, as from a sparse `Sort`."""
+    keys = where(wanted, ~_ordered_integers(cast(x, F32)), limits(I32)[1])
+    rows = reshape(keys, (volume(x.shape[:-1]), x.shape[-1]))
+    return reshape(Value(Sort(sparse=True), (rows,), rows.shape, I32), x.shape)
+
+
 def _ordered_integers(x: Value) -> Value:
     """int32 or int64 numbers that compare as the elements do."""
     dtype: DType = I64 if x.dtype.itemsize == 8 else I32

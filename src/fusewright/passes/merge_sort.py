@@ -28,10 +28,12 @@ def sort_by_merging(outputs: Sequence[Value], goal: Goal) -> Sequence[Value]:
         if not isinstance(value.op, Sort) or value.stage is Stage.CONSTANT:
             return None
         (keys,), count = value.operands, value.shape[1]
-        if not goal.hardware.threaded and (bounds(count)[1] <= FEW or goal.hardware.sorts(bounds(keys.shape[1])[1])):
+        few = bounds(count)[1] <= FEW and not value.op.sparse
+        if not goal.hardware.threaded and (few or goal.hardware.sorts(bounds(keys.shape[1])[1])):
             return None
         numbers = apply(Fn.SHL, cast(keys, I64), 32) | positions(keys, 1)
-        return cast(_least(_shortlisted(numbers, count), count), I32)
+        least = _least(_shortlisted(numbers, count), count)
+        return cast(where(least < limits(I32)[1] << 32, least, -1) if value.op.sparse else least, I32)
 
     return rewrite(outputs, rule)
 

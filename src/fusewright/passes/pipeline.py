@@ -6,6 +6,7 @@ from fusewright.fusion.goal import Goal
 from fusewright.graph import Value
 from fusewright.passes.banded_pools import pool_in_bands
 from fusewright.passes.batch_slices import slice_batches
+from fusewright.passes.compaction import compact_by_scanning
 from fusewright.passes.deep_products import split_deep_products
 from fusewright.passes.empty import drop_empty
 from fusewright.passes.large_weights import split_large_weights
@@ -28,6 +29,7 @@ PASSES: tuple[Pass, ...] = (
     drop_empty,
     use_integers,  # early, while the graph still has the form that the quantization operators gave it
     sort_by_merging,
+    compact_by_scanning,
     use_reciprocals,
     share_repeats,
     merge_siblings,  # after share_repeats, which makes their common operand one value

@@ -10,6 +10,7 @@ from fusewright.errors import UnsupportedError
 from fusewright.graph import Value
 
 Run: TypeAlias = Callable[[Mapping[str, Array]], dict[str, Array]]
+Trims: TypeAlias = Sequence[tuple[int, int | None, int]]  # for each output: which result, which is its count, the axis
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,11 @@ class Source(ABC):
     def steps(self, compile: "Callable[[Source], Run]") -> Run | None:
         """For a model that is not one graph (loops, sizes that depend on data): a function that runs it, from a dict
         of arrays to a dict of arrays. `compile(source)` gives such a function for each of its pieces."""
+        return None
+
+    def bounded(self) -> "tuple[Source, Trims] | None":
+        """For a model that is one graph but for the sizes of its outputs: that graph, whose outputs have room for the
+        most that there could be and include the counts, and how to make the model's outputs of them."""
         return None
 
     def lasting(self) -> dict[str, Array]:

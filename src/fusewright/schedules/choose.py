@@ -1,8 +1,9 @@
 """The candidate schedules of a chain, best estimate first."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from fusewright.fusion.chains import Chain, streams
+from fusewright.fusion.group import Group
 from fusewright.graph import primitives as p
 from fusewright.schedules.attention.streaming import streaming_schedules
 from fusewright.schedules.attention.streaming_slabs import streaming_slab_schedules
@@ -19,12 +20,18 @@ from fusewright.schedules.products.sparse_panels import sparse_schedules
 from fusewright.schedules.products.staged_tiles import staged_schedules
 from fusewright.schedules.products.thin import thin_schedules
 from fusewright.schedules.products.tiles import tile_schedules
+from fusewright.schedules.sweeps.compaction import Compacting
 from fusewright.schedules.sweeps.resident import resident_schedules
 from fusewright.schedules.sweeps.serial import Scanning, Scattering
 from fusewright.schedules.sweeps.sorts import sorting_schedules
 from fusewright.schedules.sweeps.space import sweeps
 from fusewright.schedules.sweeps.stencil import stencils
+from fusewright.schedules.sweeps.suppression import Suppressing
 from fusewright.schedules.tensors import Context
+
+_SERIAL: dict[type, Callable[[Context, Group], Schedule]] = {
+    p.Scan: Scanning, p.Scatter: Scattering, p.Compact: Compacting, p.Suppress: Suppressing,
+}  # fmt: skip
 
 
 def candidates(chain: Chain, context: Context) -> Sequence[Schedule]:
@@ -34,8 +41,8 @@ def candidates(chain: Chain, context: Context) -> Sequence[Schedule]:
         found = (*streaming_schedules(chain, context), *streaming_slab_schedules(chain, context))
     elif len(chain.stages) > 1:
         found = chained_schedules(chain, context)
-    elif isinstance(group.kind, p.Scan | p.Scatter):
-        return [(Scanning if isinstance(group.kind, p.Scan) else Scattering)(context, group)]
+    elif serial := _SERIAL.get(type(group.kind)):
+        return [serial(context, group)]
     elif isinstance(group.kind, p.Sort):
         found = sorting_schedules(group, context)
     elif not isinstance(group.kind, p.Contract):

@@ -284,6 +284,8 @@ class _Printer:
                     self.line(self.dialect.statements[op])
                 (i,) = self.lanes[reg] = [f"i{len(self.lines)}"]
                 self.block(f"for ({self.type(reg.dtype)} {i} = 0; {i} < {self.lanes[args[0]][0]}; {i}++)", reg)
+            case Op.LEAVE:
+                self.line(f"if ({self.lanes[args[0]][0]}) break;")
             case Op.WHEN:
                 self.block(f"if ({' || '.join(self.lanes[args[0]])})", reg)
             case _:

@@ -67,6 +67,7 @@ class _Printer:
         self.names: dict[Reg, str] = {}
         self.entry: list[str] = []
         self.lines: list[str] = []
+        self.ends: list[str] = []  # the labels after the open loops
         self.declarations: dict[str, None] = {}
 
     def text(self) -> str:
@@ -202,6 +203,9 @@ class _Printer:
                 self.do(f"store {self.typed(args[1])}, ptr {self.names[args[0]]}")
             case Op.LOOP:
                 self.loop(reg)
+            case Op.LEAVE:
+                on = f"b{len(self.lines)}"
+                self.lines += [f"  br i1 {self.names[args[0]]}, label %{self.ends[-1]}, label %{on}", f"{on}:"]
             case Op.WHEN:
                 assert reg.body
                 end = self.branch(self.any_lane(args[0]))
@@ -246,7 +250,9 @@ class _Printer:
             end = self.branch(self.value(f"icmp sgt i64 {count}, 0"))
         self.enter(f"{end}.loop")
         self.names[reg] = self.value(f"load i64, ptr {position}")
+        self.ends.append(end)
         self.scope(reg.body)
+        self.ends.pop()
         following = self.value(f"add nuw nsw i64 {self.names[reg]}, 1")
         self.do(f"store i64 {following}, ptr {position}")
         more = self.value(f"icmp ne i64 {following}, {count}")

@@ -7,11 +7,13 @@ reads it belongs to a later piece. Each node goes into the first piece that it c
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from fusewright.frontends.onnx.expansion import first
 from fusewright.frontends.onnx.registry import operator_for
 from fusewright.frontends.onnx.structure import SEED, Graph, Node
 from fusewright.graph import Stage
+from fusewright.runtime.source import Trims
 
 
 @dataclass(frozen=True)
@@ -74,3 +76,18 @@ class Cuts:
             (body,) = inner
             return not body.is_one_piece or SEED in body.graph.captures or bool(body.read[0] & {*body.graph.inputs})
         return node.op == "Loop" or (node.op == "If" and not all(cuts.is_one_piece for cuts in inner))
+
+
+def before_trimming(graph: Graph) -> tuple[Graph, Trims]:
+    """The graph without the last stages that only cut its outputs to their counts."""
+    used = {name for node in graph.nodes for name in node.uses}
+    last = {node.outputs[0]: node for node in graph.nodes if node.function is first and node.outputs[0] not in used}
+    numbers: dict[str, int] = {}
+
+    def trim(name: str) -> tuple[int, int | None, int]:
+        node = last.get(name)
+        result, *count = (numbers.setdefault(x, len(numbers)) for x in (node.inputs if node else [name]))
+        return (result, count[0], node.attributes.get("along", 0)) if node else (result, None, 0)
+
+    trims = list(map(trim, graph.outputs))
+    return replace(graph, nodes=[x for x in graph.nodes if x not in last.values()], outputs=tuple(numbers)), trims

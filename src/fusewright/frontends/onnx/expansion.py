@@ -1,6 +1,6 @@
 """Operators that stand for several nodes, because the host has to act between their stages.
 
-NonZero, say, is one stage that finds the places and counts them, and another that cuts the result to that count.
+NonZero, say, is one stage that lists the coordinates and counts them, and another that cuts the result to that count.
 """
 
 from collections.abc import Callable, Sequence
@@ -9,8 +9,10 @@ from itertools import count
 from typing import Any, TypeAlias
 
 from fusewright.errors import ModelError, UnsupportedError
-from fusewright.frontends.onnx.registry import stage
+from fusewright.frontends.onnx.registry import Size, stage
 from fusewright.frontends.onnx.structure import Graph, Node, blaming, with_subgraphs
+from fusewright.graph import Value
+from fusewright.graph.views import normalize_axis, section
 
 
 @dataclass
@@ -51,11 +53,10 @@ class Stages:
         """For the stages of a loop's body."""
         return replace(self, nodes=[])
 
-    def loop(self, trips: str, carried: Sequence[str], body: Graph) -> list[str]:
-        """A Loop node: its body maps (number, going, *carried) to (going, *carried, *collected)."""
-        outputs = self.names(len(body.outputs) - 1)
-        self.nodes.append(Node("Loop", 13, self.node.name, (trips, "", *carried), tuple(outputs), {"body": body}))
-        return outputs
+
+def first(x: Value, count: Size, *, along: int = 0) -> Value:
+    """The last stage of an operator whose result's size depends on data."""
+    return section(x, normalize_axis(along, x.rank), 0, count)
 
 
 Expansion: TypeAlias = Callable[[Stages], Sequence[str]]  # gives the names of the results

@@ -12,7 +12,7 @@ import xxhash
 import fusewright.frontends.onnx.ops  # noqa: F401 (fills the table of operators)
 from fusewright.dtypes import F32, I64, U8, Array
 from fusewright.errors import ModelError, UnsupportedError
-from fusewright.frontends.onnx.cutting import Cuts
+from fusewright.frontends.onnx.cutting import Cuts, before_trimming
 from fusewright.frontends.onnx.linking import link, with_outputs
 from fusewright.frontends.onnx.ops.random import draws
 from fusewright.frontends.onnx.parsing import parse_model
@@ -22,7 +22,7 @@ from fusewright.frontends.onnx.structure import SEED, Declared, Graph, Node
 from fusewright.frontends.onnx.tensors import Fetch, Tensor, element_type
 from fusewright.frontends.onnx.tracing import Scope
 from fusewright.graph import Value, constant
-from fusewright.runtime.source import Run, Source, TensorInfo
+from fusewright.runtime.source import Run, Source, TensorInfo, Trims
 
 
 class OnnxSource(Source):
@@ -57,6 +57,12 @@ class OnnxSource(Source):
         if cuts.is_one_piece and SEED not in self._graph.captures:
             return None
         return Program(cuts, Context(compile, self.digest, self._check_unchanged, dict)).run_model
+
+    def bounded(self) -> tuple[Source, Trims] | None:
+        source = object.__new__(OnnxSource)
+        graph, trims = before_trimming(self._graph)
+        vars(source).update(vars(self), _graph=graph, outputs={}, digest=f"{self.digest} bounded")
+        return (source, trims) if Cuts(graph, {}).is_one_piece and SEED not in graph.captures else None
 
     def lasting(self) -> dict[str, Array]:
         """The whole model as arrays of bytes, from which `restore` makes it again. No key is a name from the model."""

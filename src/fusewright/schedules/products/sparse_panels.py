@@ -17,7 +17,7 @@ from fusewright.hardware import CACHE_LINE
 from fusewright.index import Index, Shape, ceil_div, example, fixed, maximum, minimum
 from fusewright.kernel import math, memory
 from fusewright.kernel.builder import Builder, lane
-from fusewright.kernel.ir import Buffer, Op, Reg
+from fusewright.kernel.ir import Buffer, Op
 from fusewright.schedules.access import Access
 from fusewright.schedules.base import Block, steps
 from fusewright.schedules.products.contraction import Product
@@ -85,7 +85,7 @@ class SparsePanels(Panels):
                     own = (1 + row) * width
                     so_far = k.opaque(minimum(stretch, 1) * own)
                     tile = [k.variable(memory.load(k, sums, so_far + j)) for j in vectors]
-                    for bit in set_bits(k, memory.load(k, words, stretch * self.block_rows + row)):
+                    for bit in k.set_bits(memory.load(k, words, stretch * self.block_rows + row)):
                         depth = stretch * STRETCH + bit
                         weights = (panel(depth, j) for panel in rhs for j in vectors[: self.vectors])
                         for total, weight in zip(tile, weights):
@@ -114,15 +114,6 @@ class SparsePanels(Panels):
         for _ in k.when((stretch - last,)):
             for i in range(self.span):
                 self.prefetch_results(access, block, [row + 2], (left + i) * self.n0)
-
-
-def set_bits(k: Builder, word: Reg) -> Iterator[Index]:
-    """Loops over their positions, lowest first."""
-    rest = k.variable(word)
-    for _ in k.loop(k.symbol(k.emit(Op.ONES, [word], k.index_type), STRETCH + 1)):
-        bits = k.read(rest)
-        k.assign(rest, k.apply(Fn.AND, bits, k.apply(Fn.SUB, bits, 1)))
-        yield k.symbol(k.emit(Op.LOWEST, [bits], k.index_type), STRETCH)
 
 
 def sparse_schedules(group: Group, context: Context) -> Iterator[SparsePanels]:

@@ -5,12 +5,14 @@ from dataclasses import dataclass
 from fusewright.dtypes import I32, U32, limits
 from fusewright.functions import Fn
 from fusewright.fusion.group import Group
-from fusewright.index import Index, Point, Shape, bounds, example, minimum, unproven, volume
+from fusewright.graph.primitives import Sort
+from fusewright.index import Index, Mask, Point, Shape, bounds, example, minimum, unproven, volume
 from fusewright.kernel import memory
 from fusewright.kernel.builder import Builder, lane
 from fusewright.kernel.ir import Buffer, Reg
 from fusewright.schedules.access import Access
 from fusewright.schedules.base import steps
+from fusewright.schedules.sweeps.compaction import picked
 from fusewright.schedules.sweeps.serial import Serial
 from fusewright.schedules.tensors import Context
 
@@ -37,10 +39,14 @@ class Sorting(Serial):
 
     @property
     def elements(self) -> int:
-        return 8 * example(volume(self.anchor.operands[0].shape))
+        return (1 if self.sparse else 8) * example(volume(self.anchor.operands[0].shape))
 
-    def finish(self, k: Builder, access: Access, row: Index, places: Buffer, first: int = 0) -> None:
-        for start, size in steps(k, self.count, self.lanes):
+    @property
+    def sparse(self) -> bool:
+        return self.anchor.op == Sort(sparse=True)
+
+    def finish(self, k: Builder, access: Access, row: Index, places: Buffer, count: Index, first: int = 0) -> None:
+        for start, size in steps(k, count, self.lanes):
             column, mask = start + lane(self.lanes), unproven([size - 1 - lane(self.lanes)])
             found = memory.load(k, places, first + column, mask)
             access.store(access.results((row, column), {self.anchor: found}, mask))
@@ -74,7 +80,7 @@ class Inserting(Sorting):
                     key = memory.load(k, arrivals, number)
                     for _ in k.when_any(belongs(key, start + number)):
                         self.insert(k, keys, places, key, start + number)
-        self.finish(k, access, task[0], places, lanes)
+        self.finish(k, access, task[0], places, self.count, lanes)
 
     def insert(self, k: Builder, keys: Buffer, places: Buffer, key: Reg, position: Index) -> None:
         """Greater keys move up by one, from the top down. The slots from `position` on are still empty."""
@@ -107,13 +113,9 @@ class Radix(Sorting):
         return (10 * example(self.length) + (3 << DIGIT_BITS)) * 1e-9
 
     def emit_task(self, k: Builder, access: Access, task: Point) -> None:
-        lanes, length, bins = self.lanes, self.length, 2**DIGIT_BITS
-        source, target = ([k.fast(I32, bounds(length)[1] + lanes) for _ in ("keys", "places")] for _ in range(2))
-        for start, size in steps(k, length, lanes):
-            column = start + lane(lanes)
-            keys = access.load(self.anchor.operands[0], (*task, column), unproven([size - 1 - lane(lanes)]))
-            memory.store(k, source[0], column, k.apply(Fn.XOR, keys, limits(I32)[0]))  # in the order of unsigned ones
-            memory.store(k, source[1], column, k.cast(k.index(column), I32))
+        lanes, bins = self.lanes, 2**DIGIT_BITS
+        source, target = ([k.fast(I32, bounds(self.length)[1] + lanes) for _ in ("keys", "places")] for _ in range(2))
+        length = self.take_in(k, access, task[0], *source)
         shifts, ends = range(0, 32, DIGIT_BITS), k.fast(I32, 32 // DIGIT_BITS * bins)
 
         def take_a_number(key: Reg, shift: int) -> Index:
@@ -121,7 +123,7 @@ class Radix(Sorting):
             address = shift // DIGIT_BITS * bins + k.symbol(k.cast(digit, k.index_type), bins)
             number = memory.load(k, ends, address)
             memory.store(k, ends, address, k.apply(Fn.ADD, number, 1))
-            return k.symbol(k.cast(number, k.index_type), length)
+            return k.symbol(k.cast(number, k.index_type), self.length)
 
         for vector in k.loop(len(shifts) * bins // lanes):
             memory.store(k, ends, vector * lanes + lane(lanes), k.const(0, I32))
@@ -142,10 +144,31 @@ class Radix(Sorting):
                 for buffer, element in zip(target, pair):
                     memory.store(k, buffer, slot, element)
             source, target = target, source
-        self.finish(k, access, task[0], source[1])
+        memory.store(k, source[1], length, k.const(-1, I32))
+        self.finish(k, access, task[0], source[1], minimum(length + 1, self.count) if self.sparse else self.count)
+
+    def take_in(self, k: Builder, access: Access, row: Index, keys: Buffer, places: Buffer) -> Index:
+        """The keys, in the order of unsigned numbers, and their places. Tells how many there are."""
+        operand, (least, greatest) = self.anchor.operands[0], limits(I32)
+
+        def take(source: Index, target: Index, mask: Mask = ()) -> None:
+            memory.store(k, keys, target, k.apply(Fn.XOR, access.load(operand, (row, source), mask), least))
+            memory.store(k, places, target, k.cast(k.index(source), I32))
+
+        def wanted(column: Index, mask: Mask) -> Reg:
+            return k.apply(Fn.NE, access.load(operand, (row, column), mask), greatest)
+
+        if not self.sparse:
+            for start, size in steps(k, self.length, self.lanes):
+                take(column := start + lane(self.lanes), column, unproven([size - 1 - lane(self.lanes)]))
+            return self.length
+        count = k.variable(k.const(0, k.index_type))
+        for source, target in picked(k, self.length, wanted, count):
+            take(source, target)
+        return k.symbol(k.read(count), self.length + 1)
 
 
 def sorting_schedules(group: Group, context: Context) -> list[Sorting]:
     inserting = Inserting(context, group)
     fits = context.hardware.sorts(bounds(inserting.length)[1])
-    return [inserting, *[Radix(context, group)] * fits]
+    return [*[inserting] * (not inserting.sparse), *[Radix(context, group)] * fits]

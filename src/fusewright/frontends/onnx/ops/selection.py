@@ -3,10 +3,10 @@ could be, and a last stage cuts that to the count they found."""
 
 from collections.abc import Sequence
 
-from fusewright.dtypes import I64, is_float
+from fusewright.dtypes import BOOL, I64, is_float
 from fusewright.errors import ModelError
 from fusewright.frontends.onnx import limits
-from fusewright.frontends.onnx.expansion import Stages, expansion
+from fusewright.frontends.onnx.expansion import Stages, expansion, first
 from fusewright.frontends.onnx.registry import Like, Size, choose, operator
 from fusewright.frontends.onnx.structure import Node
 from fusewright.functions import Fn
@@ -17,7 +17,7 @@ from fusewright.operators.elementwise import floor_divide, full, is_nan, modulo,
 from fusewright.operators.indexing import arg_reduce, positions, select, take, take_along_axis
 from fusewright.operators.reductions import reduce, widened
 from fusewright.operators.scans import cumulative
-from fusewright.operators.scatter import coordinates_of, scatter_along_axis, scatter_nd, true_places
+from fusewright.operators.scatter import compact, count_true, scatter_along_axis, scatter_nd
 from fusewright.operators.sorting import argsort
 
 _REDUCTIONS = {"none": None, "add": Fn.ADD, "mul": Fn.MUL, "max": Fn.MAX, "min": Fn.MIN, "mean": Fn.ADD}
@@ -87,40 +87,64 @@ def top_k(x: Value, k: Size, *, axis: int = -1, largest: bool = True, sorted: bo
     return take_along_axis(x, places, axis), places
 
 
-def first(x: Value, count: Size, *, along: int = 0) -> Value:
-    return v.section(x, along, 0, count)
-
-
 @expansion("NonZero")
 def non_zero(stages: Stages) -> Sequence[str]:
-    (x,) = stages.inputs(1)
-    return stages.add(_coordinates, x, *stages.add(true_places, x, results=2))
+    return stages.add(first, *stages.add(_coordinates, *stages.inputs(1), results=2), along=1)
 
 
-def _coordinates(x: Like, places: Value, count: Size) -> Value:
-    rows = coordinates_of(first(places, count), x.shape)
-    return v.concat(rows) if rows else full((0, count), 0, I64)
+def _coordinates(x: Value) -> tuple[Value, Value]:
+    mask, shape = v.flattened(cast(x, BOOL)), (1, volume(x.shape))
+    rows = [v.reshape(iota(x.shape, axis), shape) for axis in axes_of(x.shape)]
+    return compact(v.concat(rows), mask, 1) if rows else full((0, 1), 0, I64), count_true(mask)
 
 
 @expansion("Compress")
 def compress(stages: Stages) -> Sequence[str]:
     x, condition = stages.inputs(2)
-    return stages.add(_compressed, x, *stages.add(true_places, condition, results=2))
+    (count,), along = stages.add(_count, x, condition), stages.attribute("axis", 0)
+    return stages.add(first, *stages.add(_compressed, x, condition), count, along=along)
 
 
-def _compressed(x: Value, places: Value, count: Size, *, axis: int | None = None) -> Value:
-    return take(v.flattened(x) if axis is None else x, first(places, count), axis or 0)
+def _mask(x: Value, condition: Value, axis: int | None) -> Value:
+    """As long as the axis."""
+    length = volume(x.shape) if axis is None else x.shape[axis]
+    return v.pad(v.flattened(cast(condition, BOOL)), [(0, length - volume(condition.shape))], False)
+
+
+def _count(x: Like, condition: Value, *, axis: int | None = None) -> Value:
+    """A stage of its own, since a constant condition then needs no cut."""
+    return count_true(_mask(x, condition, axis))
+
+
+def _compressed(x: Value, condition: Value, *, axis: int | None = None) -> Value:
+    return compact(v.flattened(x) if axis is None else x, _mask(x, condition, axis), axis or 0)
 
 
 @expansion("Unique")
 def unique(stages: Stages) -> Sequence[str]:
-    (x,) = stages.inputs(1)
-    return stages.add(_unique_items, x, *stages.add(_groups, x, results=4), results=4)
+    items, firsts, inverse, counts, count = stages.add(_unique, *stages.inputs(1), results=5)
+    (items,) = stages.add(first, items, count, along=stages.attribute("axis", 0))
+    return items, *stages.add(first, firsts, count), inverse, *stages.add(first, counts, count)
 
 
-def _groups(x: Value, *, axis: int | None = None) -> tuple[Value, Value, Value, Value]:
-    """The order that sorts the items, each sorted item's group of equals, where each group starts, and their count."""
-    items = v.reshape(x, (volume(x.shape), 1)) if axis is None else v.move_axis(x, axis, 0)
+def _unique(x: Value, *, axis: int | None = None, sorted: bool = True) -> tuple[Value, ...]:
+    x, axis = (v.flattened(x), 0) if axis is None else (x, axis)
+    order, opens = _groups(v.move_axis(x, axis, 0))
+    places, leads, groups = order, opens, _numbered(opens)
+    if not sorted:
+        places, leads = iota(order.shape, axes_of(order.shape)[0]), scatter_along_axis(opens, order, opens, 0)
+        groups = take(_numbered(leads), take(compact(order, opens, 0), groups))
+    inverse = scatter_along_axis(groups, order, groups, 0)
+    counts = scatter_along_axis(full(order.shape, 0, I64), groups, full(order.shape, 1, I64), 0, Fn.ADD)
+    return compact(take(x, places, axis), leads, axis), compact(places, leads, 0), inverse, counts, count_true(opens)
+
+
+def _numbered(opens: Value) -> Value:
+    return cumulative(Fn.ADD, cast(opens, I64), 0) - 1
+
+
+def _groups(items: Value) -> tuple[Value, Value]:
+    """The order that sorts the items, and which of the sorted ones open a group of equals."""
     items = v.reshape(items, (items.shape[0], volume(items.shape[1:])))
     order = iota(items.shape[:1], axes_of(items.shape)[0])
     limits.check_limit("the size of the items that it compares", fixed(items.shape[1]), limits.PARTS)
@@ -129,17 +153,4 @@ def _groups(x: Value, *, axis: int | None = None) -> tuple[Value, Value, Value, 
     ordered = take(items, order)
     previous = v.pad(ordered, [(1, -1), (0, 0)])
     differs = apply(Fn.NE, ordered, previous) & ~(is_nan(ordered) & is_nan(previous))
-    opens = reduce(Fn.MAX, differs, 1) | (positions(order, 0) < 1)
-    return order, cumulative(Fn.ADD, cast(opens, I64), 0) - 1, *true_places(opens)
-
-
-def _unique_items(
-    x: Value, order: Value, groups: Value, starts: Value, count: Size, *, axis: int | None = None, sorted: bool = True
-) -> tuple[Value, Value, Value, Value]:
-    firsts = take(order, first(starts, count))
-    if not sorted:
-        by_appearance = argsort(firsts)
-        firsts, groups = take(firsts, by_appearance), take(argsort(by_appearance), groups)
-    inverse = scatter_along_axis(groups, order, groups, 0)
-    counts = scatter_along_axis(full((count,), 0, I64), groups, full(groups.shape, 1, I64), 0, Fn.ADD)
-    return _compressed(x, firsts, count, axis=axis), firsts, inverse, counts
+    return order, reduce(Fn.MAX, differs, 1) | (positions(order, 0) < 1)

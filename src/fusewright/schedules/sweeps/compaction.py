@@ -1,0 +1,55 @@
+"""Keeping what a mask picks, on a CPU. The mask is read as words of bits, and only the set ones cost any more."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from fusewright.dtypes import U64
+from fusewright.functions import Fn
+from fusewright.index import Index, Mask, Point, Shape, ceil_div, example, minimum, unproven
+from fusewright.kernel.builder import Builder, lane
+from fusewright.kernel.ir import Op, Reg
+from fusewright.schedules.access import Access
+from fusewright.schedules.base import steps
+from fusewright.schedules.sweeps.serial import Serial
+
+FEW_ROWS = 8  # such as one of coordinates for each axis; they share one pass over the mask
+COLUMNS = 1024  # of a task
+
+
+def picked(k: Builder, length: Index, test: Callable[[Index, Mask], Reg], count: Reg) -> Iterator[tuple[Index, Index]]:
+    """Loops over the positions that pass a test. Each comes with how many came before, which `count` keeps."""
+    width = min(32, k.hardware.max_lanes)
+    for start, size in steps(k, length, width):
+        mask = unproven([size - 1 - lane(width)])
+        flags = k.apply(Fn.AND, k.splat(test(start + lane(width), mask), width), k.holds(mask))
+        for bit in k.set_bits(k.emit(Op.BITS, [flags], U64)):
+            before = k.read(count)
+            k.assign(count, k.apply(Fn.ADD, before, 1))
+            yield k.symbol(k.index(start + bit, k.index_type), length), k.symbol(before, length)
+
+
+@dataclass(frozen=True)
+class Compacting(Serial):
+    @cached_property
+    def rows(self) -> int:
+        """Of a task."""
+        outer = self.group.domain[0]
+        return outer if isinstance(outer, int) and outer <= FEW_ROWS else 1
+
+    @property
+    def grid(self) -> Shape:
+        outer, _, inner = self.group.domain
+        return outer // self.rows, 1 if example(inner) <= COLUMNS else ceil_div(inner, COLUMNS)
+
+    def emit_task(self, k: Builder, access: Access, task: Point) -> None:
+        (flags, values), (_, length, inner) = self.anchor.operands, self.group.domain
+        first = task[1] * COLUMNS
+        columns = inner if self.grid[1] == 1 else minimum(COLUMNS, inner - first)
+        count = k.variable(k.const(0, k.index_type))
+        for source, target in picked(k, length, lambda at, mask: access.load(flags, (at,), mask), count):
+            for start, size in steps(k, columns, self.lanes):
+                column, mask = first + start + lane(self.lanes), unproven([size - 1 - lane(self.lanes)])
+                for row in (task[0] * self.rows + i for i in range(self.rows)):
+                    element = access.load(values, (row, source, column), mask)
+                    access.store(access.results((row, target, column), {self.anchor: element}, mask))
