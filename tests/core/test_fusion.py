@@ -7,12 +7,17 @@ from core.differential import agrees, gpu_shaped
 from fusewright.devices import open_device
 from fusewright.dtypes import F16, F32
 from fusewright.functions import Fn
-from fusewright.graph import apply, cast, constant, views
+from fusewright.fusion.goal import Goal
+from fusewright.graph import apply, cast, constant, placeholder, views
+from fusewright.kernel.builder import Builder
 from fusewright.operators import indexing, pooling
 from fusewright.operators.activations import gelu, relu, sigmoid
 from fusewright.operators.elementwise import is_nan, where
 from fusewright.operators.linear import channels_first, channels_last, convolve, matmul
 from fusewright.operators.reductions import mean, reduce, softmax
+from fusewright.runtime.compiler import Outline
+from fusewright.schedules.access import Access
+from fusewright.schedules.tensors import Tensors
 
 
 def normal(*shape, scale=1.0):
@@ -115,3 +120,12 @@ def test_long_attention_on_matrix_units_survives_masks_and_large_scores(device):
 def test_products_of_one_operand_are_one_contraction(device):
     plan = agrees(queries_keys_and_values, open_device(device), normal(9, 48))
     assert [step.flops for step in plan.steps if step.flops] == [2 * 9 * 48 * 64]
+
+
+def test_an_element_is_computed_again_from_other_results_of_its_anchor():
+    x = placeholder("x", (4, 8), np.dtype("f4"))
+    outline = Outline({"y": reduce(Fn.ADD, x, 1) * 2 + 1}, Goal(open_device("cpu").hardware))
+    (group,), k = outline.chains[0].stages, Builder(outline.context.hardware)
+    access, one, two = Access(Tensors(k, outline.context), group), k.const(1, x.dtype), k.const(2, x.dtype)
+    first, second, third = (access.load(group.stored[0], (0,), (), {group.anchors[0]: s}) for s in (one, two, one))
+    assert first is third and first is not second

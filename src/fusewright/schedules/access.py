@@ -8,7 +8,7 @@ from itertools import accumulate
 from fusewright.dtypes import BOOL, HALVES, I8, I64, U8, U32, U64, DType, arithmetic
 from fusewright.functions import Fn
 from fusewright.fusion.group import Group, is_folded
-from fusewright.graph import Stage, Value, scalar
+from fusewright.graph import Stage, Value, scalar, topological
 from fusewright.graph import primitives as p
 from fusewright.graph.exponentials import subtracted_maximum
 from fusewright.graph.views import replaced
@@ -40,17 +40,18 @@ class Access:
         self.rehearsal = rehearsal  # the anchors' results are made up, so an index out of range is nobody's fault
         self.coarse = all(tensors.context.stored_type(x) in HALVES for x in group.stored)
         self.set_aside: dict[Value, Location] = {}  # members that an earlier pass over the row has kept
-        self._computed: dict[tuple[Value, Point, Mask], Reg] = {}
+        self._computed: dict[tuple[object, ...], Reg] = {}
+        self._dependents: dict[Value, set[Value]] = {}
 
     def load(self, value: Value, point: Point, mask: Mask = (), known: Known | None = None) -> Reg:
         """The element of `value` at `point`, in its arithmetic type; a vector if it depends on the lane number.
 
-        Where `mask` fails, no memory is touched and the result is arbitrary. Elements are remembered by their
-        point, so a schedule that has other `known` values for the same point needs another `Access`.
+        Where `mask` fails, no memory is touched and the result is arbitrary. An element is remembered by its point
+        and by the `known` values that it was computed from.
         """
         if known and value in known:
             return known[value]
-        key = value, point, mask
+        key = value, point, mask, *(pair for pair in (known or {}).items() if value in self._computed_from(pair[0]))
         if key not in self._computed or not self.k.in_reach(self._computed[key]):
             self._computed[key] = self._compute(value, point, mask, known or {})
         return self._computed[key]
@@ -93,6 +94,15 @@ class Access:
                 location = tensors.source(value)
                 address = location.address(at(group.places[stored].point, point))
                 memory.prefetch(self.k, location.buffer, address + (ahead or 0) * (value is not stored))
+
+    def _computed_from(self, source: Value) -> set[Value]:
+        if source not in self._dependents:
+            computed, found = self.group.places.keys() | self.group.inlined.keys(), {source}
+            for value in topological(self.group.places, computed.__contains__):
+                if not found.isdisjoint(value.operands):
+                    found.add(value)
+            self._dependents[source] = found
+        return self._dependents[source]
 
     def _compute(self, value: Value, point: Point, mask: Mask, known: Known) -> Reg:
         k, dtype = self.k, arithmetic(value.dtype)

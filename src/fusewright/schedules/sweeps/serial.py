@@ -172,7 +172,6 @@ class Scattering(Serial):
                 for column, mask in self.across(k, piece, self.lanes):
                     point = outer, first + i, column
                     access.store(access.results(point, {anchor: access.load(data, point, mask)}, mask))
-        access = Access(access.tensors, self.group)  # what was computed from the data does not hold for the updates
         for i in k.loop(updates.shape[1]):
             for column, mask in self.across(k, piece, self.lanes if self.whole_rows else 1):
                 row = access.checked(access.load(indices, (outer, i, 0 if self.whole_rows else column)), length)
