@@ -138,9 +138,10 @@ def test_kinds_of_fault(device, fuse, kind):
     assert_like_onnxruntime(device, *KINDS[kind], fuse=fuse)
 
 
-def test_variance_survives_a_large_mean(device, fuse):
+@pytest.mark.parametrize("norm", ["InstanceNormalization(x, one, zero)", "MeanVarianceNormalization<axes = [0, 2]>(x)"])
+def test_variance_survives_a_large_mean(device, fuse, norm):
     x = 4096 + floats(1, 2, 256)
-    model, feed = case("y = InstanceNormalization(x, one, zero)", {"x": x}, one=f32([1, 1]), zero=f32([0, 0]))
+    model, feed = case(f"y = {norm}", {"x": x}, one=f32([1, 1]), zero=f32([0, 0]))
     wide = x.astype(np.float64)
     expected = (wide - wide.mean(2, keepdims=True)) / wide.std(2, keepdims=True)
     # float32 resolves 4096 to 0.0005.

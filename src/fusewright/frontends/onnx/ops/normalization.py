@@ -1,7 +1,7 @@
 """Softmax and the norms."""
 
 from fusewright.errors import ModelError, UnsupportedError
-from fusewright.frontends.onnx.registry import operator
+from fusewright.frontends.onnx.registry import Ints, operator
 from fusewright.frontends.onnx.structure import Node
 from fusewright.frontends.onnx.tensors import element_type
 from fusewright.functions import Fn
@@ -104,6 +104,14 @@ def layer_normalization(
 @operator("RMSNormalization", "SimplifiedLayerNormalization")
 def rms_normalization(x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> Value:
     return cast(unit_rms(x, _from(axis, x), epsilon) * scale, scale.dtype)
+
+
+@operator("MeanVarianceNormalization")
+def mean_variance_normalization(x: Value, *, axes: Ints = (0, 2, 3), epsilon: float = 1e-9) -> Value:
+    """Its function body in older opsets takes a difference of squares, which a large mean cancels away."""
+    over = axes or range(x.rank)
+    centred = widened(x) - mean(widened(x), over, keepdims=True)
+    return cast(centred / (apply(Fn.SQRT, mean(centred * centred, over, keepdims=True)) + epsilon), x.dtype)
 
 
 @operator("LpNormalization")
