@@ -138,6 +138,12 @@ def test_like_inputs_at_any_address(place):
         assert_close(ours(own[start : start + 40]), x[start : start + 40] * 2)
 
 
+def test_the_graphs_of_one_module_share_its_weights(place, variants):
+    assert_like_eager(place, nn.Linear(64, 64), (torch.randn(20, 64),), (torch.randn(24, 64),))
+    first, second = (loaded.weights for loaded, _ in variants)
+    assert set(first) == set(second)
+
+
 def test_a_result_is_freed_as_soon_as_it_is_dropped():
     ours = compiled(layer())
     ours(torch.randn(4, 8))

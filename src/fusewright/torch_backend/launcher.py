@@ -1,9 +1,11 @@
 """Running a compiled function on PyTorch's tensors, where they are."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -12,11 +14,12 @@ from torch.utils.dlpack import to_dlpack
 
 from fusewright.api.arguments import as_input
 from fusewright.devices import open_device
-from fusewright.devices.base import Argument, Spec
+from fusewright.devices.base import Argument, Device, Spec
 from fusewright.devices.dlpack import CPU, CUDA, array_at
 from fusewright.frontends.torch.source import TorchSource, example, order_of
 from fusewright.frontends.torch.tensors import inverse
 from fusewright.runtime.function import MAX_PROGRAMS, Binding, Function
+from fusewright.runtime.loader import Uploaded
 from fusewright.runtime.options import Options
 from fusewright.runtime.recent import Recent
 from fusewright.runtime.session import Session
@@ -25,6 +28,8 @@ from fusewright.torch_backend.watch import picker
 _HOST = torch.device("cpu")
 _address = torch.Tensor.data_ptr
 _inductors: Any = torch._C._dynamo.guards  # its allocators take half the time of `torch.empty`
+# PyTorch traces a module again for new sizes. All its graphs share one copy of each packed weight.
+_packed: dict[Device, WeakValueDictionary[str, Uploaded]] = defaultdict(WeakValueDictionary)
 
 
 class _Checked(NamedTuple):
@@ -43,7 +48,9 @@ class Launcher:
     ) -> None:
         self._device, place = open_device(options.device, options.threads), torch.device(options.device)
         self._gpu: int | None = place.index
-        self._function = Function(source, Session(self._device, options))
+        session = Session(self._device, options)
+        session.loader.weights = _packed[self._device]
+        self._function = Function(source, session)
         self._pick = picker([places[node] for node in source.arguments])
         self._inputs = [(node.name, source.inputs[node.name].dtype, order_of(node)) for node in source.arguments]
         self._results = [(_place_of(node) or _HOST, inverse(order_of(node))) for node in results]

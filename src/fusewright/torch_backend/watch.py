@@ -54,7 +54,6 @@ class Watch:
         return self._storages_seen is not None
 
     def _state(self, tensors: Sequence[torch.Tensor]) -> object:
-        """PyTorch's guards see to shapes, strides and types."""
         return self._placements(), self._samples(), list(map(_version, self._counted(tensors)))
 
 

@@ -21,7 +21,7 @@ _TENSOR_WORDS, _STORAGE_WORDS = 21, 8  # either object is longer
 
 class _Offsets(NamedTuple):
     storage: int  # in a tensor: the pointer to its storage
-    start: int  # and how far into that it starts
+    layout: range  # and its sizes, strides and start in that storage
     data: int  # in a storage: the pointer to its memory
     mark: int  # and a word that is another while it is copy-on-write
 
@@ -36,10 +36,11 @@ def reader(addresses: Iterable[int], dtype: DType) -> Callable[[], bytes]:
     return lambda: memory.take(places).tobytes()
 
 
-def of_tensor(tensor: torch.Tensor) -> tuple[int, int]:
-    """The addresses of the words that say where in which storage a tensor is. A weak reference to the tensor keeps
-    `swap_tensors` from taking them away."""
-    return tensor._cdata + _offsets().storage, tensor._cdata + _offsets().start
+def of_tensor(tensor: torch.Tensor) -> list[int]:
+    """The addresses of the words that say where in which storage a tensor's elements are. A weak reference to the
+    tensor keeps `swap_tensors` from taking them away."""
+    start, offsets = tensor._cdata, _offsets()
+    return [start + offset for offset in (offsets.storage, *offsets.layout)]
 
 
 def of_storage(tensor: torch.Tensor) -> tuple[int, int]:
@@ -53,9 +54,10 @@ def _offsets() -> _Offsets:
     def words(address: int, count: int) -> list[int]:
         return list((ctypes.c_uint64 * count).from_address(address))
 
-    tensor = torch.empty(1000, device="cpu")[777:]
+    tensor = torch.empty(1000, device="cpu")[777:]  # of 223 elements
     storage, data = tensor.untyped_storage()._cdata, tensor.untyped_storage().data_ptr()
     own, plain = words(tensor._cdata, _TENSOR_WORDS), words(storage, _STORAGE_WORDS)
     torch._lazy_clone(tensor)
     changed = [a != b for a, b in zip(plain, words(storage, _STORAGE_WORDS))]
-    return _Offsets(*(WORD * n for n in (own.index(storage), own.index(777), plain.index(data), changed.index(True))))
+    layout = range(WORD * own.index(223), WORD * own.index(777) + 1, WORD)
+    return _Offsets(WORD * own.index(storage), layout, WORD * plain.index(data), WORD * changed.index(True))
