@@ -115,6 +115,10 @@ KINDS = {
         'y = Tanh(x)  g = Gelu<approximate = "tanh">(x)  s = Sigmoid(x)  p = Softplus(x)  m = Mish(x)',
         {"x": f32([-1e12, -200, -45, 0, 45, 200, 1e12])}, "y, g, s, p, m",
     ),
+    "like updates of which one repeats its indices": case(
+        "e = Expand(i, shape)  y = ScatterElements(x, e, u)  z = ScatterElements(x, j, u)",
+        {"x": floats(5, 9), "u": floats(1, 9)}, "y, z", i=[[3]], shape=[1, 9], j=integers(0, 5, 1, 9),
+    ),
     "explicit padding before a pool": case(
         """p = Pad(x, pads)  y = MaxPool<kernel_shape = [2, 2]>(p)
            z = AveragePool<kernel_shape = [2, 2], pads = [1, 1, 0, 0]>(p)""",
@@ -161,6 +165,12 @@ def test_twins_that_differ_in_one_number_do_not_share_results(device, fuse):
         assert_like_onnxruntime(
             device, *case(f"p = MatMul(x, w)  y = LeakyRelu<alpha = {alpha}>(p)", x, w=w), fuse=fuse
         )
+
+
+def test_twins_within_one_model_keep_their_own_numbers_at_open_sizes(device, fuse):
+    nodes = "a = Add(x, p)  b = Add(x, q)  y = Mul(a, p)  z = Mul(b, q)"
+    model = parsed(f"(float[n] x) => (y, z) {{ {nodes} }}", p=f32(3), q=f32(5))
+    assert_like_onnxruntime(device, model, *({"x": floats(n)} for n in (4, 7)), fuse=fuse)
 
 
 @pytest.mark.skipif(not CASES.is_dir(), reason="the folder ../shared/cases is missing")

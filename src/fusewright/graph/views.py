@@ -10,7 +10,9 @@ from fusewright.index import (
     Index,
     Point,
     Shape,
+    at,
     at_most,
+    axes_in,
     axes_of,
     equal,
     flatten,
@@ -174,3 +176,11 @@ def gather(x: Value, shape: Sequence[Index], source: Callable[[Point], Sequence[
 
 def replaced(items: Sequence[Index], axis: int, item: Index) -> tuple[Index, ...]:
     return (*items[:axis], item, *items[axis + 1 :])
+
+
+def varying_axes(x: Value) -> set[int]:
+    """Those along which x is not merely repeated."""
+    point = axes_of(x.shape)
+    while isinstance(x.op, p.View) and not x.op.valid:
+        point, x = at(x.op.source, point), x.operands[0]
+    return axes_in(*point)

@@ -8,9 +8,9 @@ from fusewright.devices.cache import key_of
 from fusewright.dtypes import F64
 from fusewright.errors import UnsupportedError
 from fusewright.fusion.chains import Chain
-from fusewright.fusion.group import is_folded
 from fusewright.graph import Stage, Value, scalar, topological
 from fusewright.graph import primitives as p
+from fusewright.graph.views import varying_axes
 from fusewright.index import Index, minimum, volume
 from fusewright.schedules.base import Schedule
 from fusewright.schedules.tensors import Argument, Context, Faults, Weight
@@ -67,19 +67,19 @@ def values_of(chain: Chain) -> list[Value]:
 
 
 def structure_of(chain: Chain, values: Sequence[Value], context: Context) -> str:
-    """Equal for chains that differ only in which tensors they work on, such as a network's repeated layers."""
+    """Equal for chains that differ only in which tensors they work on, such as a network's repeated layers.
+
+    They share a kernel, so a schedule must not look behind what its chain reads, except for what is listed here.
+    """
     numbers = {value: number for number, value in enumerate(values)}
 
     def describe(value: Value) -> object:
         roles = [(value in s.inputs, s.places.get(value), value in s.stored, value in s.inlined) for s in chain.stages]
         computed = any(value in stage.places or value in stage.inlined for stage in chain.stages)
-        how = (
-            (value.op, [numbers[x] for x in value.operands])
-            if computed
-            else scalar(value)
-            if is_folded(value)
-            else None
-        )
+        if computed:
+            how: object = value.op, [numbers[x] for x in value.operands]
+        else:
+            how = scalar(value), sorted(varying_axes(value))
         strides = value.op.strides if isinstance(value.op, p.Input | p.Copy) else None
         kept = context.layouts.order(value), strides, context.stored_type(value), value in chain.stored
         return value, value.stage, value in context.outputs, roles, how, kept, computed and value.origin.tile

@@ -13,14 +13,12 @@ from fusewright.functions import identity
 from fusewright.fusion.group import Group
 from fusewright.graph import Value
 from fusewright.graph import primitives as p
+from fusewright.graph.views import varying_axes
 from fusewright.index import (
     Index,
     Mask,
     Point,
     Shape,
-    at,
-    axes_in,
-    axes_of,
     bounds,
     ceil_div,
     example,
@@ -136,10 +134,7 @@ class Scattering(Serial):
     @cached_property
     def whole_rows(self) -> bool:
         """Whether one index serves the whole inner axis, so that updates move in vectors."""
-        indices, point = self.anchor.operands[1], axes_of(self.anchor.operands[1].shape)
-        while isinstance(indices.op, p.View) and not indices.op.valid:
-            point, indices = at(indices.op.source, point), indices.operands[0]
-        return 2 not in axes_in(*point)
+        return 2 not in varying_axes(self.anchor.operands[1])
 
     @property
     def columns(self) -> int:
