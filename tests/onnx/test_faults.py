@@ -117,7 +117,7 @@ KINDS = {
     ),
     "like updates of which one repeats its indices": case(
         "e = Expand(i, shape)  y = ScatterElements(x, e, u)  z = ScatterElements(x, j, u)",
-        {"x": floats(5, 9), "u": floats(1, 9)}, "y, z", i=[[3]], shape=[1, 9], j=integers(0, 5, 1, 9),
+        {"x": floats(5, 9), "u": floats(1, 9), "i": np.array([[3]]), "j": integers(0, 5, 1, 9)}, "y, z", shape=[1, 9],
     ),
     "explicit padding before a pool": case(
         """p = Pad(x, pads)  y = MaxPool<kernel_shape = [2, 2]>(p)
