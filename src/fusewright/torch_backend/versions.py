@@ -64,17 +64,22 @@ class Versions:
         self._lock = threading.Lock()
 
     def run(self, *arguments: Any) -> list[Any]:
-        weights = self._pick(arguments)
-        version = self._versions.get(tuple(map(id, weights)))
-        current = version if version and version.watch.holds(weights) else None
         if self._on_gpu and torch.cuda.is_current_stream_capturing():
-            return _captured(current, weights, arguments)
-        if current:
-            current.usage.calls += 1
-            return current.launch(arguments)
-        with self._lock:
-            version = self._renewed(arguments)
-        return version.launch(arguments)
+            return _captured(self._current(arguments), self._pick(arguments), arguments)
+        known = list(self._versions.values())
+        guess = known[0] if self._on_gpu and len(known) == 1 else None
+        early = guess.launch(arguments) if guess else []  # the GPU works while the weights are checked
+        if (version := self._current(arguments)) is None:
+            with self._lock:
+                version = self._renewed(arguments)
+        return early if version is guess else version.launch(arguments)
+
+    def _current(self, arguments: Sequence[Any]) -> _Version | None:
+        weights = self._pick(arguments)
+        if not ((version := self._versions.get(tuple(map(id, weights)))) and version.watch.holds(weights)):
+            return None
+        version.usage.calls += 1
+        return version
 
     def _renewed(self, arguments: Sequence[Any]) -> _Version:
         stale = self._versions.pop(tuple(map(id, self._pick(arguments))), None)

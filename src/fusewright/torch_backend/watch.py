@@ -13,8 +13,7 @@ from weakref import WeakSet
 
 import torch
 
-from fusewright.dtypes import U8, U64
-from fusewright.torch_backend import words
+from fusewright.torch_backend import peek
 
 SAMPLES = 4
 
@@ -35,9 +34,8 @@ class Watch:
             other._storages_hold()
         self._aliases = [tensor.detach() for tensor in tensors]  # these keep the storages
         unmarked = [place for place, alias in enumerate(self._aliases) if not _mark(alias)]
-        self._storages = words.reader((word for x in tensors for word in words.of_storage(x)), U64)
-        self._placements = words.reader((word for x in tensors for word in words.of_tensor(x)), U64)
-        self._samples = words.reader((byte for place in unmarked for byte in _samples(tensors[place])), U8)
+        self._storages, self._layouts = peek.storages(tensors), peek.layouts(tensors)
+        self._samples = peek.bytes_at([byte for place in unmarked for byte in _samples(tensors[place])], 1)
         self._counted = picker([place for place in unmarked if not tensors[place].is_inference()])
         self._storages_seen: bytes | None = self._storages()
         self._seen = self._state(tensors)
@@ -54,7 +52,7 @@ class Watch:
         return self._storages_seen is not None
 
     def _state(self, tensors: Sequence[torch.Tensor]) -> object:
-        return self._placements(), self._samples(), list(map(_version, self._counted(tensors)))
+        return self._layouts(), self._samples(), list(map(_version, self._counted(tensors)))
 
 
 def _mark(tensor: torch.Tensor) -> bool:
