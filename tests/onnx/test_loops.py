@@ -73,8 +73,38 @@ def test_a_scan_that_needs_its_rows_as_sizes_runs_in_steps():
     assert_like_onnxruntime("cpu", model, {"x": floats(9), "counts": np.array([[3], [9], [5]])})
 
 
-def test_a_state_must_keep_its_shape():
-    model = parsed("""(float[2] start, float[3, 1] x) => (float[k] end) {
-        end = Scan(start, x) <num_scan_inputs = 1, body = g (s, row) => (t) { t = Concat<axis = 0>(s, row) }> }""")
-    with pytest.raises(fw.ModelError, match=r"state changes from float32\[2\] to float32\[3\]"):
-        fw.load(model, device="cpu")
+def test_a_loop_that_only_counts_needs_no_cut(device):
+    model = parsed(
+        """(float[n] x, int64 trips, bool start) => (float[n] last, float[k] sums) {
+            last, sums = Loop(trips, start, x) <body = g (int64 i, bool going, float[n] old)
+                                                      => (bool more, float[n] new, float sum) {
+                more = Identity(going)  gain = Gather(w, i)  scaled = Mul(old, gain)  new = Add(scaled, x)
+                sum = ReduceSum<keepdims = 0>(new) }> }""",
+        w=floats(20),
+    )
+    calls = [(4, True), (19, True), (1, True), (0, True), (4, False)][: 5 if device == "cpu" else 1]
+    feeds = [{"x": floats(3), "trips": np.array(trips), "start": np.array(start)} for trips, start in calls]
+    loaded = assert_like_onnxruntime(device, model, *feeds)
+    assert {kernel.segment for kernel in loaded.plan(inputs=feeds[0]).kernels} == {0}
+    with pytest.raises(fw.InputError, match="out of range in Gather"):
+        loaded.run(feeds[0] | {"trips": np.array(21)})
+
+
+def test_a_loop_whose_state_grows_despite_its_declaration_is_unrolled():
+    model = parsed("""(float[n] x, int64 trips) => (float[k] y) {
+        y = Loop(trips, "", x) <body = g (int64 i, bool going, float[m] old) => (bool more, float[m] new) {
+            more = Identity(going)  new = Concat<axis = 0>(old, x) }> }""")
+    x = floats(2)
+    assert_same(fw.load(model, device="cpu").run({"x": x, "trips": np.array(3)})["y"], np.tile(x, 4))
+
+
+def test_a_loop_over_sizes_can_give_a_size():
+    model = parsed(
+        """(float[n] x) => (float[k] y) {
+            trips = Size(x)
+            sum = Loop(trips, "", zero) <body = g (int64 i, bool going, int64[1] old) => (bool more, int64[1] new) {
+                more = Identity(going)  new = Add(old, i) }>
+            y = Tile(x, sum) }""",
+        zero=[0],
+    )
+    assert_like_onnxruntime("cpu", model, *({"x": floats(n)} for n in (3, 4, 5)))

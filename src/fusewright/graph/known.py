@@ -11,6 +11,7 @@ from fusewright.dtypes import I32, I64, Array
 from fusewright.functions import Fn
 from fusewright.graph import primitives as p
 from fusewright.graph.evaluate import compute, evaluate
+from fusewright.graph.loops import Repeated
 from fusewright.graph.value import Stage, Value
 from fusewright.graph.walk import topological
 from fusewright.index import Expr, Index, at, at_most, equal, fixed, maximum, minimum, volume
@@ -99,6 +100,8 @@ def _with_sizes(value: Value) -> Array:
             return result if value.dtype in (I32, I64) else _numbers(result, value)
         case p.Reduce(Fn.ADD | Fn.MUL) | p.View() | p.Concat():
             return compute(value, operands)
+        case Repeated():
+            return evaluate([value])[0]
         case p.Gather():
             return compute(value, [operands[0], *map(_numbers, operands[1:], value.operands[1:])])
     return compute(value, list(map(_numbers, operands, value.operands))).astype(value.dtype)

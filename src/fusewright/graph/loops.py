@@ -8,7 +8,7 @@ from typing import TypeAlias
 from fusewright.errors import ModelError
 from fusewright.graph import views as v
 from fusewright.graph.primitives import Primitive
-from fusewright.graph.value import Stage, Value, placeholder
+from fusewright.graph.value import Stage, Value, iota, placeholder
 from fusewright.graph.walk import topological
 from fusewright.index import Index, at_most, bounds, ceil_div, equal, fixed, variable, variables, volume
 
@@ -57,12 +57,9 @@ def repeat(trips: Index, states: Sequence[Value], body: Body) -> list[Value]:
         results = body(turn, [_state(ring, turn, x) for ring, x in zip(rings, states)])
     finally:
         _depth.reset(token)
-    for old, new in zip(states, results):
-        if (old.dtype, old.rank) != (new.dtype, new.rank) or not all(map(equal, old.shape, new.shape)):
-            raise ModelError(f"its state changes from {old} to {new} in one step")
-    captured = _captured(results, rings, turn)
-    if all(x.stage is not Stage.RUN for x in (*states, *captured)):
+    if not all(map(_alike, states, results)):
         return _unrolled(fixed(trips), states, body)
+    captured = _captured(results, rings, turn)
     loop = Loop(name, turn, trips, tuple(rings), captured, tuple(results))
     shapes = [x.shape for x in rings] + [(trips, *x.shape) for x in results[len(states) :]]
     ends = [Value(Repeated(loop, n), (*filled, *captured), shapes[n], x.dtype) for n, x in enumerate(results)]
@@ -70,10 +67,22 @@ def repeat(trips: Index, states: Sequence[Value], body: Body) -> list[Value]:
 
 
 def row(x: Value, turn: Index) -> Value:
-    picked = v.view(x, x.shape[1:], lambda point: (turn, *point))
-    if variables(turn):  # even a constant's row cannot be read while tracing
-        picked.stage = Stage.RUN
-    return picked
+    return _by_turn(v.view(x, x.shape[1:], lambda point: (turn, *point)), turn)
+
+
+def counter(turn: Index) -> Value:
+    return _by_turn(iota((), turn), turn)
+
+
+def _by_turn(value: Value, turn: Index) -> Value:
+    """Unlike other sizes, the turn has no one value that tracing could read."""
+    if variables(turn):
+        value.stage = Stage.RUN
+    return value
+
+
+def _alike(a: Value, b: Value) -> bool:
+    return (a.dtype, a.rank) == (b.dtype, b.rank) and all(map(equal, a.shape, b.shape))
 
 
 def _ring(state: Value) -> Value:
@@ -97,7 +106,7 @@ def _captured(results: Sequence[Value], rings: Sequence[Value], turn: Index) -> 
 
 def _unrolled(trips: int, states: Sequence[Value], body: Body) -> list[Value]:
     if trips > MOST_UNROLLED:
-        raise ModelError(f"it takes {trips:,} steps over constants, which is too many: the limit is {MOST_UNROLLED:,}")
+        raise ModelError(f"its states change their shapes, and {trips:,} steps are over the limit of {MOST_UNROLLED:,}")
     rows = []
     for turn in range(trips):
         results = body(turn, states)

@@ -103,15 +103,34 @@ def loop(
     return tuple(repeat(node, trips, going, list(carried), once, _stack, constant))
 
 
+@expansion("Loop")
+def classified_loop(stages: Stages) -> Sequence[str]:
+    """One that only counts, and whose body declares that the states keep their shapes, is a `counted_loop`."""
+    node, body = stages.node, loop_body(stages.node)
+    stages.attribute("body", body)
+    passed_on = [x.inputs[0] for x in body.nodes if x.op == "Identity" and x.inputs and x.outputs == body.outputs[:1]]
+    states = zip(map(body.declared.get, body.inputs[2:]), map(body.declared.get, body.outputs[1:]))
+    steady = all(old == new and _is_definite(old) for old, new in states)
+    counts = node.inputs[0] and body.inputs[1] in (body.outputs[0], *passed_on)
+    outputs = stages.names(len(body.outputs) - 1)
+    stages.nodes.append(replace(node, outputs=tuple(outputs), function=counted_loop if counts and steady else None))
+    return outputs
+
+
+def _is_definite(declared: Declared | None) -> bool:
+    shape = declared.shape if declared and declared.kind == "tensor" else None
+    return shape is not None and {None, "?", -1}.isdisjoint(shape)
+
+
 def counted_loop(
-    trips: Size, _: None = None, *states: Value, body: Graph, node: Node, scope: Scope
+    trips: Size, going: bool = True, *states: Value, body: Graph, node: Node, scope: Scope
 ) -> tuple[Item, ...]:
-    """A Loop that has no condition, and whose states keep their shapes."""
-    if at_most(trips, 0):
+    """A Loop whose condition stays as it is, and whose states keep their shapes."""
+    if not going or at_most(trips, 0):
         return loop(0, None, *states, body=body, node=node, scope=scope)
 
     def once(turn: Index, states: Sequence[Value]) -> list[Any]:
-        results = scope.call(body, [iota((), turn), constant(True, BOOL), *states])[1:]
+        results = scope.call(body, [loops.counter(turn), constant(True, BOOL), *states])[1:]
         if not all(isinstance(result, Value) for result in results):
             raise ModelError("its body must give tensors")
         return results
