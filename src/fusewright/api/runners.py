@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -58,7 +59,9 @@ class _AsOneGraph(Runner):
         for name, target, direct in zip(names, targets, packed):
             if isinstance(target, np.ndarray) and direct is None:
                 target[...] = _on_host(results[name])
-        return results, None if self.function.read else binding.program
+        if not self.function.read:
+            return results, binding.program
+        return results, partial(_rebinding, self.function) if _is_plain(arguments) else None
 
     def observe(self, inputs: Mapping[str, Array]) -> pieces.Seen:
         arrays = list(inputs.values())
@@ -97,18 +100,30 @@ class _Trimmed(_AsOneGraph):
 
     def run(self, arguments: Arguments) -> tuple[dict[str, Any], Program | None]:
         inputs, trims = list(arguments.inputs.values()), self._trims
-        whole = self.function.binding(inputs).program
+        binding = self.function.binding(inputs)
+        whole = partial(_rebinding, self.function) if self.function.read else binding.program
 
         def program(inputs: Sequence[Any], *_: object) -> list[Array]:
             found = whole(inputs, None, None, None)
             return [found[x] if n is None else _first(found[x], int(found[n]), axis) for x, n, axis in trims]
 
         _fill(arguments.out, results := dict(zip(self._names, program(inputs))))
-        return results, None if self.function.read or arguments.out else program
+        return results, program if _is_plain(arguments) else None
+
+
+def _is_plain(arguments: Arguments) -> bool:
+    """Nothing is then left to check once the inputs are, whatever sizes their elements lead to."""
+    return not arguments.out and all(type(x) is np.ndarray for x in arguments.inputs.values())
+
+
+def _rebinding(function: Function, inputs: Sequence[Array], _: object, workspace: None, stream: Any) -> Sequence[Any]:
+    return function.binding(inputs, (), stream).program(inputs, None, None, stream)
 
 
 def _first(x: Array, count: int, axis: int) -> Array:
-    return x[(slice(None),) * (axis % x.ndim) + (slice(count),)].copy()
+    """A small part is copied, so as not to hold on to the whole."""
+    part = x[(slice(None),) * (axis % x.ndim) + (slice(count),)]
+    return np.ascontiguousarray(part) if 4 * part.size > x.size else part.copy()
 
 
 def _fill(out: Mapping[str, Any], results: Mapping[str, Any]) -> None:

@@ -14,7 +14,7 @@ from fusewright.schedules.base import steps
 from fusewright.schedules.sweeps.serial import Serial
 
 FEW_ROWS = 8  # such as one of coordinates for each axis; they share one pass over the mask
-COLUMNS = 1024  # of a task
+COLUMNS = 512  # of a task
 
 
 def picked(k: Builder, length: Index, test: Callable[[Index, Mask], Reg], count: Reg) -> Iterator[tuple[Index, Index]]:
