@@ -45,6 +45,7 @@ def same_bits(found, expected):
 @np.errstate(all="ignore")
 def test_approximations_are_good_to_a_few_ulps(device, rng, features):
     references = {fn: getattr(np, fn) for fn in (Fn.EXP, Fn.EXPM1, Fn.LOG, Fn.LOG1P, Fn.TANH, Fn.SIN, Fn.COS, Fn.ATAN)}
+    references |= {Fn.ASIN: np.asin, Fn.ACOS: np.acos}
     references |= {Fn.ERF: np.vectorize(math.erf), Fn.SIGMOID: lambda x: np.exp(-np.logaddexp(0, -x))}
     zeros_of_waves = np.arange(-(2**16), 2**16) * np.pi / 2
     x = np.concatenate([spread_floats(16411), rng.uniform(-10, 10, 2**17), zeros_of_waves], dtype=F32)

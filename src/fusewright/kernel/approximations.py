@@ -31,6 +31,7 @@ def approximation(
     if not hardware.math_library:
         found |= {Fn.EXPM1: _expm1, Fn.SIGMOID: _sigmoid, Fn.LOG: _log, Fn.LOG1P: _log1p}
         found |= {Fn.EXP: partial(_exp, never_positive=never_positive), Fn.ATAN: _atan}
+        found |= {Fn.ASIN: _asin, Fn.ACOS: _acos}
         if hardware.rounds_once:
             found |= {Fn.SIN: partial(_wave, Fn.SIN), Fn.COS: partial(_wave, Fn.COS)}
     return found.get(fn)
@@ -132,6 +133,30 @@ def _atan(k: Builder, x: Reg) -> Reg:
     angle = k.apply(Fn.MUL, t, _polynomial(k, k.apply(Fn.MUL, t, t), series))
     right = k.apply(Fn.WHERE, k.apply(Fn.LT, x, 0), k.const(-math.pi / 2, F32), math.pi / 2)
     return k.apply(Fn.WHERE, steep, k.apply(Fn.ADD, right, angle), angle)
+
+
+def _half_arc(k: Builder, x: Reg) -> tuple[Reg, Reg]:
+    """Whether |x| > 1/2. If so, half the arc cosine of |x|; otherwise its arc sine."""
+    size = k.apply(Fn.ABS, x)
+    steep = k.apply(Fn.LT, 0.5, size)
+    square = k.apply(Fn.WHERE, steep, k.apply(Fn.FMA, size, -0.5, 0.5), k.apply(Fn.MUL, x, x))
+    sine = k.apply(Fn.WHERE, steep, k.apply(Fn.SQRT, square), size)
+    return steep, k.apply(Fn.MUL, sine, _polynomial(k, square, (1, 0.1666558, 0.07540536, 0.04003462, 0.04995399)))
+
+
+def _asin(k: Builder, x: Reg) -> Reg:
+    steep, arc = _half_arc(k, x)
+    return _signed(k, k.apply(Fn.WHERE, steep, k.apply(Fn.FMA, arc, -2, math.pi / 2), arc), x)
+
+
+def _acos(k: Builder, x: Reg) -> Reg:
+    steep, arc = _half_arc(k, x)
+    arc, start = _signed(k, arc, x), k.apply(Fn.WHERE, k.apply(Fn.LT, x, 0), k.const(math.pi, F32), 0)
+    return k.apply(Fn.WHERE, steep, k.apply(Fn.FMA, arc, 2, start), k.apply(Fn.SUB, math.pi / 2, arc))
+
+
+def _signed(k: Builder, size: Reg, like: Reg) -> Reg:
+    return k.bitcast(k.apply(Fn.OR, k.bitcast(size, U32), k.apply(Fn.AND, k.bitcast(like, U32), 1 << 31)), F32)
 
 
 def _saturating(edge: float, above: Sequence[float], below: Sequence[float]) -> Callable[[Builder, Reg], Reg]:
