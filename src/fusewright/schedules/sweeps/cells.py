@@ -190,7 +190,8 @@ class Cells(Sweep, Schedule):
             # The last tile moves back to end at the edge, and does not store the rows it shares with the one before.
             axis, own = self.outer[-1], rows[-1] * self.repeat
             extent = self.axes.domain[axis]
-            start = own if extent % self.repeat == 0 else k.opaque(minimum(own, extent - self.repeat))
+            whole = extent % self.repeat == 0 or not unproven([extent - self.repeat - own])
+            start = own if whole else k.opaque(minimum(own, extent - self.repeat))
             cells = [(where | {axis: start + i}, exists + unproven([start + i - own])) for i in range(self.repeat)]
         for number in range(width) if self.fetches_ahead else ():
             ahead = self.axes.point(where | {self.outer[-1]: (rows[-1] + 2) * self.repeat})

@@ -122,8 +122,7 @@ def grid_sample(
         unit = widened(select(grid, grid.rank - 1, len(extents) - 1 - axis)) + 1
         position = unit / 2 * (extent - 1) if align_corners else (unit * extent - 1) / 2
         point.append(fold(position, extent) if fold and kernel is not cubic else position)
-    images = iota(point[0].shape, axes_of(point[0].shape)[0])
-    return cast(channels_first(sample(channels_last(x), images, point, kernel, fold)), x.dtype)
+    return cast(channels_first(sample(channels_last(x), None, point, kernel, fold)), x.dtype)
 
 
 @operator("DeformConv")
@@ -144,13 +143,13 @@ def deform_conv(
     (batch, channels, *extents), (outputs, _, *taps), places = x.shape, w.shape, offset.shape[2:]
     window, rank = window_of(x.shape[2:], taps, strides, dilations, pads), len(taps)
     shape = (batch * offset_group, *taps, *places)
-    offsets, (image, *axes) = v.reshape(offset, (shape[0], *taps, rank, *places)), axes_of(shape)
+    offsets, (_, *axes) = v.reshape(offset, (shape[0], *taps, rank, *places)), axes_of(shape)
     point = [
         widened(select(offsets, 1 + rank, a)) + iota(shape, axes[rank + a] * s + axes[a] * d - before)
         for a, (s, d, (before, _)) in enumerate(zip(window.stride, window.dilation, window.padding))
     ]
     images = channels_last(v.reshape(x, (shape[0], channels // offset_group, *extents)))
-    patches = sample(images, iota(shape, image), point, resize.LINEAR)
+    patches = sample(images, None, point, resize.LINEAR)
     patches = patches * v.reshape(mask, (*shape, 1)) if mask else patches
     depth = channels // group * volume(taps)
     columns = v.reshape(channels_first(cast(patches, x.dtype)), (batch, group, depth, volume(places)))
