@@ -21,6 +21,10 @@ from onnx import helper, numpy_helper
 import fusewright as fw
 
 TURNS = 3
+SCANNED = "(float[k] old, float[k] row) => (float[k] new, float[k] y) { a = Add(old, row) new = Tanh(a) y = Neg(new) }"
+LOOPED = """(int64 i, bool going, float[16, {0}] old) => (bool more, float[16, {0}] new) {{
+    more = Identity(going) new = Tanh(old) }}"""
+BRANCH = "() => (float y) { y = Cast<to = 1>(x0) }"
 
 random = np.random.default_rng(0)
 
@@ -44,6 +48,24 @@ def boxes(count: int, extent: float) -> np.ndarray:
     return np.hstack([corners, corners + random.uniform(0.03, 0.2, (count, 2)) * extent], dtype=np.float32)
 
 
+def octets(*shape: int) -> Given:
+    return Given(random.integers(0, 256, shape, np.uint8))
+
+
+def signed(*shape: int) -> np.ndarray:
+    """Of 7 bits: with more, onnxruntime's sums of pairs saturate on AVX2."""
+    return random.integers(-64, 64, shape, np.int8)
+
+
+def recurrence(op: str, gates: int, time: int, batch: int, size: int, sides: int = 1) -> tuple:
+    w, r = (weights(sides, gates * size, size) / (4 * size) for _ in range(2))
+    return case(op, (time, batch, size), w, r, hidden_size=size, direction=("forward", "bidirectional")[sides - 1])
+
+
+def subgraph(text: str) -> onnx.GraphProto:
+    return onnx.parser.parse_graph(f"g {text}")
+
+
 def case(
     op: str, *operands: tuple[int, ...] | Given | np.ndarray | None, outputs: int = 1, **attributes: object
 ) -> tuple:
@@ -53,6 +75,8 @@ def case(
 
 def cases() -> list[tuple]:
     found, same, ints = [], {"pads": [1] * 4}, np.array
+    coded, symmetric = (np.float32(0.02), np.uint8(128)), (np.float32(0.02), np.int8(0))
+    coarse = np.float32(1000), np.uint8(128)  # so that runtimes which round differently agree
     bins = {"output_height": 7, "output_width": 7, "sampling_ratio": 2}
     for n, c, h, w in ((1, 16, 14, 14), (1, 64, 112, 112), (2, 37, 45, 51)):
         x = n, c, h, w
@@ -87,6 +111,14 @@ def cases() -> list[tuple]:
             case("Resize", x, None, np.float32([1, 1, 0.7, 1.3]), mode="cubic"),
             case("GridSample", x, Given(random.uniform(-1, 1, (n, h, w, 2)).astype("f"))),
             case("RoiAlign", x, Given(boxes(4 * h, h)), Given(np.zeros(4 * h, int)), **bins),
+            case("Conv", (n, c, 4, h // 2, w // 2), weights(c, c, 3, 3, 3), pads=[1] * 6),
+            case("ConvInteger", octets(*x), octets(c, c, 3, 3).array, np.uint8(128), np.uint8(128), **same),
+            case("QLinearConv", octets(*x), *coded, signed(c, c, 3, 3), *symmetric, *coarse, **same),
+            case("MaxPool", x, kernel_shape=[2, 2], strides=[2, 2], outputs=2),
+            case("GlobalMaxPool", x),
+            case("LpPool", x, kernel_shape=[3, 3]),
+            case("GroupNormalization", (n, c // 4 * 4, h, w), weights(c // 4 * 4), weights(c // 4 * 4), num_groups=4),
+            case("Col2Im", (n, c * 4, (h - 1) * (w - 1)), ints([h, w]), ints([2, 2])),
         ]
     for m, k in ((8, 64), (1024, 1024), (197, 333)):
         x, positive, places = (m, k), Given(abs(weights(m, k))), Given(random.integers(0, k, (m, k // 4)))
@@ -124,9 +156,9 @@ def cases() -> list[tuple]:
             case("Mod", x, positive, fmod=1),
             case("Cast", x, to=onnx.TensorProto.INT64),
             case("Cast", x, to=onnx.TensorProto.FLOAT16),
-            case("QuantizeLinear", x, np.float32(0.02), np.uint8(128)),
+            case("QuantizeLinear", x, *coded),
             case("DynamicQuantizeLinear", x, outputs=3),
-            case("DequantizeLinear", Given(random.integers(0, 256, x, np.uint8)), np.float32(0.02), np.uint8(128)),
+            case("DequantizeLinear", octets(*x), *coded),
             case("MatMul", (4, k), (k, 4 * k)),
             case("MatMul", (12, k), (k, 4 * k)),
             case("Gemm", x, (m, 1), transA=1),
@@ -146,14 +178,36 @@ def cases() -> list[tuple]:
             case("ScatterND", x, Given(random.permutation(m)[: m // 2, None]), (m // 2, k)),
             case("NonZero", Given(weights(m, k) > 1)),
             case("OneHot", Given(random.integers(0, k, m)), ints(k), np.float32([0, 1])),
-            case(
-                "LSTM",
-                (m // 8, 1, k // 4),
-                weights(1, k // 4 * 4, k // 4) / k,
-                weights(1, k // 4 * 4, k // 4) / k,
-                hidden_size=k // 4,
-            ),
+            recurrence("LSTM", 4, m // 8, 1, k // 4),
+            recurrence("LSTM", 4, m // 32 + 3, 5, k // 4, sides=2),
+            recurrence("GRU", 3, m // 8 + 3, 1, k // 4),
+            recurrence("RNN", 1, m // 8 + 3, 3, k // 4),
+            case("Scan", (k,), x, outputs=2, num_scan_inputs=1, body=subgraph(SCANNED)),
+            case("Loop", ints(m // 8 + 3), ints(True), (16, k), body=subgraph(LOOPED.format(k))),
+            case("If", Given(ints(True)), then_branch=subgraph(BRANCH), else_branch=subgraph(BRANCH)),
+            case("Compress", x, Given(weights(m) > 0), axis=0),
+            case("Compress", x, Given(weights(m * k) > 0)),
+            case("Unique", Given(random.integers(0, k, m * k // 8)), outputs=4),
+            case("GatherND", x, Given(random.integers(0, min(m, k), (m * k // 8, 2)))),
+            case("ReverseSequence", (m, 4, k // 4), Given(random.integers(1, m, 4))),
+            case("MatMulInteger", octets(*x), signed(k, k), np.uint8(128)),
+            case("QLinearMatMul", octets(*x), *coded, signed(k, k), *symmetric, *coarse),
+            case("DFT", (m // 8, k, 1)),
+            case("STFT", (1, m * k // 8 + 256, 1), ints(64), abs(weights(256))),
+            case("Clip", x, np.float32(0), np.float32(1)),
+            case("Max", x, x, x),
+            case("Equal", places, places),
+            case("Div", places, ints(7)),
+            case("Mod", places, Given(places.array + 1)),
+            case("And", Given(weights(m, k) > 0), Given(weights(m, k) > 0)),
+            case("Hardmax", x),
+            case("LpNormalization", x),
+            case("ReduceProd", x, ints([1])),
+            case("Reshape", x, ints([k, m])),
+            case("Det", (m * k // 64, 3, 3)),
         ]
+        found += [case(op, x) for op in ("Mish", "LeakyRelu", "Selu", "Cosh", "Asinh", "Sign", "IsNaN")]
+        found += [case(op, Given(random.uniform(-1, 1, x).astype("f"))) for op in ("Asin", "Acos", "Atanh")]
     for count, classes in ((100, 1), (8400, 80), (3001, 3)):
         scores = Given(random.random((1, classes, count), np.float32) ** (30 * classes))
         limits = ints([100]), np.float32([0.5]), np.float32([0.25])
@@ -228,7 +282,8 @@ def compare(entry: tuple) -> list[tuple[float, str]]:
     for run in ours.values():
         np.testing.assert_allclose(run(), expected, rtol=1e-3, atol=1e-2, err_msg=entry[0])
     shapes = " ".join("x".join(map(str, getattr(x, "shape", x))) for x in entry[1][:2] if x is not None)
-    return [(theirs / t, f"{t * 1e6:9.1f} us  {way:4}  {entry[0]} {shapes} {entry[3] or ''}") for way, t in own.items()]
+    attributes = {name: x for name, x in entry[3].items() if not isinstance(x, onnx.GraphProto)} or ""
+    return [(theirs / t, f"{t * 1e6:9.1f} us  {way:4}  {entry[0]} {shapes} {attributes}") for way, t in own.items()]
 
 
 if __name__ == "__main__":
