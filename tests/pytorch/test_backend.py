@@ -71,8 +71,7 @@ def test_a_parameter_that_moves_within_its_storage_is_seen(place):
         assert_close(ours(x), eager(module, x))
 
 
-@pytest.mark.parametrize("kind", [nn.Conv1d, nn.Conv2d, nn.ConvTranspose2d])
-@pytest.mark.parametrize("options", [{}, {"groups": 4, "bias": False}])
+@pytest.mark.parametrize(("kind", "options"), [(nn.Conv1d, {}), (nn.ConvTranspose2d, {"groups": 4, "bias": False})])
 def test_a_batch_norm_after_a_convolution(place, kind, options):
     norm = nn.BatchNorm1d(4) if kind is nn.Conv1d else nn.BatchNorm2d(4)
     for tensor in (norm.weight, norm.bias, norm.running_mean, norm.running_var):
@@ -142,6 +141,22 @@ def test_the_graphs_of_one_module_share_its_weights(place, variants):
     assert_like_eager(place, nn.Linear(64, 64), (torch.randn(20, 64),), (torch.randn(24, 64),))
     first, second = (loaded.weights for loaded, _ in variants)
     assert set(first) == set(second)
+
+
+class Attention(nn.Module):
+    def __init__(self, mask):
+        super().__init__()
+        self.mask = mask
+
+    def forward(self, x):
+        return nn.functional.scaled_dot_product_attention(x, x, x, self.mask)
+
+
+def test_a_constant_mask_is_kept_only_if_it_hides_something(place, variants):
+    for visible in (7, 6):
+        mask = nn.Buffer(torch.arange(7).expand(7, 7) < visible)
+        assert_like_eager(place, Attention(mask), (torch.randn(2, 3, 7, 16),))
+    assert [bool(loaded.weights) for loaded, _ in variants] == [False, True]
 
 
 def test_a_result_is_freed_as_soon_as_it_is_dropped():

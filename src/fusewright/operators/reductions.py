@@ -82,3 +82,11 @@ def _inverse_rms(x: Value, axis: Axes, epsilon: float) -> Value:
 def affine(x: Value, scale: Value | None, bias: Value | None) -> Value:
     scaled = x * scale if scale else x
     return scaled + bias if bias else scaled
+
+
+def gain_and_shift(
+    scale: Value | None, bias: Value | None, centre: Value, variance: Value, epsilon: float
+) -> tuple[Value, Value]:
+    """A batch norm as one multiply-add. In the kernel of a convolution, that is as quick as scaling the filters."""
+    gain = (widened(scale) if scale else 1) / apply(Fn.SQRT, widened(variance) + epsilon)
+    return gain, affine(-centre, gain, bias)

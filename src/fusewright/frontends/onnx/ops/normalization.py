@@ -10,7 +10,16 @@ from fusewright.graph.views import normalize_axis, pad, reshape, windows
 from fusewright.index import equal, volume
 from fusewright.operators.elementwise import power, where
 from fusewright.operators.indexing import arg_reduce, positions
-from fusewright.operators.reductions import affine, mean, reduce, softmax, standardize, unit_rms, widened
+from fusewright.operators.reductions import (
+    affine,
+    gain_and_shift,
+    mean,
+    reduce,
+    softmax,
+    standardize,
+    unit_rms,
+    widened,
+)
 
 
 def _from(axis: int, x: Value) -> range:
@@ -72,8 +81,8 @@ def batch_normalization(
         centre, variance = measured
     elif any(node.outputs[1:]):
         raise UnsupportedError("statistics for training are implemented from opset 14; export the model for inference")
-    gain = widened(scale) / apply(Fn.SQRT, widened(variance) + epsilon)
-    return cast(x * per_channel(gain, x) + per_channel(bias - centre * gain, x), x.dtype), *running
+    gain, shift = gain_and_shift(scale, bias, centre, variance, epsilon)
+    return cast(x * per_channel(gain, x) + per_channel(shift, x), x.dtype), *running
 
 
 @operator("InstanceNormalization")

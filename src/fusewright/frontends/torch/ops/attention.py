@@ -7,8 +7,9 @@ from fusewright.dtypes import BOOL
 from fusewright.frontends.torch.ops.layers import dropout, layer_norm
 from fusewright.frontends.torch.registry import operator
 from fusewright.functions import Fn
-from fusewright.graph import Value, cast
+from fusewright.graph import Stage, Value, cast, known
 from fusewright.graph import views as v
+from fusewright.graph.primitives import View
 from fusewright.operators.activations import gelu, relu
 from fusewright.operators.attention import attended, causal, join_heads, scores_of, split_heads
 from fusewright.operators.elementwise import where
@@ -16,6 +17,13 @@ from fusewright.operators.linear import matmul
 from fusewright.operators.reductions import mean, reduce, softmax
 
 PADDING_MASK = 1  # the `mask_type` of one that is [batch, keys]
+
+
+def _is_zero(mask: Value) -> bool:
+    """While it is traced, transformers makes a mask even where nothing is masked."""
+    while isinstance(mask.op, View) and mask.op.fill == 0:
+        mask = mask.operands[0]
+    return mask.stage is Stage.CONSTANT and not known(mask).any()
 
 
 @operator("_scaled_dot_product_flash_attention_for_cpu", "_scaled_dot_product_flash_attention")
@@ -33,6 +41,7 @@ def attention(
     """Several heads of `q` may share one of `k` and `values`. A query whose keys are all masked gives zeros."""
     if dropout_p:
         dropout()
+    attn_mask = attn_mask if attn_mask and not _is_zero(attn_mask) else None
     scores = causal(scores_of(q, k, scale)) if is_causal else scores_of(q, k, scale)
     y = attended(scores + attn_mask if attn_mask else scores, values)
     return (where(reduce(Fn.MAX, attn_mask, -1, keepdims=True) <= -math.inf, 0, y) if attn_mask else y,)

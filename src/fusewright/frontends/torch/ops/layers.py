@@ -8,13 +8,13 @@ from fusewright.dtypes import is_float
 from fusewright.errors import UnsupportedError
 from fusewright.frontends.torch.registry import operator
 from fusewright.functions import Fn
-from fusewright.graph import Stage, Value, apply, cast
+from fusewright.graph import Value
 from fusewright.graph.views import expand_dims, reshape, squeeze
 from fusewright.index import Index, Shape, equal, fixed, volume
 from fusewright.operators import pooling, resize
 from fusewright.operators.linear import channels_first, channels_last, convolve, matmul, scaled_sum
 from fusewright.operators.pooling import Window
-from fusewright.operators.reductions import affine, standardize, widened
+from fusewright.operators.reductions import affine, gain_and_shift, standardize, widened
 from fusewright.operators.transposed import convolve_transposed
 
 operator("mm", "bmm", "mv", "dot")(matmul)
@@ -135,24 +135,8 @@ def group_norm(
 def batch_norm(
     x: Value, weight: Value | None, bias: Value | None, centre: Value, variance: Value, momentum: float, eps: float
 ) -> tuple[Value, None, None]:
-    gain, shift = _gain_and_shift(weight, bias, centre, variance, momentum, eps)
+    gain, shift = gain_and_shift(weight, bias, centre, variance, eps)
     return affine(x, _per_channel(gain, x), _per_channel(shift, x)), None, None
-
-
-def normalized_convolution(of_convolution: Sequence[Any], of_norm: Sequence[Any]) -> tuple[Value, None, None]:
-    """A batch norm's gain goes into the constant weights before it, as it does in an export."""
-    (x, w, bias, *geometry), (gain, shift) = of_convolution, _gain_and_shift(*of_norm[1:])
-    if geometry[3] or Stage.RUN in (w.stage, gain.stage):  # transposed weights do not start with the output channels
-        return batch_norm(*of_norm)
-    scaled = cast(w * reshape(gain, gain.shape + (1,) * (w.rank - 1)), w.dtype)
-    return convolution(x, scaled, bias * gain + shift if bias else shift, *geometry), None, None
-
-
-def _gain_and_shift(
-    weight: Value | None, bias: Value | None, centre: Value, variance: Value, momentum: float, eps: float
-) -> tuple[Value, Value]:
-    gain = affine(1 / apply(Fn.SQRT, widened(variance) + eps), weight, None)
-    return gain, affine(-centre, gain, bias)
 
 
 @operator("native_dropout", "bernoulli")
