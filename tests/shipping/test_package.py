@@ -63,6 +63,20 @@ print([name for name in ("fusewright.schedules", "fusewright.passes", "ml_dtypes
     assert output_of(start(script)) == "[]"
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the drivers are always asked")
+@pytest.mark.parametrize(("files", "asks"), [(["null", "tty"], False), (["null", "mali0"], True)])
+def test_auto_asks_the_drivers_only_where_there_may_be_a_gpu(files, asks):
+    script = f"""
+import ctypes, os
+load, listed = ctypes.CDLL.__init__, os.listdir
+ctypes.CDLL.__init__ = lambda self, name, *a, **k: load(self, name and name.replace("libcuda", "absent"), *a, **k)
+os.listdir = lambda folder: {files} if folder == "/dev" else listed(folder)
+fw.devices.open_device("auto")
+print("fusewright.devices.cuda" in sys.modules)
+"""
+    assert output_of(start(script)) == str(asks)
+
+
 @pytest.mark.parametrize(
     ("start", "words"),
     [(b'\x90\x01\0\0\0\0\0\0{"__metadata__":', "safetensors"), (b"PK\3\4", "zip archive"), (b"GGUF\3", "GGUF")],

@@ -48,6 +48,18 @@ def test_a_trusted_file_compiles_nothing(layers, feed, device, tmp_path, new_mac
     assert loaded.compilations == 0
 
 
+def test_winograds_larger_filters_are_not_in_the_file(tmp_path, new_machine, rng):
+    w, inputs = rng.normal(size=(128, 3, 3, 128)).astype(np.float32), {"x": rng.normal(size=(1, 28, 28, 128))}
+    sketch = fw.Sketch()
+    sketch.output("y", fw.conv2d(sketch.input("x", (1, 28, 28, 128)), w, padding=1))
+    (model := sketch.compile(device="cpu")).save(tmp_path / "m.fw")
+    assert len(model.plan().kernels) == 3 and (tmp_path / "m.fw").stat().st_size < 1.7 * w.nbytes
+    new_machine()
+    loaded = fw.load(tmp_path / "m.fw", device="cpu", trusted=True)
+    np.testing.assert_equal(loaded.run(inputs), model.run(inputs))
+    assert loaded.compilations == 0
+
+
 @pytest.mark.parametrize("precision", [None, "bfloat16"])
 def test_weights_are_in_the_file_once(precision, tmp_path, new_machine, rng):
     w, v = rng.normal(size=(2, 500, 500)).astype(np.float32)

@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from fusewright.devices.base import Device
 from fusewright.devices.opencl.profiles import PROFILES, AbsentDevice
+from fusewright.devices.presence import may_have_gpu
 from fusewright.errors import DeviceError, InputError
 
 
@@ -31,7 +32,7 @@ def open_device(name: str = "auto", threads: int | None = None) -> Device:
         return OpenCLDevice.open(number, match[3])
     if name in PROFILES:
         return AbsentDevice(name)
-    for gpu in ("cuda", "opencl") if name == "auto" else ():
+    for gpu in ("cuda", "opencl") if name == "auto" and may_have_gpu() else ():
         with suppress(DeviceError):
             if (device := open_device(gpu)).is_gpu:
                 return device

@@ -20,7 +20,8 @@ from fusewright.index.expr import from_json, to_json
 from fusewright.schedules.tensors import Digit, Packing, Weight
 
 # Following these takes about as long as reading their result. A weight that needs anything else is stored.
-_QUICK = p.Constant, p.Iota, p.Elementwise, p.Copy, p.View, p.Reshape, p.Windows, p.Concat, p.Gather, p.Reduce
+_QUICK: tuple[type, ...] = p.Constant, p.Iota, p.Copy, p.View, p.Reshape, p.Windows, p.Concat, p.Gather
+_QUICK += p.Elementwise, p.Reduce, p.Transform
 _KINDS: dict[str, type] = {kind.__name__: kind for kind in (*_QUICK, Packing, Digit, Strides)}
 
 
