@@ -102,6 +102,11 @@ class Builder:
             return x.args[first // lanes]
         return self.emit(Op.SLICE, (x,), x.dtype, lanes, first)
 
+    def zip(self, a: Reg, b: Reg, first: int, span: int) -> Reg:
+        """Of each `span` lanes of two vectors, half from the `first` on, taken in turns."""
+        picks = tuple(i // span * span + first + i % span // 2 + i % 2 * a.lanes for i in range(a.lanes))
+        return self.emit(Op.PICK, (a, b), a.dtype, a.lanes, picks)
+
     def apply(self, fn: Fn, *args: Reg | float) -> Reg:
         """A machine function. Numbers take the type of the other operands, and scalars are repeated across lanes."""
         dtype = next(arg.dtype for arg in args[fn is Fn.WHERE :] if isinstance(arg, Reg))

@@ -24,7 +24,7 @@ def sums_of_each(k: Builder, vectors: Sequence[Reg]) -> Reg:
     while len(vectors) > 1:
         half = len(vectors) // 2
         pairs = zip(vectors[:half], vectors[half:])
-        zips = ([k.emit(Op.ZIP, (a, b), a.dtype, a.lanes, first) for first in (0, a.lanes // 2)] for a, b in pairs)
+        zips = ([k.zip(a, b, first, a.lanes) for first in (0, a.lanes // 2)] for a, b in pairs)
         vectors = [call(k, Fn.ADD, *both) for both in zips]
     return vectors[0]
 

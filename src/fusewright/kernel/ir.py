@@ -23,7 +23,7 @@ class Op(Enum):
     SPLAT = auto()
     JOIN = auto()  # the lanes of all arguments, in order
     SLICE = auto()  # detail: the first lane
-    ZIP = auto()  # (a, b): half of their lanes, taken in turns; detail: the first
+    PICK = auto()  # (a, b); detail: for each lane, which of a's and then b's it is
     BITS = auto()  # (booleans): a 64-bit word with a bit for each lane
     ONES = auto()  # (word): how many of its bits are set
     LOWEST = auto()  # (word): the position of the first of them; there must be one

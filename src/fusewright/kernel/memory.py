@@ -128,14 +128,22 @@ def store_all(k: Builder, results: Iterable[Result]) -> None:
         if count == 1:
             store(k, buffer, address, values[0], mask)
             continue
-        values = [k.splat(value, width) for value in values]
-        for _ in range(count.bit_length() - 1):
-            pairs = zip(values[: count // 2], values[count // 2 :])
-            values = [k.emit(Op.ZIP, pair, pair[0].dtype, width, half) for pair in pairs for half in (0, width // 2)]
-        for number in range(width):
+        for number, line in enumerate(_transposed(k, [k.splat(value, width) for value in values])):
             first, *own = substitute((address, *mask), {"@lane": number})
-            line = k.slice(values[number * count // width], number * count % width, count)
             store(k, buffer, first + lane(count), line, tuple(own))
+
+
+def _transposed(k: Builder, rows: list[Reg]) -> list[Reg]:
+    """For each lane, a vector of its elements. Where they can, they move within 16 bytes, which costs x86 least."""
+    width, count, dtype = rows[0].lanes, len(rows), rows[0].dtype
+    span = width if k.hardware.threaded or dtype == BOOL or count * dtype.itemsize < 16 else 16 // dtype.itemsize
+    if count > span:
+        return [k.join(parts) for parts in zip(_transposed(k, rows[: count // 2]), _transposed(k, rows[count // 2 :]))]
+    for _ in range(count.bit_length() - 1):
+        pairs = zip(rows[: count // 2], rows[count // 2 :])
+        rows = [k.zip(a, b, first, span) for a, b in pairs for first in (0, span // 2)]
+    places = (divmod(number % span * count, span) for number in range(width))
+    return [k.slice(rows[row], number // span * span + first, count) for number, (row, first) in enumerate(places)]
 
 
 def is_copy(k: Builder, value: Reg) -> bool:

@@ -244,8 +244,8 @@ class _Printer:
                     self.words[reg] = [word for arg in args for word in self.words[arg]]
             case Op.SLICE:
                 self.lanes[reg] = self.lanes[args[0]][reg.detail : reg.detail + reg.lanes]
-            case Op.ZIP:
-                self.lanes[reg] = [self.lanes[args[i % 2]][reg.detail + i // 2] for i in range(reg.lanes)]
+            case Op.PICK:
+                self.lanes[reg] = [self.lanes[args[i // reg.lanes]][i % reg.lanes] for i in reg.detail]
             case Op.BITS:
                 bits = (f"({self.type(reg.dtype)})({lane} != 0) << {i}" for i, lane in enumerate(self.lanes[args[0]]))
                 self.define(reg, [" | ".join(bits)])

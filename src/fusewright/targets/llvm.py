@@ -173,9 +173,8 @@ class _Printer:
                 return self.shuffle(_type(reg.dtype, args[0].lanes), self.names[args[0]], "poison", picks)
             case Op.DOT:
                 return self.dot(reg)
-            case Op.ZIP:
-                picks = [reg.detail + i // 2 + i % 2 * reg.lanes for i in range(reg.lanes)]
-                return self.shuffle(kind, self.names[args[0]], self.names[args[1]], picks)
+            case Op.PICK:
+                return self.shuffle(kind, self.names[args[0]], self.names[args[1]], list(reg.detail))
             case Op.BITS:
                 bits = self.value(f"bitcast {self.typed(*args)} to i{args[0].lanes}")
                 return self.value(f"zext i{args[0].lanes} {bits} to i64") if args[0].lanes < 64 else bits
