@@ -1,6 +1,7 @@
 """Recurrences and scans, whose steps repeat within one plan."""
 
 import numpy as np
+import onnx
 import pytest
 from onnx_models import assert_like_onnxruntime, assert_same, floats, parsed, reference_session
 
@@ -108,3 +109,13 @@ def test_a_loop_over_sizes_can_give_a_size():
         zero=[0],
     )
     assert_like_onnxruntime("cpu", model, *({"x": floats(n)} for n in (3, 4, 5)))
+
+
+def test_a_sketch_can_call_a_recurrent_model(tmp_path):
+    onnx.save(STACKED, path := tmp_path / "model.onnx")
+    sketch = fw.Sketch()
+    sketch.output("y", -fw.call(path, {"x": 2 * sketch.input("x", ("time", 2, 6), "float32")})["y"])
+    assert sketch.validate(device="cpu") == []
+    x = floats(5, 2, 6)
+    (expected, _) = reference_session(STACKED).run(None, {"x": 2 * x})
+    assert_same(sketch.compile(device="cpu").run({"x": x})["y"], -expected, atol=1e-4)

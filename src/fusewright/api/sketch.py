@@ -16,7 +16,7 @@ from fusewright.frontends.sketch.ops import layers
 from fusewright.frontends.sketch.recording import Recording, open_input
 from fusewright.frontends.sketch.tensor import Tensor, as_tensor, blaming
 from fusewright.fusion.goal import Goal
-from fusewright.graph import placeholder
+from fusewright.graph import Value, placeholder
 from fusewright.index.guards import TYPICAL_SIZE
 from fusewright.operators.weight_formats import WeightFormat
 from fusewright.runtime.options import Options
@@ -76,7 +76,8 @@ class Sketch:
         return []
 
     def _plan(self, sizes: Mapping[str, int], options: Options) -> Plan:
-        from fusewright.runtime.compiler import Outline, compile_graph  # a warm start does without it
+        from fusewright.runtime.compiler import Outline, compile_graph  # a warm start does without them
+        from fusewright.runtime.loops import Compiled, compile_loops
 
         recording, device = self.record(), open_device(options.device, options.threads)
         inputs = {
@@ -91,7 +92,11 @@ class Sketch:
             guessed = any(isinstance(n, str) and n not in sizes for x in self._inputs.values() for n in x.shape)
             raise (_UntypicalError(str(error)) if guessed else error) from None
         goal = Goal(device.hardware, options.narrow_type, options.fuse)
-        return compile_graph(list(inputs.values()), Outline(results, goal), device)[0]
+
+        def compile(inputs: Sequence[Value], results: Mapping[str, Value], strides: Any = None) -> Compiled:
+            return compile_graph(inputs, Outline(results, goal, strides), device)
+
+        return compile_loops(compile, list(inputs.values()), results, {})[0]
 
 
 class _UntypicalError(ModelError):
