@@ -20,7 +20,7 @@ STACKED = parsed(
 
 
 def test_stacked_recurrences_share_their_kernels_among_lengths(device):
-    lengths = (5, 6, 16, 2, 1, 5) if device == "cpu" else (5,)
+    lengths = (5,) if device == "opencl" else (5, 6, 16, 15, 2, 1, 5)
     loaded = assert_like_onnxruntime(device, STACKED, *({"x": floats(t, 2, 6)} for t in lengths), atol=1e-4)
     assert loaded.compilations <= 3  # the first length, the others, and a single step
     assert {kernel.segment for kernel in loaded.plan({"x": (6, 2, 6)}).kernels} == {0}
@@ -83,7 +83,9 @@ def test_a_loop_that_only_counts_needs_no_cut(device):
                 sum = ReduceSum<keepdims = 0>(new) }> }""",
         w=floats(20),
     )
-    calls = [(4, True), (19, True), (1, True), (0, True), (4, False)][: 5 if device == "cpu" else 1]
+    calls = [(4, True), (19, True), (20, True), (19, True), (1, True), (0, True), (4, False)][
+        : 4 if device == "opencl" else 7
+    ]
     feeds = [{"x": floats(3), "trips": np.array(trips), "start": np.array(start)} for trips, start in calls]
     loaded = assert_like_onnxruntime(device, model, *feeds)
     assert {kernel.segment for kernel in loaded.plan(inputs=feeds[0]).kernels} == {0}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import StrEnum, auto
 from itertools import groupby
 from typing import Any, NamedTuple, TypeAlias
@@ -13,12 +13,10 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from fusewright.dtypes import Array, DType
-from fusewright.errors import DeviceError, InputError
+from fusewright.errors import InputError
 from fusewright.hardware import Hardware
 from fusewright.index import Strides
 from fusewright.kernel.ir import Kernel
-
-MOST_LAUNCHES = 1 << 22  # of a job whose loops are unrolled
 
 
 class Role(StrEnum):
@@ -54,6 +52,10 @@ class Launch:
     images: Sequence[tuple[int, str, int]] = ()  # of the buffers read as images: position, element type and width
     loops: tuple[Repetition, ...] = ()  # outermost first
 
+    def loop_at(self, depth: int) -> tuple[int, int] | None:
+        """The number and the trips of the loop within so many others."""
+        return self.loops[depth][:2] if depth < len(self.loops) else None
+
 
 class Spec(NamedTuple):
     shape: tuple[int, ...]
@@ -75,28 +77,24 @@ class Job:
     fault: str | None  # what to say if a kernel reports an index out of range; None to ignore it
 
     def resembles(self, other: Job) -> bool:
-        """Whether the two have the same kernels on the same buffers, so that only sizes and counts of groups differ."""
+        """Whether the two have the same kernels on the same buffers, so that only sizes and counts differ."""
         mine, theirs = self.launches, other.launches
-        return len(mine) == len(theirs) and all(a.buffers is b.buffers and not a.loops for a, b in zip(mine, theirs))
-
-    def unrolled(self) -> Job:
-        """With a launch for each turn, for an executor that has no loops."""
-        if (count := sum(math.prod(loop.trips for loop in x.loops) for x in self.launches)) > MOST_LAUNCHES:
-            raise DeviceError(f"its loops take {count:,} launches, over the limit of {MOST_LAUNCHES:,}; use the CPU")
-        return replace(self, launches=tuple(_turns(self.launches))) if any(x.loops for x in self.launches) else self
+        return len(mine) == len(theirs) and all(a.buffers is b.buffers for a, b in zip(mine, theirs))
 
 
-def _turns(launches: Iterable[Launch]) -> Iterator[Launch]:
-    for loop, members in groupby(launches, lambda x: x.loops[0][:2] if x.loops else None):
-        body = list(members)
-        for turn in range(loop[1]) if loop else ():
-            yield from _turns(_in_turn(launch, turn) for launch in body)
-        yield from () if loop else body
+def each_turn(launches: Sequence[Launch]) -> Iterator[tuple[int, list[tuple[int, int]]]]:
+    """The launches' numbers in the order of a run, each with the positions and values of its turn arguments."""
 
+    def walk(numbers: Iterable[int], turns: tuple[int, ...]) -> Iterator[tuple[int, list[tuple[int, int]]]]:
+        for loop, members in groupby(numbers, lambda number: launches[number].loop_at(len(turns))):
+            body = list(members)
+            for turn in range(loop[1]) if loop else ():
+                yield from walk(body, (*turns, turn))
+            for number in () if loop else body:
+                first, loops = len(launches[number].buffers), launches[number].loops
+                yield number, [(first + x.place, turn) for x, turn in zip(loops, turns) if x.place is not None]
 
-def _in_turn(launch: Launch, turn: int) -> Launch:
-    sizes = tuple(turn if place == launch.loops[0].place else size for place, size in enumerate(launch.sizes))
-    return replace(launch, sizes=sizes, loops=launch.loops[1:])
+    return walk(range(len(launches)), ())
 
 
 class DeviceArray(NamedTuple):
@@ -203,8 +201,6 @@ class Device(ABC):
 class Executor(ABC):
     """The memory that the programs of one model share."""
 
-    repeats = False  # it runs the loops of a job; otherwise they have to be unrolled
-
     @abstractmethod
     def prepare(self, job: Job) -> Program: ...
 
@@ -214,7 +210,7 @@ class Executor(ABC):
 
     @abstractmethod
     def time(self, job: Job, inputs: Sequence[Array]) -> list[float]:
-        """Seconds for each launch; in a loop, for its first turn."""
+        """Seconds for each launch; in a loop, for one turn."""
 
     def compare(self, jobs: Sequence[Job], inputs: Sequence[Array]) -> list[float]:
         """Seconds for each of some jobs that share most of their launches. Only the differences mean anything."""

@@ -87,8 +87,7 @@ class Function:
             job, executor = loaded.job(sizes), self.session.executor
             last = next(reversed(self.bindings.values()), None)
             alike = last and job.resembles(last.job)
-            program = executor.prepare_like(job, last.program) if last and alike else None
-            program = program or executor.prepare(job if executor.repeats else job.unrolled())
+            program = executor.prepare_like(job, last.program) if last and alike else executor.prepare(job)
             return self.bindings.put(key, Binding(loaded.plan, sizes, job, program))
 
     def _new_variant(self, call: Call) -> tuple[Loaded, Sizes]:

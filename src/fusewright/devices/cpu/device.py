@@ -100,8 +100,6 @@ class CpuDevice(Device):
 
 
 class CpuExecutor(Executor):
-    repeats = True
-
     def __init__(self, threads: int) -> None:
         self.threads = threads
         self.spare: list[Array] = []  # one block for each run that was ever in flight at the same time

@@ -22,10 +22,11 @@ class Records:
         self.private_bytes = CACHE_LINE + threads * self.fast_bytes
         self._words: list[int] = []
         self._counts: list[int] = []  # where each launch's count of groups is, and then its sizes
+        self._trips: list[tuple[int, int, int]] = []  # where those of each loop are, its first launch, and its depth
         self._pieces: list[int] = []  # where the offsets in the workspace are
         self._firsts = {Role.INPUT: 3, Role.OUTPUT: 3 + len(job.inputs)}
         self._first_turn = 3 + len(job.inputs) + len(job.outputs)
-        self._add_all(job.launches, 0)
+        self._add_all(enumerate(job.launches), 0)
         self._places, self._tables = np.array(self._counts, np.intp), np.array([[*self._words, 0]] * 2, np.int64)
         self._tables[0, self._pieces] += self.private_bytes
 
@@ -34,19 +35,22 @@ class Records:
         row, and starts the caller's in the second."""
         tables = self._tables.copy()
         tables[:, self._places] = [number for launch in job.launches for number in (launch.groups, *launch.sizes)]
+        for place, number, depth in self._trips:
+            tables[:, place] = job.launches[number].loops[depth].trips
         return tables
 
-    def _add_all(self, launches: Iterable[Launch], depth: int) -> None:
+    def _add_all(self, launches: Iterable[tuple[int, Launch]], depth: int) -> None:
         assert depth <= MAX_NESTING, "the driver's table of bases would overflow"
         words, turn = self._words, self._first_turn + depth
-        for loop, members in groupby(launches, lambda x: x.loops[depth][:2] if x.loops[depth:] else None):
+        for loop, members in groupby(launches, lambda x: x[1].loop_at(depth)):
             if loop:
                 words += END_OF_LOOP, 0, 1, turn, 0  # the end of a loop without turns sets the count to 0
                 top = len(words)
-                self._add_all(members, depth + 1)
-                words += END_OF_LOOP, loop[1], 1, turn, 8 * (top - len(words))
+                self._add_all(body := list(members), depth + 1)
+                self._trips.append((len(words) + 1, body[0][0], depth))
+                words += END_OF_LOOP, 0, 1, turn, 8 * (top - len(words))
             else:
-                for launch in members:
+                for _, launch in members:
                     self._add(launch)
 
     def _add(self, launch: Launch) -> None:

@@ -1,4 +1,4 @@
-"""Running on CUDA: one graph launch for the whole model."""
+"""Running on CUDA: one graph launch for the whole model, unless it has loops."""
 
 import threading
 from collections.abc import Iterator, Sequence
@@ -12,6 +12,7 @@ from fusewright.devices.cuda.device import CudaDevice
 from fusewright.devices.cuda.driver import check, cu, is_capturing, stream_handle
 from fusewright.devices.cuda.graphs import WORKSPACE, Graphs, add_to_capture
 from fusewright.devices.cuda.lanes import Lane
+from fusewright.devices.cuda.loops import Turns, parts_of
 from fusewright.devices.cuda.memory import CudaArray
 from fusewright.devices.cuda.stopwatch import Stopwatch
 from fusewright.dtypes import Array
@@ -41,12 +42,12 @@ class CudaExecutor(Executor):
         return lane
 
     def prepare(self, job: Job) -> Program:
-        return self._program(job, Graphs(job, self.device.hardware))
+        return self._program(job, parts_of(job, self.device.hardware))
 
     def prepare_like(self, job: Job, earlier: Any) -> Program:
-        return self._program(job, Graphs(job, self.device.hardware, earlier.graphs))
+        return self._program(job, parts_of(job, self.device.hardware, earlier.parts))
 
-    def _program(self, job: Job, graphs: Graphs) -> Program:
+    def _program(self, job: Job, parts: Sequence[Graphs | Turns]) -> Program:
         device = self.device
         specs = [(number, *spec, spec.nbytes) for number, spec in enumerate(job.outputs)]
 
@@ -82,7 +83,8 @@ class CudaExecutor(Executor):
                     downloads.append((output.ctypes.data, address, size))
                 addresses.append(address)
                 outputs.append(output)
-            graphs.launch(tuple(addresses), lane.handle)
+            for part in parts:
+                part.launch(tuple(addresses), lane.handle)
             lane.fault = job.fault or lane.fault
             for download in downloads:
                 check(cu.cuMemcpyDtoHAsync(*download, lane.handle))
@@ -92,7 +94,7 @@ class CudaExecutor(Executor):
                 lane.hold((inputs, out, workspace))
             return outputs
 
-        program.graphs = graphs  # type: ignore[attr-defined]
+        program.parts = parts  # type: ignore[attr-defined]
         return program
 
     def _capture(
@@ -108,7 +110,10 @@ class CudaExecutor(Executor):
         _, lane = self.captured.setdefault(id(job), (job, lanes[-1]))
         lane.fault = job.fault or lane.fault
         addresses = lane.faults_address, workspace.span[1], *(_address_and_owner(x)[0] for x in arrays)
-        add_to_capture(job, addresses, self.device.hardware, stream_handle(stream))
+        if any(launch.loops for launch in job.launches):
+            Turns(job).launch(addresses, stream_handle(stream))
+        else:
+            add_to_capture(job, addresses, self.device.hardware, stream_handle(stream))
         return [_address_and_owner(x)[1] for x in arrays[len(inputs) :]]
 
     def time(self, job: Job, inputs: Sequence[Array]) -> list[float]:

@@ -34,8 +34,9 @@ class Node:
                 self.movable[position] = (WORKSPACE, where) if role is Role.WORKSPACE else (slots[role] + where, 0)
         self.slots = {slot for slot, _ in self.movable.values()}
         self._pointers = self.values.ctypes.data + 8 * np.arange(len(self.values))
+        self._table: int = self._pointers.ctypes.data
         self._parameters = parameters = cu.CUDA_KERNEL_NODE_PARAMS()
-        parameters.func, parameters.kernelParams = launch.function.handle, self._pointers.ctypes.data
+        parameters.func, parameters.kernelParams = launch.function.handle, self._table
         parameters.gridDimX, parameters.gridDimY, parameters.gridDimZ = launch.groups, 1, 1
         parameters.blockDimX, parameters.blockDimY, parameters.blockDimZ = launch.threads, 1, 1
         parameters.sharedMemBytes = launch.fast_bytes
@@ -43,9 +44,14 @@ class Node:
     def resize(self, launch: Launch) -> None:
         self.values[len(launch.buffers) :], self._parameters.gridDimX = launch.sizes, launch.groups
 
-    def parameters(self, addresses: Addresses) -> Any:
+    def arguments(self, addresses: Addresses) -> int:
+        """Where the pointers to them are."""
         for position, (slot, offset) in self.movable.items():
             self.values[position] = addresses[slot] + offset
+        return self._table
+
+    def parameters(self, addresses: Addresses) -> Any:
+        self.arguments(addresses)
         return self._parameters
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fusewright.devices.base import Job, Operand, Role
+from fusewright.devices.base import Job, Operand, Role, each_turn
 from fusewright.devices.drivers import load_driver
 from fusewright.devices.opencl.driver import cl, entry_point
 from fusewright.devices.opencl.memory import Store, image_of, sharers
@@ -42,6 +42,7 @@ class Launches:
         # A kernel object holds its arguments, so each launch needs its own.
         self.kernels = [cl.Kernel(program, x.function_name) for program, x in (own.function for own in job.launches)]
         self.job: Job | None = None
+        self.repeats = any(launch.loops for launch in job.launches)
         self.resize(job)
         self.uses: dict[Slot, list[_Use]] = {}
         self.bound: dict[
@@ -117,6 +118,12 @@ class Launches:
 
     def enqueue(self, queue: Any) -> Any:
         """Returns the last kernel's event, which costs the driver less than a marker after it."""
+        if self.repeats and self.job:
+            for number, turns in each_turn(self.job.launches):
+                for position, turn in turns:
+                    self.kernels[number].set_arg(position, np.int64(turn))
+                event = cl.enqueue_nd_range_kernel(queue, self.kernels[number], *zip(self.sizes[number]))
+            return event
         if self.all_but_last and (status := self.all_but_last(queue.int_ptr)):
             raise DeviceError(f"OpenCL failed to launch a kernel: {cl.status_code.to_string(status, '%d')}")
         return cl.enqueue_nd_range_kernel(queue, *self.last) if self.last else cl.enqueue_marker(queue)

@@ -1,0 +1,40 @@
+"""Jobs with loops. A graph of every turn would have to be made anew for each length, so a loop's kernels are launched
+one by one, and what lies between the loops goes as graphs."""
+
+import threading
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import groupby
+
+from fusewright.devices.base import Job, each_turn
+from fusewright.devices.cuda.driver import check, cu
+from fusewright.devices.cuda.graphs import Addresses, Graphs, Node
+from fusewright.hardware import Hardware
+
+
+class Turns:
+    def __init__(self, job: Job) -> None:
+        self.launches, self.lock = job.launches, threading.Lock()
+        self.nodes = [Node(launch, len(job.inputs)) for launch in job.launches]
+
+    def launch(self, addresses: Addresses, stream: int) -> None:
+        with self.lock:
+            calls = [
+                (x.function.handle, x.groups, 1, 1, x.threads, 1, 1, x.fast_bytes, stream, node.arguments(addresses), 0)
+                for x, node in zip(self.launches, self.nodes)
+            ]
+            for number, turns in each_turn(self.launches):
+                for position, turn in turns:
+                    self.nodes[number].values[position] = turn
+                check(cu.cuLaunchKernel(*calls[number]))
+
+
+def parts_of(job: Job, hardware: Hardware, like: Sequence[Graphs | Turns] = ()) -> list[Graphs | Turns]:
+    """`like` are those of a job that this one resembles."""
+    parts: list[Graphs | Turns] = []
+    for repeats, launches in groupby(job.launches, lambda launch: bool(launch.loops)):
+        part, earlier = replace(job, launches=tuple(launches)), like[len(parts)] if like else None
+        parts.append(
+            Turns(part) if repeats else Graphs(part, hardware, earlier if isinstance(earlier, Graphs) else None)
+        )
+    return parts
