@@ -9,7 +9,8 @@ from fusewright import dtypes
 from fusewright.api.jit import jit
 from fusewright.api.load import load
 from fusewright.api.model import Model
-from fusewright.api.sketch import Sketch, call, pack_weights, weight_format
+from fusewright.api.sketch import Sketch, call
+from fusewright.api.weights import pack_weights, weight_format
 from fusewright.errors import DeviceError, Error, InputError, ModelError, UnsupportedError
 from fusewright.frontends.sketch.ops import *  # noqa: F403 (the operators)
 from fusewright.frontends.sketch.ops import __all__ as _operators

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from fusewright.api import container
 from fusewright.api.hub import HubFile
 from fusewright.api.model import Model
-from fusewright.api.saving import Saved, open_saved
+from fusewright.api.saving import Opened, open_saved
 from fusewright.devices import open_device
 from fusewright.errors import ModelError, UnsupportedError
 from fusewright.runtime.options import Options
@@ -40,19 +40,20 @@ def load(model: Location, *, extra_outputs: Sequence[str] = (), trusted: bool = 
     """
     given = Options(**options)  # a mistake in them should not wait for a download
     device = open_device(given.device, given.threads)
-    source, saved_options, cache = open_model(model, extra_outputs, trusted)
-    return Model(source, Options(**saved_options | options), device, cache)
+    opened = open_model(model, extra_outputs, trusted)
+    return Model(opened.source, opened.options_with(options), device, opened.cache)
 
 
 def read(model: Location, extra_outputs: Sequence[str] = ()) -> Source:
     return open_model(model, extra_outputs).source
 
 
-def open_model(model: Location, extra_outputs: Sequence[str] = (), trusted: bool = False) -> Saved:
+def open_model(model: Location, extra_outputs: Sequence[str] = (), trusted: bool = False) -> Opened:
     """The format is told from the content. Each front end is imported only when it is needed."""
     if not isinstance(model, str | os.PathLike):
         if not (isinstance(model, bytes) or hasattr(model, "SerializeToString")):
-            raise ModelError(f"a model is a path, or an onnx.ModelProto or its bytes, not a {type(model).__name__}")
+            kind = type(model).__name__ + f"; {_EXPORT}" * hasattr(model, "state_dict")
+            raise ModelError(f"a model is a path, an onnx.ModelProto or its bytes, not a {kind}")
         return _open_onnx(model, extra_outputs)
     remote = HubFile.at(model)
     path = remote.download() if remote else Path(model)
@@ -72,13 +73,13 @@ def open_model(model: Location, extra_outputs: Sequence[str] = (), trusted: bool
         return open_saved(path, trusted)
     from fusewright.frontends import tflite
 
-    return Saved(tflite.read(path), {}, None)
+    return Opened(tflite.read(path))
 
 
 def _open_onnx(
     model: Path | bytes | onnx.ModelProto, extra_outputs: Sequence[str], remote: HubFile | None = None
-) -> Saved:
+) -> Opened:
     from fusewright.frontends import onnx
 
     download = remote.download_beside if remote else None
-    return Saved(onnx.read(model, extra_outputs=extra_outputs, download=download), {}, None)
+    return Opened(onnx.read(model, extra_outputs=extra_outputs, download=download))

@@ -12,6 +12,7 @@ from fusewright.api import container
 from fusewright.dtypes import Array
 from fusewright.errors import ModelError
 from fusewright.runtime.bundle import Bundle, gather
+from fusewright.runtime.options import Options
 from fusewright.runtime.session import Session
 from fusewright.runtime.source import Source
 
@@ -20,12 +21,15 @@ _HARMLESS = _SOURCE, "tuning/"  # a tuning entry only names one of the schedules
 _KEPT_OPTIONS = "precision", "fuse"  # the others describe a machine, not a model
 
 
-class Saved(NamedTuple):
+class Opened(NamedTuple):
     """A model, with the options and the cache entries that its file brought along."""
 
     source: Source
-    options: dict[str, Any]
-    cache: Bundle | None
+    options: Mapping[str, Any] = {}
+    cache: Bundle | None = None
+
+    def options_with(self, given: Mapping[str, Any]) -> Options:
+        return Options(**{**self.options, **given})
 
 
 def save(path: Path, source: Source, session: Session) -> None:
@@ -34,11 +38,11 @@ def save(path: Path, source: Source, session: Session) -> None:
     container.write(path, facts, {_SOURCE + name: part for name, part in lasting.items()} | gather(session, lasting))
 
 
-def open_saved(path: Path, trusted: bool) -> Saved:
+def open_saved(path: Path, trusted: bool) -> Opened:
     facts, parts = container.read(path, lambda name: trusted or name.startswith(_HARMLESS))
     lasting = {name.removeprefix(_SOURCE): part for name, part in parts.items() if name.startswith(_SOURCE)}
     options = {name: facts[name] for name in _KEPT_OPTIONS if name in facts}
-    return Saved(restore(lasting), options, Bundle(parts, lasting))
+    return Opened(restore(lasting), options, Bundle(parts, lasting))
 
 
 def restore(parts: Mapping[str, Array]) -> Source:

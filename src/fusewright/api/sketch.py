@@ -5,20 +5,18 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from fusewright.api.load import read
 from fusewright.api.model import Model
 from fusewright.devices import open_device
-from fusewright.dtypes import BF16, F16, F32, Array, as_dtype
+from fusewright.devices.cache import Cache
+from fusewright.dtypes import as_dtype
 from fusewright.errors import Error, ModelError, UnsupportedError
 from fusewright.frontends.sketch.ops import layers
 from fusewright.frontends.sketch.recording import Recording, open_input
 from fusewright.frontends.sketch.tensor import Tensor, as_tensor, blaming
 from fusewright.fusion.goal import Goal
-from fusewright.graph import Value, placeholder
+from fusewright.graph import placeholder
 from fusewright.index.guards import TYPICAL_SIZE
-from fusewright.operators.weight_formats import WeightFormat
 from fusewright.runtime.options import Options
 from fusewright.runtime.plan import Plan
 from fusewright.runtime.source import TensorInfo
@@ -76,8 +74,7 @@ class Sketch:
         return []
 
     def _plan(self, sizes: Mapping[str, int], options: Options) -> Plan:
-        from fusewright.runtime.compiler import Outline, compile_graph  # a warm start does without them
-        from fusewright.runtime.loops import Compiled, compile_loops
+        from fusewright.runtime.building import Compiler  # a warm start does without it
 
         recording, device = self.record(), open_device(options.device, options.threads)
         inputs = {
@@ -92,11 +89,7 @@ class Sketch:
             guessed = any(isinstance(n, str) and n not in sizes for x in self._inputs.values() for n in x.shape)
             raise (_UntypicalError(str(error)) if guessed else error) from None
         goal = Goal(device.hardware, options.narrow_type, options.fuse)
-
-        def compile(inputs: Sequence[Value], results: Mapping[str, Value], strides: Any = None) -> Compiled:
-            return compile_graph(inputs, Outline(results, goal, strides), device)
-
-        return compile_loops(compile, list(inputs.values()), results, {})[0]
+        return Compiler(device, goal, Cache()).compile(list(inputs.values()), results, {})[0]
 
 
 class _UntypicalError(ModelError):
@@ -130,31 +123,3 @@ def call(path: str | os.PathLike[str], inputs: Mapping[str, Any]) -> dict[str, T
     typed = {name: as_tensor(x, model.inputs[name].dtype) if name in model.inputs else x for name, x in inputs.items()}
     outputs: dict[str, Tensor] = layers.call(model, typed)
     return outputs
-
-
-def weight_format(
-    input_shape: Sequence[int | str],
-    weight_shape: Sequence[int],
-    dtype: Any,
-    *,
-    device: str = "auto",
-    fast_math: bool = False,
-    **conv_options: Any,
-) -> str | None:
-    """The format in which a convolution reads changing weights fastest, or None if it reads none. Nothing is built.
-
-    With `fast_math`, float32 weights may be packed as bfloat16, where the device multiplies that type faster.
-    """
-    hardware, sketch = open_device(device).hardware, Sketch()
-    layers.conv2d(sketch.input("x", input_shape, dtype), sketch.input("w", weight_shape, dtype), **conv_options)
-    plain = conv_options.get("layout", "NHWC") == "NHWC" and conv_options.get("groups", 1) == 1
-    if not plain or (dtype := as_dtype(dtype)) not in (F32, F16, BF16):
-        return None
-    if fast_math and dtype == F32 and BF16 in hardware.matrix_types:
-        return str(WeightFormat(8, 4, bfloat16=True))
-    return str(WeightFormat(8, 8) if dtype in hardware.matrix_types else WeightFormat(hardware.lanes(F32)))
-
-
-def pack_weights(w: Any, format: str) -> Array:
-    """OHWI weights in a fixed format, to feed to `conv2d(..., weight_format=format, out_channels=len(w))`."""
-    return WeightFormat.named(format).pack(np.asarray(w))

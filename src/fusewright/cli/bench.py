@@ -34,12 +34,12 @@ def bench(arguments: Namespace) -> Outcome:
         stages[name] = (time.perf_counter() - start) * 1e3
 
     with stage("read"):
-        saved, options = read_model(arguments)
-    inputs = inputs_for(saved.source.inputs, arguments)
+        opened, options = read_model(arguments)
+    inputs = inputs_for(opened.source.inputs, arguments)
     with stage("open device"):
         device = open_device(options.device, options.threads)
     with stage("compile"):
-        model = Model(saved.source, options, device, saved.cache)
+        model = Model(opened.source, options, device, opened.cache)
         model.plan(inputs=inputs)
     with stage("first run"):
         model.run(inputs)

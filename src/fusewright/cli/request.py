@@ -12,7 +12,7 @@ import numpy as np
 from fusewright.api.arguments import check_names, check_shapes
 from fusewright.api.load import open_model
 from fusewright.api.model import Model
-from fusewright.api.saving import Saved
+from fusewright.api.saving import Opened
 from fusewright.cli.arrays import read_arrays
 from fusewright.cli.text import typed
 from fusewright.dtypes import BOOL, Array, DType, is_float, limits
@@ -25,18 +25,18 @@ log = logging.getLogger(__name__)
 FIRST_SIZE, OTHER_SIZE = 1, 128  # for open sizes that nothing gives: a batch, and a length
 
 
-def read_model(arguments: Namespace) -> tuple[Saved, Options]:
+def read_model(arguments: Namespace) -> tuple[Opened, Options]:
     log.info("reading the model")
-    saved = open_model(arguments.model, trusted=arguments.trusted)
+    opened = open_model(arguments.model, trusted=arguments.trusted)
     given = {field.name: getattr(arguments, field.name) for field in fields(Options) if field.name in arguments}
-    return saved, Options(**saved.options | given)
+    return opened, opened.options_with(given)
 
 
 def model_and_inputs(arguments: Namespace) -> tuple[Model, dict[str, Array]]:
     """The inputs are made first, so that a mistake in them does not wait for the compiler."""
-    saved, options = read_model(arguments)
-    inputs = inputs_for(saved.source.inputs, arguments)
-    return Model(saved.source, options, cache=saved.cache), inputs
+    opened, options = read_model(arguments)
+    inputs = inputs_for(opened.source.inputs, arguments)
+    return Model(opened.source, options, cache=opened.cache), inputs
 
 
 def inputs_for(expected: Mapping[str, TensorInfo], arguments: Namespace) -> dict[str, Array]:

@@ -13,8 +13,7 @@ def open_device(name: str = "auto", threads: int | None = None) -> Device:
     """Each kind is imported only when asked for: loading a GPU driver is slow, and spoils `fork`."""
     profiles = "|".join(PROFILES)
     spelling = rf"auto|cpu|{profiles}|(opencl|cuda(?!.*@))(?::(\d+))?(?:@({profiles}))?"
-    match = re.fullmatch(spelling, name) if isinstance(name, str) else None
-    if not match:
+    if not (match := re.fullmatch(spelling, name := str(name))):  # a `torch.device` will do
         raise DeviceError(
             f"there is no device {name!r}; use 'auto', 'cpu', 'opencl' or 'cuda', the last two with ':N', "
             f"or a profile, alone or after 'opencl@': {', '.join(PROFILES)}"

@@ -24,7 +24,7 @@ def join_heads(x: Value) -> Value:
 
 def scores_of(q: Value, k: Value, scale: float | None = None) -> Value:
     """[batch, heads, queries, keys], widened."""
-    return widened(_product(q, move_axis(k, 2, 3))) * (fixed(q.shape[3]) ** -0.5 if scale is None else scale)
+    return widened(product_by_heads(q, move_axis(k, 2, 3))) * (fixed(q.shape[3]) ** -0.5 if scale is None else scale)
 
 
 def causal(scores: Value, past: Index = 0) -> Value:
@@ -33,10 +33,10 @@ def causal(scores: Value, past: Index = 0) -> Value:
 
 
 def attended(scores: Value, values: Value) -> Value:
-    return _product(cast(softmax(scores), values.dtype), values)
+    return product_by_heads(cast(softmax(scores), values.dtype), values)
 
 
-def _product(a: Value, b: Value) -> Value:
+def product_by_heads(a: Value, b: Value) -> Value:
     """Several neighbouring heads of `a` may share one of `b`. As more rows they read it only once, which is what counts
     in decoding. With many queries it counts more that the scores keep their shape, and so can stay out of memory."""
     batch, heads, rows, depth = a.shape

@@ -36,6 +36,19 @@ def is_finite(x: Value) -> Value:
     return apply(Fn.ABS, x) < math.inf if is_float(x.dtype) else full(x.shape, True, BOOL)
 
 
+def inverse_root(x: Value) -> Value:
+    return 1 / apply(Fn.SQRT, x)
+
+
+def logarithm(x: Value, base: float) -> Value:
+    return apply(Fn.LOG, x) / math.log(base)
+
+
+def logical(fn: Fn, *operands: Operand) -> Value:
+    """AND, OR, XOR or NOT of whether numbers differ from 0."""
+    return apply(fn, *(cast(x, BOOL) if isinstance(x, Value) else bool(x) for x in operands))
+
+
 def sign(x: Value) -> Value:
     """-1 or 1; zeros and NaN stay as they are."""
     positive = where(x > 0, 1, x)

@@ -6,7 +6,18 @@ from typing import Any
 from fusewright.dtypes import I32, I64, DType, is_float, limits
 from fusewright.errors import ModelError, UnsupportedError
 from fusewright.functions import Fn
-from fusewright.graph import Stage, Value, apply, broadcast_shapes, broadcast_to, cast, iota, known_sizes, scalar
+from fusewright.graph import (
+    Stage,
+    Value,
+    apply,
+    broadcast_shapes,
+    broadcast_to,
+    cast,
+    constant,
+    iota,
+    known_sizes,
+    scalar,
+)
 from fusewright.graph import views as v
 from fusewright.graph.value import current_origin
 from fusewright.index import Expr, Index, Point, at_most, axes_of, bounds, ceil_div, equal, maximum, minimum, volume
@@ -159,6 +170,23 @@ def repeat(x: Value, axis: int, count: Index) -> Value:
     return v.reshape(repeated, v.replaced(x.shape, axis, x.shape[axis] * count))
 
 
+def eye(shape: Sequence[Index], diagonal: int) -> Value:
+    """True on one diagonal of a matrix."""
+    row, column = axes_of(tuple(shape))
+    return apply(Fn.EQ, iota(tuple(shape), column - row), diagonal)
+
+
+def stack(parts: Sequence[Value], axis: int) -> Value:
+    return v.concat([v.expand_dims(x, axis) for x in parts], axis)
+
+
+def vector_of(sizes: Sequence[Index]) -> Value:
+    """Sizes as an int64 vector."""
+    if not any(isinstance(size, Expr) for size in sizes):
+        return constant(sizes, I64)
+    return v.concat([iota((1,), size) for size in sizes])
+
+
 def triangle(x: Value, diagonal: Index | Value = 0, *, upper: bool) -> Value:
     """Zeros below a diagonal of the last two axes if `upper`, else above it."""
     if x.rank < 2:
@@ -206,8 +234,11 @@ def _extend(x: Value, axis: int, before: Index, after: Index, mode: str) -> Valu
     return v.view(x, shape, lambda p: v.replaced(p, axis, source(p[axis] - before)))
 
 
-def arg_reduce(fn: Fn, x: Value, axis: int, keepdims: bool = False, *, last: bool = False) -> Value:
-    """Where MAX or MIN finds its result, as int64: the first such place, or the last. NaN wins."""
+def arg_reduce(fn: Fn, x: Value, axis: int | None, keepdims: bool = False, *, last: bool = False) -> Value:
+    """Where MAX or MIN finds its result, as int64: the first such place, or the last. NaN wins. With no axis, the
+    place is among all elements."""
+    if axis is None:
+        return v.reshape(arg_reduce(fn, v.flattened(x), 0, last=last), (1,) * x.rank * keepdims)
     axis = v.normalize_axis(axis, x.rank)
     if not at_most(1, x.shape[axis]):
         raise ModelError(f"axis {axis} of {x} is empty, so it has no {fn}imum")

@@ -9,6 +9,7 @@ from fusewright.graph import Value, apply, as_value, cast, to_float
 from fusewright.graph.primitives import Reduce
 from fusewright.graph.views import normalize_axes, squeeze
 from fusewright.index import volume
+from fusewright.operators.elementwise import inverse_root
 
 Axes: TypeAlias = int | Sequence[int] | None
 
@@ -76,7 +77,7 @@ def unit_rms(x: Value, axis: Axes, epsilon: float) -> Value:
 
 
 def _inverse_rms(x: Value, axis: Axes, epsilon: float) -> Value:
-    return 1 / apply(Fn.SQRT, mean(x * x, axis, keepdims=True) + epsilon)
+    return inverse_root(mean(x * x, axis, keepdims=True) + epsilon)
 
 
 def affine(x: Value, scale: Value | None, bias: Value | None) -> Value:

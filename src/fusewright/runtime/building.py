@@ -4,7 +4,10 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from fusewright.devices.base import Device
+from fusewright.devices.cache import Cache
 from fusewright.errors import InputError, ModelError
+from fusewright.fusion.goal import Goal
 from fusewright.graph import Value
 from fusewright.index import Strides, guards
 from fusewright.runtime.compiler import Outline, Problem, compile_graph
@@ -28,13 +31,13 @@ class SizeError(InputError, ModelError):
 def build(source: Source, signature: Signature, call: Call, session: Session) -> Loaded:
     log.info("compiling for sizes %s", signature.numbers)
     inputs, given = trace_inputs({name: info.dtype for name, info in source.inputs.items()}, signature, call)
-    compiler = _Compiler(session)
+    compiler = Compiler(session.device, session.goal, session.cache, session.options.tune)
     with guards.recording() as assumed:
         results = _traced(source, inputs, given)
         strides = {name: own for name, own in zip(results, call.strides[len(inputs) :]) if own}
         # Only once a kernel is built does the driver say whether it has the registers for its work-group.
         while True:
-            loaded = session.loader.load(*compile_loops(compiler.compile, inputs, results, strides))
+            loaded = session.loader.load(*compiler.compile(inputs, results, strides))
             assert loaded
             if not (oversized := loaded.oversized(session.device)):
                 break
@@ -52,26 +55,31 @@ def _traced(source: Source, inputs: Sequence[Value], given: Mapping[str, Value])
         raise SizeError(f"{error}; the inputs are {dict(zip(source.inputs, inputs))}") from None
 
 
-class _Compiler:
+class Compiler:
     """With the schedules that the tuner has found, as far as the driver accepts them."""
 
-    def __init__(self, session: Session) -> None:
-        self.session, self.tuner = session, Tuner(session.device, session.cache)
+    def __init__(self, device: Device, goal: Goal, cache: Cache, tune: bool = False) -> None:
+        self.device, self.goal, self.tuner, self._tune = device, goal, Tuner(device, cache), tune
         self.refused: dict[str, int] = {}  # by name: the most threads of kernels that were too large
 
     def compile(
+        self, inputs: Sequence[Value], results: Mapping[str, Value], strides: Mapping[str, Strides]
+    ) -> Compiled:
+        return compile_loops(self._without_loops, inputs, results, strides)
+
+    def _without_loops(
         self, inputs: Sequence[Value], results: Mapping[str, Value], strides: Mapping[str, Strides] | None = None
     ) -> Compiled:
-        outline = Outline(results, self.session.goal, strides)
-        if self.session.options.tune:
+        outline = Outline(results, self.goal, strides)
+        if self._tune:
             self.tuner.tune(outline)
-        return compile_graph(inputs, outline, self.session.device, self._choose, self.tuner.splits)
+        return compile_graph(inputs, outline, self.device, self._choose, self.tuner.splits)
 
     def _choose(self, problems: Sequence[Problem]) -> list[Schedule]:
         return list(map(self._accepted, problems, self.tuner(problems)))
 
     def _accepted(self, problem: Problem, schedule: Schedule) -> Schedule:
-        while self.refused and (most := self.refused.get(write(schedule, self.session.device).name)):
+        while self.refused and (most := self.refused.get(write(schedule, self.device).name)):
             smaller = replace(schedule.hardware, group_size=1 << most.bit_length() - 1)
             schedule = candidates(problem.chain, replace(schedule.context, hardware=smaller))[0]
         return schedule

@@ -62,7 +62,7 @@ _ELEMENTWISE: dict[str, Callable[..., Value]] = {
     "PRELU": a.leaky_relu,
     "RELU_0_TO_1": lambda x: e.clip(x, 0, 1),
     "ROUND": _unary(Fn.RINT),
-    "RSQRT": lambda x: 1 / apply(Fn.SQRT, x),
+    "RSQRT": e.inverse_root,
     "SELECT_V2": e.where,
     "SQUARE": lambda x: x * x,
     "SQUARED_DIFFERENCE": lambda x, y: e.power(x - y, 2),

@@ -3,10 +3,9 @@
 from functools import partial
 from typing import Any
 
-from fusewright.dtypes import I64
 from fusewright.errors import ModelError, UnsupportedError
 from fusewright.frontends.tflite.registry import Options, Reads, builtin, integers
-from fusewright.graph import Value, broadcast_to, constant, iota, known_sizes, views
+from fusewright.graph import Value, broadcast_to, known_sizes, views
 from fusewright.graph.views import normalize_axis
 from fusewright.index import Index, at_most, equal, volume
 from fusewright.operators import indexing
@@ -59,7 +58,7 @@ def fill(options: Options, shape: Value, number: Value) -> Value:
 
 @builtin(reads=Reads.STORED)
 def shape(_: Options, x: Value) -> Value:
-    return views.concat([iota((1,), size) for size in x.shape]) if x.rank else constant([], I64)
+    return indexing.vector_of(x.shape)
 
 
 @moving()
@@ -71,7 +70,7 @@ def concatenation(options: Options, *parts: Value) -> Value:
 
 @moving()
 def pack(options: Options, *parts: Value) -> Value:
-    return views.concat([views.expand_dims(part, options["Axis"]) for part in parts], options["Axis"])
+    return indexing.stack(parts, options["Axis"])
 
 
 @moving()

@@ -1,19 +1,24 @@
-"""The attention operators of onnxruntime's domain. ONNX's own Attention is expanded from its function body."""
+"""onnxruntime's attention operators, and FlexAttention. ONNX's own Attention is expanded from its function body."""
 
 import math
+from typing import Any
 
 from fusewright.dtypes import I64
 from fusewright.errors import ModelError, UnsupportedError
 from fusewright.frontends.onnx.ops.shapes import split_by
 from fusewright.frontends.onnx.registry import Ints, Size, operator
+from fusewright.frontends.onnx.structure import Graph
+from fusewright.frontends.onnx.tensors import element_type
+from fusewright.frontends.onnx.tracing import Scope
 from fusewright.functions import Fn
 from fusewright.graph import Value, apply, cast
 from fusewright.graph import views as v
 from fusewright.index import Index, at_most, equal
-from fusewright.operators.attention import attended, causal, join_heads, scores_of, split_heads
+from fusewright.operators.attention import attended, causal, join_heads, product_by_heads, scores_of, split_heads
 from fusewright.operators.elementwise import clip, where
-from fusewright.operators.indexing import positions, select, take
+from fusewright.operators.indexing import positions, select, stack, take
 from fusewright.operators.linear import matmul
+from fusewright.operators.reductions import softmax
 
 
 def _heads(x: Value, count: Index) -> Value:
@@ -75,7 +80,7 @@ def attention(
         q, k, values, None, mask, score_bias, *pasts,
         num_heads=num_heads, scale=scale, unidirectional=unidirectional, mask_filter_value=mask_filter_value,
     )  # fmt: skip
-    return y, v.concat([v.expand_dims(k, 0), v.expand_dims(values, 0)]) if k.shape == values.shape else None
+    return y, stack([k, values], 0) if k.shape == values.shape else None
 
 
 def _rotated(x: Value, places: Value, cosines: Value, sines: Value, interleaved: bool) -> Value:
@@ -84,7 +89,7 @@ def _rotated(x: Value, places: Value, cosines: Value, sines: Value, interleaved:
     half = cosines.shape[1]
     a, b = (v.section(x, 3, side, half, 2) if interleaved else v.section(x, 3, side * half, half) for side in range(2))
     axis = 4 if interleaved else 3
-    pairs = v.concat([v.expand_dims(a * cos - b * sin, axis), v.expand_dims(b * cos + a * sin, axis)], axis)
+    pairs = stack([a * cos - b * sin, b * cos + a * sin], axis)
     return v.concat([v.reshape(pairs, (*x.shape[:3], 2 * half)), v.section(x, 3, 2 * half, x.shape[3] - 2 * half)], 3)
 
 
@@ -157,3 +162,23 @@ def _appended(past: Value, new: Value, first: Value, total: Index) -> Value:
     offset = positions(old, 2) - first
     fresh = v.gather(new, shape, lambda p: (p[0], p[1], clip(offset, 0, new.shape[2] - 1), p[3]))
     return where(offset < 0, old, where(offset < new.shape[2], fresh, 0))
+
+
+@operator("ai.onnx.preview.FlexAttention")
+def flex_attention(
+    q: Value,
+    k: Value,
+    values: Value,
+    *,
+    scale: float | None = None,
+    softmax_precision: int = 0,
+    score_mod: Graph | None = None,
+    prob_mod: Graph | None = None,
+    scope: Scope,
+) -> Value:
+    def modified(x: Value, how: Graph | None) -> Any:
+        return scope.call(how, [x])[0] if how else x
+
+    scores = scores_of(q, k, scale)
+    scores = cast(scores, element_type(softmax_precision)) if softmax_precision else scores
+    return cast(product_by_heads(modified(softmax(modified(scores, score_mod)), prob_mod), values), q.dtype)

@@ -1,23 +1,18 @@
 """Matrix products and convolutions."""
 
-from typing import Any
-
 from fusewright.errors import ModelError
 from fusewright.frontends.onnx import limits
 from fusewright.frontends.onnx.ops.pooling import window_of
 from fusewright.frontends.onnx.registry import Ints, Sizes, operator
-from fusewright.frontends.onnx.structure import Graph
-from fusewright.frontends.onnx.tensors import element_type
-from fusewright.frontends.onnx.tracing import Scope
 from fusewright.functions import Fn
 from fusewright.graph import Value, apply, broadcast_to, cast
 from fusewright.graph.views import copy, move_axis, section, squeeze
 from fusewright.index import equal, fixed, maximum
 from fusewright.operators.einsum import einsum
 from fusewright.operators.elementwise import full, where
-from fusewright.operators.indexing import arg_reduce, positions, repeat, take_along_axis
+from fusewright.operators.indexing import arg_reduce, positions, take_along_axis
 from fusewright.operators.linear import channels_first, channels_last, convolve, matmul, scaled_sum
-from fusewright.operators.reductions import softmax, widened
+from fusewright.operators.reductions import widened
 from fusewright.operators.transposed import convolve_transposed
 
 
@@ -134,24 +129,3 @@ def determinant(x: Value) -> Value:
         factors = where(apply(Fn.EQ, pivot, 0), 0, section(kept, x.rank - 1, 0, 1) / pivot)
         rest = copy(section(kept - factors * row, x.rank - 1, 1, size - 1))
     return cast(result, x.dtype)
-
-
-@operator("ai.onnx.preview.FlexAttention")
-def flex_attention(
-    q: Value,
-    k: Value,
-    v: Value,
-    *,
-    scale: float | None = None,
-    softmax_precision: int = 0,
-    score_mod: Graph | None = None,
-    prob_mod: Graph | None = None,
-    scope: Scope,
-) -> Value:
-    def modified(x: Value, how: Graph | None) -> Any:
-        return scope.call(how, [x])[0] if how else x
-
-    k, v = (repeat(x, 1, q.shape[1] // x.shape[1]) for x in (k, v))
-    scores = widened(matmul(q, move_axis(k, -1, -2))) * (fixed(q.shape[-1]) ** -0.5 if scale is None else scale)
-    scores = cast(scores, element_type(softmax_precision)) if softmax_precision else scores
-    return cast(matmul(modified(softmax(modified(scores, score_mod)), prob_mod), v), q.dtype)

@@ -8,6 +8,7 @@ from fusewright.functions import Fn
 from fusewright.graph import Value, apply, cast
 from fusewright.graph.views import normalize_axis, pad, reshape, windows
 from fusewright.index import equal, volume
+from fusewright.operators import reductions
 from fusewright.operators.elementwise import power, where
 from fusewright.operators.indexing import arg_reduce, positions
 from fusewright.operators.reductions import (
@@ -73,8 +74,7 @@ def batch_normalization(
     running: list[Value] = []
     if training_mode:
         axes = [0, *range(2, x.rank)]
-        centred = widened(x) - mean(widened(x), axes, keepdims=True)
-        measured = mean(widened(x), axes), mean(centred * centred, axes)
+        measured = mean(widened(x), axes), reductions.variance(x, axes, 0, keepdims=False)
         running = [
             cast(old * momentum + new * (1 - momentum), old.dtype) for old, new in zip((centre, variance), measured)
         ]

@@ -14,7 +14,6 @@ from fusewright.functions import Fn
 from fusewright.graph import (
     Stage,
     Value,
-    apply,
     broadcast_shapes,
     broadcast_to,
     cast,
@@ -30,18 +29,11 @@ from fusewright.index import Expr, Index, at_most, axes_of, ceil_div, equal, fix
 from fusewright.operators import indexing
 
 
-def vector_of(sizes: Sizes) -> Value:
-    """Sizes as an int64 vector."""
-    if not any(isinstance(size, Expr) for size in sizes):
-        return constant(sizes, I64)
-    return v.concat([iota((1,), size) for size in sizes])
-
-
 def picked_from(x: Value, result: Value) -> Value:
     """Fixed sizes taken from a partly symbolic shape are constants, and so is all that is computed from them."""
     is_shape = isinstance(x.op, p.Concat) and all(isinstance(part.op, p.Iota) for part in x.operands)
     if is_shape and x.dtype == I64 and result.stage is Stage.SIZES and not variables(*x.shape, *result.shape):
-        return v.reshape(vector_of(known_sizes(result)), result.shape)
+        return v.reshape(indexing.vector_of(known_sizes(result)), result.shape)
     return result
 
 
@@ -69,7 +61,7 @@ def identity(x: Item = None) -> Item:
 
 @operator("Shape")
 def shape_of(x: Like, *, start: int = 0, end: int | None = None) -> Value:
-    return vector_of(x.shape[start:end])
+    return indexing.vector_of(x.shape[start:end])
 
 
 @operator("Size")
@@ -91,8 +83,7 @@ def constant_of_shape(shape: Sizes, *, value: Value | None = None) -> Value:
 
 @operator("EyeLike")
 def eye_like(x: Like, *, dtype: int = 0, k: int = 0) -> Value:
-    row, column = axes_of(x.shape)
-    return cast(apply(Fn.EQ, iota(x.shape, column - row), k), element_type(dtype) if dtype else x.dtype)
+    return cast(indexing.eye(x.shape, k), element_type(dtype) if dtype else x.dtype)
 
 
 def _whole_number(x: Value) -> Index | None:

@@ -1,11 +1,10 @@
 """Arithmetic, comparisons and conversions."""
 
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from fusewright.dtypes import BOOL, DType, is_integer, limits
+from fusewright.dtypes import DType, is_integer, limits
 from fusewright.errors import ModelError
 from fusewright.frontends.sketch.arguments import Verbatim
 from fusewright.frontends.sketch.tensor import public
@@ -53,10 +52,6 @@ def _arithmetic(name: str, fn: Fn) -> Callable[..., Any]:
     return _named(name, operator)
 
 
-def _logical(fn: Fn, *operands: Operand) -> Value:
-    return apply(fn, *(cast(x, BOOL) if isinstance(x, Value) else bool(x) for x in operands))
-
-
 abs = unary("abs", Fn.ABS)
 acos = unary("acos", Fn.ACOS)
 acosh = unary("acosh", Fn.ACOSH)
@@ -77,14 +72,14 @@ isinf = unary("isinf", e.is_infinite)
 isnan = unary("isnan", e.is_nan)
 log = unary("log", Fn.LOG)
 log1p = unary("log1p", Fn.LOG1P)
-log2 = unary("log2", lambda x: apply(Fn.LOG, x) / math.log(2))
-log10 = unary("log10", lambda x: apply(Fn.LOG, x) / math.log(10))
-logical_not = unary("logical_not", partial(_logical, Fn.NOT))
+log2 = unary("log2", partial(e.logarithm, base=2))
+log10 = unary("log10", partial(e.logarithm, base=10))
+logical_not = unary("logical_not", partial(e.logical, Fn.NOT))
 negative = unary("negative", Fn.NEG)
 positive = unary("positive", lambda x: x)
 reciprocal = unary("reciprocal", lambda x: 1 / x)
 round = unary("round", Fn.RINT)
-rsqrt = unary("rsqrt", lambda x: 1 / apply(Fn.SQRT, x))
+rsqrt = unary("rsqrt", e.inverse_root)
 sign = unary("sign", e.sign)
 signbit = unary("signbit", e.sign_bit)
 sin = unary("sin", Fn.SIN)
@@ -114,9 +109,9 @@ hypot = _binary("hypot", e.hypotenuse)
 less = _binary("less", Fn.LT)
 less_equal = _binary("less_equal", Fn.LE)
 logaddexp = _binary("logaddexp", e.log_add_exp)
-logical_and = _binary("logical_and", partial(_logical, Fn.AND))
-logical_or = _binary("logical_or", partial(_logical, Fn.OR))
-logical_xor = _binary("logical_xor", partial(_logical, Fn.XOR))
+logical_and = _binary("logical_and", partial(e.logical, Fn.AND))
+logical_or = _binary("logical_or", partial(e.logical, Fn.OR))
+logical_xor = _binary("logical_xor", partial(e.logical, Fn.XOR))
 maximum = _binary("maximum", Fn.MAX)
 minimum = _binary("minimum", Fn.MIN)
 nextafter = _binary("nextafter", e.next_after)

@@ -38,10 +38,6 @@ def _shape(sizes: Sizes) -> Shape:
     return _listed(sizes)
 
 
-def _flat(x: Value) -> Value:
-    return views.flattened(x)
-
-
 @public
 def asarray(x: Verbatim, dtype: DType | None = None, *, copy: bool | None = None) -> Value:
     """An array as a constant. float64 becomes float32 unless `dtype` says otherwise."""
@@ -122,8 +118,7 @@ def grid_of(arrays: Sequence[Value], indexing: Literal["xy", "ij"]) -> list[Valu
 def eye(n_rows: Index, n_cols: Index | None = None, *, k: int = 0, dtype: DType = F32) -> Value:
     """Ones on the kth diagonal, and zeros elsewhere."""
     shape = _shape((n_rows, n_rows if n_cols is None else n_cols))
-    row, column = axes_of(shape)
-    return cast(apply(Fn.EQ, iota(shape, column - row), k), dtype)
+    return cast(indexing.eye(shape, k), dtype)
 
 
 @public
@@ -197,13 +192,13 @@ def broadcast_together(arrays: Sequence[Value]) -> list[Value]:
 @public
 def concat(arrays: Sequence[Value], axis: int | None = 0) -> Value:
     """Arrays joined along an axis that they have; with no axis, flattened and joined."""
-    return views.concat([_flat(x) for x in arrays]) if axis is None else views.concat(arrays, axis)
+    return views.concat([views.flattened(x) for x in arrays]) if axis is None else views.concat(arrays, axis)
 
 
 @public
 def stack(arrays: Sequence[Value], axis: int = 0) -> Value:
     """Arrays joined along a new axis."""
-    return views.concat([views.expand_dims(x, axis) for x in arrays], axis)
+    return indexing.stack(arrays, axis)
 
 
 @public
@@ -224,7 +219,7 @@ def flip(x: Value, axis: Axes | None = None) -> Value:
 @public
 def roll(x: Value, shift: Sizes, axis: Axes | None = None) -> Value:
     """Elements moved forward along axes, those at the end coming round to the front."""
-    rolled = _flat(x) if axis is None else x
+    rolled = views.flattened(x) if axis is None else x
     axes = normalize_axes(axis, rolled.rank)
     shifts = _listed(shift) if isinstance(shift, Sequence) else (shift,) * len(axes)
     if len(shifts) != len(axes):
@@ -245,7 +240,7 @@ def tile(x: Value, repetitions: Sizes) -> Value:
 @public
 def repeat(x: Value, repeats: Index, axis: int | None = None) -> Value:
     """Each element several times in a row."""
-    x = _flat(x) if axis is None else x
+    x = views.flattened(x) if axis is None else x
     return indexing.repeat(x, normalize_axis(axis or 0, x.rank), repeats)
 
 
@@ -278,7 +273,7 @@ def diff(x: Value, axis: int = -1, n: int = 1) -> Value:
 @public
 def take(x: Value, indices: Value, axis: int | None = None) -> Value:
     """The elements at some positions of an axis. An index out of range is an `InputError` when the model runs."""
-    return indexing.take(_flat(x) if axis is None else x, indices, axis or 0)
+    return indexing.take(views.flattened(x) if axis is None else x, indices, axis or 0)
 
 
 @public

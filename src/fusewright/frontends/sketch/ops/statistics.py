@@ -5,7 +5,7 @@ from fusewright.errors import ModelError
 from fusewright.frontends.sketch.tensor import public
 from fusewright.functions import Fn, identity
 from fusewright.graph import Value, apply, cast, to_float
-from fusewright.graph.views import flattened, normalize_axes, normalize_axis, pad, reshape
+from fusewright.graph.views import normalize_axes, normalize_axis, pad
 from fusewright.index import at_most, volume
 from fusewright.operators import reductions, scans, sorting
 from fusewright.operators.indexing import arg_reduce, take_along_axis
@@ -123,22 +123,16 @@ def sort(x: Value, axis: int = -1, *, descending: bool = False, stable: bool = T
     return take_along_axis(x, sorting.argsort(x, axis, descending=descending), axis)
 
 
-def _place(fn: Fn, x: Value, axis: int | None, keepdims: bool) -> Value:
-    if axis is not None:
-        return arg_reduce(fn, x, axis, keepdims)
-    return reshape(arg_reduce(fn, flattened(x), 0), (1,) * x.rank * keepdims)
-
-
 @public
 def argmax(x: Value, axis: int | None = None, *, keepdims: bool = False) -> Value:
     """Where the greatest element first occurs."""
-    return _place(Fn.MAX, x, axis, keepdims)
+    return arg_reduce(Fn.MAX, x, axis, keepdims)
 
 
 @public
 def argmin(x: Value, axis: int | None = None, *, keepdims: bool = False) -> Value:
     """Where the least element first occurs."""
-    return _place(Fn.MIN, x, axis, keepdims)
+    return arg_reduce(Fn.MIN, x, axis, keepdims)
 
 
 @public

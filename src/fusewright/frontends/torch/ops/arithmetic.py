@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from fusewright.dtypes import BOOL, DType, arithmetic, is_float
+from fusewright.dtypes import DType, arithmetic, is_float
 from fusewright.frontends.torch.registry import Implementation, operator
 from fusewright.functions import ROUNDINGS, TRANSCENDENTALS, Fn
 from fusewright.graph import Operand, Value, apply, as_value, cast
@@ -81,10 +81,6 @@ def _ignoring_nan(fn: Fn, a: Value, b: Value) -> Value:
     return where(elementwise.is_nan(a), b, where(elementwise.is_nan(b), a, apply(fn, a, b)))
 
 
-def _logical(fn: Fn, *operands: Value) -> Value:
-    return apply(fn, *(cast(x, BOOL) for x in operands))
-
-
 _SAME_NAME = {*TRANSCENDENTALS, *ROUNDINGS, Fn.MUL, Fn.NEG, Fn.ABS, Fn.SQRT} - {Fn.POW, Fn.RINT}
 _FUNCTIONS = {str(fn): fn for fn in _SAME_NAME} | {
     "maximum": Fn.MAX,
@@ -108,9 +104,9 @@ _COMPOSITES: dict[str, Implementation] = {
     "hypot": elementwise.hypotenuse,
     "logaddexp": elementwise.log_add_exp,
     "reciprocal": lambda x: 1 / x,
-    "rsqrt": lambda x: 1 / apply(Fn.SQRT, x),
-    "log2": lambda x: apply(Fn.LOG, x) * 1.4426950408889634,
-    "log10": lambda x: apply(Fn.LOG, x) * 0.4342944819032518,
+    "rsqrt": elementwise.inverse_root,
+    "log2": partial(elementwise.logarithm, base=2),
+    "log10": partial(elementwise.logarithm, base=10),
     "exp2": lambda x: elementwise.power(2.0, x),
     "bitwise_left_shift": partial(elementwise.shift, Fn.SHL),
     "bitwise_right_shift": partial(elementwise.shift, Fn.SHR),
@@ -131,7 +127,7 @@ for _name, _function in (_COMPOSITES | {name: partial(apply, fn) for name, fn in
     promoting(_name)(_function)
 for _fn in (Fn.AND, Fn.OR, Fn.XOR, Fn.NOT):
     promoting(f"bitwise_{_fn}")(partial(apply, _fn))
-    operator(f"logical_{_fn}")(partial(_logical, _fn))
+    operator(f"logical_{_fn}")(partial(elementwise.logical, _fn))
 for _fn in (Fn.EQ, Fn.NE, Fn.LT, Fn.LE):
     operator(_fn)(partial(_compare, _fn, False))
 operator("gt")(partial(_compare, Fn.LT, True))

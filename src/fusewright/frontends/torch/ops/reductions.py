@@ -8,7 +8,7 @@ from fusewright.dtypes import BOOL, DType, arithmetic
 from fusewright.frontends.torch.registry import operator
 from fusewright.functions import Fn
 from fusewright.graph import Value, cast
-from fusewright.graph.views import flattened, normalize_axes, reshape
+from fusewright.graph.views import normalize_axes
 from fusewright.index import Index
 from fusewright.operators.elementwise import where
 from fusewright.operators.indexing import arg_reduce, take_along_axis
@@ -33,9 +33,7 @@ def _truth(fn: Fn, x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
 
 
 def _place(fn: Fn, x: Value, dim: int | None = None, keepdim: bool = False) -> Value:
-    if dim is None or not x.rank:
-        return reshape(arg_reduce(fn, flattened(x), 0), (1,) * x.rank * keepdim)
-    return arg_reduce(fn, x, dim, keepdim)
+    return arg_reduce(fn, x, dim if x.rank else None, keepdim)
 
 
 def _extreme_and_place(fn: Fn, x: Value, dim: int, keepdim: bool = False) -> tuple[Value, Value]:

@@ -1,0 +1,40 @@
+"""Weights that change from run to run, packed ahead of time by the caller."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fusewright.api.sketch import Sketch
+from fusewright.devices import open_device
+from fusewright.dtypes import BF16, F16, F32, Array, as_dtype
+from fusewright.frontends.sketch.ops import layers
+from fusewright.operators.weight_formats import WeightFormat
+
+
+def weight_format(
+    input_shape: Sequence[int | str],
+    weight_shape: Sequence[int],
+    dtype: Any,
+    *,
+    device: str = "auto",
+    fast_math: bool = False,
+    **conv_options: Any,
+) -> str | None:
+    """The format in which a convolution reads changing weights fastest, or None if it reads none. Nothing is built.
+
+    With `fast_math`, float32 weights may be packed as bfloat16, where the device multiplies that type faster.
+    """
+    hardware, sketch = open_device(device).hardware, Sketch()
+    layers.conv2d(sketch.input("x", input_shape, dtype), sketch.input("w", weight_shape, dtype), **conv_options)
+    plain = conv_options.get("layout", "NHWC") == "NHWC" and conv_options.get("groups", 1) == 1
+    if not plain or (dtype := as_dtype(dtype)) not in (F32, F16, BF16):
+        return None
+    if fast_math and dtype == F32 and BF16 in hardware.matrix_types:
+        return str(WeightFormat(8, 4, bfloat16=True))
+    return str(WeightFormat(8, 8) if dtype in hardware.matrix_types else WeightFormat(hardware.lanes(F32)))
+
+
+def pack_weights(w: Any, format: str) -> Array:
+    """OHWI weights in a fixed format, to feed to `conv2d(..., weight_format=format, out_channels=len(w))`."""
+    return WeightFormat.named(format).pack(np.asarray(w))
