@@ -268,7 +268,7 @@ def test_a_capture_refuses_what_a_replay_could_not_do(gpu):
     module[0].bias.add_(1)
     with pytest.raises(fw.UnsupportedError, match="after any update"):
         captured(ours, x)
-    with pytest.raises(fw.UnsupportedError, match="given on the GPU"):
+    with pytest.raises(fw.UnsupportedError, match="all on the GPU"):
         captured(scaled, x, gain)
     assert_close(ours(x), eager(module, x))
 

@@ -16,6 +16,7 @@ from fusewright.api.arguments import as_input
 from fusewright.devices import open_device
 from fusewright.devices.base import Argument, Device, Spec
 from fusewright.devices.dlpack import CPU, CUDA, array_at
+from fusewright.errors import UnsupportedError
 from fusewright.frontends.torch.source import TorchSource, example, order_of
 from fusewright.frontends.torch.tensors import inverse
 from fusewright.runtime.function import MAX_PROGRAMS, Binding, Function
@@ -68,6 +69,8 @@ class Launcher:
             key = tuple([(x.shape, x.stride(), x.dtype, at % device.alignment) for x, at in zip(given, addresses)])
         if checked := self._checked.get(key):
             inputs = device.arrays_at(addresses)
+        elif captured:  # compiling and copying from the host are not possible then
+            raise UnsupportedError("a CUDA graph can capture only a call like an earlier one, all on the GPU")
         else:
             checked, inputs = self._check(given, stream, key)
         with nullcontext() if self._gpu is None else torch.cuda.device(self._gpu):
