@@ -136,3 +136,13 @@ def test_a_nan_anywhere_in_a_row_is_its_extreme(device, rng, fn):
     x = np.where(np.eye(78, 77), math.nan, rng.normal(size=(78, 77))).astype(F32)
     (found,) = computed([lambda x: reduce(fn, x, 1)], device, x)
     np.testing.assert_array_equal(found, getattr(np, fn)(x, 1))
+
+
+@np.errstate(all="ignore")
+def test_remainders_are_exact(device, rng):
+    y = np.concatenate([spread_floats(1 << 19), rng.normal(size=8000), np.tile(SPECIAL, len(SPECIAL))], dtype=F32)
+    multiples = (y * np.rint(2 ** rng.uniform(0, 25, len(y)))).astype(F32)
+    others = rng.permutation(y), np.nextafter(multiples, 0), multiples, np.nextafter(multiples, np.inf)
+    x, y = np.concatenate([*others, np.resize(np.repeat(SPECIAL, len(SPECIAL)), len(y))], dtype=F32), np.tile(y, 5)
+    (found,) = computed([lambda x, y: apply(Fn.REM, x, y)], device, x, y, math_library=False)
+    assert same_bits(found, np.fmod(x, y))

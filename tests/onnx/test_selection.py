@@ -42,7 +42,7 @@ def test_suppression_takes_its_limits_and_sizes_from_each_call(device):
 
 CASES = {
     "NonZero": lambda n: one_node("NonZero", floats(3, n, 2).round()),
-    "rows": lambda n: one_node("Compress", floats(n, 1100), floats(n) > 0, axis=0),
+    "rows": lambda n: one_node("Compress", floats(n, 3101), floats(n) > 0, axis=0),
     "columns": lambda n: one_node("Compress", integers(0, 9, 11, n + 2), floats(n) > 0, axis=-1),
     "flat": lambda n: one_node("Compress", floats(2, n), floats(n) > 0),
     "sorted": lambda n: one_node("Unique", integers(0, 19, n + 1), outputs=4),

@@ -21,9 +21,7 @@ _ROUNDER = 1.5 * 2**23  # adding it rounds to a whole number and leaves that num
 _NEAR_ANGLES = 2.0**16  # up to here, three parts of pi leave enough of an angle's digits
 
 
-def approximation(
-    fn: Fn, hardware: Hardware, coarse: bool, never_positive: bool
-) -> Callable[[Builder, Reg], Reg] | None:
+def approximation(fn: Fn, hardware: Hardware, coarse: bool, never_positive: bool) -> Callable[..., Reg] | None:
     """None where the device's own library should compute the function."""
     found = {Fn.TANH: _tanh}
     if coarse or not hardware.math_library:  # a GELU adds 1 to it, which lays bare the error of a quick reciprocal
@@ -33,7 +31,7 @@ def approximation(
         found |= {Fn.EXP: partial(_exp, never_positive=never_positive), Fn.ATAN: _atan}
         found |= {Fn.ASIN: _asin, Fn.ACOS: _acos}
         if hardware.rounds_once:
-            found |= {Fn.SIN: partial(_wave, Fn.SIN), Fn.COS: partial(_wave, Fn.COS)}
+            found |= {Fn.SIN: partial(_wave, Fn.SIN), Fn.COS: partial(_wave, Fn.COS), Fn.REM: _remainder}
     return found.get(fn)
 
 
@@ -119,9 +117,24 @@ def _wave(fn: Fn, k: Builder, x: Reg) -> Reg:
     series = _polynomial(k, k.apply(Fn.MUL, r, r), (1, -0.16666658, 0.008333011, -0.00019805404, 2.5962695e-06))
     sign = k.apply(Fn.SHL, k.bitcast(shifted, U32), 31)
     signed = k.bitcast(k.apply(Fn.XOR, k.bitcast(k.apply(Fn.MUL, r, series), U32), sign), F32)
-    result, far = k.variable(clamp(k, signed, -1, 1)), k.apply(Fn.LT, _NEAR_ANGLES, k.apply(Fn.ABS, x))
-    for _ in k.when_any(far):
-        k.assign(result, k.apply(Fn.WHERE, far, k.emit(fn, [x], F32, x.lanes, floor=k.scope.depth), k.read(result)))
+    return _or_from_library(k, clamp(k, signed, -1, 1), k.apply(Fn.LT, _NEAR_ANGLES, k.apply(Fn.ABS, x)), fn, x)
+
+
+def _remainder(k: Builder, x: Reg, y: Reg) -> Reg:
+    """Exact. A quotient that has room for a fraction is at most one too large, and a multiply-add loses nothing."""
+    size, step = k.apply(Fn.ABS, x), k.apply(Fn.ABS, y)
+    count = k.apply(Fn.TRUNC, k.apply(Fn.DIV, size, step))
+    rest = k.apply(Fn.FMA, k.apply(Fn.NEG, count), step, size)
+    rest = k.apply(Fn.WHERE, k.apply(Fn.LT, rest, 0), k.apply(Fn.ADD, rest, step), rest)
+    plain = k.apply(Fn.AND, k.apply(Fn.LT, count, 2**23), k.apply(Fn.LT, step, math.inf))
+    return _or_from_library(k, _signed(k, rest, k.splat(x, rest.lanes)), k.apply(Fn.NOT, plain), Fn.REM, x, y)
+
+
+def _or_from_library(k: Builder, usual: Reg, unusual: Reg, fn: Fn, *args: Reg) -> Reg:
+    result, operands = k.variable(usual), [k.splat(x, usual.lanes) for x in args]
+    for _ in k.when_any(unusual):
+        exact = k.emit(fn, operands, F32, usual.lanes, floor=k.scope.depth)
+        k.assign(result, k.apply(Fn.WHERE, unusual, exact, k.read(result)))
     return k.read(result)
 
 

@@ -6,15 +6,15 @@ from functools import cached_property
 
 from fusewright.dtypes import U64
 from fusewright.functions import Fn
-from fusewright.index import Index, Mask, Point, Shape, ceil_div, example, minimum, unproven
+from fusewright.index import Index, Mask, Point, Shape, ceil_div, example, unproven
 from fusewright.kernel.builder import Builder, lane
 from fusewright.kernel.ir import Op, Reg
 from fusewright.schedules.access import Access
 from fusewright.schedules.base import steps
-from fusewright.schedules.sweeps.serial import Serial
+from fusewright.schedules.sweeps.serial import TASK_ELEMENTS, Serial
 
 FEW_ROWS = 8  # such as one of coordinates for each axis; they share one pass over the mask
-COLUMNS = 512  # of a task
+WIDE = 64  # elements that go with a place; moving them then outweighs that each task reads all of the mask
 
 
 def picked(k: Builder, length: Index, test: Callable[[Index, Mask], Reg], count: Reg) -> Iterator[tuple[Index, Index]]:
@@ -39,17 +39,18 @@ class Compacting(Serial):
 
     @property
     def grid(self) -> Shape:
-        outer, _, inner = self.group.domain
-        return outer // self.rows, 1 if example(inner) <= COLUMNS else ceil_div(inner, COLUMNS)
+        outer, length, inner = self.group.domain
+        shared = example(inner) >= WIDE and example(length * inner) > 8 * TASK_ELEMENTS
+        return outer // self.rows, self.hardware.units if shared else 1
 
     def emit_task(self, k: Builder, access: Access, task: Point) -> None:
         (flags, values), (_, length, inner) = self.anchor.operands, self.group.domain
-        first = task[1] * COLUMNS
-        columns = inner if self.grid[1] == 1 else minimum(COLUMNS, inner - first)
-        count = k.variable(k.const(0, k.index_type))
+        count, part = k.variable(k.const(0, k.index_type)), ceil_div(length, self.grid[1])
+        width = min(self.lanes * (4 if example(inner) >= WIDE else 1), self.hardware.max_lanes)
         for source, target in picked(k, length, lambda at, mask: access.load(flags, (at,), mask), count):
-            for start, size in steps(k, columns, self.lanes):
-                column, mask = first + start + lane(self.lanes), unproven([size - 1 - lane(self.lanes)])
-                for row in (task[0] * self.rows + i for i in range(self.rows)):
-                    element = access.load(values, (row, source, column), mask)
-                    access.store(access.results((row, target, column), {self.anchor: element}, mask))
+            for _ in k.when((source - task[1] * part, (task[1] + 1) * part - 1 - source)):
+                for start, size in steps(k, inner, width):
+                    column, mask = start + lane(width), unproven([size - 1 - lane(width)])
+                    for row in (task[0] * self.rows + i for i in range(self.rows)):
+                        element = access.load(values, (row, source, column), mask)
+                        access.store(access.results((row, target, column), {self.anchor: element}, mask))
