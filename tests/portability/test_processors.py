@@ -86,8 +86,11 @@ class Emulated(CpuDevice, Executor):
                 return starts[role, 0] + where
             return starts[role, id(where) if role is Role.WEIGHT else where]
 
+        def arguments(launch):
+            return [f"memory + {address(*b)}" for b in launch.buffers] + [f"(void*){n}" for n in launch.sizes]
+
         calls = "".join(
-            f"{{ static void* arguments[] = {{{', '.join(f'memory + {address(*b)}' for b in x.buffers)}}};"
+            f"{{ static void* arguments[] = {{{', '.join(arguments(x))}}};"
             f"void {x.function}(void**, long, void*);"
             f"for (long g = 0; g < {x.groups}; g++) {x.function}(arguments, g, fast); }}\n"
             for x in job.launches

@@ -1,11 +1,13 @@
 """Staged tiles in shapes that no estimate would choose, on sizes that end inside a tile, a slab and a band."""
 
 import random
+from dataclasses import replace
 
+import numpy as np
 import pytest
 from core.differential import NoCache, compare
 from core.error_bounds import reference
-from portability.workloads import normal, sketched
+from portability.workloads import attention, few_of_many, normal, sketched
 
 import fusewright as fw
 from fusewright.devices import open_device
@@ -36,3 +38,34 @@ def test_any_shape_of_tile(opencl, name):
     program = device.executor().prepare(Loader(device, NoCache()).load(plan, recipes).job({}))
     found = program(list(inputs.values()), None, None, None)
     compare(outputs, found, reference(list(outputs.values()), inputs, None), str(list(plan.sources)))
+
+
+OPEN = {
+    "product": lambda x: fw.relu(x @ normal(16, 37) + normal(37)),
+    "normed": lambda x: fw.layer_norm(x) @ normal(16, 70),
+    "attention": lambda x: attention(x, x, x),
+}
+
+
+@pytest.mark.parametrize("name", OPEN)
+def test_fewer_rows_take_lower_tiles(opencl, name):
+    device, (inputs, outputs) = open_device(f"{opencl}@radeon-7900"), few_of_many(OPEN[name])
+    plan, recipes = compile_graph(list(inputs), Outline(outputs, Goal(replace(device.hardware, units=6))), device)
+    loaded, groups = Loader(device, NoCache()).load(plan, recipes), {}
+    for length in (2, 3, 7, 13, 24, 25, 31, 38, 47, 48):
+        (inputs, outputs), job = few_of_many(OPEN[name], length), loaded.job({"n": length})
+        found = device.executor().prepare(job)(list(inputs.values()), None, None, None)
+        compare(outputs, found, reference(list(outputs.values()), inputs, None), f"{length}: {list(plan.sources)}")
+        groups[length] = job.launches[-1].groups
+    assert "stagedtiles" in plan.steps[-1].kernel and groups[24] == groups[48] > 2
+
+
+def test_rows_that_a_lower_tile_skips_report_no_index(opencl):
+    """Their sums are whatever was left over, here 0, which would be far out of range."""
+    table, ones = normal(7), np.ones((16, 37), np.float32)
+    device = open_device(f"{opencl}@radeon-7900")
+    inputs, outputs = few_of_many(lambda x: fw.take(table, fw.astype(x @ ones - 1598, "int32")))
+    plan, recipes = compile_graph(list(inputs), Outline(outputs, Goal(replace(device.hardware, units=6))), device)
+    program = device.executor().prepare(Loader(device, NoCache()).load(plan, recipes).job({"n": 5}))
+    (found,) = program([np.full((2, 5, 16), 100, np.float32)], None, None, None)
+    assert len(plan.steps) == 1 and (found == table[2]).all()

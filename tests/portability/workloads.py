@@ -17,6 +17,7 @@ from fusewright.fusion.goal import Goal
 from fusewright.graph import Value, constant, placeholder
 from fusewright.graph.primitives import Scatter, Suppress, Transform
 from fusewright.graph.views import section
+from fusewright.index import variable, variables
 from fusewright.operators.indexing import select
 from fusewright.operators.scatter import compact
 from fusewright.operators.sorting import ranking
@@ -92,6 +93,14 @@ def two_layers(x):
     return fw.relu(x @ normal(12, 21)) @ normal(21, 9)
 
 
+def few_of_many(function, length=5):
+    """On far fewer rows than its kernels are planned for."""
+    x = placeholder("x", (2, variable("n", 2, 48, example=length, typical=48), 16), np.dtype("f4"))
+    sketch = fw.Sketch()
+    sketch.output("y", function(sketch.input("x", (2, "n", 16))))
+    return {x: normal(2, length, 16)}, sketch.record().trace({"x": x})
+
+
 def rectified_layer(x):
     return fw.relu(x) @ normal(70, 75)
 
@@ -119,6 +128,7 @@ WORKLOADS = {
     "matmul": lambda: sketched(lambda a, b, c: a @ b + c, normal(35, 70), normal(70, 19), normal(19)),
     "quantized": lambda: sketched(quantized, whole(-128, 128, 7, 21, dtype=np.int8)),
     "attention": lambda: sketched(attention, normal(1, 19, 16), normal(1, 21, 16), normal(1, 21, 16)),
+    "open attention": lambda: few_of_many(lambda x: attention(x, x, x)),
     "decoding": lambda: sketched(attention, normal(2, 1, 12), normal(2, 21, 12), normal(2, 21, 12)),
     "layers": lambda: sketched(two_layers, normal(19, 12)),
     "rectified": lambda: sketched(rectified_layer, normal(9, 70)),
@@ -201,7 +211,8 @@ def check(name, device, goal, seen=None, adapt=lambda job: job):
     """Run a workload under each representative schedule, and compare it with the float64 reference."""
     inputs, outputs = graph = WORKLOADS[name]()
     expected = reference(list(outputs.values()), inputs, goal.precision)
+    sizes = {var.name: var.example for x in inputs for var in variables(*x.shape)}
     for plan, recipes in plans(graph, device, goal, set() if seen is None else seen):
-        job = adapt(Loader(device, NoCache()).load(plan, recipes).job({}))
+        job = adapt(Loader(device, NoCache()).load(plan, recipes).job(sizes))
         found = device.executor().prepare(job)(list(inputs.values()), None, None, None)
         compare(outputs, found[: len(outputs)], expected, f"{name}: {list(plan.sources)}")

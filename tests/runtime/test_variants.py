@@ -21,7 +21,7 @@ def test_a_hundred_sizes_cost_a_few_compilations(folder, device):
     model = layers(device=device)
     for rows in (37, *range(101)):
         assert_works(model, rows, rows)
-    assert model.compilations == 6  # the first size, 0, 1, and three classes
+    assert model.compilations == 3 + (2 if model._device.is_gpu else 3)  # the first size, 0, 1, and the classes
     assert len(model._function.session.loader.weights) == 1
 
 
@@ -117,7 +117,7 @@ def test_size_classes_are_few_and_hold_their_sizes(on_gpu):
     for size in (*range(2, 1100), 2**20, 2**20 + 1, 2**31 - 1):
         lo, hi, typical = size_class(size, on_gpu)
         assert 2 <= lo <= size <= hi and lo <= typical <= hi
-    assert len({size_class(size, on_gpu) for size in range(2, 513)}) <= 5
+    assert len({size_class(size, on_gpu) for size in range(2, 513)}) == 4
 
 
 def test_a_growing_cache_and_its_mask_compile_once_for_each_class(folder):

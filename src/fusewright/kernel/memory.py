@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from fusewright.dtypes import BOOL, F32, I32, U8
 from fusewright.functions import Fn
-from fusewright.index import Index, Mask, common_factor, impossible, substitute
+from fusewright.index import Index, Mask, common_factor, impossible, never_negative, substitute
 from fusewright.index.expr import terms_of
 from fusewright.kernel.builder import Builder, lane, lanes_of, uniform
 from fusewright.kernel.ir import PIXEL, Address, Buffer, Op, Reg
@@ -40,6 +40,11 @@ def load(k: Builder, buffer: Buffer, address: Index, mask: Mask = ()) -> Reg:
         return by_halves(k, (address, *mask), lambda part: load(k, buffer, part[0], part[1:]))
     if buffer.image_width is not None:
         return _from_image(k, buffer, address, mask)
+    if k.hardware.threaded and buffer.fast_offset is not None and lanes_of(*mask) > 1:
+        leading = substitute(mask, {"@lane": 0})
+        # A vector that is cut short is still read at once: fast memory comes in whole, aligned ones.
+        if (address - lane(width)) % width == 0 and all(never_negative(a - b) for a, b in zip(leading, mask)):
+            return k.apply(Fn.WHERE, k.holds(mask), load(k, buffer, address, leading), 0)
     early = buffer.constant and k.scope is k.after_wait
     base, where = _locate(k, buffer, address - lane(width))
     args = (base, k.holds(mask)) if mask else (base,)

@@ -43,12 +43,14 @@ def arrange_operands(outputs: Sequence[Value], goal: Goal) -> Sequence[Value]:
         if rhs.stage is not Stage.RUN or rows <= 256 or not pays(example(volume(rhs.shape)) * rows // 64):
             return None
         if goal.operand_type(rhs) not in hardware.matrix_types:
-            along_depth = value.op.depth == 1 and layouts.innermost(rhs) == value.op.batch  # a core turns it itself
-            return (
-                None
-                if along_columns or (along_depth and not hardware.threaded)
-                else Value(value.op, (lhs, copy(rhs)), value.shape, value.dtype)
-            )
+            along_depth = value.op.depth == 1 and layouts.innermost(rhs) == value.op.batch
+            # A core turns it itself. So does a group, on the way to shared memory: that beats a copy for a shallow
+            # product, and for a deeper one if the copy's rows would not be whole vectors.
+            shallow = example(lhs.shape[-1]) <= (32 if rhs.shape[-1] % 4 == 0 else 128)
+            turns = not hardware.threaded or (hardware.shares_memory and shallow)
+            if along_columns or (along_depth and turns):
+                return None
+            return Value(value.op, (lhs, copy(rhs)), value.shape, value.dtype)
         if along_columns and columns > 256:  # a narrower one, as in attention, is transposed in registers
             return Value(
                 value.op,

@@ -44,12 +44,14 @@ def size_class(size: int, on_gpu: bool) -> SizeClass:
     """2 to 16, 16 to 64, 64 to 256, and so on.
 
     A GPU's grid is planned to fill it once, and one group more doubles a kernel's time. So there a class is planned for
-    its largest size, and from 64 on spans a factor of two.
+    its largest size: 32 to 128, and then factors of two. Sizes up to 32 take little longer than reading the weights.
     """
-    bits = max(4, (size - 1).bit_length())
-    factor = 2 if on_gpu and bits > 6 else 4
-    hi = 1 << bits + bits % 2 * (factor == 4)
-    return SizeClass(2 if hi == 16 else hi // factor, hi, hi if on_gpu else hi * 3 // 4)
+    if on_gpu and size <= 32:
+        return SizeClass(2, 32, 16)
+    lo, hi = (32, 128) if on_gpu else (2, 16)
+    while hi < size:
+        lo, hi = hi, hi * (2 if on_gpu else 4)
+    return SizeClass(lo, hi, hi if on_gpu else hi * 3 // 4)
 
 
 @dataclass(frozen=True)

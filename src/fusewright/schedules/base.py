@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 
 from fusewright.fusion.group import Group
 from fusewright.hardware import Hardware
-from fusewright.index import Index, Mask, Point, Shape, ceil_div, example, minimum, unflatten, volume
+from fusewright.index import Expr, Index, Mask, Point, Shape, ceil_div, example, minimum, unflatten, volume
 from fusewright.kernel.builder import Builder
 from fusewright.schedules.access import Access
 from fusewright.schedules.tensors import Context, Tensors
@@ -77,12 +77,18 @@ class Block:
     def row(self, number: Index, step: int = 1) -> tuple[Point, Mask]:
         """A row's coordinates, and whether it exists. One past the end repeats the last, so reading it is safe.
 
-        `number` stays within the block, and below `count` rounded up to a multiple of `step`, if that is not 0.
+        `number` stays within the block, and below `count` rounded up to a multiple of `step`. With a step of 0 it may
+        be any, and a block whose size is open ends where the next one starts.
         """
         total, position = volume(self.shape), self.first + number
+        if isinstance(self.size, Expr) and not step:
+            return self._up_to(self.first + self.count, position)
         if total % self.size == 0 or (step and total % step == 0 and self.size % step == 0):
             return self.batch + unflatten(position, self.shape), ()
-        return self.batch + unflatten(minimum(position, total - 1), self.shape), (total - 1 - position,)
+        return self._up_to(total, position)
+
+    def _up_to(self, end: Index, position: Index) -> tuple[Point, Mask]:
+        return self.batch + unflatten(minimum(position, end - 1), self.shape), (end - 1 - position,)
 
 
 @dataclass(frozen=True)
@@ -111,10 +117,13 @@ class RowSchedule(Schedule):
     def block_seconds(self) -> float:
         """The time of one work-group on one unit."""
 
+    def deal_rows(self, across: Index) -> tuple[Index, Index]:
+        """How many blocks a batch entry's rows make, and the rows in each, if `across` groups share a block."""
+        return ceil_div(volume(self.row_space[1]), self.block_rows), self.block_rows
+
     @property
     def grid(self) -> Shape:
-        batch, rows = self.row_space
-        return *batch, ceil_div(volume(rows), self.block_rows), self.column_blocks
+        return *self.row_space[0], self.deal_rows(self.column_blocks)[0], self.column_blocks
 
     @property
     def groups(self) -> Index:
@@ -125,7 +134,7 @@ class RowSchedule(Schedule):
 
     def rows_in_block(self, k: Builder) -> Index:
         """At most `block_rows`."""
-        return self.block_rows
+        return k.opaque(self.deal_rows(self.column_blocks)[1])
 
     def place(self, group: Index) -> Point:
         return unflatten(group, self.grid)

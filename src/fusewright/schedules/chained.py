@@ -14,7 +14,6 @@ from fusewright.kernel.ir import Buffer
 from fusewright.schedules.access import Access
 from fusewright.schedules.base import Block, RowSchedule, Schedule, waves
 from fusewright.schedules.products.contraction import Contraction, Cooperative, Product
-from fusewright.schedules.products.estimate import LAUNCH
 from fusewright.schedules.products.matrix_unit import fragment_schedules
 from fusewright.schedules.products.panels import Panels, even_parts, panel_shapes
 from fusewright.schedules.products.staged_tiles import staged_schedules
@@ -53,8 +52,8 @@ class Chained(Schedule):
 
     @property
     def grid(self) -> Shape:
-        *batch, row_blocks, _ = self.lead.grid
-        return *batch, ceil_div(row_blocks, self.turns), self.stages[-1].column_blocks if self.spread else 1
+        across = self.stages[-1].column_blocks if self.spread else 1
+        return *self.lead.row_space[0], ceil_div(self.lead.deal_rows(across)[0], self.turns), across
 
     @property
     def groups(self) -> Index:
@@ -115,11 +114,12 @@ class Chained(Schedule):
 
     def threaded_seconds(self) -> float:
         """The stages one after another, each with all its blocks of columns in turn unless they are spread."""
-        crowd, total = max(1, waves(self.groups, self.hardware)), LAUNCH
+        assert isinstance(self.lead, Cooperative)
+        crowd, total = max(1, waves(self.groups, self.hardware)), 1e-9 * self.lead.RATES.launch
         for stage in self.stages:
             if isinstance(stage, Cooperative):
                 turns = 1 if self.spread and stage is self.stages[-1] else example(stage.column_blocks)
-                total += turns * (stage.crowded_seconds(crowd) - LAUNCH)
+                total += turns * stage.estimate(crowd)(stage.RATES._replace(launch=0))
             elif isinstance(stage, Rows):
                 elements = stage.block_rows * example(volume(stage.group.domain[row_axes(stage.group) :]))
                 exchanging = 3e-7 if self.hardware.shuffles else 9e-7
@@ -153,7 +153,7 @@ class Chained(Schedule):
     def emit_block(
         self, k: Builder, tensors: Tensors, batch: Point, row_block: Index, column_block: Index, turn: Index | None
     ) -> None:
-        (batch_shape, row_shape), rows = self.lead.row_space, self.lead.block_rows
+        (batch_shape, row_shape), rows = self.lead.row_space, k.opaque(self.lead.deal_rows(self.grid[-1])[1])
         first = row_block * rows
         origin = flatten(batch, batch_shape) * volume(row_shape) + first
         start = k.fast(U8, self.fast_bytes).fast_offset or 0
@@ -179,7 +179,12 @@ class Chained(Schedule):
                 k.barrier()
 
 
-def chained_schedules(chain: Chain, context: Context) -> Iterator[Chained]:
+def chained_schedules(chain: Chain, context: Context) -> list[Chained]:
+    """As for a product on its own, plain tiles are for what staged ones cannot do."""
+    return [*_combinations(chain, context, staged=True)] or [*_combinations(chain, context, staged=False)]
+
+
+def _combinations(chain: Chain, context: Context, staged: bool) -> Iterator[Chained]:
     hardware = context.hardware
     products = {stage: Product(stage, context) for stage in chain.stages if isinstance(stage.kind, Contract)}
     rows = max(1, example(next(iter(products.values())).m))
@@ -197,7 +202,8 @@ def chained_schedules(chain: Chain, context: Context) -> Iterator[Chained]:
         elif product.operand_type in hardware.matrix_types:
             found += fragment_schedules(stage, context)
         else:
-            found += *tile_schedules(stage, context), *staged_schedules(stage, context, chained=True)
+            found += staged_schedules(stage, context, chained=True) if staged else ()
+            found = found or [*tile_schedules(stage, context)]
         for schedule in found:
             if not hardware.threaded or schedule.threads.bit_count() == 1:
                 options.setdefault((schedule.block_rows, schedule.threads), {}).setdefault(stage, []).append(schedule)

@@ -1,7 +1,7 @@
 """What the contraction schedules share: operand access, the epilogue, and splitting the depth among threads."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
 from typing import ClassVar
@@ -11,7 +11,7 @@ from fusewright.functions import Fn
 from fusewright.fusion.goal import suits_small_byte_dot
 from fusewright.fusion.group import Group, work_of
 from fusewright.graph import Stage, Value
-from fusewright.graph.primitives import Contract
+from fusewright.graph.primitives import Contract, Gather
 from fusewright.index import Index, Mask, Point, Shape, ceil_div, example, fixed, minimum, unflatten, unproven, volume
 from fusewright.kernel import math, memory
 from fusewright.kernel.builder import Builder, lane
@@ -132,15 +132,17 @@ class Cooperative(Contraction):
         """`overlapping` windows take more instructions to address."""
 
     def seconds(self) -> float:
-        return self.crowded_seconds(max(1, waves(self.groups, self.hardware)))
+        return self.estimate()(self.RATES)
 
-    def crowded_seconds(self, groups: int) -> float:
-        """When one unit has to run this many groups."""
+    def estimate(self, groups: int = 0) -> Callable[[Rates], float]:
+        """Seconds under any rates, when one unit has to run this many groups: by default, its share of the grid."""
+        groups = groups or max(1, waves(self.groups, self.hardware))
         product, sizes = self.product, (self.block_rows, self.block_columns)
         lhs, rhs = (size * example(product.k) * product.operand_type.itemsize for size in sizes)
         work = self.work(volume(product.depth[:-1]) != 1)
         results = sizes[0] * sizes[1] * (product.epilogue + 4)
-        return 1e-9 * nanoseconds(work, self.RATES, groups, self.threads, (lhs, rhs), results, self.partial_bytes)
+        counts = groups, self.threads, (lhs, rhs), results, self.partial_bytes
+        return lambda rates: 1e-9 * nanoseconds(work, rates, *counts)
 
     def block_seconds(self) -> float:
         return self.seconds() / max(1, waves(self.groups, self.hardware))
@@ -222,12 +224,14 @@ class Cooperative(Contraction):
             if block.last_stage and not early:
                 k.load_late()
             if self.split > 1:
-                sums = list(self.add_parts(k, dict(zip(own, sums)), final))
+                sums = list(self.add_parts(k, block, dict(zip(own, sums)), final))
             access.store(self.finish(access, block, first, final, sums))
             if self.split > 1 and every and self.column_blocks != 1:
                 k.barrier()
 
-    def add_parts(self, k: Builder, own: dict[Fragment, Reg], shares: Sequence[Fragment]) -> Iterator[Reg]:
+    def add_parts(
+        self, k: Builder, block: Block, own: dict[Fragment, Reg], shares: Sequence[Fragment]
+    ) -> Iterator[Reg]:
         def address(part: Index, fragment: Fragment) -> Index:
             row = part * self.band_rows + fragment.row - band * self.band_rows
             return row * self.pitch + fragment.column + lane(fragment.width)
@@ -239,7 +243,8 @@ class Cooperative(Contraction):
             if band:
                 k.barrier()
             for fragment in filter(in_band, own):
-                memory.store(k, self.scratch(k), address(self.part(k), fragment), own[fragment])
+                within = (block.size - 1 - fragment.row,)
+                memory.store(k, self.scratch(k), address(self.part(k), fragment), own[fragment], within)
             k.barrier()
             for share in filter(in_band, shares):
                 terms = [memory.load(k, self.scratch(k), address(part, share)) for part in range(self.split)]
@@ -275,11 +280,12 @@ class Cooperative(Contraction):
         self, access: Access, block: Block, first: Index, fragments: Sequence[Fragment], sums: Sequence[Reg]
     ) -> list[Result]:
         """All loads of the epilogue come before its stores, which they could not otherwise overtake."""
-        ready = []
+        ready, looks_up = [], any(isinstance(x.op, Gather) for x in self.group.places)
         for fragment, total in zip(fragments, sums, strict=True):
             row, exists = block.row(fragment.row, 0)
             column = first + fragment.column + lane(fragment.width)
-            ready += self.results(access, row, column, total, exists + fragment.owned, self.column_mask(column))
+            guard = self.column_mask(column) + exists * looks_up  # a row past the end may have any sums, but no fault
+            ready += self.results(access, row, column, total, exists + fragment.owned, guard)
         return ready
 
 

@@ -1,13 +1,13 @@
 """How long a contraction takes on a GPU: its groups compete for a unit's throughput, and each waits for memory.
 
 Each kind of schedule counts its work in its own terms, and has `Rates` that turn the counts into nanoseconds. Those
-are least-squares fits to 6,000 timed schedules of ResNet-50, MobileNetV2, MiniLM and ViT-B/16 on an H100.
+are least-squares fits to timed schedules of ResNet-50, MobileNetV2, MiniLM and ViT-B/16 on an H100, which
+`python -m benchmarks.rates` makes again.
 """
 
 from math import hypot
 from typing import NamedTuple
 
-LAUNCH = 6.4e-7  # seconds from the end of one kernel until the next is under way
 UNIT_REGISTERS = 65536  # that the threads on one unit share
 
 
@@ -34,7 +34,7 @@ class Rates(NamedTuple):
     serial: float
     serial_result: float
     latency: float  # of a group that has nothing to do
-    launch: float
+    launch: float  # from the end of one kernel until the next is under way
 
 
 def nanoseconds(

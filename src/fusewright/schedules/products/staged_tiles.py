@@ -4,12 +4,12 @@ multiplies the last, so nothing waits for memory, and producers and window addre
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
+from itertools import islice, pairwise
 from itertools import product as cartesian
 
 from fusewright.dtypes import F32
 from fusewright.fusion.group import Group
-from fusewright.index import Index, Mask, Point, ceil_div, example, minimum, unflatten, unproven, volume
+from fusewright.index import Index, Mask, Point, bounds, ceil_div, example, minimum, unflatten, unproven, volume
 from fusewright.kernel import memory
 from fusewright.kernel.builder import Builder, lane
 from fusewright.kernel.ir import Reg
@@ -26,6 +26,7 @@ UNIT_FAST_BYTES = 220_000  # of the H100, to which the estimate is fitted
 MOST_FAST_BYTES = 48 * 1024  # deeper slabs gain little, and crowd out other groups
 MOST_FETCHED = 12  # vectors that a thread holds for the next slab
 UNROLLED = 8  # depths; more take longer to build, and run no faster
+HEIGHTS = 4  # of a tile whose rows are open; each has its own code
 FETCH_COST = 14  # of one element, in multiply-adds
 
 
@@ -39,6 +40,25 @@ class StagedTiles(Tiles):
     @property
     def depth(self) -> int:
         return self.k0 * self.split
+
+    def deal_rows(self, across: Index) -> tuple[Index, Index]:
+        """A grid that fills the device once or twice takes as long for fewer rows, which only leave units idle. So if
+        it is planned for the most of an open number of rows, fewer make lower blocks instead of fewer blocks."""
+        rows, (blocks, size) = self.product.m, super().deal_rows(across)
+        if example(rows) == bounds(rows)[1] > bounds(rows)[0]:
+            most = example(blocks)
+            if waves(volume(self.product.batch) * most * across, self.hardware) <= 2:
+                size = ceil_div(rows, most)
+        return ceil_div(rows, size), size
+
+    def heights(self, k: Builder, rows: Index) -> Iterator[int]:
+        """Branches to the lowest of a few tiles that covers a block's rows. Skipping rows within one loop would make
+        less code, but each branch there keeps the next loads from starting early."""
+        possible = self.m0 + 1 - max(1, -(-bounds(rows)[0] // self.down))
+        heights = sorted({self.m0 - possible * i // HEIGHTS for i in range(HEIGHTS)})
+        for below, height in pairwise([0, *heights]):
+            for _ in k.when((rows - 1 - below * self.down, height * self.down - rows)):
+                yield height
 
     def left(self, row: Index, depth: Index) -> Index:
         """Rows are a vector longer than they need be, so that neighbours start in other banks."""
@@ -88,7 +108,8 @@ class StagedTiles(Tiles):
                 yield (*outer, inner + lane(4)), unproven([last - cell])
 
         for (row, d), owned in shares(self.block_rows, self.depth):
-            yield Result(slab, self.left(row, d), self.lhs(access, block.row(row, 0)[0], first + d, end, F32), owned)
+            element = self.lhs(access, block.row(row, 0)[0], first + d, end, F32)
+            yield Result(slab, self.left(row, d), element, owned + unproven([block.size - 1 - row]))
         if self.rhs_along_depth:  # two threads read one sector, and a warp's transposing stores meet in no bank
             for (eighth, column, d), owned in shares(self.depth // 8, self.block_columns, 8):
                 element = self.rhs(access, block.batch, first + eighth * 8 + d, first_column + column, end, F32)
@@ -112,18 +133,19 @@ class StagedTiles(Tiles):
                 for share, following in zip(held, self.fetch(k, access, block, first_column, (step + 1) * self.depth)):
                     k.assign(share.value, following.value)
             k.barrier()
-            for turn in k.loop(-(-self.k0 // UNROLLED)):
-                self.multiply_slab(k, tile, self.part(k) * self.k0 + turn * UNROLLED)
+            for height in self.heights(k, block.size):
+                for turn in k.loop(-(-self.k0 // UNROLLED)):
+                    self.multiply_slab(k, tile, height, self.part(k) * self.k0 + turn * UNROLLED)
             k.barrier()
         return [k.read(total) for sums in tile.sums for total in sums]
 
-    def multiply_slab(self, k: Builder, tile: RegisterTile, start: Index) -> None:
+    def multiply_slab(self, k: Builder, tile: RegisterTile, height: int, start: Index) -> None:
         slab, fragments, vectors = self.scratch(k), self.fragments(k), self.n0 // 4
         for first in (start + offset for offset in range(0, min(self.k0, UNROLLED), 4)):
-            a = [memory.load(k, slab, self.left(f.row, first + lane(4))) for f in fragments[::vectors]]
+            a = [memory.load(k, slab, self.left(f.row, first + lane(4))) for f in fragments[::vectors][:height]]
             for d in range(4):
                 b = [memory.load(k, slab, self.right(first + d, f.column + lane(4))) for f in fragments[:vectors]]
-                tile.add_outer_product(lambda i: k.slice(a[i], d), b)  # noqa: B023
+                tile.add_outer_product(lambda i: k.slice(a[i], d), b, height)  # noqa: B023
 
     def work(self, overlapping: bool) -> Work:
         steps, warps = -(-example(self.product.k) // self.depth), -(-self.threads // 32)
@@ -139,7 +161,8 @@ def staged_schedules(group: Group, context: Context, chained: bool = False) -> I
     a chain takes all the blocks of its rows."""
     product, hardware = Product(group, context), context.hardware
     batch, rows, columns, depth = map(example, (volume(product.batch), product.m, product.n, product.k))
-    if product.sum_type != F32 or min(rows, columns, depth) < 16:
+    few_rows = rows <= 16 and bounds(product.m)[0] < 16
+    if product.sum_type != F32 or few_rows or min(columns, depth) < 16:
         return
 
     def burden(tall: int, wide: int) -> int:

@@ -32,7 +32,7 @@ class Tiles(Cooperative):
     across: int  # and along the columns
 
     PANEL = 32  # columns of packed weights that lie together
-    RATES = Rates(0.28, 1.3, 0.61, 0.018, 0.0011, 0.00075, 0.00022, 300, 3.1, 0.31, 1200, 640)
+    RATES = Rates(0.21, 1.8, 0.87, 0.02, 0.011, 0.0061, 0.0018, 270, 1.5, 0.51, 68, 640)
 
     @property
     def threads(self) -> int:

@@ -218,7 +218,7 @@ def row_stage(group: Group, context: Context, rows: int, threads: int, span: int
         together = min(together, power_above(rows + 1) // 2)
         width *= min(2 if together == 4 else 4, power_above(vectors + 1) // 2 or 1)
         return Rows(context, group, span, min(width, context.hardware.max_lanes), 1, 1, rows, together)
-    teams = min(power_above(rows), threads)
+    teams, width = min(power_above(rows), threads), max(width, 4)  # a chain's rows start at whole vectors
     while width > 1 and width * threads // teams > example(extent):
         width //= 2
     return Rows(context, group, span, width, threads // teams, teams, -(-rows // teams))
