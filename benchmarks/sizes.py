@@ -5,6 +5,8 @@ import os
 import tempfile
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import geometric_mean, mean
 
@@ -21,13 +23,21 @@ from benchmarks.contest import PAUSE
 from benchmarks.workloads import WORKLOADS, Inputs
 
 TOKENS = 200
+LENGTHS = 1, 2, 3, 5, 9, 16, 17, 23, 33, 50, 64, 65, 100, 128, 129, 140, 197, 256, 257, 300, 350, 401, 450, 512
 TURN = 20  # tokens, before the other contestant has the cores
+ANY_LENGTH = replace(WORKLOADS["minilm"], open_axes={name: {1: "tokens"} for name in WORKLOADS["minilm"].inputs(1)})
 
 Run = Callable[[Inputs], Sequence[np.ndarray]]
 
 
 def resident_megabytes() -> int:
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") >> 20
+
+
+def in_turns(models: Sequence[fw.Model], inputs: Inputs) -> list[float]:
+    """Each one's median time. A turn is several calls, so that its weights are in the caches as if it ran alone."""
+    turns = [[[seconds(model.run, inputs) for _ in range(4)][1:] for model in models] for _ in range(7)]
+    return np.median(turns, (0, 2))
 
 
 def seconds(action: Callable[[Inputs], object], inputs: Inputs) -> float:
@@ -41,21 +51,19 @@ def sentence(length: int) -> Inputs:
     return {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
 
 
-def sentences(path: Path, device: str) -> None:
+def sentences(path: Path, device: str, precision: str, timed: Sequence[int]) -> None:
     """One model that has seen many lengths, beside a model for each length alone."""
-    model, lengths, memory = fw.load(path, device=device), np.random.default_rng(0).permutation(range(3, 513)), []
+    load, name = partial(fw.load, path, device=device, precision=precision), f"minilm {precision}"
+    model, lengths, memory = load(), np.random.default_rng(0).permutation(range(1, 513)), []
     for batch in (lengths[:100], lengths[100:]):
         for length in batch:
             model.run(sentence(length))
         memory.append(f"{model.compilations} compilations and {resident_megabytes()} MB")
-    print(f"minilm: after 100 lengths {memory[0]}; after {len(lengths)}, {memory[1]}")
-    ratios = {}
-    for length in (5, 9, 12, 16, 17, 23, 37, 64, 65, 100, 128, 197, 300):
-        special, inputs = fw.load(path, device=device), sentence(length)
-        times = [[seconds(contestant.run, inputs) for contestant in (model, special)] for _ in range(21)]
-        ratios[length] = np.divide(*np.median(times, 0))
+    print(f"{name}: after 100 lengths {memory[0]}; after {len(lengths)}, {memory[1]}")
+    ratios = {length: np.divide(*in_turns([model, load()], sentence(length))) for length in timed}
     listed = ", ".join(f"{length}: {ratio:.2f}" for length, ratio in ratios.items())
-    print(f"minilm: time over that of specialised kernels {geometric_mean(ratios.values()):.2f} ({listed})")
+    summary = f"{geometric_mean(ratios.values()):.2f}, at most {max(ratios.values()):.2f}"
+    print(f"{name}: time over that of specialised kernels {summary} ({listed})")
 
 
 class Generation:
@@ -105,14 +113,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.sizes", description=__doc__)
     parser.add_argument("cases", nargs="*", default=["minilm", "whisper-step", "smollm2-step"])
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--precisions", nargs="+", default=["float32", "float16"], help="for minilm")
+    parser.add_argument("--lengths", nargs="+", type=int, default=LENGTHS, help="at which minilm is timed")
+    parser.add_argument("--offline", action="store_true", help="export models instead of downloading them")
     parser.add_argument("--folder", type=Path, default=platformdirs.user_cache_path("fusewright-benchmarks"))
     options = parser.parse_args()
     options.folder.mkdir(parents=True, exist_ok=True)
     for name in options.cases:
-        path = WORKLOADS[name].file(name, 1, options.folder, offline=False)
+        workload, label = (ANY_LENGTH, "minilm-any-length") if name == "minilm" else (WORKLOADS[name], name)
+        path = workload.file(label, 1, options.folder, options.offline)
         with tempfile.TemporaryDirectory() as os.environ["FUSEWRIGHT_CACHE"]:
             if name == "minilm":
-                sentences(path, options.device)
+                for precision in options.precisions:
+                    sentences(path, options.device, precision, options.lengths)
             elif name == "whisper-step":
                 inputs = decoders.whisper_step(4)
                 caches = enumerate((name for name in inputs if name.startswith("past")), 1)
