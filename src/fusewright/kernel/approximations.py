@@ -23,7 +23,7 @@ _NEAR_ANGLES = 2.0**16  # up to here, three parts of pi leave enough of an angle
 
 def approximation(fn: Fn, hardware: Hardware, coarse: bool, never_positive: bool) -> Callable[..., Reg] | None:
     """None where the device's own library should compute the function."""
-    found = {Fn.TANH: _tanh}
+    found: dict[Fn, Callable[..., Reg]] = {Fn.TANH: _tanh}
     if coarse or not hardware.math_library:  # a GELU adds 1 to it, which lays bare the error of a quick reciprocal
         found[Fn.ERF] = _erf
     if not hardware.math_library:

@@ -5,14 +5,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import reduce
 from itertools import accumulate
 
-from fusewright.dtypes import BOOL, HALVES, I8, I64, U8, U32, U64, DType, arithmetic
+from fusewright.dtypes import BOOL, HALVES, I8, I32, I64, U8, U32, U64, DType, arithmetic
 from fusewright.functions import Fn
 from fusewright.fusion.group import Group, is_folded
 from fusewright.graph import Stage, Value, scalar, topological
 from fusewright.graph import primitives as p
 from fusewright.graph.exponentials import subtracted_maximum
 from fusewright.graph.views import replaced
-from fusewright.index import Index, Mask, Point, at, example, impossible, inside, maximum, substitute, unproven
+from fusewright.index import Index, Mask, Point, at, bounds, example, impossible, inside, maximum, substitute, unproven
 from fusewright.kernel import math, memory
 from fusewright.kernel.builder import lane, lanes_of, uniform
 from fusewright.kernel.ir import Op, Reg
@@ -200,28 +200,36 @@ class Access:
     def _gather(
         self, table: Value, source: Sequence[Index | None], indices: list[Reg], point: Point, mask: Mask
     ) -> Reg:
-        k = self.k
-        width = max((index.lanes for index in indices), default=1)
-        if width > 1:
-            lanes = [substitute(point + mask, {"@lane": number}) for number in range(width)]
-            return k.join([
-                self._gather(table, source, [k.slice(x, i) for x in indices], lane[: len(point)], lane[len(point) :])
-                for i, lane in enumerate(lanes)
-            ])  # fmt: skip
-        given, coordinates = iter(indices), []
-        for coordinate, extent in zip(source, table.shape):
-            coordinates.append(
-                self.checked(next(given), extent, mask) if coordinate is None else at([coordinate], point)[0]
-            )
-        return self.load(table, tuple(coordinates), unproven(mask + tuple(extent - 1 for extent in table.shape)))
+        """The indices are checked as whole vectors, and the elements then read lane by lane."""
+        k, width = self.k, max((index.lanes for index in indices), default=1)
+        extents = [extent for coordinate, extent in zip(source, table.shape) if coordinate is None]
+        positions = [self._within(index, extent, mask) for index, extent in zip(indices, extents)]
 
-    def checked(self, index: Reg, extent: Index, mask: Mask = ()) -> Index:
+        def element(number: int, point: Point, mask: Mask) -> Reg:
+            given = (self._symbol(k.slice(position, number), extent) for position, extent in zip(positions, extents))
+            where = tuple(next(given) if coordinate is None else at([coordinate], point)[0] for coordinate in source)
+            return self.load(table, where, unproven(mask + tuple(extent - 1 for extent in table.shape)))
+
+        if width == 1:
+            return element(0, point, mask)
+        lanes = [substitute(point + mask, {"@lane": number}) for number in range(width)]
+        return k.join([element(i, lane[: len(point)], lane[len(point) :]) for i, lane in enumerate(lanes)])
+
+    def checked(self, index: Reg, extent: Index) -> Index:
         """An index from data, counted from the end if negative. One out of range is reported, and becomes 0."""
+        return self._symbol(self._within(index, extent, ()), extent)
+
+    def _within(self, index: Reg, extent: Index, mask: Mask) -> Reg:
         k = self.k
-        position, size = k.cast(index, I64), k.index(extent, I64)
+        narrow = not k.hardware.threaded and index.lanes > 1 and index.dtype.itemsize <= 4 and bounds(extent)[1] < 2**31
+        signed, unsigned = (I32, U32) if narrow else (I64, U64)
+        position, size = k.cast(index, signed), k.index(extent, signed)
         if index.dtype.kind == "i":
             position = k.apply(Fn.WHERE, k.apply(Fn.LT, position, 0), k.apply(Fn.ADD, position, size), position)
-        good = k.apply(Fn.LT, k.cast(position, U64), k.cast(size, U64))
+        good = k.apply(Fn.LT, k.cast(position, unsigned), k.cast(size, unsigned))
         if not self.rehearsal:
             self.tensors.note_fault(k.apply(Fn.AND, k.apply(Fn.NOT, good), k.holds(mask)))
-        return k.symbol(k.cast(k.apply(Fn.WHERE, good, position, 0), k.index(extent).dtype), extent)
+        return k.apply(Fn.WHERE, good, position, 0)
+
+    def _symbol(self, position: Reg, extent: Index) -> Index:
+        return self.k.symbol(self.k.cast(position, self.k.index(extent).dtype), extent)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fusewright.dtypes import I32, Array, DType, narrow
+from fusewright.dtypes import I32, U64, Array, DType, narrow
 from fusewright.functions import Fn
 from fusewright.fusion.goal import Goal
 from fusewright.fusion.layout import Layouts
@@ -16,7 +16,7 @@ from fusewright.graph.primitives import Scatter, View
 from fusewright.index import Index, Mask, Point, Shape, example, fixed, flatten, volume
 from fusewright.kernel import memory
 from fusewright.kernel.builder import Builder
-from fusewright.kernel.ir import PIXEL, Buffer, Reg
+from fusewright.kernel.ir import PIXEL, Buffer, Op, Reg
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -145,6 +145,8 @@ class Tensors:
         """It is stored only at the end, since no later load could overtake the store."""
         k = self.k
         self.faulted = self.faulted or k.flag()
+        if lanes.lanes > 1 and not k.hardware.threaded:
+            lanes = k.apply(Fn.NE, k.emit(Op.BITS, [lanes], U64), 0)
         for number in range(lanes.lanes):
             k.assign(self.faulted, k.apply(Fn.OR, k.read(self.faulted), k.slice(lanes, number)))
 
