@@ -86,7 +86,7 @@ class Inserting(Sorting):
         """Greater keys move up by one, from the top down. The slots from `position` on are still empty."""
         lanes, place = self.lanes, k.cast(k.index(position), I32)
         top = minimum(position, self.count - 1) // lanes
-        for step in k.loop(top + 1):
+        for step in k.repeat(top + 1):
             first = (top - step) * lanes
             address, slots = (
                 first + lanes + lane(lanes),
@@ -103,6 +103,7 @@ class Inserting(Sorting):
             for buffer, new in ((keys, key), (places, place)):
                 arriving = k.apply(Fn.WHERE, moves_below, memory.load(k, buffer, address - 1), new)
                 memory.store(k, buffer, address, k.apply(Fn.WHERE, moves, arriving, memory.load(k, buffer, address)))
+            k.leave_if(k.apply(Fn.NOT, k.slice(moves_below, 0)))
 
 
 @dataclass(frozen=True)
