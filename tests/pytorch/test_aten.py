@@ -85,6 +85,27 @@ def test_attention(place, queries):
     assert_like_eager(place, function, (torch.randn(2, 4, queries, 16), *torch.randn(2, 2, 4, 7, 16), mask))
 
 
+@pytest.mark.parametrize("hides", [False, True])
+def test_attention_that_pytorch_spells_out_is_one_kernel(place, variants, hides):
+    """It does so on CUDA for a mask that is broadcast along the keys, as transformers makes for ViT."""
+
+    def function(q, k, v):
+        mask = (torch.arange(40, device=q.device) != (7 if hides else -1))[:, None].expand(40, 40)
+        return F.scaled_dot_product_attention(q, k, v, mask)
+
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        assert_like_eager(place, function, tuple(torch.randn(3, 2, 3, 40, 16)))
+    assert place != "cpu" or len(variants[0][0].plan.steps) == 1
+
+
+def test_products_of_broadcast_and_regrouped_batches(place):
+    def function(a, b):
+        regrouped = b.view(3, 2, 5, 4).flatten(0, 1)
+        return a @ b, a @ b[:1], a[0] @ b, torch.bmm(a.flatten(0, 1), regrouped), a @ b[0, 0, :, 0]
+
+    assert_like_eager(place, function, *[(torch.randn(2, 3, n, 5), torch.randn(2, 3, 5, 4)) for n in (6, 7)])
+
+
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="torch.compile itself cannot trace the fused layer")
 @pytest.mark.parametrize("options", [{}, {"norm_first": True, "activation": "gelu"}])
 def test_transformer_encoder_layer(place, options):

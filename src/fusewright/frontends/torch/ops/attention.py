@@ -9,6 +9,7 @@ from fusewright.frontends.torch.registry import operator
 from fusewright.functions import Fn
 from fusewright.graph import Stage, Value, cast, known
 from fusewright.graph import views as v
+from fusewright.graph.exponentials import is_fn
 from fusewright.graph.primitives import View
 from fusewright.operators.activations import gelu, relu
 from fusewright.operators.attention import attended, causal, join_heads, scores_of, split_heads
@@ -52,6 +53,14 @@ def biased_attention(
     q: Value, k: Value, values: Value, bias: Value | None, _: bool, *rest: Any, scale: float | None = None
 ) -> tuple[Value]:
     return attention(q, k, values, *rest, attn_mask=bias, scale=scale)
+
+
+@operator("_safe_softmax")
+def safe_softmax(x: Value, dim: int, _: Any = None) -> Value:
+    """What is left of attention where PyTorch's fused kernels refuse the operands. A row all masked gives zeros."""
+    if is_fn(x, Fn.ADD) and _is_zero(x.operands[1]):
+        x = x.operands[0]
+    return where(reduce(Fn.MAX, x, dim, keepdims=True) <= -math.inf, 0, softmax(x, dim))
 
 
 def _linear(x: Value, weight: Value, bias: Value) -> Value:

@@ -10,7 +10,6 @@ from fusewright.functions import Fn
 from fusewright.graph import Value, cast
 from fusewright.graph.views import normalize_axes
 from fusewright.index import Index
-from fusewright.operators.elementwise import where
 from fusewright.operators.indexing import arg_reduce, take_along_axis
 from fusewright.operators.reductions import mean, reduce, softmax, variance, widened
 from fusewright.operators.scans import cumulative
@@ -69,12 +68,6 @@ def variance_and_mean(x: Value, dim: Dims = None, *, correction: Any = None, kee
 operator("var.correction")(lambda *arguments, **options: variance_and_mean(*arguments, **options)[0])
 operator("_softmax")(lambda x, dim, half_to_float: softmax(widened(x), _axes(x, dim)))
 operator("_log_softmax")(lambda x, dim, half_to_float: softmax(widened(x), _axes(x, dim), log=True))
-
-
-@operator("_safe_softmax")
-def safe_softmax(x: Value, dim: int, _: Any = None) -> Value:
-    """A row that is masked out entirely gives zeros."""
-    return where(reduce(Fn.MAX, x, dim, keepdims=True) <= float("-inf"), 0, softmax(x, dim))
 
 
 @operator("topk")
