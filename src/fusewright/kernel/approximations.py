@@ -176,13 +176,13 @@ def _saturating(edge: float, above: Sequence[float], below: Sequence[float]) -> 
     """An odd function that is x * P(x^2) / Q(x^2) up to `edge`, and exactly 1 from there on."""
 
     def approximate(k: Builder, x: Reg) -> Reg:
-        # Squares have the order of their bits, and integers leave the multipliers free. A NaN returns with x.
-        bits, most = k.bitcast(k.apply(Fn.MUL, x, x), U32), int(F32.type(edge**2).view(U32))
-        square = k.bitcast(extreme(k, Fn.MIN, bits, k.const(most, U32)), F32)
+        square = extreme(k, Fn.MIN, k.apply(Fn.MUL, x, x), k.const(edge**2, F32))
         p, q = _polynomial(k, square, above), _polynomial(k, square, below)
-        quick = k.hardware.quick_math
-        ratio = k.apply(Fn.MUL, p, k.emit(Op.RECIPROCAL, [q], F32, q.lanes)) if quick else k.apply(Fn.DIV, p, q)
-        return clamp(k, k.apply(Fn.MUL, x, ratio), -1, 1)  # past the edge the ratio is fixed, so the product passes 1
+        if k.hardware.quick_math:
+            result = k.apply(Fn.MUL, x, k.apply(Fn.MUL, p, k.emit(Op.RECIPROCAL, [q], F32, q.lanes)))
+        else:  # this way the product need not wait for the division
+            result = k.apply(Fn.DIV, k.apply(Fn.MUL, x, p), q)
+        return clamp(k, result, -1, 1)  # past the edge the ratio is fixed, so the product passes 1
 
     return approximate
 
