@@ -80,7 +80,11 @@ def test_node_tests(cases, device, shard):
 
 
 def test_the_cases_that_rounding_decides(cases, device):
-    chosen = [case for case in cases if re.match("test_(dft_inverse|attention_4d_(causal_)?fp16)", case.name)]
+    chosen = [
+        case
+        for case in cases
+        if re.match("test_(dft_inverse|geglu(_float16)?$|attention_4d_(causal_)?fp16)", case.name)
+    ]
     assert len(chosen) >= 6
     for case in chosen:
         check(case, device)
