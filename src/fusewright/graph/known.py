@@ -2,16 +2,19 @@
 
 import operator
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from fusewright.dtypes import I32, I64, Array
+from fusewright.dtypes import F32, F64, I32, I64, Array, is_float
 from fusewright.functions import Fn
 from fusewright.graph import primitives as p
 from fusewright.graph.evaluate import compute, evaluate
 from fusewright.graph.loops import Repeated
+from fusewright.graph.ratios import InexactError, Ratio, calculate
 from fusewright.graph.value import Stage, Value
 from fusewright.graph.walk import topological
 from fusewright.index import Expr, Index, at, at_most, equal, fixed, maximum, minimum, volume
@@ -59,7 +62,7 @@ def known(root: Value) -> Array:
     for value in topological([root], lambda v: v.stage is Stage.SIZES and v not in _results):
         if value not in _results:
             _results[value] = evaluate([value])[0] if value.stage is Stage.CONSTANT else _with_sizes(value)
-    return _results[root]
+    return _numbers(_results[root], root) if is_float(root.dtype) else _results[root]
 
 
 def known_sizes(value: Value) -> tuple[Index, ...]:
@@ -80,14 +83,40 @@ def scalar(value: Value) -> Any:
 
 
 def _numbers(array: Array, value: Value) -> Array:
-    return (
-        np.array([fixed(x) for x in array.flat], value.dtype).reshape(array.shape) if array.dtype == object else array
-    )
+    if array.dtype != object:
+        return array
+    if is_float(value.dtype):
+        _results[value] = _from_numbers(value)
+        return _results[value]
+    return np.array([fixed(x) for x in array.flat], value.dtype).reshape(array.shape)
+
+
+def _from_numbers(value: Value) -> Array:
+    return compute(value, [_numbers(_results[x], x) for x in value.operands]).astype(value.dtype)
+
+
+def _with_ratios(value: Value, fn: Fn, operands: list[Array]) -> Array:
+    """Arithmetic on floats that come from sizes, and the casts to and from them."""
+
+    def convert(x: Any) -> Ratio | Index:
+        ratio = Ratio.of(x) if is_float(value.operands[0].dtype) else Ratio(x if isinstance(x, Expr) else int(x))
+        return ratio.rounded() if is_float(value.dtype) else _truncating(ratio.rounded().above, ratio.below)
+
+    if not {x.dtype for x in (value, *value.operands)} <= ({F32, F64, I32, I64} if fn is Fn.CAST else {F32, F64}):
+        raise InexactError
+    function = convert if fn is Fn.CAST else partial(calculate, fn)
+    return np.asarray(np.frompyfunc(function, len(operands), 1)(*operands), object)
 
 
 def _with_sizes(value: Value) -> Array:
     operands = [_results[operand] for operand in value.operands]
+    symbolic = any(operand.dtype == object for operand in operands)
     match value.op:
+        case p.Elementwise(fn) if symbolic and any(is_float(x.dtype) for x in (value, *value.operands)):
+            with suppress(InexactError):
+                return _with_ratios(value, fn, operands)
+        case p.Reduce() if is_float(value.dtype):
+            pass
         case p.Iota(expression):
             result = np.empty(tuple(map(fixed, value.shape)), object)
             for point in np.ndindex(result.shape):
@@ -95,7 +124,7 @@ def _with_sizes(value: Value) -> Array:
             return result
         case p.Elementwise(Fn.CAST) if value.dtype in (I32, I64) and operands[0].dtype == object:
             return operands[0]
-        case p.Elementwise(fn) if fn in _ON_SIZES and any(operand.dtype == object for operand in operands):
+        case p.Elementwise(fn) if fn in _ON_SIZES and symbolic:
             result = np.asarray(np.frompyfunc(_ON_SIZES[fn], len(operands), 1)(*operands), object)
             return result if value.dtype in (I32, I64) else _numbers(result, value)
         case p.Reduce(Fn.ADD | Fn.MUL) | p.View() | p.Concat():
@@ -104,4 +133,4 @@ def _with_sizes(value: Value) -> Array:
             return evaluate([value])[0]
         case p.Gather():
             return compute(value, [operands[0], *map(_numbers, operands[1:], value.operands[1:])])
-    return compute(value, list(map(_numbers, operands, value.operands))).astype(value.dtype)
+    return _from_numbers(value)

@@ -204,9 +204,11 @@ def pad(x: Value, widths: Sequence[tuple[Index, Index]], mode: str = "constant",
         if number is not None:
             return v.pad(x, widths, number)
         return where(v.pad(broadcast_to(iota((), 1, I32), x.shape), widths) > 0, v.pad(x, widths), fill)
-    x = v.pad(x, [(minimum(before, 0), minimum(after, 0)) for before, after in widths])
-    for axis, (before, after) in enumerate(widths):
-        x = _extend(x, axis, maximum(before, 0), maximum(after, 0), mode)
+    # A guard on each sign, as max(width, 0) in a size would double its expression at every layer.
+    added = [tuple(width if at_most(0, width) else 0 for width in pair) for pair in widths]
+    x = v.pad(x, [(before - more[0], after - more[1]) for (before, after), more in zip(widths, added)])
+    for axis, (before, after) in enumerate(added):
+        x = _extend(x, axis, before, after, mode)
     return x
 
 
