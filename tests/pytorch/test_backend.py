@@ -71,7 +71,8 @@ def test_a_parameter_that_moves_within_its_storage_is_seen(place):
         assert_close(ours(x), eager(module, x))
 
 
-@pytest.mark.parametrize(("kind", "options"), [(nn.Conv1d, {}), (nn.ConvTranspose2d, {"groups": 4, "bias": False})])
+@pytest.mark.parametrize("kind", [nn.Conv1d, nn.Conv2d, nn.ConvTranspose2d])
+@pytest.mark.parametrize("options", [{}, {"groups": 4, "bias": False}])
 def test_a_batch_norm_after_a_convolution(place, kind, options):
     norm = nn.BatchNorm1d(4) if kind is nn.Conv1d else nn.BatchNorm2d(4)
     for tensor in (norm.weight, norm.bias, norm.running_mean, norm.running_var):

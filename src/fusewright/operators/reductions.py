@@ -88,6 +88,6 @@ def affine(x: Value, scale: Value | None, bias: Value | None) -> Value:
 def gain_and_shift(
     scale: Value | None, bias: Value | None, centre: Value, variance: Value, epsilon: float
 ) -> tuple[Value, Value]:
-    """A batch norm as one multiply-add. In the kernel of a convolution, that is as quick as scaling the filters."""
+    """A batch norm as one multiply-add."""
     gain = (widened(scale) if scale else 1) / apply(Fn.SQRT, widened(variance) + epsilon)
     return gain, affine(-centre, gain, bias)

@@ -14,6 +14,7 @@ import fusewright.frontends.torch.ops  # noqa: F401 (fills the table of operator
 from fusewright.devices.cache import key_of
 from fusewright.dtypes import BOOL, F64, I64, DType
 from fusewright.errors import ModelError, UnsupportedError
+from fusewright.frontends.torch.norms import folded_norm
 from fusewright.frontends.torch.products import whole_product
 from fusewright.frontends.torch.registry import Implementation, implementation_of
 from fusewright.frontends.torch.tensors import element_type, inverse, memory_order, snapshot
@@ -138,7 +139,7 @@ def _compute(node: Node, values: Mapping[Node, Any]) -> Any:
         return _on_numbers(node.target, arguments)
     if node.target is torch.ops.aten.as_strided.default:
         arguments = _memory_of(node.args[0], arguments[0]), *arguments[1:]
-    if (result := whole_product(node, values)) is not None:
+    if result := whole_product(node, values) or folded_norm(node, values):
         return result
     options = {key: item for key, item in keywords.items() if key not in _DESCRIBE_RESULT}
     if _takes_dtype(implementation):
