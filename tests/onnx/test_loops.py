@@ -101,6 +101,22 @@ def test_a_loop_whose_state_grows_despite_its_declaration_is_unrolled():
     assert_same(fw.load(model, device="cpu").run({"x": x, "trips": np.array(3)})["y"], np.tile(x, 4))
 
 
+def test_a_state_may_take_its_shape_in_the_first_turn():
+    model = parsed(
+        """(float[n] x, int64 trips) => (float[k] y, float[t, k] all) {
+            y, all = Loop(trips, "", zero) <body = g (int64 i, bool going, float[m] old)
+                                                  => (bool more, float[m] new, float[m] row) {
+                more = Identity(going)  gain = Gather(w, i)  sum = Add(old, x)
+                row = Mul(sum, gain)  new = Tanh(row) }> }""",
+        zero=np.zeros(1, np.float32),
+        w=floats(60),
+    )
+    feeds = [{"x": floats(3), "trips": np.array(trips)} for trips in (2, 40, 41, 60)]
+    loaded = assert_like_onnxruntime("cpu", model, *feeds)
+    assert max(kernel.turns for kernel in loaded.plan(inputs=feeds[-1]).kernels) == 59
+    assert loaded.compilations == 2
+
+
 def test_a_loop_over_sizes_can_give_a_size():
     model = parsed(
         """(float[n] x) => (float[k] y) {

@@ -32,6 +32,11 @@ def test_suppression_keeps_the_boxes_that_onnxruntime_keeps(count, most, least, 
     assert_like_onnxruntime("cpu", model, feed)
 
 
+def test_suppression_without_a_least_score_keeps_any_score():
+    boxes = np.array([[[n, 0, n + 1, 1] for n in range(3)]], f32)
+    assert_like_onnxruntime("cpu", *one_node("NonMaxSuppression", boxes, np.array([[[0, -np.inf, 1]]], f32), [3]))
+
+
 def test_suppression_takes_its_limits_and_sizes_from_each_call(device):
     def feed(count, most, overlap):
         return one_node("NonMaxSuppression", floats(1, count, 4), floats(1, 2, count), np.array([most]), f32([overlap]))

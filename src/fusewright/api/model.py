@@ -112,7 +112,8 @@ class Model:
         """`plan` and `profile` of one and the same run, which matters where random numbers decide sizes."""
         executor, seen = self._function.session.executor, self._observe(inputs)
         seconds = [t for binding, arrays in seen for t in executor.time(binding.job, arrays)]
-        return describe([binding for binding, _ in seen], self._device), seconds
+        plan = describe([binding for binding, _ in seen], self._device)
+        return plan, [one_turn * kernel.turns for one_turn, kernel in zip(seconds, plan.kernels)]
 
     def _observe(self, inputs: Mapping[str, Any]) -> pieces.Seen:
         arrays = arguments.checked(self.source, self._device, inputs, None, None, None).inputs

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from math import prod
 from typing import NamedTuple
 
 from fusewright.devices.base import Device, Role
@@ -24,7 +25,8 @@ class KernelInfo:
     source: str = field(repr=False)
     launch: LaunchSize
     reason: str  # why it is not part of an earlier kernel
-    flops: int
+    turns: int  # how often loops launch it in one run
+    flops: int  # of all its turns, as are the bytes
     bytes: int
     inputs: tuple[int, ...]  # which of its segment's inputs it reads
     outputs: tuple[int, ...]  # and outputs it writes
@@ -84,6 +86,7 @@ def _kernel(step: Step, binding: Binding, device: Device, segment: int) -> Kerne
     plan, sizes = binding.plan, binding.sizes
     tensors = {Role.INPUT: plan.inputs, Role.WORKSPACE: plan.auxiliary, Role.OUTPUT: tuple(plan.outputs.values())}
     dtypes = dict.fromkeys(tensors[role][number].dtype for role, number in step.buffers if role in tensors)
+    turns = prod(value_of(trips, sizes) for *_, trips in step.loops)
     return KernelInfo(
         name=step.kernel,
         ops=tuple(op for op, _ in step.origins),
@@ -91,8 +94,9 @@ def _kernel(step: Step, binding: Binding, device: Device, segment: int) -> Kerne
         source=device.prelude + plan.sources[step.kernel],
         launch=LaunchSize((value_of(step.groups, sizes),), (step.threads,)),
         reason=step.reason,
-        flops=value_of(step.flops, sizes),
-        bytes=value_of(step.bytes, sizes),
+        turns=turns,
+        flops=value_of(step.flops, sizes) * turns,
+        bytes=value_of(step.bytes, sizes) * turns,
         inputs=_numbers(step, Role.INPUT),
         outputs=_numbers(step, Role.OUTPUT),
         dtypes=tuple(map(as_dtype, dtypes)),

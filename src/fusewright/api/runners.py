@@ -101,23 +101,29 @@ class _Trimmed(_AsOneGraph):
     def run(self, arguments: Arguments) -> tuple[dict[str, Any], Program | None]:
         inputs, trims = list(arguments.inputs.values()), self._trims
         binding = self.function.binding(inputs)
+        if arguments.workspace is not None:
+            check_workspace(arguments.workspace, binding.job.workspace_bytes, self.session.device)
         whole = partial(_rebinding, self.function) if self.function.read else binding.program
 
-        def program(inputs: Sequence[Any], *_: object) -> list[Array]:
-            found = whole(inputs, None, None, None)
+        def program(inputs: Sequence[Any], _: object, workspace: Any, stream: Any) -> list[Array]:
+            found = whole(inputs, None, workspace, None)
             return [found[x] if n is None else _first(found[x], int(found[n]), axis) for x, n, axis in trims]
 
-        _fill(arguments.out, results := dict(zip(self._names, program(inputs))))
+        _fill(arguments.out, results := dict(zip(self._names, program(inputs, None, arguments.workspace, None))))
         return results, program if _is_plain(arguments) else None
 
 
 def _is_plain(arguments: Arguments) -> bool:
     """Nothing is then left to check once the inputs are, whatever sizes their elements lead to."""
-    return not arguments.out and all(type(x) is np.ndarray for x in arguments.inputs.values())
+    return (
+        not arguments.out
+        and arguments.workspace is None
+        and all(type(x) is np.ndarray for x in arguments.inputs.values())
+    )
 
 
-def _rebinding(function: Function, inputs: Sequence[Array], _: object, workspace: None, stream: Any) -> Sequence[Any]:
-    return function.binding(inputs, (), stream).program(inputs, None, None, stream)
+def _rebinding(function: Function, inputs: Sequence[Array], _: object, workspace: Any, stream: Any) -> Sequence[Any]:
+    return function.binding(inputs, (), stream).program(inputs, None, workspace, stream)
 
 
 def _first(x: Array, count: int, axis: int) -> Array:

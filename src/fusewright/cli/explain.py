@@ -38,6 +38,7 @@ def _kernel(plan: PlanInfo, number: int) -> str:
         "fuses": " ".join(kernel.ops),
         "nodes": " to ".join(dict.fromkeys(kernel.nodes[:1] + kernel.nodes[-1:])),
         "writes": ", ".join(written + ["an output"] * len(kernel.outputs)),
+        "repeats": f"{kernel.turns} times" * (kernel.turns > 1),
         "boundary": plan.boundary(number),
     }
     lines = [f"{number:>4}  {kernel.name}"]

@@ -45,8 +45,11 @@ class Repeated(Primitive):
         return (self.loop.trips,)
 
 
-def repeat(trips: Index, states: Sequence[Value], body: Body) -> list[Value]:
-    """The states after at least one turn, and then the body's further results, stacked along a new first axis."""
+def repeat(trips: Index, states: Sequence[Value], body: Body, settled: bool = False) -> list[Value]:
+    """The states after at least one turn, and then the body's further results, stacked along a new first axis.
+
+    Unless `settled`, the states may get other shapes in the first turn, as a sum that starts from a scalar does.
+    """
     if at_most(trips, 1):
         return _unrolled(1, states, body)
     turn = variable(name := f"turn{_depth.get()}", 0, bounds(trips)[1] - 1, example=0)
@@ -58,7 +61,7 @@ def repeat(trips: Index, states: Sequence[Value], body: Body) -> list[Value]:
     finally:
         _depth.reset(token)
     if not all(map(_alike, states, results)):
-        return _unrolled(fixed(trips), states, body)
+        return _unrolled(fixed(trips), states, body) if settled else _after_one_turn(trips, states, body)
     captured = _captured(results, rings, turn)
     loop = Loop(name, turn, trips, tuple(rings), captured, tuple(results))
     shapes = [x.shape for x in rings] + [(trips, *x.shape) for x in results[len(states) :]]
@@ -104,6 +107,12 @@ def _captured(results: Sequence[Value], rings: Sequence[Value], turn: Index) -> 
     return tuple(value for value in read if value not in changing)
 
 
+def _after_one_turn(trips: Index, states: Sequence[Value], body: Body) -> list[Value]:
+    first, count = _unrolled(1, states, body), len(states)
+    rest = repeat(trips - 1, first[:count], lambda turn, states: body(turn + 1, states), settled=True)
+    return [*rest[:count], *map(v.concat, zip(first[count:], rest[count:]))]
+
+
 def _unrolled(trips: int, states: Sequence[Value], body: Body) -> list[Value]:
     if trips > MOST_UNROLLED:
         raise ModelError(f"its states change their shapes, and {trips:,} steps are over the limit of {MOST_UNROLLED:,}")
@@ -111,5 +120,5 @@ def _unrolled(trips: int, states: Sequence[Value], body: Body) -> list[Value]:
     for turn in range(trips):
         results = body(turn, states)
         states = results[: len(states)]
-        rows.append([v.expand_dims(x, 0) for x in results[len(states) :]])
-    return [*states, *map(v.concat, zip(*rows))]
+        rows.append(results[len(states) :])
+    return [*states, *(v.stack(parts, 0) for parts in zip(*rows))]

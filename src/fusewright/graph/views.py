@@ -184,3 +184,7 @@ def varying_axes(x: Value) -> set[int]:
     while isinstance(x.op, p.View) and not x.op.valid:
         point, x = at(x.op.source, point), x.operands[0]
     return axes_in(*point)
+
+
+def stack(parts: Sequence[Value], axis: int = 0) -> Value:
+    return concat([expand_dims(x, axis) for x in parts], axis)

@@ -176,10 +176,6 @@ def eye(shape: Sequence[Index], diagonal: int) -> Value:
     return apply(Fn.EQ, iota(tuple(shape), column - row), diagonal)
 
 
-def stack(parts: Sequence[Value], axis: int) -> Value:
-    return v.concat([v.expand_dims(x, axis) for x in parts], axis)
-
-
 def vector_of(sizes: Sequence[Index]) -> Value:
     """Sizes as an int64 vector."""
     if not any(isinstance(size, Expr) for size in sizes):

@@ -70,7 +70,7 @@ def concatenation(options: Options, *parts: Value) -> Value:
 
 @moving()
 def pack(options: Options, *parts: Value) -> Value:
-    return indexing.stack(parts, options["Axis"])
+    return views.stack(parts, options["Axis"])
 
 
 @moving()

@@ -4,7 +4,7 @@ Rows have their zeros in different places, so the tile is a single row, several 
 loads its own weights. Only the first-level cache can keep up with that, so the depth is taken in stretches whose
 weights stay there while the rows pass by. One word for each row and stretch has a bit set for each element to visit.
 
-The terms are added in the order that `Panels` adds them, so the results are the same.
+The terms are still added from first to last, so leaving some out changes no bit of a sum.
 """
 
 from collections.abc import Iterator

@@ -16,7 +16,7 @@ from fusewright.graph import views as v
 from fusewright.index import Index, at_most, equal
 from fusewright.operators.attention import attended, causal, join_heads, product_by_heads, scores_of, split_heads
 from fusewright.operators.elementwise import clip, where
-from fusewright.operators.indexing import positions, select, stack, take
+from fusewright.operators.indexing import positions, select, take
 from fusewright.operators.linear import matmul
 from fusewright.operators.reductions import softmax
 
@@ -80,7 +80,7 @@ def attention(
         q, k, values, None, mask, score_bias, *pasts,
         num_heads=num_heads, scale=scale, unidirectional=unidirectional, mask_filter_value=mask_filter_value,
     )  # fmt: skip
-    return y, stack([k, values], 0) if k.shape == values.shape else None
+    return y, v.stack([k, values], 0) if k.shape == values.shape else None
 
 
 def _rotated(x: Value, places: Value, cosines: Value, sines: Value, interleaved: bool) -> Value:
@@ -89,7 +89,7 @@ def _rotated(x: Value, places: Value, cosines: Value, sines: Value, interleaved:
     half = cosines.shape[1]
     a, b = (v.section(x, 3, side, half, 2) if interleaved else v.section(x, 3, side * half, half) for side in range(2))
     axis = 4 if interleaved else 3
-    pairs = stack([a * cos - b * sin, b * cos + a * sin], axis)
+    pairs = v.stack([a * cos - b * sin, b * cos + a * sin], axis)
     return v.concat([v.reshape(pairs, (*x.shape[:3], 2 * half)), v.section(x, 3, 2 * half, x.shape[3] - 2 * half)], 3)
 
 

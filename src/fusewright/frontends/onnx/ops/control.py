@@ -100,7 +100,7 @@ def loop(
         more, *results = scope.call(loop_body(node), [constant(number, I64), constant(True, BOOL), *items])
         return known_numbers(more).item(), results
 
-    return tuple(repeat(node, trips, going, list(carried), once, _stack, constant))
+    return tuple(repeat(node, trips, going, list(carried), once, v.stack, constant))
 
 
 @expansion("Loop")
@@ -136,10 +136,6 @@ def counted_loop(
         return results
 
     return tuple(loops.repeat(trips, states, once))
-
-
-def _stack(parts: Sequence[Value], axis: int = 0) -> Value:
-    return v.concat([v.expand_dims(part, axis) for part in parts], axis)
 
 
 @expansion("Scan")
@@ -258,7 +254,7 @@ def split_to_sequence(x: Value, split: Known | None = None, *, axis: int = 0, ke
 
 @operator("ConcatFromSequence")
 def concat_from_sequence(sequence: list[Value], *, axis: int, new_axis: bool = False) -> Value:
-    return _stack(sequence, axis) if new_axis else v.concat(sequence, axis)
+    return v.stack(sequence, axis) if new_axis else v.concat(sequence, axis)
 
 
 @operator("SequenceMap")

@@ -39,7 +39,7 @@ def _selected(
     if is_empty((*scores.shape, most)):
         return full((0, 3), 0, I64), constant(0, I64)
     images, classes, count = scores.shape
-    order = ranking(scores, scores > (v.reshape(least_score, ()) if least_score else -math.inf))
+    order = ranking(scores, scores > v.reshape(least_score, ()) if least_score else scores >= -math.inf)
     limit = cast(v.reshape(overlap, ()), F32) if overlap else constant(0, F32)
     shape = images, classes, 5, most if at_most(most, count) else count
     numbers = select(Value(Suppress(), (order, _edges(boxes, center_point_box), limit), shape, I32), 2, 0)

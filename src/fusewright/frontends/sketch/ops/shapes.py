@@ -198,7 +198,7 @@ def concat(arrays: Sequence[Value], axis: int | None = 0) -> Value:
 @public
 def stack(arrays: Sequence[Value], axis: int = 0) -> Value:
     """Arrays joined along a new axis."""
-    return indexing.stack(arrays, axis)
+    return views.stack(arrays, axis)
 
 
 @public
