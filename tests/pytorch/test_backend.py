@@ -22,8 +22,34 @@ def eager(module, x):
 
 
 def test_sizes_change_without_compiling_for_each(place, variants):
-    assert_like_eager(place, layer(), *[(torch.randn(rows, 8),) for rows in range(17, 40)])
+    assert_like_eager(place, layer(), *[(torch.randn(rows, 8),) for rows in range(33, 56)])
     assert len(variants) == 3 and len(variants[-1][0].plan.steps) == 1
+
+
+def test_a_lazily_negated_tensor_keeps_its_sign(place):
+    ours, x = compiled(lambda x: x + 1), torch.randn(4, device=place)
+    for given in (x, x, torch._neg_view(x), torch._neg_view(x), x):
+        assert_close(ours(given), (given + 1).cpu())
+
+
+def test_a_vector_is_added_to_a_product_with_joined_rows(place):
+    arguments = torch.randn(6), torch.randn(2, 3, 4), torch.randn(4)
+    assert_like_eager(place, lambda c, a, b: torch.addmv(c, a.reshape(6, 4), b), arguments)
+
+
+def test_a_module_never_runs_with_the_weights_of_another(place):
+    class Lookup(nn.Embedding):
+        def __init__(self, first):
+            super().__init__(4, 3)
+            self.register_buffer("first", torch.tensor([first]))
+
+        def forward(self, ids):
+            return super().forward(ids - self.first)
+
+    modules = {first: Lookup(first).to(place) for first in (0, 100)}
+    for first in (0, 0, 100, 0, 100, 0):
+        ids = torch.tensor([first, first + 3], device=place)
+        assert_close(torch.compile(modules[first], backend="fusewright")(ids), modules[first](ids).cpu())
 
 
 def test_numbers_as_arguments_and_results(place):

@@ -90,6 +90,7 @@ class Launcher:
         binding = self._function.binding(inputs, (), stream)
         checked = _Checked(binding, [_allocator(spec, *own) for spec, own in zip(binding.job.outputs, self._results)])
         packed = any(isinstance(x, np.ndarray) and x.flags.owndata for x in inputs)
+        packed |= any(isinstance(x, torch.Tensor) and x.is_neg() for x in given)  # PyTorch guards on that bit
         if key is not None and not packed and not self._function.read:
             self._checked.put(key, checked)
         return checked, inputs
@@ -118,7 +119,7 @@ def _shared(x: Any, order: tuple[int, ...]) -> Any:
     """With the axes in the order of memory. NumPy is the quickest to take a capsule apart, but lacks bfloat16."""
     if not isinstance(x, torch.Tensor):
         return x
-    shared = _Shared(x if order == tuple(sorted(order)) else x.permute(order))
+    shared = _Shared((x if order == tuple(sorted(order)) else x.permute(order)).resolve_neg())
     return np.from_dlpack(shared) if x.is_cpu and x.dtype is not torch.bfloat16 else shared
 
 

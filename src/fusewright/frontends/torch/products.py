@@ -20,7 +20,7 @@ def whole_product(node: Node, values: Mapping[Node, Any]) -> Value | None:
     if implementation is None or implementation not in (matmul, product_and_sum):
         return None
     *addend, a, b = map_arg(node.args, values.__getitem__)
-    if a.rank < 2 or any(c.rank > 1 for c in addend):
+    if a.rank < 2 or any(c.rank > min(1, b.rank - 1) for c in addend):
         return None
     left = _before_joining(node.args[-2], values, kept=a.rank - 1)
     right = _before_joining(node.args[-1], values, kept=2) if a.rank == 3 else b
