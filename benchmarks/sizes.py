@@ -36,7 +36,9 @@ def resident_megabytes() -> int:
 
 def in_turns(models: Sequence[fw.Model], inputs: Inputs) -> list[float]:
     """Each one's median time. A turn is several calls, so that its weights are in the caches as if it ran alone."""
-    turns = [[[seconds(model.run, inputs) for _ in range(4)][1:] for model in models] for _ in range(7)]
+    turns, end = [], time.perf_counter() + 0.3
+    while len(turns) < 7 or time.perf_counter() < end:
+        turns.append([[seconds(model.run, inputs) for _ in range(4)][1:] for model in models])
     return np.median(turns, (0, 2))
 
 
