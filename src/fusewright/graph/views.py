@@ -10,7 +10,6 @@ from fusewright.index import (
     Index,
     Point,
     Shape,
-    at,
     at_most,
     axes_in,
     axes_of,
@@ -179,11 +178,11 @@ def replaced(items: Sequence[Index], axis: int, item: Index) -> tuple[Index, ...
 
 
 def varying_axes(x: Value) -> set[int]:
-    """Those along which x is not merely repeated."""
-    point = axes_of(x.shape)
+    """Those along which x may not be merely repeated. Composing the views' indices could take exponential time."""
+    origins = [axes_in(coordinate) for coordinate in axes_of(x.shape)]
     while isinstance(x.op, p.View) and not x.op.valid:
-        point, x = at(x.op.source, point), x.operands[0]
-    return axes_in(*point)
+        origins, x = [{a for axis in axes_in(index) for a in origins[axis]} for index in x.op.source], x.operands[0]
+    return set[int]().union(*origins)
 
 
 def stack(parts: Sequence[Value], axis: int = 0) -> Value:
