@@ -59,6 +59,7 @@ class Launcher:
         self._downloaded = [n for n, (own, _) in enumerate(self._results) if own != place]
         self._numbers = [n for n, node in enumerate(results) if _place_of(node) is None]
         self._checked: Recent[object, _Checked] = Recent(MAX_PROGRAMS)
+        self.checks_indices = False
 
     def __call__(self, arguments: Sequence[Any], captured: bool = False) -> list[Any]:
         device, given, key = self._device, self._pick(arguments), None
@@ -88,6 +89,7 @@ class Launcher:
         shared = [_shared(x, order) for x, (_, _, order) in zip(given, self._inputs)]
         inputs = [as_input(name, x, dtype, self._device, stream) for x, (name, dtype, _) in zip(shared, self._inputs)]
         binding = self._function.binding(inputs, (), stream)
+        self.checks_indices |= bool(binding.job.fault)
         checked = _Checked(binding, [_allocator(spec, *own) for spec, own in zip(binding.job.outputs, self._results)])
         packed = any(isinstance(x, np.ndarray) and x.flags.owndata for x in inputs)
         packed |= any(isinstance(x, torch.Tensor) and x.is_neg() for x in given)  # PyTorch guards on that bit

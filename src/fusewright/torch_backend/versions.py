@@ -64,16 +64,28 @@ class Versions:
         self._lock = threading.Lock()
 
     def run(self, *arguments: Any) -> list[Any]:
-        weights = self._pick(arguments)
-        last = self._versions.get(tuple(map(id, weights)))
         if self._on_gpu and torch.cuda.is_current_stream_capturing():
-            return _captured(_if_current(last, weights), weights, arguments)
-        early = last.launch(arguments) if last and self._on_gpu else None  # the GPU works while the weights are checked
-        if version := _if_current(last, weights):
-            return version.launch(arguments) if early is None else early
-        with self._lock:
-            version = self._renewed(arguments)
-        return version.launch(arguments)
+            return _captured(self._current(arguments), self._pick(arguments), arguments)
+        guess = self._guess(arguments) if self._on_gpu else None
+        early = guess.launch(arguments) if guess else []  # the GPU works while the weights are checked
+        if (version := self._current(arguments)) is None:
+            with self._lock:
+                version = self._renewed(arguments)
+        return early if version is guess else version.launch(arguments)
+
+    def _guess(self, arguments: Sequence[Any]) -> _Version | None:
+        """Another module's weights do no harm, unless they can put an index out of range."""
+        known = list(self._versions.values())
+        if len(known) == 1 and not known[0].launch.checks_indices:
+            return known[0]
+        return self._versions.get(tuple(map(id, self._pick(arguments))))
+
+    def _current(self, arguments: Sequence[Any]) -> _Version | None:
+        weights = self._pick(arguments)
+        if not ((version := self._versions.get(tuple(map(id, weights)))) and version.watch.holds(weights)):
+            return None
+        version.usage.calls += 1
+        return version
 
     def _renewed(self, arguments: Sequence[Any]) -> _Version:
         stale = self._versions.pop(tuple(map(id, self._pick(arguments))), None)
@@ -101,13 +113,6 @@ class Versions:
             self._weights = {node: place for node, place in self._weights.items() if node not in restless}
             self._pick = picker(list(self._weights.values()))
             self._versions.clear()
-
-
-def _if_current(version: _Version | None, weights: Sequence[torch.Tensor]) -> _Version | None:
-    if not (version and version.watch.holds(weights)):
-        return None
-    version.usage.calls += 1
-    return version
 
 
 def _constant(weight: torch.Tensor) -> Value:
