@@ -29,12 +29,24 @@ def load_and_run(model):
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n", "LFS"),
         (b"\n<!DOCTYPE html><html></html>", "web page"),
         (b"\x89PNG\r\n\x1a\n" + bytes(64), "not an ONNX model"),
+        (b"\x14\0\0\0ORTM" + bytes(64), "onnxruntime's own format"),
+        (b"\x89HDF\r\n\x1a\n" + bytes(64), "Keras"),
     ],
 )
 def test_files_that_are_no_model(tmp_path, content, cause):
     (tmp_path / "model.onnx").write_bytes(content)
-    with pytest.raises(fw.ModelError, match=cause):
-        fw.load(tmp_path / "model.onnx")
+    for model in (tmp_path / "model.onnx", content):
+        with pytest.raises(fw.ModelError, match=cause):
+            fw.load(model)
+
+
+def test_arguments_of_the_wrong_kind():
+    model = parsed(GOOD, w=floats(2))
+    with pytest.raises(fw.ModelError, match="not a GraphProto"):
+        fw.load(model.graph)
+    for names in ("xy", None, iter(["x"])):
+        with pytest.raises(fw.InputError, match="a list of names"):
+            fw.load(model, extra_outputs=names)
 
 
 @pytest.mark.parametrize(

@@ -148,6 +148,18 @@ def test_a_failed_save_leaves_the_old_file(file, layers, monkeypatch):
     assert {path: path.read_bytes() for path in file.parent.iterdir()} == before
 
 
+def test_saving_replaces_only_the_content(file, layers, tmp_path):
+    model = fw.load(layers, device="cpu", fuse=False)
+    (link := tmp_path / "link").symlink_to(file)
+    file.chmod(0o600)
+    model.save(link)
+    assert link.is_symlink() and file.stat().st_mode & 0o777 == 0o600 and not fw.load(file, device="cpu").options.fuse
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with pytest.raises(fw.InputError, match="not a regular file"):
+        model.save(pipe)
+    assert pipe.is_fifo()
+
+
 def test_any_damage_is_noticed(file, rng):
     whole = file.read_bytes()
     for place in [*range(8, 40), *rng.integers(40, len(whole), 60)]:

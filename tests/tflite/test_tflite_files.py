@@ -13,13 +13,8 @@ WEIGHTS, BIAS = Tensor(np.ones((2, 3, 3, 2), np.int8), False, [0.1, 0.2]), Tenso
 CONVOLUTION = build("CONV_2D", [X, WEIGHTS, BIAS], [X], "Conv2D", strideH=1, strideW=1)
 
 
-def load(tmp_path, content):
-    (path := tmp_path / "model.bin").write_bytes(content)
-    return fw.load(path, device="cpu")
-
-
-def test_inputs_state_their_quantization(tmp_path):
-    (info,) = load(tmp_path, CONVOLUTION).inputs.values()
+def test_inputs_state_their_quantization():
+    (info,) = fw.load(CONVOLUTION, device="cpu").inputs.values()
     assert (info.shape, info.dtype, info.quantization.scale, info.quantization.zero_point) == (
         (1, 5, 5, 2),
         "int8",
@@ -28,16 +23,16 @@ def test_inputs_state_their_quantization(tmp_path):
     )
 
 
-def test_what_is_not_implemented_is_refused_by_name(tmp_path):
+def test_what_is_not_implemented_is_refused_by_name():
     with pytest.raises(fw.UnsupportedError, match="UNIDIRECTIONAL_SEQUENCE_LSTM"):
-        load(tmp_path, build("UNIDIRECTIONAL_SEQUENCE_LSTM", [X], [X]))
+        fw.load(build("UNIDIRECTIONAL_SEQUENCE_LSTM", [X], [X]), device="cpu")
     with pytest.raises(fw.UnsupportedError, match="COMPLEX64"):
-        load(tmp_path, build("ABS", [Tensor(np.zeros(2, np.complex64), True)], [X]))
+        fw.load(build("ABS", [Tensor(np.zeros(2, np.complex64), True)], [X]), device="cpu")
 
 
-def test_an_operator_needs_all_its_operands(tmp_path):
+def test_an_operator_needs_all_its_operands():
     with pytest.raises(fw.ModelError, match="ADD 't1' has wrong operands"):
-        load(tmp_path, build("ADD", [X], [X]))
+        fw.load(build("ADD", [X], [X]), device="cpu")
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

@@ -7,8 +7,9 @@ Not a zip file, whose checksums alone take longer than the rest of a model's sta
 
 import json
 import os
+import stat
 import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -28,20 +29,29 @@ def write(path: Path, facts: Mapping[str, Any], parts: Mapping[str, Array]) -> N
     contents = [as_bytes(part).data for part in parts.values()]
     listed = [[name, len(content), xxhash.xxh3_128_hexdigest(content)] for name, content in zip(parts, contents)]
     index = json.dumps({"facts": facts, "parts": listed}).encode()
-    draft = path.parent / f".{os.urandom(8).hex()}.partial"
+    head = _HEAD.pack(MAGIC, VERSION, len(index), xxhash.xxh3_128_digest(index))
     try:
-        file = draft.open("xb")
-        try:
-            with file:
-                file.writelines([_HEAD.pack(MAGIC, VERSION, len(index), xxhash.xxh3_128_digest(index)), index])
-                file.writelines(contents)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from None
+        _replace(Path(os.path.realpath(path)), [head, index, *contents])
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot write {path}: {getattr(error, 'strerror', error)}") from None
+
+
+def _replace(path: Path, contents: Iterable[bytes | memoryview]) -> None:
+    """Write a draft beside the file, with the same permissions, and rename it."""
+    if path.exists() and not path.is_file():  # the draft would take the place of a pipe, or of /dev/null
+        raise ValueError("it is not a regular file")
+    draft = path.parent / f".{os.urandom(8).hex()}.partial"
+    file = draft.open("xb")
+    try:
+        with file:
+            if path.exists():
+                draft.chmod(stat.S_IMODE(path.stat().st_mode))
+            file.writelines(contents)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def read(path: Path, wanted: Callable[[str], bool]) -> tuple[dict[str, Any], dict[str, Array]]:

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Sequence
+import stat
+from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from fusewright.api import container
 from fusewright.api.hub import HubFile
 from fusewright.api.model import Model
 from fusewright.api.saving import Opened, open_saved
 from fusewright.devices import open_device
-from fusewright.errors import ModelError, UnsupportedError
+from fusewright.errors import InputError, ModelError, UnsupportedError
 from fusewright.runtime.options import Options
 from fusewright.runtime.source import Source
 
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 Location: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto"
 
+_HEAD_BYTES = 64
 _EXPORT = "export the model to ONNX, or use torch.compile with backend='fusewright'"
 _MISTAKES = {  # by how a file starts
     rb"version https://git-lfs": "a Git LFS pointer, not the model; fetch it with `git lfs pull`",
@@ -29,11 +31,13 @@ _MISTAKES = {  # by how a file starts
     rb'.{4}\0{4}{"': f"a safetensors file, which holds only weights; {_EXPORT}",
     rb"PK\x03\x04": f"a zip archive, as PyTorch and Keras save; {_EXPORT}",
     rb"GGUF": "a GGUF file, which holds no graph; use an ONNX export of the model",
+    rb".\0{3}ORTM": "in onnxruntime's own format; load the ONNX file that it was made from",
+    rb"\x89HDF": "an HDF5 file, as Keras saves; export the model to ONNX or TFLite",
 }
 
 
 def load(model: Location, *, extra_outputs: Sequence[str] = (), trusted: bool = False, **options: Any) -> Model:
-    """Compile an ONNX, TFLite or .fw file, `hf://OWNER/REPO/PATH` or an `onnx.ModelProto` or its bytes.
+    """Compile an ONNX, TFLite or .fw file, `hf://OWNER/REPO/PATH`, an `onnx.ModelProto`, or ONNX or TFLite bytes.
 
     The options are `device`, `precision`, `fuse`, `tune` and `threads`. `extra_outputs` names intermediate values of an
     ONNX model to return as well. Only if a .fw file is `trusted` is the native code in it run.
@@ -50,36 +54,53 @@ def read(model: Location, extra_outputs: Sequence[str] = ()) -> Source:
 
 def open_model(model: Location, extra_outputs: Sequence[str] = (), trusted: bool = False) -> Opened:
     """The format is told from the content. Each front end is imported only when it is needed."""
-    if not isinstance(model, str | os.PathLike):
-        if not (isinstance(model, bytes) or hasattr(model, "SerializeToString")):
-            kind = type(model).__name__ + f"; {_EXPORT}" * hasattr(model, "state_dict")
-            raise ModelError(f"a model is a path, an onnx.ModelProto or its bytes, not a {kind}")
-        return _open_onnx(model, extra_outputs)
+    if isinstance(extra_outputs, str) or not isinstance(extra_outputs, Collection):
+        raise InputError(f"extra_outputs must be a list of names, not {extra_outputs!r}")
     remote = HubFile.at(model)
-    path = remote.download() if remote else Path(model)
-    try:
-        with path.open("rb") as file:
-            head = file.read(64)
-    except (OSError, ValueError) as error:
-        raise ModelError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
-    if not head.startswith(container.MAGIC) and head[4:8] != b"TFL3":
-        for start, mistake in _MISTAKES.items():
-            if re.match(start, head, re.DOTALL):
-                raise ModelError(f"{path} is {mistake}")
-        return _open_onnx(path, extra_outputs, remote)
+    content = remote.download() if remote else Path(model) if isinstance(model, str | os.PathLike) else model
+    where = str(content) if isinstance(content, Path) else "the model"
+    kind = _format_of(_head(content), where)
+    if kind == "onnx":
+        from fusewright.frontends import onnx
+
+        download = remote.download_beside if remote else None
+        return Opened(onnx.read(content, extra_outputs=extra_outputs, download=download))
     if extra_outputs:
-        raise UnsupportedError(f"extra_outputs needs an ONNX file, and {path} is not one")
+        raise UnsupportedError(f"extra_outputs needs an ONNX file, and {where} is not one")
+    if kind == "tflite" and isinstance(content, Path | bytes):
+        from fusewright.frontends import tflite
+
+        return Opened(tflite.read(content))
+    if not isinstance(content, Path):
+        raise UnsupportedError("these are the bytes of a .fw file; pass its path")
+    return open_saved(content, trusted)
+
+
+def _head(model: object) -> bytes:
+    """The first bytes of a model. A ModelProto needs none to be told apart."""
+    if isinstance(model, Path):
+        try:
+            if not stat.S_ISREG(model.stat().st_mode):  # a pipe could not be read from its start again
+                raise ValueError("it is not a regular file")
+            with model.open("rb") as file:
+                return file.read(_HEAD_BYTES)
+        except (OSError, ValueError) as error:
+            raise ModelError(f"cannot read {model}: {getattr(error, 'strerror', error)}") from None
+    if isinstance(model, bytes):
+        return model[:_HEAD_BYTES]
+    if type(model).__name__ == "ModelProto":
+        return b""
+    advice = f"; {_EXPORT}" if hasattr(model, "state_dict") else ""
+    raise ModelError(f"a model is a path, bytes or an onnx.ModelProto, not a {type(model).__name__}{advice}")
+
+
+def _format_of(head: bytes, where: str) -> Literal["fw", "tflite", "onnx"]:
+    """ONNX has no signature, so it is whatever is not recognised as something else."""
     if head.startswith(container.MAGIC):
-        return open_saved(path, trusted)
-    from fusewright.frontends import tflite
-
-    return Opened(tflite.read(path))
-
-
-def _open_onnx(
-    model: Path | bytes | onnx.ModelProto, extra_outputs: Sequence[str], remote: HubFile | None = None
-) -> Opened:
-    from fusewright.frontends import onnx
-
-    download = remote.download_beside if remote else None
-    return Opened(onnx.read(model, extra_outputs=extra_outputs, download=download))
+        return "fw"
+    if head[4:8] == b"TFL3":
+        return "tflite"
+    for start, mistake in _MISTAKES.items():
+        if re.match(start, head, re.DOTALL):
+            raise ModelError(f"{where} is {mistake}")
+    return "onnx"

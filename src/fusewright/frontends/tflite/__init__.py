@@ -9,8 +9,8 @@ from fusewright.errors import ModelError
 from fusewright.frontends.tflite.source import TfliteSource
 
 
-def read(path: Path) -> TfliteSource:
+def read(model: Path | bytes) -> TfliteSource:
     try:
-        return TfliteSource(np.fromfile(path, U8))
+        return TfliteSource(np.frombuffer(model, U8) if isinstance(model, bytes) else np.fromfile(model, U8))
     except OSError as error:
-        raise ModelError(f"cannot read {path}: {error.strerror}") from None
+        raise ModelError(f"cannot read {model!s}: {error.strerror}") from None
