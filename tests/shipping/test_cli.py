@@ -83,6 +83,7 @@ def test_random_inputs_are_announced_and_seeded(cli, layers):
     assert "random" in first and "c float32[5, 4]" in first
     assert first == again and first.splitlines()[1] != other.splitlines()[1]
     assert "y  float32[7, 4]" in cli("run", "--shape", "rows=7", layers).out
+    assert "y  float32[6, 4]" in cli("run", "--shape", "x=6x8", "c=6x4", layers).out
 
 
 @pytest.mark.parametrize("command", ["run", "explain", "check", "bench"])
@@ -102,6 +103,7 @@ def test_awkward_names_pass_through_files(cli, name):
 
 MISTAKES = [
     (["--input", "x=missing.npy"], 2, "cannot read missing.npy"),
+    (["--input", "x=~no-such-user/x.npy"], 2, "cannot read ~no-such-user"),
     (["--input", "x=x.npy"], 2, "lacks ['c']"),
     (["--input", "z=x.npy"], 2, "a name from ['x', 'c']"),
     (["--input", "x=x.npy", "c=x.npy"], 2, "input 'c' has shape [3, 8]"),
@@ -132,6 +134,8 @@ def test_mistakes_are_explained(cli, layers, feed, arguments, status, words):
 
 def test_bad_models_are_explained(cli):
     assert "cannot read nowhere.onnx" in cli("run", "nowhere.onnx").err
+    os.mkfifo("pipe")
+    assert "cannot read pipe: it is not a regular file" in cli("run", "pipe").err
     assert "hf://OWNER/REPO/PATH" in cli("run", "hf://only/two").err
     status, _, err = cli("explain", saved("(float[2] x) => (float[2] y) { y = local.Mystery(x) }"))
     assert status == 2 and "Mystery" in err
@@ -201,6 +205,28 @@ def test_check_against_another_runtime(cli, layers, feed):
     assert status == 1 and "'y' differs, most at [1, 2]" in out
 
 
+@pytest.mark.parametrize(
+    ("expected", "flags", "status", "words"),
+    [
+        ([1e200, 1e200], [], 1, "FAILED"),
+        ([5, 5], ["--tolerance", "nan"], 2, "not a finite number"),
+        (["a", "b"], [], 2, "expected real numbers"),
+        ([-1 + 1j, -2], [], 2, "expected real numbers"),
+    ],
+)
+def test_check_passes_nothing_that_it_cannot_compare(cli, expected, flags, status, words):
+    np.save("x.npy", [1.0, 2.0])
+    np.save("y.npy", expected)
+    finished = cli("check", renamed("x"), "--input", "x.npy", "--expected", "y.npy", *flags)
+    assert finished.status == status and words in finished.out + finished.err
+
+
+def test_a_report_on_a_file_whose_name_is_not_text(cli, layers):
+    model = layers.rename(os.fsdecode(b"caf\xe9.onnx"))
+    assert cli("explain", model, "--html", "page.html").status == 0
+    assert "<title>caf\\udce9.onnx" in (layers.parent / "page.html").read_text()
+
+
 def test_compile_then_run(cli, layers, monkeypatch, tmp_path):
     assert cli("compile", layers, "-o", "out.fw", "--shape", "rows=3", "--precision", "float16").status == 0
     monkeypatch.setenv("FUSEWRIGHT_CACHE", str(tmp_path / "empty"))
@@ -246,3 +272,10 @@ def test_as_a_process_whose_reader_has_gone(layers):
     with os.fdopen(writer) as pipe:
         finished = subprocess.run(command, stdout=pipe, stderr=subprocess.PIPE)
     assert (finished.returncode, finished.stderr) == (141, b"")
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+def test_as_a_process_whose_disk_is_full():
+    with open("/dev/full", "w") as full:
+        finished = subprocess.run([sys.executable, "-m", "fusewright"], stdout=full, stderr=subprocess.PIPE, text=True)
+    assert finished.returncode == 2 and finished.stderr.startswith("error: cannot write to standard output")

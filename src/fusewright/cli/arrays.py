@@ -17,9 +17,8 @@ from fusewright.errors import InputError
 def read_arrays(path: Path) -> dict[str | None, Array]:
     """By name. The one array of a .npy file has the name None."""
     try:
-        loaded = np.load(
-            path if path.is_file() else BytesIO(path.read_bytes()), allow_pickle=False
-        )  # pipes cannot seek
+        seekable = path if path.is_file() else BytesIO(path.read_bytes())  # it may be a pipe
+        loaded = np.load(seekable, allow_pickle=False)
         if isinstance(loaded, np.ndarray):
             return {None: _typed(loaded)}
         with loaded:
@@ -56,4 +55,4 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from None
+        raise InputError(f"cannot write {path}: {error.strerror or error}") from None

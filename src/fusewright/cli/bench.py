@@ -6,12 +6,13 @@ import time
 from argparse import Namespace
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
 
 from fusewright.api.model import Model
-from fusewright.cli.check import check
+from fusewright.cli.check import checked
 from fusewright.cli.floors import timed_plan
 from fusewright.cli.request import inputs_for, read_model
 from fusewright.cli.text import Outcome, counted, duration, size, summary, table
@@ -63,8 +64,8 @@ def bench(arguments: Namespace) -> Outcome:
     }
     status = 0
     if arguments.check:  # last, so that the start-up above found nothing that it had compiled
-        verdict, status = check(Namespace(**vars(arguments) | {"notes": []}))
-        result["check"] = verdict.splitlines()[-1] if not status else verdict
+        checker = checked(model, inputs)
+        result["check"], status = checker.verdict, checker.status
     if not arguments.json:
         return Outcome(_in_words(result), status)
     result["notes"], arguments.notes = arguments.notes, []
@@ -96,6 +97,7 @@ def _in_words(result: Mapping[str, Any]) -> str:
         ("start-up", times(result["startup_ms"]) + ("" if result["compilations"] else " (compiled before)")),
         ("latency", f"{times(result['latency_ms'])} over {result['runs']} runs"),
         ("plan", f"{counted(len(kernels), 'kernel')}, {size(result['workspace_bytes'])} of workspace"),
-        *([("check", result["check"])] if "check" in result else []),
     ]
+    if "check" in result:
+        overview += zip_longest(["check"], result["check"].splitlines(), fillvalue="")
     return f"{table([('kernel', 'time', 'share', 'floor', 'operators'), *rows], '>>>><')}\n\n{table(overview, '<<')}"

@@ -5,10 +5,12 @@ from argparse import Namespace
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
 from fusewright.api.arguments import check_names
+from fusewright.api.model import Model
 from fusewright.api.pieces import runner
 from fusewright.cli.arrays import read_arrays
 from fusewright.cli.request import by_name, model_and_inputs
@@ -16,6 +18,7 @@ from fusewright.cli.text import Outcome, table, typed
 from fusewright.devices import open_device
 from fusewright.devices.cache import key_of
 from fusewright.dtypes import F64, Array, is_float
+from fusewright.errors import InputError
 from fusewright.functions import Fn
 from fusewright.graph import NotKnownError, Stage, Value, apply, constant, placeholder, rewrite, topological, users_of
 from fusewright.graph.evaluate import evaluate
@@ -34,29 +37,50 @@ ROUNDED_TOLERANCES = {"float16": 1e-2, "bfloat16": 5e-2, "int8": 5e-2, "uint8": 
 
 def check(arguments: Namespace) -> Outcome:
     """Compare a model with a reference, and name the first value that differs."""
-    model, inputs = model_and_inputs(arguments)
-    checker = Checker(
-        Session(open_device(model.options.device, model.options.threads), model.options), arguments.tolerance
-    )
-    if arguments.expected:
-        expected = by_name(read_arrays(arguments.expected), list(model.outputs))
-        check_names(expected, model.outputs, str(arguments.expected), partial=True)
-        checker.compare(model.run(inputs), expected, checker.tolerance_for([]))
+    checker = checked(*model_and_inputs(arguments), arguments.expected, arguments.tolerance)
+    return Outcome(f"{table(checker.rows.values(), '<<<')}\n{checker.verdict}".lstrip(), checker.status)
+
+
+def checked(
+    model: Model, inputs: Mapping[str, Array], expected: Path | None = None, tolerance: float | None = None
+) -> "Checker":
+    """The comparison with the outputs in the file `expected`, or else with the float64 reference."""
+    checker = Checker(Session(open_device(model.options.device, model.options.threads), model.options), tolerance)
+    found = model.run(inputs)  # which also finds any fault in the inputs
+    if expected:
+        checker.compare(found, _expected_outputs(expected, model), checker.tolerance_for([]))
     else:
-        model.run(inputs)  # which finds any fault in the inputs
         typed_inputs = {name: inputs[name].astype(info.dtype) for name, info in model.inputs.items()}
         steps = model.source.steps(lambda piece: partial(checker.check, piece))
         (steps or partial(checker.check, model.source))(typed_inputs)
-    verdict = checker.fault or f"ok: the results on {model.device} match the reference"
-    return Outcome(f"{table(checker.rows.values(), '<<<')}\n{verdict}".lstrip(), int(bool(checker.fault)))
+    return checker
+
+
+def _expected_outputs(path: Path, model: Model) -> dict[str, Array]:
+    expected = by_name(read_arrays(path), list(model.outputs))
+    check_names(expected, model.outputs, str(path), partial=True)
+    for name, array in expected.items():
+        if not np.can_cast(array.dtype, F64, "same_kind"):
+            raise InputError(f"{name!r} in {path} is {array.dtype}; expected real numbers")
+    return expected
 
 
 @dataclass
 class Checker:
+    """It collects a row of the table for each output that it compares, and keeps the first fault."""
+
     session: Session
     tolerance: float | None
     rows: dict[str, tuple[str, str, str]] = field(default_factory=dict)
     fault: str | None = None
+
+    @property
+    def verdict(self) -> str:
+        return self.fault or f"ok: the results on {self.session.device.name} match the reference"
+
+    @property
+    def status(self) -> int:
+        return 1 if self.fault else 0
 
     def tolerance_for(self, values: Sequence[Value]) -> float:
         if self.tolerance is not None:
@@ -71,7 +95,8 @@ class Checker:
             shape = typed(found[name].dtype, found[name].shape)
             self.rows[name] = name, shape, f"relative error {error:.1e} (tolerance {tolerance:g})"
         differing = [name for name, error in errors.items() if error > tolerance]
-        for name in differing[:1]:
+        if differing:
+            name = differing[0]
             self.fault = f"FAILED: output {name!r} differs{_where(found[name], expected[name])}"
         return differing
 
@@ -83,8 +108,8 @@ class Checker:
             results = _trace(source, inputs)
             expected = dict(zip(results, _reference(list(results.values()), inputs, list(found.values()))))
             tolerance = self.tolerance_for(topological(results.values()))
-            for name in self.compare(found, expected, tolerance)[:1]:
-                self.fault = f"{self.fault}\n{self._first_fault(source, inputs, results, name, tolerance)}"
+            if differing := self.compare(found, expected, tolerance):
+                self.fault = f"{self.fault}\n{self._first_fault(source, inputs, results, differing[0], tolerance)}"
         return found
 
     def _first_fault(
@@ -118,7 +143,8 @@ class _Probe(Source):
 
 
 def _reference(values: Sequence[Value], inputs: Mapping[str, Array], found: Sequence[Array]) -> list[Array]:
-    """What follows the elements that a `Compact` keeps is arbitrary, so there whatever was found is right."""
+    """What follows the elements that a `Compact` keeps is arbitrary. So the graph is evaluated with zeros and with ones
+    there, and where the two results differ, whatever was found is right."""
 
     def followed_by(fill: bool, value: Value) -> Value | None:
         if not isinstance(value.op, Compact):
@@ -140,6 +166,7 @@ def _operator_results(results: Mapping[str, Value]) -> list[Value]:
 
 
 def _trace(source: Source, arrays: Mapping[str, Array]) -> dict[str, Value]:
+    """The graph for these inputs. Those whose elements decide its sizes become constants."""
     given = {name: placeholder(name, arrays[name].shape, info.dtype) for name, info in source.inputs.items()}
     while True:
         try:
@@ -159,8 +186,10 @@ def relative_error(found: Array, expected: Array) -> float:
     """The norm of the difference over that of the expected values. Infinities and NaNs must match."""
     if found.shape != expected.shape:
         return np.inf
-    scale = np.linalg.norm(np.nan_to_num(expected.astype(F64), posinf=0, neginf=0))
-    return float(np.linalg.norm(_differences(found, expected)) / (scale or 1))
+    finite = np.nan_to_num(expected.astype(F64), posinf=0, neginf=0)
+    unit = np.abs(finite).max(initial=0) or 1  # in which no square of an expected value overflows
+    with np.errstate(over="ignore"):
+        return float(np.linalg.norm(_differences(found, expected) / unit) / (np.linalg.norm(finite / unit) or 1))
 
 
 def _where(found: Array, expected: Array) -> str:

@@ -17,8 +17,9 @@ def explain(arguments: Namespace) -> Outcome:
     model, inputs = model_and_inputs(arguments)
     if arguments.html:
         plan, timings = timed_plan(model, inputs)
+        html = page(Path(arguments.model).name, model, inputs, plan, timings)
         with writing(arguments.html):
-            arguments.html.write_text(page(Path(arguments.model).name, model, inputs, plan, timings), "utf-8")
+            arguments.html.write_text(html, "utf-8", "backslashreplace")  # a file's name need not be valid text
         parts = [f"wrote {arguments.html}"]
     else:
         plan = model.plan(inputs=inputs)

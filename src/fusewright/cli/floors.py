@@ -30,6 +30,8 @@ class Timing(NamedTuple):
 
 
 class Rates:
+    """What a device does in a second: `flops`, and `bandwidths` by the number of bytes that a copy moves."""
+
     def __init__(self, options: Options) -> None:
         self._options = replace(options, fuse=True, tune=False)
         side = 2048 if open_device(options.device, options.threads).is_gpu else 384

@@ -1,7 +1,9 @@
 """The commands and their flags."""
 
+import math
 from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from fusewright.cli import commands
@@ -19,6 +21,8 @@ def parse(argv: Sequence[str] | None) -> Namespace:
     # Several values may follow one --input or --shape. Declared so, those flags would swallow a MODEL after them.
     if rest and (not (arguments.input or arguments.shape) or any(word.startswith("-") for word in rest)):
         root.error(f"unrecognized arguments: {' '.join(rest)}")
+    if rest and "=" in arguments.model and "=" not in rest[-1]:  # MODEL came last, and a value was taken for it
+        arguments.model, rest = rest[-1], [arguments.model, *rest[:-1]]
     (arguments.input or arguments.shape).extend(rest)
     return arguments
 
@@ -41,9 +45,8 @@ def _parser() -> ArgumentParser:
     own.add_argument("-o", "--output", type=Path, metavar="FILE.npz", help="save the outputs")
 
     own = add("bench", bench)
-    own.add_argument("--seconds", type=float, default=1.0, help="how long to time runs for (default: 1)")
+    own.add_argument("--seconds", type=_amount, default=1.0, help="how long to time runs for (default: 1)")
     own.add_argument("--check", action="store_true", help="compare the results with the reference too")
-    own.set_defaults(expected=None, tolerance=None)
     own.add_argument("--json", action="store_true", help="print JSON, with times in milliseconds")
 
     own = add("explain", explain)
@@ -52,7 +55,7 @@ def _parser() -> ArgumentParser:
 
     own = add("check", check)
     own.add_argument("--expected", type=Path, metavar="FILE.npz", help="compare with these outputs instead")
-    own.add_argument("--tolerance", type=float, help="of the relative error (default: by the model's types)")
+    own.add_argument("--tolerance", type=_amount, help="of the relative error (default: by the model's types)")
 
     own = add("compile", commands.compile_model)
     own.add_argument("-o", "--output", type=Path, metavar="FILE.fw", required=True)
@@ -89,3 +92,10 @@ def _whole(text: str) -> int:
     if not text.strip().isdecimal():
         raise ArgumentTypeError(f"{text!r} is not a whole number")
     return int(text)
+
+
+def _amount(text: str) -> float:
+    with suppress(ValueError):
+        if 0 <= (number := float(text)) < math.inf:
+            return number
+    raise ArgumentTypeError(f"{text!r} is not a finite number from 0 up")

@@ -1,6 +1,7 @@
 """The model and the inputs that a command line asks for."""
 
 import logging
+import os
 import re
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
@@ -40,6 +41,7 @@ def model_and_inputs(arguments: Namespace) -> tuple[Model, dict[str, Array]]:
 
 
 def inputs_for(expected: Mapping[str, TensorInfo], arguments: Namespace) -> dict[str, Array]:
+    """Those in the files that the flags name, or else random ones."""
     if not (arguments.input or arguments.inputs):
         random = np.random.default_rng(arguments.seed)
         shapes = _shapes(expected, [_named_shape(text, list(expected)) for text in arguments.shape])
@@ -78,7 +80,7 @@ def _named_file(text: str, names: Sequence[str]) -> tuple[str, Array]:
         name, path = names[0], text
     else:
         raise InputError(f"--input {text!r} names no input; write NAME=FILE.npy, with a name from {list(names)}")
-    arrays = read_arrays(Path(path).expanduser())  # not every shell expands a ~ after an =
+    arrays = read_arrays(Path(os.path.expanduser(path)))  # not every shell expands a ~ after an =
     if len(arrays) != 1 and name not in arrays:
         raise InputError(f"{path} holds {list(arrays)}, but nothing named {name!r}")
     return name, arrays[name] if name in arrays else next(iter(arrays.values()))
@@ -94,6 +96,7 @@ def _named_shape(text: str, names: Sequence[str]) -> tuple[str, tuple[int, ...]]
 def _shapes(
     expected: Mapping[str, TensorInfo], requests: Sequence[tuple[str, tuple[int, ...]]]
 ) -> dict[str, tuple[int, ...]]:
+    """The shape of every input. A request names an input and its shape, or an open size and its value."""
     symbols = list(dict.fromkeys(n for info in expected.values() for n in info.shape or () if isinstance(n, str)))
     shapes: dict[str, tuple[int, ...]] = {}
     sizes: dict[int | str, int] = {}

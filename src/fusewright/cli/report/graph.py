@@ -58,13 +58,16 @@ def draw(plan: PlanInfo, timings: Sequence[Timing], inputs: Sequence[str], outpu
 
 
 def _rows(plan: PlanInfo, inputs: Sequence[str], outputs: Sequence[str]) -> list[Row]:
+    """The inputs, each kernel, a row for the host between the segments of a model that is cut, and the outputs."""
     rows, places = [Row(["in:", *inputs])], dict[int, int]()
     for segment, numbers in groupby(range(len(plan.kernels)), lambda n: plan.kernels[n].segment):
-        rows += [Row(["a step on the host"])] if places else []
+        if places:
+            rows.append(Row(["a step on the host"]))
         start = rows[-1]
         for number in numbers:
             kernel, places[number] = plan.kernels[number], len(rows)
-            start.readers |= {len(rows)} if kernel.inputs else set()
+            if kernel.inputs:
+                start.readers.add(len(rows))
             repeats = [(op, len(list(run))) for op, run in groupby(kernel.ops or ["(a copy)"])]
             rows.append(Row([op if n == 1 else f"{op} x{n}" for op, n in repeats], number))
         for number, place in places.items():
@@ -92,6 +95,7 @@ def _width(label: str) -> float:
 
 
 def _lines(labels: Sequence[str]) -> list[list[str]]:
+    """The labels, wrapped to the width of a box. Those that it has no room for are only counted."""
     lines: list[list[str]] = [[]]
     for number, whole in enumerate(labels):
         label = whole if len(whole) <= MAX_LETTERS else f"...{whole[3 - MAX_LETTERS :]}"
