@@ -32,6 +32,7 @@ X = Given(IMAGE)
 MOVEMENT = [
     ("RESHAPE", [X, [-1, 8]]),
     ("SQUEEZE", [X], "Squeeze", {}),
+    ("SQUEEZE", [X], "Squeeze", {"squeezeDims": [0, -4]}),
     ("EXPAND_DIMS", [X, [-1]]),
     ("TRANSPOSE", [X, [3, 1, 0, 2]]),
     ("REVERSE_V2", [X, [2]]),
@@ -50,6 +51,7 @@ MOVEMENT = [
         {"endMask": 4, "shrinkAxisMask": 8},
     ),
     ("STRIDED_SLICE", [X, [0, 0, 1], [0, 0, 3], [1, 1, 1]], "StridedSlice", {"ellipsisMask": 1, "newAxisMask": 2}),
+    ("STRIDED_SLICE", [X, [0, -2, 1, -4], [1, 2, 3, 2], [1, 1, 2, 1]], "StridedSlice", {"offset": True}),
     ("PAD", [X, [[0, 0], [1, 2], [0, 3], [1, 0]]]),
     ("MIRROR_PAD", [X, [[0, 0], [1, 2], [0, 3], [1, 0]]], "MirrorPad", {"mode": 0}),
     ("MIRROR_PAD", [X, [[0, 0], [1, 2], [0, 3], [1, 0]]], "MirrorPad", {"mode": 1}),
@@ -102,6 +104,9 @@ FLOAT_ONLY = [
     *[(op, [X, X]) for op in ("ADD_N", "FLOOR_DIV", "FLOOR_MOD", "POW")],
     ("DIV", [X, X], "Div", {}),
     ("L2_POOL_2D", [X], "Pool2D", POOL),
+    ("SUM", [Given(()), [0]], "Reducer", {}),
+    ("FULLY_CONNECTED", [X, Weights((5, 24)), Weights((1, 5))], "FullyConnected", {}),
+    ("PADV2", [Given((5,)), [[1, 2]], Given((1, 1))]),
     ("REDUCE_PROD", [X, [3]], "Reducer", {}),
     ("REDUCE_MIN", [X, [0, 1]], "Reducer", {}),
 ]
@@ -159,6 +164,15 @@ def test_float32(tmp_path, rng, case):
 )
 def test_int8_is_within_one_step(tmp_path, rng, case):
     check(tmp_path, rng, np.int8, case[1:], *case[0])
+
+
+@pytest.mark.parametrize("stated", [None, [1.0] * 5])
+def test_an_integer_bias_has_the_scale_of_the_products(tmp_path, rng, stated):
+    x = Tensor(rng.integers(-50, 50, IMAGE, np.int8), True, 0.02, 3)
+    w = Tensor(rng.integers(-50, 50, (5, 1, 1, 4), np.int8), False, rng.uniform(0.005, 0.01, 5))
+    operands = [x, w, Tensor(rng.integers(-3000, 3000, 5, np.int32), False, stated)]
+    content = build("CONV_2D", operands, [Tensor(x.array, False, 0.02)], "Conv2D", **STRIDES)
+    compare(tmp_path, content, operands, atol=1, rtol=0)
 
 
 def test_operators_that_change_the_type(tmp_path, rng):

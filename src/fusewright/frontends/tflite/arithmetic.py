@@ -10,7 +10,7 @@ from fusewright.frontends.tflite.registry import Options, Reads, builtin, intege
 from fusewright.functions import Fn
 from fusewright.graph import Value, apply, known_sizes
 from fusewright.graph.views import move_axis, normalize_axis, permute, reshape
-from fusewright.index import Shape, fixed
+from fusewright.index import Shape, fixed, volume
 from fusewright.operators import activations as a
 from fusewright.operators import elementwise as e
 from fusewright.operators import linear, pooling, reductions
@@ -81,7 +81,9 @@ def _elementwise(function: Callable[..., Value], options: Options, *operands: Va
 
 
 def _reduction(function: Callable[..., Value], options: Options, x: Value, axes: Value) -> Value:
-    return function(x, sorted({normalize_axis(axis, x.rank) for axis in integers(axes)}), bool(options["KeepDims"]))
+    """An axis may be listed twice, and a scalar ignores the list."""
+    distinct = {normalize_axis(axis, x.rank) for axis in integers(axes) if x.rank}
+    return function(x, sorted(distinct), bool(options["KeepDims"]))
 
 
 for _name, _function in _ELEMENTWISE.items():
@@ -100,6 +102,7 @@ builtin("MEAN", ties_away=True)(partial(_reduction, reductions.mean))
 
 @builtin(ties_away=True)
 def quantize(_: Options, x: Value) -> Value:
+    """Like DEQUANTIZE and CAST it has nothing to do: every result is converted to the type of its tensor."""
     return x
 
 
@@ -158,14 +161,15 @@ def _window(options: Options, extents: Shape, size: Shape) -> pooling.Window:
 
 
 def _finished(options: Options, sums: Value, bias: Value | None) -> Value:
+    """The sums of a product or a convolution, with the bias and the fused activation."""
     if not is_float(sums.dtype):
         raise UnsupportedError(f"operands of type {sums.dtype} need quantization parameters")
-    if bias is not None and bias.shape != sums.shape[-1:]:
+    if bias is not None and volume(bias.shape) != sums.shape[-1]:
         raise ModelError(f"the bias {bias} does not fit the result {sums}")
-    return _activated(options, sums if bias is None else sums + bias)
+    return _activated(options, sums if bias is None else sums + reshape(bias, sums.shape[-1:]))
 
 
-@builtin()
+@builtin(bias=2)
 def conv_2d(options: Options, x: Value, w: Value, bias: Value | None = None) -> Value:
     window = _window(options, x.shape[1:3], w.shape[1:3])
     groups = fixed(x.shape[3]) // fixed(w.shape[3])
@@ -173,13 +177,13 @@ def conv_2d(options: Options, x: Value, w: Value, bias: Value | None = None) -> 
     return _finished(options, sums, bias)
 
 
-@builtin()
+@builtin(bias=2)
 def depthwise_conv_2d(options: Options, x: Value, w: Value, bias: Value | None = None) -> Value:
     """The weights are [1, H, W, C * multiplier]."""
     return conv_2d(options, x, permute(w, (3, 1, 2, 0)), bias)
 
 
-@builtin()
+@builtin(bias=3)
 def transpose_conv(options: Options, shape: Value, w: Value, x: Value, bias: Value | None = None) -> Value:
     """It crops what the convolution that it transposes would pad."""
     _, *extents, _ = known_sizes(shape)
@@ -196,7 +200,7 @@ def transpose_conv(options: Options, shape: Value, w: Value, x: Value, bias: Val
     )
 
 
-@builtin()
+@builtin(bias=2)
 def fully_connected(options: Options, x: Value, w: Value, bias: Value | None = None) -> Value:
     if options["WeightsFormat"]:
         raise UnsupportedError("shuffled weights are not implemented; convert the model without that option")

@@ -18,13 +18,11 @@ RATIOS = 2**-10, 2**8  # of a term's scale to the sum's, beyond which the multip
 
 def fixed_point_sum(node: Node, terms: list[tuple[Value, Tensor]], target: Tensor) -> Value | None:
     """The result of an 8-bit ADD or SUB with no fused activation; None for any other operator."""
+    if node.op not in ("ADD", "SUB") or node.options["FusedActivationFunction"] or len(terms) != 2:
+        return None
     tensors = [tensor for _, tensor in terms] + [target]
-    encodings = [t.encoding for t in tensors if t.encoding and t.encoding.scale.size == t.dtype.itemsize == 1]
-    if (
-        node.op not in ("ADD", "SUB")
-        or node.options["FusedActivationFunction"]
-        or not len(encodings) == len(tensors) == 3
-    ):
+    encodings = [t.encoding for t in tensors if t.dtype.itemsize == 1 and t.encoding and t.encoding.scale.size == 1]
+    if len(encodings) != len(tensors):
         return None
     *sources, result = encodings
     ratios = [(source.scale / result.scale).item() for source in sources]

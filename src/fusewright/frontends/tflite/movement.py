@@ -21,7 +21,8 @@ def reshape(options: Options, x: Value, shape: Value | None = None) -> Value:
 
 @moving()
 def squeeze(options: Options, x: Value) -> Value:
-    return views.squeeze(x, options["SqueezeDims"] or [axis for axis, n in enumerate(x.shape) if equal(n, 1)])
+    listed = sorted({normalize_axis(axis, x.rank) for axis in options["SqueezeDims"] or ()})
+    return views.squeeze(x, listed or [axis for axis, n in enumerate(x.shape) if equal(n, 1)])
 
 
 @moving()
@@ -113,8 +114,11 @@ def strided_slice(options: Options, x: Value, begin: Value, end: Value, strides:
             return ... if marked("Ellipsis") else None
         if marked("ShrinkAxis"):
             return 0 if marked("Begin") else start
-        stop = start + stop if options["Offset"] else stop
-        return slice(None if marked("Begin") else start, None if marked("End") else stop, step)
+        to_the_end = marked("End")
+        if options["Offset"]:  # the stop counts from the start, and changes its sign where it leaves the axis
+            stop += start
+            to_the_end |= at_most(0, start) != at_most(0, stop)
+        return slice(None if marked("Begin") else start, None if to_the_end else stop, step)
 
     ranges = zip(known_sizes(begin), known_sizes(end), integers(strides), strict=True)
     return indexing.subscript(x, tuple(item(place, *ends) for place, ends in enumerate(ranges)))
@@ -128,7 +132,7 @@ def _pairs(widths: Value) -> list[tuple[Index, Index]]:
 @builtin("PAD", "PADV2")
 def pad(_: Options, x: Value, widths: Value, number: Value | None = None) -> Value:
     """It works on real numbers, since their zero is what it pads with."""
-    return indexing.pad(x, _pairs(widths), fill=0 if number is None else number)
+    return indexing.pad(x, _pairs(widths), fill=0 if number is None else views.reshape(number, ()))
 
 
 @moving()
@@ -148,6 +152,7 @@ def gather_nd(_: Options, x: Value, indices: Value) -> Value:
 
 
 def _shuffle(x: Value, split: list[Index], order: list[int], merged: list[Index]) -> Value:
+    """Reshape to `split`, put the axes in `order`, and reshape to `merged`."""
     return views.reshape(views.permute(views.reshape(x, split), order), merged)
 
 

@@ -60,11 +60,12 @@ class Graph:
 
 @cache
 def names_of(enumeration: str) -> dict[int, str]:
+    """The members of one of the schema's enumerations, by number."""
     return {number: name for name, number in vars(getattr(tflite, enumeration)).items() if isinstance(number, int)}
 
 
 def parse(data: Array, implemented: Mapping[str, object]) -> Graph:
-    """The first subgraph. Any others serve control flow, which is refused."""
+    """The first subgraph. Any others are further signatures, or serve control flow, which is refused."""
     if data[4:8].tobytes() != b"TFL3":
         raise ModelError("this is not a TFLite file: it lacks the identifier TFL3")
     try:
@@ -75,7 +76,8 @@ def parse(data: Array, implemented: Mapping[str, object]) -> Graph:
         nodes = tuple(_node(model, graph.Operators(n)) for n in range(graph.OperatorsLength()))
         _check_implemented(nodes, implemented)
         inputs, outputs = _numbers(graph, "Inputs"), _numbers(graph, "Outputs")
-        used = {*inputs, *outputs}.union(*({*node.inputs} - {ABSENT} | {*node.outputs} for node in nodes))
+        operands = {n for node in nodes for n in node.inputs if n != ABSENT}
+        used = {*inputs, *outputs, *operands, *(n for node in nodes for n in node.outputs)}
         tensors = {n: _tensor(model, _entry(graph, "Tensors", n), data) for n in sorted(used)}
     except (struct.error, IndexError, TypeError, ValueError, OverflowError) as error:
         raise ModelError(f"the TFLite file is truncated or damaged ({error})") from None
@@ -102,7 +104,8 @@ def _entry(table: Any, vector: str, position: int) -> Any:
 
 
 def _array(table: Any, vector: str) -> Array:
-    return np.asarray(getattr(table, f"{vector}AsNumpy")() if getattr(table, f"{vector}Length")() else [], None)
+    """The generated accessors give the number 0 for a vector that is absent."""
+    return np.asarray(getattr(table, f"{vector}AsNumpy")() if getattr(table, f"{vector}Length")() else [])
 
 
 def _numbers(table: Any, vector: str) -> tuple[int, ...]:
@@ -122,12 +125,10 @@ def _node(model: Any, operator: Any) -> Node:
 
 
 def _options(operator: Any) -> dict[str, Any]:
+    """Every field of an operator's table of options, read through the accessors that take no argument."""
     options: dict[str, Any] = defaultdict(int)
-    kind, raw = (
-        getattr(tflite, names_of("BuiltinOptions").get(operator.BuiltinOptionsType(), ""), None),
-        operator.BuiltinOptions(),
-    )
-    if kind and raw:
+    kind = getattr(tflite, names_of("BuiltinOptions").get(operator.BuiltinOptionsType(), ""), None)
+    if kind and (raw := operator.BuiltinOptions()):
         table = kind()
         table.Init(raw.Bytes, raw.Pos)
         for name, accessor in vars(kind).items():

@@ -25,17 +25,20 @@ class Operator:
     function: Callable[..., Value | list[Value]]  # of the options, then the operands
     reads: Reads
     ties_away: bool  # where ties are common, LiteRT rounds them away from zero; elsewhere its fast kernels go to even
+    bias: int | None  # the place of a bias among the operands; the two before it are multiplied
 
 
 OPERATORS: dict[str, Operator] = {}
 
 
-def builtin(*names: str, reads: Reads = Reads.REAL, ties_away: bool = False) -> Callable[[Function], Function]:
+def builtin(
+    *names: str, reads: Reads = Reads.REAL, ties_away: bool = False, bias: int | None = None
+) -> Callable[[Function], Function]:
     """Implement operators; with no names, the one that the function is named after."""
 
     def register(function: Function) -> Function:
         for name in names or [function.__name__.upper().rstrip("_")]:
-            OPERATORS[name] = Operator(function, reads, ties_away)
+            OPERATORS[name] = Operator(function, reads, ties_away, bias)
         return function
 
     return register

@@ -1,14 +1,16 @@
 """A TFLite file as a source for the runtime."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
+import numpy as np
 import xxhash
 
-from fusewright.dtypes import Array
+from fusewright.dtypes import I32, Array, is_integer
 from fusewright.errors import ModelError, UnsupportedError
 from fusewright.frontends.tflite import arithmetic, movement  # noqa: F401 (they fill the table of operators)
 from fusewright.frontends.tflite.fixed_point import fixed_point_sum
-from fusewright.frontends.tflite.parsing import ABSENT, Node, Tensor, parse
+from fusewright.frontends.tflite.parsing import ABSENT, Encoding, Node, Tensor, parse
 from fusewright.frontends.tflite.registry import OPERATORS, Reads
 from fusewright.graph import Origin, Value, cast, constant, originating
 from fusewright.operators.quantization import dequantize, quantize
@@ -71,14 +73,18 @@ class TfliteSource(Source):
         if total := fixed_point_sum(node, present, targets[0]):
             return [total]
 
-        def operand(number: int) -> Value:
+        def operand(place: int) -> Value | None:
+            if (number := node.inputs[place]) == ABSENT:
+                return None
             x, tensor = values[number], tensors[number]
+            if place == operator.bias:
+                tensor = _as_bias(tensor, [tensors[n] for n in node.inputs[place - 2 : place]])
             if operator.reads is Reads.REAL:
                 return _real(x, tensor)
             differs = tensor.encoding and targets[0].encoding and tensor.encoding != targets[0].encoding
             return _stored(_real(x, tensor), targets[0]) if operator.reads is Reads.MATCHED and differs else x
 
-        results = operator.function(node.options, *(None if n == ABSENT else operand(n) for n in node.inputs))
+        results = operator.function(node.options, *map(operand, range(len(node.inputs))))
         listed = results if isinstance(results, list) else [results]
         if operator.reads is Reads.REAL:
             return [_stored(x, target, operator.ties_away) for x, target in zip(listed, targets, strict=True)]
@@ -89,7 +95,16 @@ def restore(parts: Mapping[str, Array]) -> TfliteSource:
     return TfliteSource(parts["tflite"])
 
 
+def _as_bias(bias: Tensor, factors: list[Tensor]) -> Tensor:
+    """LiteRT adds an integer bias to the sums of integer products, whatever scale the file states for it, if any."""
+    first, second = (factor.encoding for factor in factors)
+    if not (first and second and is_integer(bias.dtype)):
+        return bias
+    return replace(bias, encoding=Encoding(first.scale * second.scale, np.zeros(1, I32), axis=-1))
+
+
 def _real(x: Value, tensor: Tensor) -> Value:
+    """The numbers that a tensor's elements stand for."""
     if (encoding := tensor.encoding) is None:
         return x
     axis = encoding.axis if x.rank > 1 else 0  # converters give a bias the axis of its weights
@@ -97,10 +112,10 @@ def _real(x: Value, tensor: Tensor) -> Value:
 
 
 def _stored(x: Value, tensor: Tensor, ties_away: bool = False) -> Value:
+    """Numbers as the elements of a tensor."""
     if (encoding := tensor.encoding) is None:
         return cast(x, tensor.dtype)
     scale, zero_point = constant(encoding.scale), constant(encoding.zero_point)
-
     return quantize(x, scale, zero_point, tensor.dtype, axis=encoding.axis, ties_away=ties_away)
 
 
