@@ -1,3 +1,6 @@
+import pickle
+from dataclasses import make_dataclass
+
 import numpy as np
 import pytest
 import references
@@ -69,6 +72,16 @@ def test_a_function_may_use_sizes_in_any_way():
         assert_allclose(compiled(x), odd(np, x), rtol=1e-6)
 
 
+def test_sizes_that_an_operator_needs_fixed_stay_so(rng):
+    first = fw.jit(lambda x: fw.unstack(x)[0], device="cpu")
+    convolve = fw.jit(fw.conv2d, device="cpu")
+    for n in (3, 4, 5):
+        x, w = rng.normal(size=(1, 2, 2, 6)).astype(np.float32), rng.normal(size=(n, 1, 1, 6)).astype(np.float32)
+        assert_array_equal(first(w), w[0])
+        (y,) = pickle.loads(pickle.dumps(convolve.model(x, w))).run({"x0": x, "x1": w}).values()
+        assert_allclose(y, x @ w[:, 0, 0].T, atol=1e-5)
+
+
 def test_compiled_functions_compose_and_bind():
     double = fw.jit(lambda x: x * 2, device="cpu")
 
@@ -88,8 +101,11 @@ def test_torch_tensors_are_arrays():
 
 
 def test_mistakes_are_named():
-    with pytest.raises(fw.InputError, match="hashable"):
-        fw.jit(lambda x, options: x, device="cpu")(np.ones(1), {1})
+    for options in ({1}, make_dataclass("Frozen", ["w"], frozen=True)(np.ones(2))):
+        with pytest.raises(fw.InputError, match="hashable"):
+            fw.jit(lambda x, options: x, device="cpu")(np.ones(1), options)
+    with pytest.raises(TypeError, match="options by keyword"):
+        fw.jit("cpu")
     with pytest.raises(fw.ModelError, match="no sketch value"):
         fw.jit(lambda x: None, device="cpu")(np.ones(1))
 

@@ -2,8 +2,10 @@ import subprocess
 import sys
 
 import numpy as np
+import onnx
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from onnx_models import parsed
 
 import fusewright as fw
 from fusewright.api.model import Model
@@ -51,6 +53,9 @@ def test_a_stored_value_feeds_later_operators(device, rng):
         (lambda x: fw.dequantize(x, 1.0, 0), "integers"),
         (lambda x: fw.astype(x, "float33"), "not an element type"),
         (lambda x: x[0, 6], "out of range"),
+        (lambda x: fw.diff(x, n=-1), "negative"),
+        (lambda x: fw.tensordot(x, x, -1), "negative"),
+        (lambda x: fw.arange(0, fw.inf), "finite"),
         (lambda x: x & 1, "bitwise"),
         (lambda x: x + None, "x2 must be"),
         (lambda x: x + fw.Sketch().input("x", ()), "different sketches"),
@@ -99,6 +104,9 @@ def test_validate_builds_nothing(device, tmp_path, monkeypatch):
     sketch.output("y", fw.softmax(fw.reshape(x, (-1, 7))))
     assert sketch.validate(device=device) == sketch.validate(device=device, sizes={"n": 14}) == []
     assert "cannot reshape" in sketch.validate(device=device, sizes={"n": 3})[0]
+    for sizes in ({"m": 14}, {"n": -7}, {"n": 3.5}):
+        with pytest.raises(fw.InputError, match=r"whole numbers for \['n'\]"):
+            sketch.validate(device=device, sizes=sizes)
     assert "opencl" in sketch.validate(device="opencl:99")[0].lower()
     assert not any(path.is_file() for path in tmp_path.rglob("*"))
 
@@ -110,6 +118,39 @@ def test_sizes_are_checked_again_when_they_have_values():
     assert model.run({"a": [1.0], "b": [1.0, 2.0]})["y"].tolist() == [2, 3]
     with pytest.raises(fw.InputError, match="broadcast"):
         model.run({"a": [1.0, 2.0, 3.0], "b": [1.0, 2.0]})
+
+
+@pytest.mark.parametrize(
+    "use", [max, lambda s: s[0] > 3, lambda s: s[0] ** -0.5, lambda s: 0.5 * s[0], lambda s: int(s[0])]
+)
+def test_a_symbolic_size_has_no_number_in_python(use):
+    with pytest.raises(fw.ModelError, match="no number until the model runs"):
+        use(fw.Sketch().input("x", ("n", "m")).shape)
+
+
+def test_a_symbolic_size_as_a_value(rng):
+    sketch, x = fw.Sketch(), rng.normal(size=5).astype(np.float32)
+    t = sketch.input("x", ("n",))
+    (n,) = t.shape
+    sketch.output("y", t * fw.full((), n, "float32") ** -0.5 + n / t + (n < t * 9))
+    assert_allclose(sketch.compile(device="cpu").run({"x": x})["y"], x * 5**-0.5 + 5 / x + (x * 9 > 5), rtol=1e-5)
+
+
+def test_optional_arguments_of_the_array_api(rng):
+    def function(xp, x):
+        return xp.diff(x, axis=0, prepend=x[1:] * 2, append=x[:1]) + xp.eye(5, 4, dtype=None)
+
+    x = rng.normal(size=(3, 4)).astype(np.float32)
+    assert_allclose(fw.jit(lambda x: function(fw, x), device="cpu")(x), function(np, x), atol=1e-6)
+
+
+def test_constants_for_a_model_file_are_converted_as_in_a_run(tmp_path):
+    onnx.save(parsed("(int32[2] i, float[2] x) => (int32[2] j, float[2] y) { j = Neg(i) y = Neg(x) }"), tmp_path / "m")
+    results = fw.call(tmp_path / "m", {"i": [1, 2], "x": [3, 4]})
+    assert [x.dtype for x in results.values()] == ["int32", "float32"]
+    for inputs, words in [({"i": [1.5, 2.5], "x": [3, 4]}, "expected int32"), ([[1, 2], [3, 4]], "pass a dict")]:
+        with pytest.raises(fw.ModelError, match=words):
+            fw.call(tmp_path / "m", inputs)
 
 
 def test_a_recording_lasts_without_pickle(rng):
@@ -129,8 +170,6 @@ def test_a_recording_lasts_without_pickle(rng):
 
 
 def test_a_model_file_is_an_operator(tmp_path, rng):
-    import onnx
-
     text = """<ir_version: 9, opset_import: ["": 18]>
     gate (float[n, 4] x, float[4, 4] w) => (float[n, 4] y) { h = MatMul(x, w) y = Sigmoid(h) }"""
     onnx.save(onnx.parser.parse_model(text), path := tmp_path / "gate.onnx")

@@ -1,6 +1,6 @@
 """Checking the arguments of `Model.run`, and converting what may be converted."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import combinations
 from typing import Any, NamedTuple
 
@@ -25,7 +25,8 @@ class Arguments(NamedTuple):
         """The device as seen by the context that they belong to."""
         arrays = *self.inputs.values(), *self.out.values(), self.workspace
         homes = {array.home for array in arrays if isinstance(array, DeviceArray)}
-        homes |= set() if self.stream is None else {device.home_of(self.stream)}
+        if self.stream is not None:
+            homes.add(device.home_of(self.stream))
         if len(homes) > 1:
             raise InputError("the arrays and the queue of one run must all belong to one context, but these do not")
         return homes.pop() if homes else device
@@ -74,14 +75,15 @@ def check_shapes(shapes: Sequence[tuple[int, ...]], expected: Mapping[str, Tenso
 def all_shapes(given: Mapping[str, Sequence[int]], expected: Mapping[str, TensorInfo]) -> list[tuple[int, ...]]:
     """The shape of every input. One that is not given must follow from those that are."""
     check_names(given, expected, "shapes", partial=True)
+    for name, shape in given.items():
+        if not (isinstance(shape, Iterable) and all(isinstance(n, int | np.integer) and n >= 0 for n in shape)):
+            raise InputError(f"the shape of input {name!r} is {shape}; its sizes must be whole numbers, in a tuple")
     sizes = {n: m for name, shape in given.items() for n, m in zip(expected[name].shape or (), shape)}
     shapes = []
     for name, info in expected.items():
         if name not in given and (info.shape is None or any(isinstance(n, str) and n not in sizes for n in info.shape)):
             raise InputError(f"input {name!r} has the open shape {info.shape}; say which shape is meant")
         shape = given[name] if name in given else [sizes[n] if isinstance(n, str) else n for n in info.shape or ()]
-        if not all(isinstance(n, int | np.integer) and n >= 0 for n in shape):
-            raise InputError(f"the shape of input {name!r} is {shape}; its sizes must be whole numbers")
         shapes.append(tuple(map(int, shape)))
     check_shapes(shapes, expected)
     return shapes
@@ -97,7 +99,11 @@ def _locate(array: Any, device: Device, stream: Any) -> Argument | None:
         return None
     if getattr(array, "requires_grad", False):
         array = array.detach()
-    if array.__dlpack_device__()[0] not in (dlpack.CPU, dlpack.CUDA_HOST):
+    try:
+        kind, _ = array.__dlpack_device__()
+    except (BufferError, TypeError, ValueError) as error:
+        raise InputError(f"it cannot be shared through DLPack: {error}") from None
+    if kind not in (dlpack.CPU, dlpack.CUDA_HOST):
         return device.adopt(array, stream)
     try:
         return dlpack.host_array(array)
@@ -111,7 +117,7 @@ def as_input(name: str, given: Any, dtype: DType, device: Device, stream: Any) -
     try:
         array = _locate(given, device, stream)
         if not isinstance(array, DeviceArray):
-            return _converted(_from_lists(given, dtype) if array is None else array, dtype)
+            return on_host_as(given if array is None else array, dtype)
         if array.dtype != dtype:
             raise InputError(f"it is {array.dtype}; expected {dtype}, and arrays on a GPU are not converted")
         return array
@@ -119,16 +125,22 @@ def as_input(name: str, given: Any, dtype: DType, device: Device, stream: Any) -
         raise InputError(f"input {name!r}: {error}") from None
 
 
+def on_host_as(given: Any, dtype: DType) -> Array:
+    """An array or nested lists as a contiguous array of this type, if that loses nothing but precision."""
+    return _converted(given if isinstance(given, np.ndarray) else _from_lists(given, dtype), dtype)
+
+
 def _from_lists(given: Any, dtype: DType) -> Array:
     try:
         array = np.asarray(given)
-    except (ValueError, TypeError) as error:
+    except (RuntimeError, TypeError, ValueError) as error:  # PyTorch raises the first
         raise InputError(f"it is not an array: {error}") from None
     if array.dtype == object and all(type(element) is int for element in array.flat):
         raise InputError(f"its values do not fit {dtype}")
     # In Python, [1, 2] is as good a list of floats as [1, 2.5] is.
-    whole_numbers = is_float(dtype) and is_integer(array.dtype) and not isinstance(given, np.generic)
-    return array.astype(F64) if whole_numbers else array if array.size else array.astype(dtype)
+    if is_float(dtype) and is_integer(array.dtype) and not isinstance(given, np.generic):
+        return array.astype(F64)
+    return array if array.size else array.astype(dtype)  # an empty list has no kind of its own
 
 
 def _converted(array: Array, dtype: DType) -> Array:
@@ -183,12 +195,13 @@ def check_output(name: str, array: Argument, spec: Spec) -> None:
 
 
 def check_workspace(array: Argument, needed: int, device: Device) -> None:
-    on_device = isinstance(array, DeviceArray)
-    if on_device == (device.name == "cpu"):
+    if isinstance(array, DeviceArray) == (device.name == "cpu"):
         raise InputError(f"the workspace must be on the model's device, {device.name}")
-    start, end = array.span[1:] if isinstance(array, DeviceArray) else np.lib.array_utils.byte_bounds(array)
-    backwards = (array.strides.steps if array.strides else (1,)) if isinstance(array, DeviceArray) else array.strides
-    if array.dtype != U8 or len(array.shape) != 1 or end - start != array.shape[0] or backwards[0] < 0:
+    if isinstance(array, DeviceArray):
+        (start, end), steps = array.span[1:], array.strides.steps if array.strides else (1,)
+    else:
+        (start, end), steps = np.lib.array_utils.byte_bounds(array), array.strides
+    if array.dtype != U8 or len(array.shape) != 1 or end - start != array.shape[0] or steps[0] < 0:
         raise InputError(f"the workspace is {array.dtype}{list(array.shape)}; expected a contiguous 1-D uint8 array")
     if array.shape[0] < needed:
         raise InputError(f"the workspace has {array.shape[0]} bytes; these inputs need {needed}")

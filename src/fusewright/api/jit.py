@@ -34,7 +34,11 @@ def jit(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     each signature. Arrays that it closes over are constants, copied when it is traced.
     """
     settings = Options(**options)
-    return Jitted(function, settings) if function else functools.partial(Jitted, options=settings)
+    if function is None:
+        return functools.partial(Jitted, options=settings)
+    if not callable(function):
+        raise TypeError(f"jit takes a function, and options by keyword, as in jit(device='cpu'); not {function!r}")
+    return Jitted(function, settings)
 
 
 @dataclass(frozen=True)
@@ -45,7 +49,7 @@ class _Trace:
 
 
 class _Output(str):
-    pass
+    """The name of the model's output that stands in this place."""
 
 
 @dataclass
@@ -67,6 +71,8 @@ class _Family:
 
 
 class Jitted:
+    """A function that `jit` has wrapped."""
+
     def __init__(self, function: Callable[..., Any], options: Options) -> None:
         functools.update_wrapper(self, function)
         self._function, self._options = function, options
@@ -145,6 +151,10 @@ def _signature(x: Any, arrays: list[Any]) -> Hashable:
         return kind, tuple(x.shape), x.dtype
     if isinstance(x, float | np.floating | slice):
         return kind, repr(x)  # NaN equals nothing, and -0.0 equals 0.0
-    if not isinstance(x, Hashable):
-        raise InputError(f"an argument must be an array or hashable, as it is part of the signature; {kind} is neither")
+    try:
+        hash(x)
+    except TypeError:
+        raise InputError(
+            f"an argument must be an array or hashable, as it is part of the signature; this {kind.__name__} is neither"
+        ) from None
     return kind, x

@@ -1,16 +1,17 @@
 """Writing a model in Python."""
 
-import operator
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from numbers import Integral
 from typing import Any
 
+from fusewright.api.arguments import check_names, on_host_as
 from fusewright.api.load import read
 from fusewright.api.model import Model
 from fusewright.devices import open_device
 from fusewright.devices.cache import Cache
-from fusewright.dtypes import as_dtype
-from fusewright.errors import Error, ModelError, UnsupportedError
+from fusewright.dtypes import DType, as_dtype
+from fusewright.errors import Error, InputError, ModelError, UnsupportedError
 from fusewright.frontends.sketch.ops import layers
 from fusewright.frontends.sketch.recording import Recording, open_input
 from fusewright.frontends.sketch.tensor import Tensor, as_tensor, blaming
@@ -65,28 +66,30 @@ class Sketch:
 
         `sizes` gives values to symbolic sizes. The others are taken at a typical value.
         """
+        sizes = sizes or {}
+        symbols = {str(n): TYPICAL_SIZE for x in self._inputs.values() for n in x.shape if isinstance(n, str)}
+        for name, size in sizes.items():
+            if name not in symbols or not isinstance(size, Integral) or size < 0:
+                raise InputError(f"sizes gives {name!r} as {size!r}; it takes whole numbers for {list(symbols)}")
         try:
-            self._plan(sizes or {}, Options(**options))
+            self._plan(symbols | dict(sizes), sizes.keys() != symbols.keys(), Options(**options))
         except _UntypicalError:
             return []
         except Error as error:
             return [str(error)]
         return []
 
-    def _plan(self, sizes: Mapping[str, int], options: Options) -> Plan:
+    def _plan(self, sizes: Mapping[str, int], guessed: bool, options: Options) -> Plan:
         from fusewright.runtime.building import Compiler  # a warm start does without it
 
         recording, device = self.record(), open_device(options.device, options.threads)
         inputs = {
-            name: placeholder(
-                name, tuple(sizes.get(n, TYPICAL_SIZE) if isinstance(n, str) else n for n in x.shape), x.dtype
-            )
+            name: placeholder(name, tuple(int(sizes[n]) if isinstance(n, str) else n for n in x.shape), x.dtype)
             for name, x in self._inputs.items()
         }
         try:
             results = recording.trace(inputs)
         except ModelError as error:
-            guessed = any(isinstance(n, str) and n not in sizes for x in self._inputs.values() for n in x.shape)
             raise (_UntypicalError(str(error)) if guessed else error) from None
         goal = Goal(device.hardware, options.narrow_type, options.fuse)
         return Compiler(device, goal, Cache()).compile(list(inputs.values()), results, {})[0]
@@ -104,15 +107,14 @@ def _check_name(name: str, taken: Mapping[str, Tensor]) -> None:
 
 
 def _declared(shape: Sequence[int | str]) -> tuple[int | str, ...]:
-    try:
-        sizes = tuple(str(size) if isinstance(size, str) else operator.index(size) for size in shape)
-    except TypeError:
-        sizes = (-1,)
-    if isinstance(shape, str) or any(
-        size == "" or size[0] in "#@" if isinstance(size, str) else size < 0 for size in sizes
-    ):
+    def is_size(size: object) -> bool:
+        if isinstance(size, str):
+            return size != "" and not size.startswith(("#", "@"))  # as the names of the compiler's own variables do
+        return isinstance(size, Integral) and int(size) >= 0
+
+    if isinstance(shape, str) or not isinstance(shape, Collection) or not all(map(is_size, shape)):
         raise ModelError(f"a shape holds integers from 0 up and names of sizes, such as ('rows', 384), not {shape!r}")
-    return sizes
+    return tuple(str(size) if isinstance(size, str) else int(size) for size in shape)
 
 
 def call(path: str | os.PathLike[str], inputs: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -120,6 +122,18 @@ def call(path: str | os.PathLike[str], inputs: Mapping[str, Any]) -> dict[str, T
     model = read(path)
     if model.steps(lambda _: dict) is not None:
         raise UnsupportedError(f"{path} has control flow or data-dependent sizes; load it as a model of its own")
-    typed = {name: as_tensor(x, model.inputs[name].dtype) if name in model.inputs else x for name, x in inputs.items()}
+    try:
+        check_names(inputs, model.inputs)
+    except InputError as error:
+        raise ModelError(f"call: {error}") from None
+    typed = {name: _operand(name, x, model.inputs[name].dtype) for name, x in inputs.items()}
     outputs: dict[str, Tensor] = layers.call(model, typed)
     return outputs
+
+
+def _operand(name: str, x: Any, dtype: DType) -> Tensor:
+    """A constant for a model's input is converted as `Model.run` would convert it."""
+    try:
+        return x if isinstance(x, Tensor) else as_tensor(on_host_as(x, dtype), dtype)
+    except InputError as error:
+        raise ModelError(f"call: input {name!r}: {error}") from None

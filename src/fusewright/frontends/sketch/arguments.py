@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
-from types import NoneType, UnionType
+from types import EllipsisType, NoneType, UnionType
 from typing import Annotated, Any, Literal, TypeAlias, Union, get_args, get_origin
 
 import numpy as np
@@ -44,6 +44,7 @@ def converted(name: str, argument: Any, hint: Any, admit: Admit) -> Any:
 
 
 def _convert(x: Any, hint: Any, admit: Admit) -> Any:
+    """`x` as the type that `hint` names. It raises TypeError or ValueError if `x` does not fit."""
     kind, parts = get_origin(hint), get_args(hint)
     if kind in (Union, UnionType):
         return _first_fit(x, parts, admit)
@@ -80,7 +81,9 @@ def _first_fit(x: Any, options: Sequence[Any], admit: Admit) -> Any:
     typed = isinstance(x, np.ndarray | np.generic) and not isinstance(x, float)
 
     def rank(option: Any) -> int:
-        return 0 if option is Expr else 2 if option not in (Value, Verbatim) else 1 if typed else 3
+        if option in (Value, Verbatim):
+            return 1 if typed else 3
+        return 0 if option is Expr else 2
 
     for option in sorted(options, key=rank):
         try:
@@ -94,6 +97,7 @@ _WORDS = {
     Value: "a sketch value or an array",
     Verbatim: "a sketch value or an array",
     Expr: "a symbolic size",
+    EllipsisType: "...",
     NoneType: "None",
     bool: "True or False",
     float: "a number",

@@ -10,6 +10,7 @@ from itertools import combinations_with_replacement
 from math import prod
 from typing import Any
 
+from fusewright.errors import ModelError, UnsupportedError
 from fusewright.frontends.sketch.recording import Recording
 from fusewright.frontends.sketch.sizes import named_size
 from fusewright.index import Index, substitute, volume
@@ -19,6 +20,8 @@ Numbers = tuple[int, ...]  # the sizes of all inputs, then the integers among th
 
 
 def _with_numbers(script: dict[str, Any], size: Callable[[int], Any], argument: Callable[[int], Any]) -> dict[str, Any]:
+    """A script with `size` applied to each size of an input, and then `argument` to each integer in a call."""
+
     def visit(x: Any) -> Any:
         if isinstance(x, dict) and x.keys() <= {"dict", "slice"}:
             return {
@@ -44,11 +47,12 @@ class Pattern:
     """Each number of a recording as an expression of symbolic sizes."""
 
     def __init__(self, expressions: Sequence[Index], sizes: int) -> None:
-        self.expressions, self.sizes = expressions, sizes
+        self.expressions = expressions
+        self.sizes = sizes  # how many of the numbers, from the first, are sizes of inputs
 
     @staticmethod
     def of(recording: Recording, seen: Sequence[Numbers]) -> "Pattern | None":
-        """The pattern that all of `seen` follow, if there is one."""
+        """The pattern that all of `seen` follow, if there is one and the recording's operators allow its sizes."""
         columns = list(zip(*seen))
         count = sum(len(info.shape or ()) for info in recording.inputs.values())
         changing = dict.fromkeys(column for column in columns[:count] if len(set(column)) > 1)
@@ -59,13 +63,21 @@ class Pattern:
             if found is None:
                 return None
             expressions.append(found)
-        return Pattern(expressions, count)
+        pattern = Pattern(expressions, count)
+        try:
+            if symbols:
+                pattern.applied_to(recording).check()
+        except (ModelError, UnsupportedError):  # as when `unstack` meets a symbolic axis
+            return None
+        return pattern
 
     def covers(self, numbers: Numbers) -> bool:
+        """Whether the expressions give these numbers, for the sizes among them."""
         sizes = {str(e): n for e, n in zip(self.expressions[: self.sizes], numbers) if not isinstance(e, int)}
         return substitute(self.expressions, sizes) == numbers
 
     def applied_to(self, recording: Recording) -> Recording:
+        """The recording with the expressions in place of its numbers."""
         remaining = iter(self.expressions)
 
         def written(spell: Callable[[Index], Any]) -> Callable[[int], Any]:

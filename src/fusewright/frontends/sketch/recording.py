@@ -130,6 +130,10 @@ class Recording(Source):
                 values += leaves(operator.function(**arguments))
         return {name: decode(value) for name, _, _, value in self.script["outputs"]}
 
+    def check(self) -> None:
+        """Raise what making its calls in a sketch would, where symbolic sizes have no values yet."""
+        self.trace({name: open_input(name, info) for name, info in self.inputs.items()})
+
     def lasting(self) -> dict[str, Array]:
         """The whole model as arrays of bytes, from which `restore` makes it again."""
         parts = {"script": np.frombuffer(json.dumps(self.script).encode(), U8)}
@@ -154,13 +158,14 @@ def restore(parts: Mapping[str, Array], restore_model: Callable[[Mapping[str, Ar
             for n in range(script["models"])
         ]
         recording = Recording(script, constants, models)
-        recording.trace({name: open_input(name, info) for name, info in recording.inputs.items()})
+        recording.check()
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise ModelError(f"the saved sketch is damaged: {error!r}") from None
     return recording
 
 
 def open_input(name: str, info: TensorInfo) -> Value:
+    """An input whose symbolic sizes have no values."""
     return placeholder(name, tuple(named_size(n) if isinstance(n, str) else n for n in info.shape or ()), info.dtype)
 
 

@@ -4,8 +4,12 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
+from numbers import Real
 from typing import Any
 
+import numpy as np
+
+from fusewright.errors import ModelError
 from fusewright.index import Expr, Index, variable
 
 LARGEST_SIZE = 2**31 - 1
@@ -18,10 +22,10 @@ def named_size(name: str) -> Expr:
 
 def _arithmetic(function: Callable[[Any, Any], Index], reflected: bool = False) -> Any:
     def method(self: Size, other: Any) -> int | Size:
-        if not isinstance(other, Size) and not hasattr(other, "__index__"):
-            return NotImplemented  # type: ignore[no-any-return]
-        operand = other.expression if isinstance(other, Size) else operator.index(other)
-        return shown(function(operand, self.expression) if reflected else function(self.expression, operand))
+        if isinstance(other, Size | int | np.integer):
+            operand = other.expression if isinstance(other, Size) else int(other)
+            return shown(function(operand, self.expression) if reflected else function(self.expression, operand))
+        return self._has_no_number(other)  # type: ignore[no-any-return]
 
     return method
 
@@ -40,8 +44,21 @@ class Size(str):
     def __neg__(self) -> int | Size:
         return shown(-self.expression)
 
+    def _has_no_number(self, other: Any = 0) -> Any:
+        """Refuse what needs the size's number. Any other kind of operand, such as a sketch value, may know better."""
+        if not isinstance(other, Size | Real | np.ndarray):
+            return NotImplemented
+        raise ModelError(
+            f"the size {self!r} has no number until the model runs; it allows +, -, *, // and % with integers, "
+            "and fw.full((), size, dtype) makes a sketch value of it"
+        )
+
+    __lt__ = __le__ = __gt__ = __ge__ = _has_no_number  # as strings, sizes would compare by their names
+    __truediv__ = __rtruediv__ = __pow__ = __rpow__ = __int__ = __float__ = _has_no_number
+
 
 def shown(size: Index) -> int | Size:
+    """A size of a graph value as an entry of `Tensor.shape`."""
     if not isinstance(size, Expr):
         return size
     result = Size(size)

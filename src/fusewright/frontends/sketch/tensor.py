@@ -43,11 +43,15 @@ OPERATORS: dict[str, Operator] = {}
 
 @dataclass(frozen=True, eq=False)
 class KernelRequest:
+    """One `one_kernel` block."""
+
     settings: TileSettings | None
 
 
 @dataclass(frozen=True, eq=False)
 class Call:
+    """One use of an operator, with its arguments as converted and the number of its results."""
+
     operator: Operator
     arguments: dict[str, Any]
     results: int
@@ -95,11 +99,15 @@ def public(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _record(operator: Operator, /, *args: Any, **kwargs: Any) -> Any:
-    given = operator.signature.bind(*args, **kwargs).arguments
+    """Check a call by making it on graph values, and give its results as sketch values that remember it."""
+    try:
+        given = operator.signature.bind(*args, **kwargs).arguments
+    except TypeError as error:
+        raise TypeError(f"{operator.name}() {error}") from None
     floats = [dtype for x in leaves(given) if (dtype := _float_type(x)) is not None]
-    met = result_type(*(constant(0, dtype) for dtype in floats)) if floats else F32
+    float_type = result_type(*(constant(0, dtype) for dtype in floats)) if floats else F32
     with blaming(operator.name):
-        arguments = operator.convert(given, lambda x, verbatim: as_tensor(x, F64 if verbatim else met))
+        arguments = operator.convert(given, lambda x, verbatim: as_tensor(x, F64 if verbatim else float_type))
         owners = {x.owner for x in leaves(arguments) if isinstance(x, Tensor)} - {None}
         if len(owners) > 1:
             raise ModelError("its operands belong to different sketches")

@@ -73,6 +73,8 @@ def gemm(
 @public
 def tensordot(x1: Value, x2: Value, axes: int | tuple[Sequence[int], Sequence[int]] = 2) -> Value:
     """Products summed over pairs of axes: the last of x1 with the first of x2, or two lists of them."""
+    if isinstance(axes, int) and axes < 0:
+        raise ModelError(f"the number of axes cannot be negative, as {axes} is")
     lists = (range(-axes, 0), range(axes)) if isinstance(axes, int) else axes
     left, right = normalize_axes(lists[0], x1.rank), normalize_axes(lists[1], x2.rank)
     if len(left) != len(right) or not all(equal(x1.shape[i], x2.shape[j]) for i, j in zip(left, right)):
@@ -267,6 +269,7 @@ def dequantize(q: Value, scale: Verbatim, zero_point: Value, *, axis: int | None
 
 @public
 def call(model: Source, inputs: Mapping[str, Value]) -> dict[str, Value]:
+    """What `fw.call` records, once it has read the model."""
     if inputs.keys() != model.inputs.keys():
         raise ModelError(f"the model takes the inputs {list(model.inputs)}, not {list(inputs)}")
     sizes: dict[str, Index] = {}

@@ -1,5 +1,6 @@
 """Making, selecting and rearranging elements."""
 
+import math
 from collections.abc import Sequence
 from types import EllipsisType
 from typing import Any, Literal, TypeAlias
@@ -80,6 +81,8 @@ def arange(
     ends: Any = (0, start) if stop is None else (start, stop)
     if step == 0:
         raise ModelError("the step cannot be 0")
+    if not all(isinstance(number, Expr) or math.isfinite(number) for number in (*ends, step)):
+        raise ModelError(f"the ends {list(ends)} and the step {step} must be finite")
     dtype = dtype or result_type(*ends, step)
     if any(isinstance(number, float) for number in (*ends, step)):
         first, last = (fixed(end) if isinstance(end, Expr) else end for end in ends)
@@ -115,10 +118,10 @@ def grid_of(arrays: Sequence[Value], indexing: Literal["xy", "ij"]) -> list[Valu
 
 
 @public
-def eye(n_rows: Index, n_cols: Index | None = None, *, k: int = 0, dtype: DType = F32) -> Value:
+def eye(n_rows: Index, n_cols: Index | None = None, *, k: int = 0, dtype: DType | None = None) -> Value:
     """Ones on the kth diagonal, and zeros elsewhere."""
     shape = _shape((n_rows, n_rows if n_cols is None else n_cols))
-    return cast(indexing.eye(shape, k), dtype)
+    return cast(indexing.eye(shape, k), dtype or F32)
 
 
 @public
@@ -253,8 +256,9 @@ def pad(
     mode: Literal["constant", "edge", "reflect", "symmetric", "wrap"] = "constant",
 ) -> Value:
     """x with a border. As in `numpy.pad`, `widths` is one number, one `(before, after)`, or one of those an axis."""
-    given: Any = widths if isinstance(widths, Sequence) else [widths]
-    rows = [_shape(row) for row in (given if given and isinstance(given[0], Sequence) else [given] * bool(given))]
+    given: Any = widths
+    per_axis = isinstance(widths, Sequence) and all(isinstance(row, Sequence) for row in widths)
+    rows = [_shape(row) for row in (given if per_axis else [given])]
     if len(rows) not in (1, x.rank) or any(len(row) not in (1, 2) for row in rows):
         raise ModelError(f"{x} needs one (before, after) pair, or {x.rank} of them, not {widths}")
     pairs = [(row[0], row[-1]) for row in (rows * x.rank)[: x.rank]]
@@ -262,8 +266,12 @@ def pad(
 
 
 @public
-def diff(x: Value, axis: int = -1, n: int = 1) -> Value:
-    """Each element less the one before it, n times over."""
+def diff(x: Value, axis: int = -1, n: int = 1, *, prepend: Value | None = None, append: Value | None = None) -> Value:
+    """Each element less the one before it, n times over, after joining `prepend` and `append` to the axis."""
+    if n < 0:
+        raise ModelError(f"n cannot be negative, as {n} is")
+    if prepend is not None or append is not None:
+        x = views.concat([part for part in (prepend, x, append) if part is not None], axis)
     for _ in range(n):
         later, earlier = indexing.slice_axis(x, axis, 1, None), indexing.slice_axis(x, axis, None, -1)
         x = apply(Fn.NE if x.dtype == BOOL else Fn.SUB, later, earlier)
