@@ -6,7 +6,7 @@ import random
 import numpy as np
 import onnx
 import pytest
-from onnx import TensorProto, helper
+from onnx import TensorProto, helper, numpy_helper
 from onnx_models import FULL, floats, one_node, parsed
 
 import fusewright as fw
@@ -120,6 +120,15 @@ BAD_MODELS = {
 def test_invalid_models(cause):
     with pytest.raises(fw.Error, match=cause):
         load_and_run(BAD_MODELS[cause])
+
+
+@pytest.mark.parametrize("indices", [[-1], [2], [0, 1], [[0, 0]]])
+def test_a_sparse_initializer_needs_a_place_for_each_value(indices):
+    model = parsed(GOOD)
+    parts = numpy_helper.from_array(floats(1), "w"), numpy_helper.from_array(np.array(indices))
+    model.graph.sparse_initializer.append(helper.make_sparse_tensor(*parts, [2]))
+    with pytest.raises(fw.ModelError, match=r"'w': .*(outside its shape|do not fit indices)"):
+        load_and_run(model)
 
 
 def test_nesting_is_limited(tmp_path):

@@ -3,6 +3,7 @@
 import cProfile
 import pickle
 import pstats
+from operator import attrgetter
 
 import numpy as np
 import onnx
@@ -12,7 +13,7 @@ from onnx_models import FULL, assert_like_onnxruntime, assert_same, floats, one_
 
 import fusewright as fw
 from fusewright import onnx_backend
-from fusewright.frontends.onnx import files, read
+from fusewright.frontends.onnx import fields, files, read
 
 LAYER = "(float[n, 4] x) => (float[n, 300] y) { product = MatMul(x, w)  y = Relu(product) }"
 
@@ -30,6 +31,22 @@ def test_local_functions_nest_and_take_attributes():
         twice <first> (a) => (b, t) { t = local.leak<slope: float = @first>(a)  b = local.leak(t) }"""
     text = "(float[9] x) => (float[9] y, float[9] z) { t, y = local.twice<first = 0.5>(x)  z = local.leak(t, low) }"
     assert_like_onnxruntime("cpu", parsed(text, functions=functions, low=np.float32(-0.05)), {"x": floats(9)})
+
+
+def test_field_numbers_are_those_of_onnx():
+    def numbers(ours):
+        return {name: number for name, number in vars(ours).items() if isinstance(number, int) and name[0] != "_"}
+
+    assert numbers(fields.AttributeType).items() <= dict(onnx.AttributeProto.AttributeType.items()).items()
+    names = [name for name in vars(fields) if name.endswith("Proto")]
+    for message in map(attrgetter, [*names, "TypeProto.Tensor", "TensorShapeProto.Dimension"]):
+        theirs = {field.name: field.number for field in message(onnx).DESCRIPTOR.fields}
+        assert numbers(message(fields)).items() <= theirs.items()
+
+
+def test_a_float_attribute_keeps_the_sign_of_zero():
+    model = parsed("(float[2] x) => (float[2] y) { zero = Constant<value_float = -0.0>()  y = Div(x, zero) }")
+    assert_like_onnxruntime("cpu", model, {"x": floats(2)})
 
 
 def test_nodes_need_not_be_sorted():

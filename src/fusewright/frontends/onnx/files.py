@@ -4,6 +4,7 @@ import mmap
 import os
 from collections.abc import Callable
 from pathlib import Path, PureWindowsPath
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -14,10 +15,22 @@ from fusewright.errors import ModelError
 MAPPED_BYTES = 16 << 20
 
 
+class _Stamp(NamedTuple):
+    inode: int
+    size: int
+    modified: int
+
+    @classmethod
+    def of(cls, status: os.stat_result) -> Self:
+        return cls(status.st_ino, status.st_size, status.st_mtime_ns)
+
+
 class Folder:
+    """Reads a model's file and the external data beside it, and watches over those that it mapped."""
+
     def __init__(self, path: Path, download: Callable[[str], object] | None = None) -> None:
         self._path, self._download = path, download
-        self._mapped: dict[Path, tuple[int, int, int]] = {}
+        self._mapped: dict[Path, _Stamp] = {}
         self._mappings: list[mmap.mmap] = []
 
     def read(self, path: Path) -> Array:
@@ -25,7 +38,7 @@ class Folder:
             with path.open("rb") as file:
                 if (status := os.fstat(file.fileno())).st_size < MAPPED_BYTES:
                     return np.frombuffer(file.read(), U8)
-                self._mapped[path] = _stamp(status)
+                self._mapped[path] = _Stamp.of(status)
                 self._mappings.append(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
                 return np.frombuffer(self._mappings[-1], U8)
         except OSError as error:
@@ -51,9 +64,5 @@ class Folder:
     def check_unchanged(self) -> None:
         """A mapping shows what is written to its file later. One that was deleted or replaced keeps its content."""
         for path, stamp in self._mapped.items():
-            if os.path.exists(path) and (now := _stamp(path.stat())) != stamp and now[0] == stamp[0]:
+            if os.path.exists(path) and (now := _Stamp.of(path.stat())) != stamp and now.inode == stamp.inode:
                 raise ModelError(f"{path} was overwritten after the model was loaded; load the model again")
-
-
-def _stamp(status: os.stat_result) -> tuple[int, int, int]:
-    return status.st_ino, status.st_size, status.st_mtime_ns

@@ -16,7 +16,8 @@ def link(graph: Graph, functions: Mapping[str, Function]) -> Graph:
         limits.check_limit("the number of nodes", _inlined_size(graph, functions, {}, 0), limits.NODES)
         graph = _inlined(graph, functions, count(), 0)
     graph = _ordered(expanded(graph))
-    for name in filter(SEED.__ne__, graph.captures):
+    if undefined := [name for name in graph.captures if name != SEED]:
+        name = undefined[0]
         user = next((str(node) for node in graph.nodes if name in node.uses), "the list of outputs")
         raise ModelError(f"{user} uses {name!r}, which is undefined: it is no input, initializer or output of a node")
     return graph
@@ -47,6 +48,7 @@ def _exposed(graph: Graph, names: Sequence[str]) -> tuple[Graph, set[str]]:
 
 
 def _giving(branch: Graph, names: Sequence[str], defined: set[str]) -> Graph:
+    """A branch with these values as further outputs, and an empty tensor for each that it does not define."""
     empty = [Node("Constant", 13, name, (), (name,), {"value_floats": ()}) for name in names if name not in defined]
     return replace(branch, nodes=[*branch.nodes, *empty], outputs=(*branch.outputs, *names))
 
@@ -116,6 +118,7 @@ def _ordered(graph: Graph) -> Graph:
 
 
 def _depth_first(roots: Sequence[Node | None], producers: Mapping[str, Node | None]) -> dict[Node, None]:
+    """The roots and all that they use, as an ordered set. It has a stack of its own, since graphs can be deep."""
     order: dict[Node, None] = {}
     entered: set[Node] = set()
     stack = [(root, False) for root in reversed(roots)]

@@ -105,6 +105,7 @@ class Operator:
         return (parameter := self._parameter(position)) is not None and parameter.annotation == Like
 
     def __call__(self, node: Node, inputs: Sequence[Item], **context: Any) -> Sequence[Item]:
+        """A node's results. Of the `context`, the function is given what it has parameters for."""
         named = {name: self._attribute(name, attribute) for name, attribute in node.attributes.items()}
         named |= {name: item for name, item in {"node": node, **context}.items() if name in self.parameters}
         variadic = []
@@ -117,11 +118,8 @@ class Operator:
             elif node.inputs[position]:
                 named[parameter.name] = self._input(parameter, item)
         for name, parameter in self.parameters.items():
-            if (
-                name not in named
-                and parameter.default is parameter.empty
-                and parameter.kind != parameter.VAR_POSITIONAL
-            ):
+            required = parameter.default is parameter.empty and parameter.kind is not parameter.VAR_POSITIONAL
+            if required and name not in named:
                 raise ModelError(f"its input or attribute {name!r} is missing")
         leading = [named.pop(p.name, p.default) for p in self._positional if p.kind is not p.VAR_POSITIONAL]
         results = self.function(*leading, *variadic, **named)
@@ -177,6 +175,7 @@ def operator(*names: str, since: int = 1) -> Callable[[_F], _F]:
 
 @cache
 def stage(function: Callable[..., Any]) -> Operator:
+    """A function that has no name in the table, such as one stage of an expanded operator."""
     return Operator(function, 1)
 
 

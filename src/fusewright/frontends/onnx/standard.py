@@ -28,6 +28,7 @@ def _schema(node: Node) -> Any:
 
 
 def is_implemented(node: Node) -> bool:
+    """By an operator of ours, or by a function body of ONNX's."""
     if operator_for(node):
         return True
     schema = _schema(node)
@@ -49,11 +50,11 @@ def standard_body(node: Node, inputs: Sequence[Item]) -> Graph:
         raise UnsupportedError("this operator is not implemented")
     schema = _schema(node)
     if schema.has_function:
-        encoded = schema.get_function_with_opset_version(_best(schema.function_opset_versions, node))
+        encoded = schema.get_function_with_opset_version(_version_for(schema.function_opset_versions, node))
     else:
         names = (node.op.rpartition(".")[2], node.inputs, node.outputs)
         described = helper.make_node(*names, **{k: a for k, a in node.attributes.items() if a != ()})
-        version = _best(schema.context_dependent_function_opset_versions, node)
+        version = _version_for(schema.context_dependent_function_opset_versions, node)
         build = schema.get_context_dependent_function_with_opset_version
         try:
             encoded = build(version, described.SerializeToString(), [type_of(item) for item in inputs])
@@ -68,7 +69,7 @@ def standard_body(node: Node, inputs: Sequence[Item]) -> Graph:
     return expanded(instantiate(Function(function.body, {**defaults, **function.defaults}), node, f"<{node.op}>"))
 
 
-def _best(versions: Sequence[int], node: Node) -> int:
+def _version_for(versions: Sequence[int], node: Node) -> int:
     return max((version for version in versions if version <= node.version), default=min(versions))
 
 

@@ -12,6 +12,7 @@ from fusewright import dtypes as t
 from fusewright.dtypes import Array, DType
 from fusewright.errors import ModelError, UnsupportedError
 from fusewright.frontends.onnx import limits
+from fusewright.frontends.onnx.fields import SparseTensorProto, StringStringEntryProto, TensorProto
 from fusewright.frontends.onnx.wire import Message
 from fusewright.graph import Value, constant
 
@@ -25,6 +26,7 @@ _OTHER_TYPES = {
     27: "float6e2m3", 28: "float6e3m2",
 }  # fmt: skip
 _NIBBLES = {21: t.U8, 22: t.I8}  # 4-bit weights become bytes, which is right as long as they are only dequantized
+_WIDE_LISTS = {t.I64: TensorProto.int64_data, t.U32: TensorProto.uint64_data, t.U64: TensorProto.uint64_data}
 
 Fetch: TypeAlias = Callable[[str], Array]  # the bytes of an external file, by its stated location
 
@@ -51,8 +53,8 @@ class Tensor:
     """A TensorProto. Its elements stay where the file has them, and become a graph value when first traced."""
 
     def __init__(self, message: Message, fetch: Fetch) -> None:
-        self.name, self._code = message.text(8), message.integer(2)
-        self.shape = _checked_shape(message.integers(1), self.name)
+        self.name, self._code = message.text(TensorProto.name), message.integer(TensorProto.data_type)
+        self.shape = _checked_shape(message.integers(TensorProto.dims), self.name)
         self.is_packed = self._code in _NIBBLES
         if self._code in _OTHER_TYPES and not self.is_packed:
             return  # an error only if something uses it
@@ -69,16 +71,20 @@ class Tensor:
         return _NIBBLES[self._code] if self.is_packed else element_type(self._code)
 
     def _bytes(self, message: Message, dtype: DType, fetch: Fetch) -> Array:
-        if message.integer(14):
-            return self._external({entry.text(1): entry.text(2) for entry in message.messages(13)}, fetch)
-        if 9 in message:
-            return np.frombuffer(message.blob(9), t.U8)
+        """From an external file, from raw data, or from the list of numbers that the element type uses."""
+        if message.integer(TensorProto.data_location):
+            return self._external(message.messages(TensorProto.external_data), fetch)
+        if TensorProto.raw_data in message:
+            return np.frombuffer(message.blob(TensorProto.raw_data), t.U8)
         if dtype in (t.F32, t.F64):
-            return message.floats(4 if dtype == t.F32 else 10, dtype).view(t.U8)
-        numbers = message.integers({t.I64: 7, t.U32: 11, t.U64: 11}.get(dtype, 5))
+            return message.floats(TensorProto.float_data if dtype == t.F32 else TensorProto.double_data, dtype).view(
+                t.U8
+            )
+        numbers = message.integers(_WIDE_LISTS.get(dtype, TensorProto.int32_data))
         return numbers.astype(f"u{dtype.itemsize}").view(t.U8)
 
-    def _external(self, entries: dict[str, str], fetch: Fetch) -> Array:
+    def _external(self, pairs: list[Message], fetch: Fetch) -> Array:
+        entries = {pair.text(StringStringEntryProto.key): pair.text(StringStringEntryProto.value) for pair in pairs}
         location, offset, length = (entries.get(key, "") for key in ("location", "offset", "length"))
         if not re.fullmatch("[0-9]{,19} [0-9]{,19}", f"{offset} {length}"):
             raise ModelError(f"the offset {offset!r} and length {length!r} of tensor {self.name!r} must be counts")
@@ -106,12 +112,18 @@ class SparseTensor(Tensor):
     """A SparseTensorProto: values, with their row-major positions or their coordinates."""
 
     def __init__(self, message: Message, fetch: Fetch) -> None:
-        self._values, self._indices = Tensor(message.message(1), fetch), Tensor(message.message(2), fetch)
+        self._values = Tensor(message.message(SparseTensorProto.values), fetch)
+        self._indices = Tensor(message.message(SparseTensorProto.indices), fetch)
         self.name, self.is_packed = self._values.name, self._values.is_packed
-        self.shape = _checked_shape(message.integers(3), self.name)
+        self.shape = _checked_shape(message.integers(SparseTensorProto.dims), self.name)
 
     def array(self) -> Array:
         values, indices = self._values.array(), self._indices.array()
         dense = np.zeros(self.shape, values.dtype)
-        (dense.reshape(-1) if indices.ndim == 1 else dense)[tuple(np.atleast_2d(indices.T))] = values
+        indexed = dense.reshape(-1) if indices.ndim == 1 else dense
+        if values.shape != indices.shape[:1] or indices.shape[1:] not in ((), (dense.ndim,)):
+            raise ModelError(f"its values of shape {list(values.shape)} do not fit indices of {list(indices.shape)}")
+        if not np.all((indices >= 0) & (indices < indexed.shape)):
+            raise ModelError(f"an index of its values lies outside its shape {list(self.shape)}")
+        indexed[tuple(np.atleast_2d(indices.T))] = values
         return dense

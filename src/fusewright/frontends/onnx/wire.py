@@ -9,6 +9,7 @@ import numpy as np
 
 from fusewright.dtypes import I64, U64, Array, DType
 from fusewright.errors import ModelError
+from fusewright.frontends.onnx.fields import GraphProto, ModelProto
 
 _VARINT, _FIXED64, _SIZED, _FIXED32 = 0, 1, 2, 5
 _FIXED_SIZES = {_FIXED64: 8, _FIXED32: 4}
@@ -36,7 +37,7 @@ class Message:
     def __init__(self, data: memoryview) -> None:
         self.fields: dict[int, list[Field]] = {}
         position, end = 0, len(data)
-        while position < end:
+        while position < end:  # most varints are one byte, and reading those here saves a call
             tag, position = (data[position], position + 1) if data[position] < 0x80 else _varint(data, position)
             kind = tag & 7
             if tag < 8 or kind not in (_VARINT, _SIZED, _FIXED32, _FIXED64):
@@ -120,6 +121,7 @@ def serialized(model: Any) -> bytes:
     """A ModelProto of any size. The library refuses over 2 GB at once, so it is given one initializer at a time."""
 
     def sized(number: int, parts: list[bytes]) -> list[bytes]:
+        """A field that holds the parts: its tag, their length as a varint, and the parts themselves."""
         length = sum(map(len, parts))
         *low, top = (length >> shift & 0x7F for shift in range(0, max(length.bit_length(), 1), 7))
         return [bytes([number << 3 | _SIZED, *(digit | 0x80 for digit in low), top]), *parts]
@@ -128,5 +130,7 @@ def serialized(model: Any) -> bytes:
         fields = {field.name: value for field, value in message.ListFields() if field.name != name}
         return bytes(type(message)(**fields).SerializeToString())
 
-    weights = [part for tensor in model.graph.initializer for part in sized(5, [tensor.SerializeToString()])]
-    return b"".join([without(model, "graph"), *sized(7, [without(model.graph, "initializer"), *weights])])
+    graph = [without(model.graph, "initializer")]
+    for tensor in model.graph.initializer:
+        graph += sized(GraphProto.initializer, [tensor.SerializeToString()])
+    return b"".join([without(model, "graph"), *sized(ModelProto.graph, graph)])
