@@ -42,6 +42,8 @@ OLDER_OPSETS = {
     "upsample by attribute": one_node("Upsample", floats(1, 2, 3, 3), opset=7, scales=[1.0, 1.0, 2.0, 3.0]),
     "upsample linearly": one_node("Upsample", floats(1, 2, 3, 3), list(f32([1, 1, 2, 2])), opset=9, mode="linear"),
     "first resize, shrinking": one_node("Resize", floats(1, 1, 5, 7), list(f32([1, 1, 0.6, 0.6])), opset=10),
+    "first resize, both ways": one_node("Resize", floats(1, 1, 4, 4), list(f32([1, 1, 1.5, 0.6])), opset=10),
+    "clip to the finite by default": one_node("Clip", f32([-np.inf, 1, np.inf]), opset=10, min=0.0),
     "dropout": one_node("Dropout", floats(5), opset=7, ratio=0.3),
     "unshifted regions": one_node("RoiAlign", floats(2, 3, 9, 9), abs(boxes(3)), integers(0, 2, 3), opset=10),
 }
@@ -88,6 +90,41 @@ LARGER = {
     ),
 }  # fmt: skip
 
+
+def shrunk(coordinates, size, roi=None, **attributes):
+    options = {"antialias": 1, "coordinate_transformation_mode": coordinates, **attributes}
+    return one_node("Resize", floats(2, 11), roi, None, [2, size], **options)
+
+
+CORNERS = {
+    "a window larger than the image": one_node(
+        "MaxPool", floats(1, 2, 2, 7), outputs=2, kernel_shape=[4, 2], strides=[2, 2], pads=[1, 0, 0, 0], ceil_mode=1
+    ),
+    "the same, rounding down": one_node(
+        "AveragePool", floats(1, 2, 1, 7), kernel_shape=[3, 2], strides=[2, 2], pads=[1, 0, 0, 0], count_include_pad=1
+    ),
+    "antialiasing between corners": shrunk("align_corners", 4, mode="cubic"),
+    "antialiasing into one pixel": shrunk("pytorch_half_pixel", 1, mode="linear"),
+    "antialiasing a crop": shrunk("tf_crop_and_resize", 5, list(f32([0, 0.25, 1, 0.75])), mode="linear"),
+    "cropping large integers": one_node(
+        "Resize", i32([[2**25 + 1, 2]]), list(f32([0, 0, 1, 2])), None, [1, 3],
+        coordinate_transformation_mode="tf_crop_and_resize",
+    ),
+    "a mean of integers whose sum overflows": one_node("ReduceMean", i32([2**30, 2**30, 2**30 + 3])),
+    "NaN is over no threshold": one_node("ThresholdedRelu", f32([np.nan, 1, 2])),
+    "NaN shrinks to zero": one_node("Shrink", f32([np.nan, -2, 0.5, 2]), bias=1.0),
+    "a range that just takes another step": one_node("Range", f32(0), f32(0.3), f32(0.1)),
+    "a range past all integers": one_node("Range", f32(0), f32(1e20), f32(3e19)),
+    "an empty part of another shape": one_node("Concat", floats(0, 5), floats(2, 3), axis=0),
+    "hardmax of nothing": one_node("Hardmax", floats(3, 0)),
+    "no places of no maxima": one_node("ArgMax", floats(0, 0), axis=1, keepdims=0),
+    "activations that only recurrences have": one_node(
+        "GRU", floats(3, 2, 3), weights(1, 6, 3), weights(1, 6, 2), hidden_size=2,
+        activations=["Affine", "ScaledTanh"], activation_alpha=[0.5, 2.0], activation_beta=[0.25, 0.7],
+    ),
+    "the inverse root mean square": one_node("SimplifiedLayerNormalization", floats(2, 5), weights(5), outputs=2),
+}  # fmt: skip
+
 _Q = f32(0.05), u8(30)
 _WITH_SUM = {"outputs": ["y", "", "", "sum"]}
 MICROSOFT = {
@@ -96,6 +133,10 @@ MICROSOFT = {
     "QuickGelu": ([floats(9)], {}),
     "FusedMatMul": ([floats(2, 4, 3), floats(2, 5, 4)], {"alpha": 0.5, "transA": 1, "transB": 1}),
     "FusedConv": ([floats(1, 2, 5, 5), weights(3, 2, 3, 3)], {"activation": "Clip", "activation_params": [0.0, 1.0]}),
+    "FusedGemm": (
+        [floats(2, 4), weights(3, 4), weights(3)],
+        {"transB": 1, "activation": "HardSigmoid", "activation_alpha": 0.3, "activation_beta": 0.4},
+    ),
     "SkipLayerNormalization": ([floats(2, 3, 8), floats(2, 3, 8), weights(8), weights(8), weights(8)], _WITH_SUM),
     "SkipSimplifiedLayerNormalization": ([floats(2, 3, 8), floats(2, 3, 8), weights(8)], _WITH_SUM),
     "EmbedLayerNormalization": (
@@ -111,6 +152,15 @@ MICROSOFT = {
     "QLinearMul": ([codes(9), *_Q, codes(9), f32(0.031), u8(5), f32(0.073), u8(9)], {}),
     "QLinearSigmoid": ([codes(9), *_Q, f32(1 / 256), u8(0)], {}),
     "QLinearGlobalAveragePool": ([codes(1, 3, 5, 5), *_Q, f32(0.031), u8(5)], {}),
+    "QLinearAveragePool": (
+        [codes(1, 5, 6, 3), *_Q, f32(0.031), u8(5)],
+        {"kernel_shape": [3, 2], "strides": [2, 2], "pads": [1, 0, 1, 1], "channels_last": 1},
+    ),
+    "QLinearWhere": ([floats(9) > 0, codes(9), *_Q, codes(9), f32(0.031), u8(5), f32(0.073), u8(9)], {}),
+    "QAttention": (
+        [codes(2, 5, 8), list(codes(8, 24)), weights(24), f32(0.01), f32(0.02), i32([5, 2]), u8(40), u8(50)],
+        {"num_heads": 2},
+    ),
     "QLinearConcat": ([f32(0.031), u8(5), codes(3), *_Q, codes(2), f32(0.031), u8(5)], {"axis": 0}),
     "QGemm": ([codes(2, 8), *_Q, list(codes(3, 8)), *_Q, list(codes(3, dtype=i32)), f32(0.71), u8(99)], {"transB": 1}),
     "Attention": ([floats(2, 5, 8), weights(8, 24), weights(24), i32([5, 2])], {"num_heads": 2}),
@@ -143,6 +193,30 @@ def test_operators_at_larger_sizes(name):
     assert_like_onnxruntime("cpu", *LARGER[name])
 
 
+@pytest.mark.parametrize("name", CORNERS)
+def test_corners_of_operators(name):
+    assert_like_onnxruntime("cpu", *CORNERS[name])
+
+
+@pytest.mark.parametrize(
+    ("node", "expected"),
+    [
+        (one_node("Gemm", i32([[2**25 + 1]]), i32([[3]]), i32([1]), alpha=2.0), i32([[6 * 2**25 + 7]])),
+        (one_node("QuantizeLinear", i32([7, -300]), i32(2), i8(1)), i8([5, -128])),
+        (one_node("Dropout", floats(2), opset=9, outputs=2), f32([1, 1])),
+        (
+            one_node("RNN", floats(0, 1, 3), floats(1, 1, 3), floats(1, 1, 1), None, None, f32([[[7]]]), outputs=2),
+            f32([[[7]]]),
+        ),
+    ],
+    ids=["scaled integer products", "an integer scale", "the type of an old mask", "no time steps"],
+)
+def test_corners_that_onnxruntime_lacks(node, expected):
+    model, feed = node
+    *_, found = fw.load(model, device="cpu").run(feed).values()
+    assert_same(found, expected)
+
+
 @pytest.mark.parametrize("name", ["long running sum", "repeated places", "scattered rows", "two runs"])
 def test_scans_scatters_and_sorts_on_every_device(device, name):
     assert_like_onnxruntime(device, *LARGER[name])
@@ -152,6 +226,13 @@ def test_scans_scatters_and_sorts_on_every_device(device, name):
 def test_operators_of_onnxruntimes_domain(name):
     operands, attributes = MICROSOFT[name]
     assert_like_onnxruntime("cpu", *one_node(f"com.microsoft.{name.split()[0]}", *operands, **attributes))
+
+
+@pytest.mark.parametrize("opset", [11, 13])
+def test_quantized_softmax_has_the_axes_of_the_opset_that_it_names(opset):
+    nodes = f"y = com.microsoft.QLinearSoftmax<axis = 1, opset = {opset}>(x, s, z, step, least)"
+    model = parsed(f"(uint8[2, 3, 4] x) => (y) {{ {nodes} }}", s=_Q[0], z=_Q[1], step=f32(1 / 256), least=u8(0))
+    assert_like_onnxruntime("cpu", model, {"x": integers(0, 100, 2, 3, 4, dtype=u8)})
 
 
 @pytest.mark.parametrize("name", ["running sum across rows", "few of many", "non-zero", "upsampling audio"])

@@ -21,14 +21,6 @@ def leaky_relu(x: Value, slope: Operand = 0.01) -> Value:
     return where(x > 0, x, x * slope)
 
 
-def thresholded_relu(x: Value, threshold: Operand = 1.0) -> Value:
-    return where(x <= threshold, 0, x)
-
-
-def shrink(x: Value, threshold: float = 0.5, bias: float = 0.0) -> Value:
-    return cast(where(x < -threshold, x + bias, where(x <= threshold, 0, x - bias)), x.dtype)
-
-
 def sigmoid(x: Value) -> Value:
     return cast(apply(Fn.SIGMOID, widened(x)), to_float(x).dtype)
 

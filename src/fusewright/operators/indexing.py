@@ -238,7 +238,7 @@ def arg_reduce(fn: Fn, x: Value, axis: int | None, keepdims: bool = False, *, la
     if axis is None:
         return v.reshape(arg_reduce(fn, v.flattened(x), 0, last=last), (1,) * x.rank * keepdims)
     axis = v.normalize_axis(axis, x.rank)
-    if not at_most(1, x.shape[axis]):
+    if not at_most(1, x.shape[axis]) and not equal(volume(v.replaced(x.shape, axis, 1)), 0):
         raise ModelError(f"axis {axis} of {x} is empty, so it has no {fn}imum")
     found = apply(Fn.EQ, x, reduce(fn, x, axis, keepdims=True))
     if is_float(x.dtype):

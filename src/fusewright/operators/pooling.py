@@ -38,6 +38,7 @@ class Window:
     padding: Padding
     dilation: Sequence[int]
     ceil: bool = False
+    at_least_one: bool = False  # it rounds up, as `ceil` does, along an axis that holds no whole window
 
     def __post_init__(self) -> None:
         if not len(self.size) == len(self.stride) == len(self.padding) == len(self.dilation):
@@ -53,7 +54,9 @@ class Window:
         result: list[Index] = []
         for extent, k, s, (before, after), d in zip(extents, self.size, self.stride, self.padding, self.dilation):
             room = before + extent + after - ((k - 1) * d + 1)
-            if not self.ceil or not at_most(0, room):
+            if (self.ceil or self.at_least_one) and not at_most(0, room):
+                result.append(-room if at_most(1 - s, room) else 0)
+            elif not self.ceil:
                 result.append(0)
             elif is_open(room):
                 last = ceil_div(room, s)

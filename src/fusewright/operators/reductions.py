@@ -66,17 +66,17 @@ def standardize(x: Value, axis: Axes, epsilon: float) -> tuple[Value, Value, Val
     wide = widened(x)
     centre = mean(wide, axis, keepdims=True)
     centred = wide - centre
-    scale = _inverse_rms(centred, axis, epsilon)
+    scale = inverse_rms(centred, axis, epsilon)
     return centred * scale, centre, scale
 
 
 def unit_rms(x: Value, axis: Axes, epsilon: float) -> Value:
     """x over its root mean square, widened."""
     wide = widened(x)
-    return wide * _inverse_rms(wide, axis, epsilon)
+    return wide * inverse_rms(wide, axis, epsilon)
 
 
-def _inverse_rms(x: Value, axis: Axes, epsilon: float) -> Value:
+def inverse_rms(x: Value, axis: Axes, epsilon: float) -> Value:
     return inverse_root(mean(x * x, axis, keepdims=True) + epsilon)
 
 

@@ -28,6 +28,7 @@ class Sampling:
     step: Index
     start: Index
     unit: Index
+    scale: tuple[Index, Index]  # the size after and the size before, whose ratio decides how antialiasing blurs
 
     def position(self, i: Index) -> Index:
         """In 1/unit of a pixel."""
@@ -39,39 +40,44 @@ def as_fraction(number: float) -> Fraction:
     return Fraction(number).limit_denominator(1 << 12) or Fraction(number)
 
 
-def sampling(mode: str, extent: Index, count: Index, scale: float | None = None) -> Sampling:
-    """ONNX's coordinate modes. `scale` is the factor that was asked for, where count / extent only approximates it."""
+def _ratio(extent: Index, count: Index, scale: float | None) -> tuple[Index, Index]:
+    """`scale` is the factor that was asked for, where count / extent only approximates it."""
     new, old = (count, extent) if scale is None else as_fraction(scale).as_integer_ratio()
     if isinstance(new, int) and isinstance(old, int) and new and old:
         new, old = Fraction(new, old).as_integer_ratio()
     elif old != 0 and isinstance(whole := new // old, int) and whole * old == new:
         new, old = whole, 1
+    return new, old
+
+
+def sampling(mode: str, extent: Index, count: Index, scale: float | None = None) -> Sampling:
+    """ONNX's coordinate modes."""
+    new, old = ratio = _ratio(extent, count, scale)
     match mode:
         case "asymmetric":
-            return Sampling(count, old, 0, new)
+            return Sampling(count, old, 0, new, ratio)
         case "pytorch_half_pixel" | "align_corners" if equal(count, 1):
-            return Sampling(count, 0, 0, 1)
+            return Sampling(count, 0, 0, 1, ratio)
         case "half_pixel" | "pytorch_half_pixel":
-            return Sampling(count, 2 * old, old - new, 2 * new)
+            return Sampling(count, 2 * old, old - new, 2 * new, ratio)
         case "half_pixel_symmetric":
-            return Sampling(count, 2 * old, old - new + extent * new - count * old, 2 * new)
+            return Sampling(count, 2 * old, old - new + extent * new - count * old, 2 * new, ratio)
         case "tf_half_pixel_for_nn":
-            return Sampling(count, 2 * old, old, 2 * new)
+            return Sampling(count, 2 * old, old, 2 * new, ratio)
         case "align_corners":
-            return Sampling(count, extent - 1, 0, count - 1)
+            return Sampling(count, extent - 1, 0, count - 1, ratio)
     raise UnsupportedError(f"coordinate mode {mode!r} is not implemented; use half_pixel, asymmetric or align_corners")
 
 
-def cropping(extent: Index, count: Index, start: float, end: float) -> Sampling:
+def cropping(extent: Index, count: Index, scale: float | None, start: float, end: float) -> Sampling:
     """Samples from `start` to `end`, where 0 is the first pixel and 1 the last."""
     first, last = as_fraction(start), as_fraction(end)
     unit = first.denominator * last.denominator
     a, b = int(first * unit) * (extent - 1), int(last * unit) * (extent - 1)
-    return (
-        Sampling(count, 0, a + b, 2 * unit)
-        if equal(count, 1)
-        else Sampling(count, b - a, a * (count - 1), unit * (count - 1))
-    )
+    ratio = _ratio(extent, count, scale)
+    if equal(count, 1):
+        return Sampling(count, 0, a + b, 2 * unit, ratio)
+    return Sampling(count, b - a, a * (count - 1), unit * (count - 1), ratio)
 
 
 def is_outside(x: Value, axis: int, samples: Sampling) -> Value:
@@ -122,12 +128,11 @@ def interpolate(
 ) -> Value:
     """A weighted sum of the pixels around each sample; integers give float32. The edge pixels repeat outside the image,
     unless `exclude_outside`. With `antialias`, shrinking widens the filter."""
-    extent, unit = x.shape[axis], samples.unit
-    if samples == Sampling(extent, unit, 0, unit):
+    extent, unit, (new, old) = x.shape[axis], samples.unit, samples.scale
+    if (samples.count, samples.step, samples.start) == (extent, unit, 0):
         return to_float(x)
-    widens = antialias and not at_most(samples.step, unit)
-    width = samples.step if widens else unit
-    radius = fixed(ceil_div(kernel.radius * width, unit)) if widens else kernel.radius
+    widens = antialias and not at_most(old, new)
+    radius = fixed(ceil_div(kernel.radius * old, new)) if widens else kernel.radius
 
     def pixel(i: Index, tap: Index) -> Index:
         return samples.position(i) // unit + tap + 1 - radius
@@ -135,7 +140,8 @@ def interpolate(
     wide, table = widened(x), (samples.count, 2 * radius)
     i, tap = axes_of(table)
     offsets = iota(table, (tap + 1 - radius) * unit - samples.position(i) % unit)
-    weights = kernel.weight(apply(Fn.ABS, cast(offsets, wide.dtype)) / width)
+    distances = apply(Fn.ABS, cast(offsets, wide.dtype)) / unit
+    weights = kernel.weight(distances * new / old if widens else distances)
     if exclude_outside:
         pixels = iota(table, pixel(i, tap), I32)
         weights = where((pixels >= 0) & (pixels < extent), weights, 0)

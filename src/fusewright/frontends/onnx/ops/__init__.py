@@ -7,6 +7,7 @@ from fusewright.frontends.onnx.ops import (  # noqa: F401 (importing a family re
     detection,
     linear,
     microsoft,
+    microsoft_quantized,
     normalization,
     pooling,
     quantization,

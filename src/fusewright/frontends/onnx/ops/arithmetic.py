@@ -4,9 +4,10 @@ import functools
 import math
 from collections.abc import Callable
 
-from fusewright.dtypes import BOOL, F64, is_float
+from fusewright.dtypes import BOOL, F32, F64, is_float, limits
 from fusewright.errors import ModelError, UnsupportedError
 from fusewright.frontends.onnx.registry import Like, choose, operator
+from fusewright.frontends.onnx.structure import Node
 from fusewright.frontends.onnx.tensors import element_type
 from fusewright.functions import Fn
 from fusewright.graph import Value, apply, bitcast, cast
@@ -120,6 +121,11 @@ def select(condition: Value, a: Value, b: Value) -> Value:
 
 
 @operator("Clip")
+def clip_by_attributes(x: Value, *, min: float = limits(F32)[0], max: float = limits(F32)[1]) -> Value:
+    return cast(elementwise.clip(x, min, max), x.dtype)
+
+
+@operator("Clip", since=11)
 def clip(x: Value, min: Value | None = None, max: Value | None = None) -> Value:
     return cast(elementwise.clip(x, min, max), x.dtype)
 
@@ -145,11 +151,11 @@ def bit_cast(x: Value, *, to: int) -> Value:
 
 @operator("Dropout")
 def dropout(
-    x: Value, ratio: float = 0.5, training_mode: bool = False, *, seed: int = 0, is_test: bool = True
+    x: Value, ratio: float = 0.5, training_mode: bool = False, *, seed: int = 0, is_test: bool = True, node: Node
 ) -> tuple[Value, Value]:
     if training_mode and ratio:
         raise UnsupportedError("training mode is not implemented; export the model for inference")
-    return x, full(x.shape, True, BOOL)
+    return x, full(x.shape, True, BOOL if node.version >= 10 else x.dtype)
 
 
 @operator("LeakyRelu")
@@ -159,7 +165,7 @@ def leaky_relu(x: Value, *, alpha: float = 0.01) -> Value:
 
 @operator("ThresholdedRelu")
 def thresholded_relu(x: Value, *, alpha: float = 1.0) -> Value:
-    return activations.thresholded_relu(x, alpha)
+    return where(x > alpha, x, 0)
 
 
 @operator("Elu")
@@ -189,7 +195,7 @@ def swish(x: Value, *, alpha: float = 1.0) -> Value:
 
 @operator("Shrink")
 def shrink(x: Value, *, lambd: float = 0.5, bias: float = 0.0) -> Value:
-    return activations.shrink(x, lambd, bias)
+    return cast(where(x < -lambd, x + bias, where(x > lambd, x - bias, 0)), x.dtype)
 
 
 @operator("Gelu", "com.microsoft.Gelu")

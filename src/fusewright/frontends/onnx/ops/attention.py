@@ -1,7 +1,7 @@
 """onnxruntime's attention operators, and FlexAttention. ONNX's own Attention is expanded from its function body."""
 
 import math
-from typing import Any
+from typing import Annotated, Any
 
 from fusewright.dtypes import I64
 from fusewright.errors import ModelError, UnsupportedError
@@ -59,11 +59,8 @@ def multi_head_attention(
     return join_heads(attended(scores + score_bias if score_bias else scores, values)), k, values
 
 
-@operator("com.microsoft.Attention")
-def attention(
-    x: Value,
-    w: Value,
-    bias: Value | None = None,
+def attention_over(
+    projected: Value,
     mask: Value | None = None,
     past: Value | None = None,
     score_bias: Value | None = None,
@@ -73,14 +70,32 @@ def attention(
     scale: float = 0.0,
     unidirectional: bool = False,
     mask_filter_value: float = -10000.0,
+    do_rotary: bool = False,
+    past_present_share_buffer: bool = False,
 ) -> tuple[Value, Value | None]:
-    q, k, values = split_by(matmul(x, w) + bias if bias else matmul(x, w), 2, qkv_hidden_sizes or [w.shape[1] // 3] * 3)
+    """Of queries, keys and values that lie side by side."""
+    if do_rotary or past_present_share_buffer:
+        raise UnsupportedError("do_rotary and past_present_share_buffer are not implemented")
+    q, k, values = split_by(projected, 2, qkv_hidden_sizes or [projected.shape[2] // 3] * 3)
     pasts = [select(past, 0, side) if past else None for side in range(2)]
     y, k, values = multi_head_attention(
         q, k, values, None, mask, score_bias, *pasts,
         num_heads=num_heads, scale=scale, unidirectional=unidirectional, mask_filter_value=mask_filter_value,
     )  # fmt: skip
     return y, v.stack([k, values], 0) if k.shape == values.shape else None
+
+
+@operator("com.microsoft.Attention")
+def attention(
+    x: Value,
+    w: Value,
+    bias: Value | None = None,
+    mask: Value | None = None,
+    past: Value | None = None,
+    score_bias: Value | None = None,
+    **attributes: Annotated[Any, attention_over],
+) -> tuple[Value, Value | None]:
+    return attention_over(matmul(x, w) + bias if bias else matmul(x, w), mask, past, score_bias, **attributes)
 
 
 def _rotated(x: Value, places: Value, cosines: Value, sines: Value, interleaved: bool) -> Value:
@@ -104,7 +119,9 @@ def rotary_embedding(
     num_heads: int = 0,
     rotary_embedding_dim: int = 0,
     scale: float = 1.0,
+    is_packed_batching: bool = False,
 ) -> Value:
+    """`is_packed_batching` only lets the input be longer than the tables."""
     heads = _heads(x, num_heads or x.shape[-1] // (2 * cosines.shape[1]))
     if places.rank < 2:  # the place of the first token
         places = places + v.reshape(positions(heads, 2), (1, heads.shape[2]))
@@ -131,11 +148,12 @@ def group_query_attention(
     local_window_size: int = -1,
     do_rotary: bool = False,
     rotary_interleaved: bool = False,
+    smooth_softmax: int = 0,
 ) -> tuple[Value, Value, Value]:
     """`last` holds the place of each sequence's last token. New tokens follow the valid old ones in the cache, which
     grows to `total` unless it has that much room already."""
-    if any(unimplemented):
-        raise UnsupportedError("its inputs after sin_cache are not implemented")
+    if any(unimplemented) or smooth_softmax == 1:
+        raise UnsupportedError("smooth_softmax and its inputs after sin_cache are not implemented")
     if not last or total is None:
         raise ModelError("its input 'seqlens_k' or 'total_sequence_length' is missing")
     if not (k and values):

@@ -1,5 +1,6 @@
 """Matrix products and convolutions."""
 
+from fusewright.dtypes import is_float
 from fusewright.errors import ModelError
 from fusewright.frontends.onnx import limits
 from fusewright.frontends.onnx.ops.pooling import window_of
@@ -34,6 +35,8 @@ def gemm(
     broadcast: bool = True,
 ) -> Value:
     y = matmul(move_axis(a, -1, -2) if transA and a.rank > 1 else a, move_axis(b, -1, -2) if transB else b)
+    if not is_float(y.dtype) and alpha % 1 == beta % 1 == 0:  # as floats they would round a large product
+        alpha, beta = int(alpha), int(beta)
     return cast(scaled_sum(y, c, alpha, beta), a.dtype)
 
 

@@ -14,11 +14,11 @@ from fusewright.operators.indexing import arg_reduce, positions
 from fusewright.operators.reductions import (
     affine,
     gain_and_shift,
+    inverse_rms,
     mean,
     reduce,
     softmax,
     standardize,
-    unit_rms,
     widened,
 )
 
@@ -46,6 +46,8 @@ def hardmax_from_axis(x: Value, *, axis: int = 1) -> Value:
 @operator("Hardmax", since=13)
 def hardmax(x: Value, *, axis: int = -1) -> Value:
     axis = normalize_axis(axis, x.rank)
+    if equal(x.shape[axis], 0):
+        return x
     return cast(apply(Fn.EQ, positions(x, axis), arg_reduce(Fn.MAX, x, axis, keepdims=True)), x.dtype)
 
 
@@ -111,8 +113,11 @@ def layer_normalization(
 
 
 @operator("RMSNormalization", "SimplifiedLayerNormalization")
-def rms_normalization(x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> Value:
-    return cast(unit_rms(x, _from(axis, x), epsilon) * scale, scale.dtype)
+def rms_normalization(
+    x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> tuple[Value, Value]:
+    inverse = inverse_rms(wide := widened(x), _from(axis, x), epsilon)
+    return cast(wide * inverse * scale, scale.dtype), cast(inverse, element_type(stash_type))
 
 
 @operator("MeanVarianceNormalization")

@@ -1,5 +1,7 @@
 """Pooling, and the attributes that describe a sliding window."""
 
+from dataclasses import replace
+
 from fusewright.dtypes import I64, limits
 from fusewright.errors import ModelError
 from fusewright.frontends.onnx.registry import Ints, Sizes, choose, operator
@@ -60,6 +62,7 @@ def pool(
 ) -> tuple[Value, ...]:
     image = channels_last(x)
     window = window_of(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    window = replace(window, at_least_one=True)  # ONNX's shape inference and onnxruntime divide toward zero
     if node.op == "AveragePool":
         if max(window.dilation) > 1:  # for a dilated window, ONNX's tests count the overhang as padding
             window = Window(window.size, window.stride, window.reach(x.shape[2:]), window.dilation)

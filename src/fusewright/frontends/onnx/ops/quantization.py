@@ -7,7 +7,7 @@ from fusewright.frontends.onnx.ops.linear import conv
 from fusewright.frontends.onnx.registry import operator
 from fusewright.frontends.onnx.tensors import element_type
 from fusewright.functions import Fn
-from fusewright.graph import Value, apply, cast
+from fusewright.graph import Value, apply, cast, to_float
 from fusewright.graph.views import expand_dims
 from fusewright.operators.elementwise import where
 from fusewright.operators.linear import matmul
@@ -28,7 +28,7 @@ def quantize_linear(
     precision: int = 0,
 ) -> Value:
     dtype = zero_point.dtype if zero_point else element_type(output_dtype) if output_dtype else U8
-    return quantize(x, scale, zero_point, dtype, axis=axis, block=block_size)
+    return quantize(x, to_float(scale), zero_point, dtype, axis=axis, block=block_size)
 
 
 @operator("DequantizeLinear", "com.microsoft.DequantizeLinear")

@@ -7,9 +7,10 @@ from functools import partial
 from typing import TypeAlias
 
 from fusewright.errors import ModelError
-from fusewright.frontends.onnx.registry import OPERATORS, Floats, Texts, choose, operator
+from fusewright.frontends.onnx.registry import OPERATORS, Floats, Texts, choose, operator, stage
 from fusewright.frontends.onnx.structure import Node
-from fusewright.graph import Value, broadcast_to, iota
+from fusewright.functions import Fn
+from fusewright.graph import Value, apply, broadcast_to, iota
 from fusewright.graph import views as v
 from fusewright.graph.loops import repeat, row
 from fusewright.index import Index, at_most, axes_of, equal
@@ -50,8 +51,8 @@ def recurrence(
     hidden = width // _GATES[node.op]
     if not equal(sides, choose("direction", direction, {"forward": 1, "reverse": 1, "bidirectional": 2})):
         raise ModelError(f"its weights {w} do not fit the direction {direction!r}")
-    if not equal(hidden_size or hidden, hidden) or not at_most(1, time):
-        raise ModelError(f"its weights {w} do not fit hidden_size {hidden_size}, or its input {x} is empty")
+    if not equal(hidden_size or hidden, hidden):
+        raise ModelError(f"its weights {w} do not fit hidden_size {hidden_size}")
     functions = _activations(node, activations, activation_alpha, activation_beta, clip)
     cell = _Cell(r, v.section(bias, 1, width, width) if bias else None, peepholes, hidden, functions)
     gated = partial(cell.gru, linear_before_reset) if node.op == "GRU" else partial(cell.lstm, input_forget)
@@ -68,7 +69,7 @@ def recurrence(
 
     zeros, given = full((sides, batch, hidden), 0, x.dtype), (h, c) if node.op == "LSTM" else (h,)
     first = [broadcast_to(v.move_axis(s, 0, 1) if layout else s, zeros.shape) if s else zeros for s in given]
-    *last, y = repeat(time, first, step)
+    *last, y = repeat(time, first, step) if at_most(1, time) else [*first, full((0, *zeros.shape), 0, x.dtype)]
     y = _in_order(y, lengths, direction)
     return (v.move_axis(y, 2, 0), *(v.move_axis(s, 1, 0) for s in last)) if layout else (y, *last)
 
@@ -93,11 +94,21 @@ def _in_order(x: Value, lengths: Value | None, direction: str) -> Value:
     return v.gather(x, x.shape, lambda p: (source, *p[1:]))
 
 
+def _affine(x: Value, *, alpha: float = 1.0, beta: float = 0.0) -> Value:
+    return x * alpha + beta
+
+
+def _scaled_tanh(x: Value, *, alpha: float = 1.0, beta: float = 1.0) -> Value:
+    return apply(Fn.TANH, x * beta) * alpha
+
+
 def _activations(node: Node, names: Texts, alphas: Floats, betas: Floats, limit: float | None) -> list[Activation]:
     """Each takes the next alpha and beta if it has such a parameter, and defaults as the operator of its name does."""
     supplies, functions = {"alpha": list(alphas), "beta": list(betas)}, []
+    entries = {known.lower(): OPERATORS[known][0] for known in _NAMED}
+    entries |= {"affine": stage(_affine), "scaledtanh": stage(_scaled_tanh)}
     for name in names or _ACTIVATIONS[node.op]:
-        entry = choose("activation", name.lower(), {known.lower(): OPERATORS[known][0] for known in _NAMED})
+        entry = choose("activation", name.lower(), entries)
         given = {key: supply.pop(0) for key, supply in supplies.items() if key in entry.parameters and supply}
         functions.append(partial(entry.function, **given))
 

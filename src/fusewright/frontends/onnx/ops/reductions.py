@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from fusewright.dtypes import F64, is_float
+from fusewright.dtypes import F64, I64, is_float
 from fusewright.frontends.onnx.registry import Ints, operator
 from fusewright.functions import Fn
 from fusewright.graph import Value, apply, cast
@@ -25,7 +25,8 @@ def _real(x: Value) -> Value:
 def _mean(x: Value, axes: Ints) -> Value:
     if is_float(x.dtype):
         return mean(x, axes, keepdims=True)
-    return apply(Fn.DIV, _sum(x, axes), volume(x.shape[axis] for axis in axes))
+    wide = x if x.dtype.itemsize == 8 else cast(x, I64)
+    return apply(Fn.DIV, _sum(wide, axes), volume(x.shape[axis] for axis in axes))
 
 
 def _log_sum_exp(x: Value, axes: Ints) -> Value:

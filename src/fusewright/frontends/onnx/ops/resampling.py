@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from fusewright.dtypes import I64, is_float
+from fusewright.dtypes import F32, I64, is_float
 from fusewright.errors import ModelError
 from fusewright.frontends.onnx.expansion import Stages, expansion
 from fusewright.frontends.onnx.ops.linear import with_bias
@@ -14,7 +15,7 @@ from fusewright.frontends.onnx.ops.pooling import window_of
 from fusewright.frontends.onnx.registry import Floats, Ints, Sizes, choose, operator
 from fusewright.frontends.onnx.structure import Node
 from fusewright.functions import Fn
-from fusewright.graph import Value, apply, cast, iota
+from fusewright.graph import Value, apply, cast, constant, iota
 from fusewright.graph import views as v
 from fusewright.index import Index, at_most, axes_of, equal, fixed, volume
 from fusewright.operators import resize
@@ -27,8 +28,11 @@ from fusewright.operators.sampling import sample
 
 @operator("Upsample", "Resize")
 def upsample(x: Value, scales: Floats, *, mode: str = "nearest") -> Value:
-    rounding = "floor" if min(scales) >= 1 else "ceil"
-    return resized(x, None, scales, mode=mode, coordinate_transformation_mode="asymmetric", nearest_mode=rounding)
+    resize_by = partial(resized, mode=mode, coordinate_transformation_mode="asymmetric")
+    if mode != "nearest":
+        return resize_by(x, None, scales)
+    shrunk = resize_by(x, None, [min(scale, 1.0) for scale in scales], nearest_mode="ceil")
+    return resize_by(shrunk, None, [max(scale, 1.0) for scale in scales], nearest_mode="floor")
 
 
 def _scaled(extent: Index, scale: float) -> Index:
@@ -78,7 +82,7 @@ def resized(
     result, outside = x, list[Value]()
     for number, (axis, extent, size, factor) in enumerate(zip(chosen, extents, sizes, factors)):
         if crops:
-            samples = resize.cropping(extent, size, *(roi or ())[number :: len(chosen)])
+            samples = resize.cropping(extent, size, factor, *(roi or ())[number :: len(chosen)])
             outside.append(resize.is_outside(x, axis, samples))
         elif factor in (None, 1) and equal(size, extent):
             continue
@@ -90,7 +94,7 @@ def resized(
         else:
             result = resize.nearest(result, axis, samples, nearest_mode)
     for mask in outside:
-        result = where(mask, extrapolation_value, result)
+        result = where(mask, cast(constant(extrapolation_value, F32), result.dtype), result)
     return cast(result if is_float(x.dtype) else apply(Fn.RINT, result), x.dtype)
 
 

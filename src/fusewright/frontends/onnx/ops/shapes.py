@@ -91,7 +91,7 @@ def _whole_number(x: Value) -> Index | None:
     while x.op == p.Elementwise(Fn.CAST) and is_float(x.dtype) and x.stage is not Stage.CONSTANT:
         x = x.operands[0]
     number: Any = known(x).item()
-    return number if isinstance(number, Expr) else int(number) if float(number).is_integer() else None
+    return number if isinstance(number, Expr) else int(number) if number % 1 == 0 and abs(number) <= 2**63 else None
 
 
 @operator("Range")
@@ -101,7 +101,7 @@ def count_up(start: Known, limit: Known, delta: Known, *, stash_type: int = 1) -
         raise ModelError("its step is 0")
     if first is None or end is None or step is None:
         a, b, d = (float(known_numbers(x).item()) for x in (start, limit, delta))
-        shape = (max(math.ceil(start.dtype.type(b - a) / d), 0),)
+        shape: tuple[Index, ...] = (max(math.ceil((b - a) / d), 0),)
         return cast(cast(iota(shape, axes_of(shape)[0]), arithmetic(start.dtype)) * d + a, start.dtype)
     stride = fixed(step)
     distance = end - first if stride > 0 else first - end
@@ -151,9 +151,9 @@ def tile(x: Value, repeats: Sizes) -> Value:
 
 @operator("Concat")
 def concat(*parts: Value, axis: int) -> Value:
-    # PyTorch starts some lists with an empty tensor whose other extents do not match.
-    full_parts = [part for part in parts if part.shape != (0,)]
-    return v.concat(full_parts or parts, axis)
+    # Exporters start some lists with an empty tensor whose other extents, or even rank, do not match.
+    ranked = [part for part in parts if part.shape != (0,)] or parts
+    return v.concat([part for part in ranked if part.shape[v.normalize_axis(axis, part.rank)] != 0] or ranked[:1], axis)
 
 
 def split_by(x: Value, axis: int, lengths: Sizes) -> list[Value]:
