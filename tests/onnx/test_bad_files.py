@@ -31,6 +31,7 @@ def load_and_run(model):
         (b"\x89PNG\r\n\x1a\n" + bytes(64), "not an ONNX model"),
         (b"\x14\0\0\0ORTM" + bytes(64), "onnxruntime's own format"),
         (b"\x89HDF\r\n\x1a\n" + bytes(64), "Keras"),
+        *[(text, "as text") for text in (b"<\n   ir_version: 10,", b'{\n  "ir_version": "10"', b"ir_version: 10")],
     ],
 )
 def test_files_that_are_no_model(tmp_path, content, cause):

@@ -40,6 +40,18 @@ def test_torch_tensors_on_the_host(torch, layers, case, device):
     assert_same(own.numpy(), expected)
 
 
+def test_torch_tensors_without_elements_to_share(torch, layers, case):
+    (inputs, _), model = case, fw.load(layers, device="cpu")
+    for x in (torch.ones(6, 8, device="meta"), list(torch.ones(6, 8, requires_grad=True))):
+        with pytest.raises(fw.InputError, match="input 'x'"):
+            model.run(inputs | {"x": x})
+
+
+def test_a_shape_is_a_tuple(layers):
+    with pytest.raises(fw.InputError, match="shape of input 'x' is 3"):
+        fw.load(layers, device="cpu").plan({"x": 3})
+
+
 def test_bfloat16_from_torch(torch):
     x = torch.randn(5).bfloat16()
     assert fw.jit(device="cpu")(lambda x: x * 2)(x).astype(np.float32).tolist() == (x * 2).tolist()

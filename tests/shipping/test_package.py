@@ -53,6 +53,18 @@ def test_external_data_is_downloaded_with_its_model(layers, feed, tmp_path, monk
     assert asked == [("owner/repo", "v2", "onnx/m.onnx"), ("owner/repo", "v2", "onnx/data")]
 
 
+def test_a_download_that_breaks_off_is_explained(monkeypatch):
+    class RemoteProtocolError(Exception):
+        """As in httpx, it is no OSError."""
+
+    def download(*_, **__):
+        raise RemoteProtocolError("peer closed connection")
+
+    monkeypatch.setattr(pytest.importorskip("huggingface_hub"), "hf_hub_download", download)
+    with pytest.raises(fw.ModelError, match="cannot download model from owner/repo: peer closed connection"):
+        fw.load("hf://owner/repo/model", device="cpu")
+
+
 def test_a_warm_start_imports_only_what_it_needs(layers, tmp_path, monkeypatch):
     monkeypatch.setenv("FUSEWRIGHT_CACHE", str(tmp_path / "cache"))
     script = f"""

@@ -33,7 +33,7 @@ class HubFile:
             ) from None
         try:
             return Path(hf_hub_download(self.repository, self.path, revision=self.revision))
-        except (OSError, ValueError) as error:
+        except Exception as error:  # it lets through those of its HTTP library, which differs between its versions
             raise ModelError(f"cannot download {self.path} from {self.repository}: {error}") from None
 
     def download_beside(self, location: str) -> Path:

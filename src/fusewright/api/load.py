@@ -27,6 +27,7 @@ _HEAD_BYTES = 64
 _EXPORT = "export the model to ONNX, or use torch.compile with backend='fusewright'"
 _MISTAKES = {  # by how a file starts
     rb"version https://git-lfs": "a Git LFS pointer, not the model; fetch it with `git lfs pull`",
+    rb'[\s<{]*"?ir_version': "ONNX as text; read it with onnx.load, and pass the result",
     rb"(\xef\xbb\xbf)?\s*<": "a web page, not the model; download the raw file",
     rb'.{4}\0{4}{"': f"a safetensors file, which holds only weights; {_EXPORT}",
     rb"PK\x03\x04": f"a zip archive, as PyTorch and Keras save; {_EXPORT}",

@@ -135,10 +135,9 @@ def _declared(message: Message) -> Declared:
     """From a TypeProto."""
     kind = next((kind for number, kind in _KINDS.items() if number in message), "")
     tensor = message.message(TypeProto.tensor_type)
-    shape = tuple(map(_extent, tensor.message(TypeProto.Tensor.shape).messages(TensorShapeProto.dim)))
-    return Declared(
-        kind, tensor.integer(TypeProto.Tensor.elem_type), shape if TypeProto.Tensor.shape in tensor else None
-    )
+    dims = tensor.message(TypeProto.Tensor.shape).messages(TensorShapeProto.dim)
+    shape = tuple(map(_extent, dims)) if TypeProto.Tensor.shape in tensor else None
+    return Declared(kind, tensor.integer(TypeProto.Tensor.elem_type), shape)
 
 
 def _extent(dim: Message) -> int | str | None:

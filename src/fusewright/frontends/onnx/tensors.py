@@ -26,7 +26,13 @@ _OTHER_TYPES = {
     27: "float6e2m3", 28: "float6e3m2",
 }  # fmt: skip
 _NIBBLES = {21: t.U8, 22: t.I8}  # 4-bit weights become bytes, which is right as long as they are only dequantized
-_WIDE_LISTS = {t.I64: TensorProto.int64_data, t.U32: TensorProto.uint64_data, t.U64: TensorProto.uint64_data}
+_LISTS = {  # the elements of any other type are listed in int32_data
+    t.F32: TensorProto.float_data,
+    t.F64: TensorProto.double_data,
+    t.I64: TensorProto.int64_data,
+    t.U32: TensorProto.uint64_data,
+    t.U64: TensorProto.uint64_data,
+}
 
 Fetch: TypeAlias = Callable[[str], Array]  # the bytes of an external file, by its stated location
 
@@ -76,12 +82,10 @@ class Tensor:
             return self._external(message.messages(TensorProto.external_data), fetch)
         if TensorProto.raw_data in message:
             return np.frombuffer(message.blob(TensorProto.raw_data), t.U8)
+        field = _LISTS.get(dtype, TensorProto.int32_data)
         if dtype in (t.F32, t.F64):
-            return message.floats(TensorProto.float_data if dtype == t.F32 else TensorProto.double_data, dtype).view(
-                t.U8
-            )
-        numbers = message.integers(_WIDE_LISTS.get(dtype, TensorProto.int32_data))
-        return numbers.astype(f"u{dtype.itemsize}").view(t.U8)
+            return message.floats(field, dtype).view(t.U8)
+        return message.integers(field).astype(f"u{dtype.itemsize}").view(t.U8)
 
     def _external(self, pairs: list[Message], fetch: Fetch) -> Array:
         entries = {pair.text(StringStringEntryProto.key): pair.text(StringStringEntryProto.value) for pair in pairs}
