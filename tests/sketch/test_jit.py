@@ -1,5 +1,6 @@
 import pickle
 from dataclasses import make_dataclass
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -98,6 +99,18 @@ def test_compiled_functions_compose_and_bind():
 def test_torch_tensors_are_arrays():
     torch = pytest.importorskip("torch")
     assert_array_equal(fw.jit(fw.relu, device="cpu")(torch.tensor([-1.0, 2.0])), [0, 2])
+
+
+def test_torch_parameters_and_sizes_are_constants():
+    torch = pytest.importorskip("torch")
+    layer, x, shape = torch.nn.Linear(3, 4), torch.randn(2, 3), torch.Size([8])
+    compiled = fw.jit(lambda x, shape: fw.reshape(x @ layer.weight.T + layer.bias, shape), device="cpu")
+    assert_allclose(compiled(x, shape), layer(x).detach().reshape(shape), atol=1e-6)
+
+
+def test_any_real_number_is_a_number():
+    x = np.float32([3, 6])
+    assert_allclose(fw.jit(lambda x: x * Fraction(1, 3), device="cpu")(x), x / 3, rtol=1e-6)
 
 
 def test_mistakes_are_named():

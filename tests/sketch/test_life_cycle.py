@@ -56,6 +56,7 @@ def test_a_stored_value_feeds_later_operators(device, rng):
         (lambda x: fw.diff(x, n=-1), "negative"),
         (lambda x: fw.tensordot(x, x, -1), "negative"),
         (lambda x: fw.arange(0, fw.inf), "finite"),
+        (lambda x: x + np.ma.masked_equal([1, 2, 3, 4], 2), "masked"),
         (lambda x: x & 1, "bitwise"),
         (lambda x: x + None, "x2 must be"),
         (lambda x: x + fw.Sketch().input("x", ()), "different sketches"),

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from numbers import Real
+from numbers import Integral, Real
 from types import EllipsisType, NoneType, UnionType
 from typing import Annotated, Any, Literal, TypeAlias, Union, get_args, get_origin
 
@@ -32,7 +32,12 @@ def mapped(structure: Any, leaf: Callable[[Any], Any]) -> Any:
 
 def leaves(structure: Any) -> list[Any]:
     found: list[Any] = []
-    mapped(structure, found.append)
+
+    def keep(leaf: Any) -> Any:
+        found.append(leaf)
+        return leaf  # not None, which a container such as torch.Size refuses
+
+    mapped(structure, keep)
     return found
 
 
@@ -68,7 +73,7 @@ def _convert(x: Any, hint: Any, admit: Admit) -> Any:
     if hint is int:
         return operator.index(x)
     if hint is float and isinstance(x, Real):
-        return x.item() if isinstance(x, np.generic) else x
+        return x if isinstance(x, int) else int(x) if isinstance(x, Integral) else float(x)
     if hint is bool and isinstance(x, int | np.bool_):
         return bool(x)
     if kind is None and isinstance(x, hint):

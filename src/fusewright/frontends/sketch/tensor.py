@@ -127,7 +127,9 @@ def as_tensor(x: Any, float_type: DType = F32) -> Tensor:
     """A sketch value as it is, or a copy of anything array-like as a constant, with `float_type` for float64."""
     if isinstance(x, Tensor):
         return x
-    array = np.asarray(x)
+    if type(x) is not np.ndarray and isinstance(x, np.ndarray) and np.ma.is_masked(x):
+        raise ModelError("a constant has masked elements; fill them first")
+    array = np.asarray(x.detach() if getattr(x, "requires_grad", False) else x)  # such as a PyTorch parameter
     if array.dtype.kind in "OSU":
         raise TypeError(f"{x!r:.80} is not an array of numbers")
     dtype = as_dtype(array.dtype)
