@@ -143,7 +143,7 @@ def assemble(
 
     def step(chain: Chain, draft: Draft, origins: tuple[tuple[str, str], ...]) -> Step:
         touched = [(x, context.stored_type(x)) for x in draft.arguments if isinstance(x, Value)]
-        touched += [(x.value, x.dtype) for x in draft.arguments if isinstance(x, Weight)]
+        touched += [(x.stored, x.dtype) for x in draft.arguments if isinstance(x, Weight)]
         traffic = sum(elements_used(x, chain) * dtype.itemsize for x, dtype in touched)
         launch = draft.groups, draft.threads, draft.fast_bytes, tuple(map(slot, draft.arguments)), draft.sizes
         return Step(draft.name, *launch, origins, chain.stages[0].reason, arithmetic_of(chain), traffic, draft.images)

@@ -13,6 +13,7 @@ from fusewright.graph import primitives as p
 from fusewright.graph.views import varying_axes
 from fusewright.index import Index, minimum, volume
 from fusewright.schedules.base import Schedule
+from fusewright.schedules.products.contraction import Product
 from fusewright.schedules.tensors import Argument, Context, Faults, Weight
 from fusewright.schedules.zeros import constants_keep_zeros, has_idle_terms
 
@@ -85,7 +86,8 @@ def structure_of(chain: Chain, values: Sequence[Value], context: Context) -> str
         return value, value.stage, value in context.outputs, roles, how, kept, computed and value.origin.tile
 
     stages = [(stage.domain, constants_keep_zeros(stage), has_idle_terms(stage)) for stage in chain.stages]
-    return key_of(stages, list(map(describe, values)), context.precision)
+    products = [Product(stage, context) for stage in chain.stages if isinstance(stage.kind, p.Contract)]
+    return key_of(stages, [(x.dot, x.coding) for x in products], list(map(describe, values)), context.precision)
 
 
 def origins_of(chains: Sequence[Chain]) -> list[tuple[tuple[str, str], ...]]:

@@ -11,6 +11,7 @@ from fusewright.functions import Fn
 from fusewright.fusion.goal import Goal
 from fusewright.fusion.layout import Layouts
 from fusewright.graph import Stage, Value, digest, topological
+from fusewright.graph.coded import Coded
 from fusewright.graph.evaluate import evaluate
 from fusewright.graph.primitives import Scatter, View
 from fusewright.index import Index, Mask, Point, Shape, example, fixed, flatten, volume
@@ -84,10 +85,16 @@ class Weight:
     dtype: DType
     packing: Packing | None = None
     image_width: int | None = None  # pixels in a row, if it is read as an image
+    coded: tuple[int, int] | None = None  # its depth and columns, if it is kept as `graph.coded` describes
+
+    @property
+    def stored(self) -> Value:
+        coded = self.coded and Coded.of(self.value, *self.coded)
+        return coded.lanes if coded else self.value
 
     @property
     def key(self) -> str:
-        return digest(self.value, repr((self.dtype, self.packing, self.image_width)))
+        return digest(self.value, repr((self.dtype, self.packing, self.image_width, self.coded)))
 
     @property
     def peak_bytes(self) -> int:
@@ -96,7 +103,7 @@ class Weight:
         return max(example(volume(x.shape)) * x.dtype.itemsize for x in held)
 
     def array(self) -> Array:
-        array = narrow(evaluate([self.value])[0], self.dtype)
+        array = narrow(evaluate([self.stored])[0], self.dtype)
         array = np.ascontiguousarray(self.packing.arrange(array) if self.packing else array)
         return np.pad(array.ravel(), (0, -array.size % (self.image_width * PIXEL))) if self.image_width else array
 

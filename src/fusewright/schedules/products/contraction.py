@@ -11,6 +11,7 @@ from fusewright.functions import Fn
 from fusewright.fusion.goal import suits_small_byte_dot
 from fusewright.fusion.group import Group, work_of
 from fusewright.graph import Stage, Value
+from fusewright.graph.coded import Coded, Format
 from fusewright.graph.primitives import Contract, Gather
 from fusewright.index import Index, Mask, Point, Shape, ceil_div, example, fixed, minimum, unflatten, unproven, volume
 from fusewright.kernel import math, memory
@@ -22,6 +23,8 @@ from fusewright.schedules.base import Block, RowSchedule, waves
 from fusewright.schedules.images import weight_image
 from fusewright.schedules.products.estimate import Rates, Work, nanoseconds
 from fusewright.schedules.tensors import Context, Digit, Packing, Weight
+
+LEAST_CODED = 1 << 16  # weights; fewer are not worth decoding on every run
 
 
 class Product:
@@ -55,6 +58,33 @@ class Product:
         packing = Packing(self.batch, fixed(self.k), fixed(self.n), width, run, digits)
         image_width = weight_image(self.anchor, self.operand_type, packing, self.hardware)
         return Weight(self.rhs, self.operand_type, packing, image_width), packing
+
+    @cached_property
+    def coding(self) -> Format | None:
+        """How the weights stay coded in memory. It does not depend on the rows, so all size variants share them."""
+        plain = self.batch or self.anchor.origin.tile or self.hardware.threaded or not self.packed
+        if plain or fixed(self.k * self.n) < LEAST_CODED or (self.rhs.dtype == I16) != bool(self.dot):
+            return None
+        coded = Coded.of(self.rhs, fixed(self.k), fixed(self.n))
+        return coded.format if coded else None
+
+    @property
+    def together(self) -> int:
+        """Steps of the sum whose weights share a word."""
+        return self.coding.fields if self.coding else 1
+
+    @property
+    def scaled_steps(self) -> int:
+        """Steps of the sum whose weights share a scale; 0 if they have none."""
+        return self.coding.steps if self.coding and not self.dot else 0
+
+    def panels(self, width: int) -> tuple[Weight, Packing]:
+        """The weights for a CPU."""
+        if not (form := self.coding):
+            return self.weight(width, self.run)
+        depth, columns = fixed(self.k), fixed(self.n)
+        packing = Packing((), depth // form.block * form.block_words * self.run, columns, width, self.run)
+        return Weight(self.rhs, form.lane_type, packing, coded=(depth, columns)), packing
 
 
 @dataclass(frozen=True)

@@ -75,13 +75,7 @@ class DotPanels(Panels):
     def rhs_reader(self, k: Builder, access: Access, block: Block, first: Index) -> Callable[[Index, Index], Reg]:
         product, run, lanes = self.product, self.product.run, self.lanes
         if product.packed:
-            weight, packing = product.weight(self.n0, run)
-
-            def packed(word: Index, j: Index) -> Reg:
-                start = packing.address(block.batch, word * run, first + j - lane(lanes))
-                return k.bitcast(memory.load(k, access.tensors.buffer(weight), start + lane(lanes * run)), U32)
-
-            return packed
+            return self.packed_reader(k, access, block, first)
 
         def line(depth: Index, column: Index) -> Reg:
             point = block.batch + unflatten(depth, product.depth) + unflatten(column, product.columns)

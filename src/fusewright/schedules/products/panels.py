@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import cycle
 from itertools import product as cartesian
 
+from fusewright.dtypes import U32
 from fusewright.functions import Fn
 from fusewright.fusion.group import Group
 from fusewright.hardware import CACHE_LINE
@@ -16,18 +17,20 @@ from fusewright.index import (
     bounds,
     ceil_div,
     example,
+    fixed,
     flatten,
     maximum,
     minimum,
     unflatten,
 )
-from fusewright.kernel import math, memory
+from fusewright.kernel import memory
 from fusewright.kernel.builder import Builder, lane
 from fusewright.kernel.ir import Op, Reg
 from fusewright.kernel.memory import Result
 from fusewright.schedules.access import Access
 from fusewright.schedules.base import Block, nest, steps, waves
 from fusewright.schedules.products.contraction import Contraction, Product
+from fusewright.schedules.products.packed import PackedVectors
 from fusewright.schedules.products.register_tile import RegisterTile
 from fusewright.schedules.tensors import Context, Tensors
 
@@ -77,14 +80,17 @@ class Panels(Contraction):
         hardware, product = self.hardware, self.product
         depth, rows = example(product.words), min(self.block_rows, -(-example(product.m) // self.m0) * self.m0)
         lhs_bytes, rhs_bytes = rows * depth * 4, self.panels * self.n0 * depth * 4
+        rhs_bytes //= product.together
         lhs_reads = 1 if lhs_bytes + self.n0 * depth * 8 <= hardware.fast_bytes * 0.75 else self.panels / 2 + 0.5
         moving = (lhs_bytes * lhs_reads + rhs_bytes * 0.5 * (not self.stays_cached)) / hardware.bandwidth
         working = self.multiplying_cycles(rows) * 2 * self.lanes / hardware.flops + moving / 2
         return working * hardware.units + self.staging_seconds() + 2e-7
 
     def staging_seconds(self) -> float:
-        """For copying a right side that is not packed into panels."""
+        """For copying a right side that is not packed into panels, or for decoding one."""
         size = self.panels * self.n0 * example(self.product.words) * 4
+        if self.product.coding:
+            return 2 * size * self.hardware.units / self.hardware.flops
         return (
             0
             if self.product.packed or self.stays_cached
@@ -196,11 +202,11 @@ class Panels(Contraction):
         product = self.product
         if not product.packed or not isinstance(size, int) or example(product.k * product.n) < 16384:
             return
-        weight, packing = product.weight(self.n0, product.run)
+        weight, packing = product.panels(self.n0)
         fewest = min(self.tiles, max(2, bounds(product.m)[0] // self.m0)) if isinstance(product.m, Expr) else self.tiles
-        pace = -(-self.n0 // fewest) * product.run
+        pace = -(-self.n0 * -(-packing.depth // product.run) // (fewest * fixed(product.words))) * product.run
         start = packing.address(block.batch, 0, column + self.n0) + (tile * product.words + depth) * pace
-        for offset in range(0, size * pace, CACHE_LINE // product.operand_type.itemsize):
+        for offset in range(0, size * pace, CACHE_LINE // weight.dtype.itemsize):
             memory.prefetch(k, access.tensors.buffer(weight), start + offset)
 
     def prefetch_results(self, access: Access, block: Block, rows: list[Index], first: Index) -> None:
@@ -260,11 +266,7 @@ class Panels(Contraction):
     def rhs_reader(self, k: Builder, access: Access, block: Block, first: Index) -> Reader:
         product, dtype = self.product, self.product.sum_type
         if product.packed:
-            weight, packing = product.weight(self.n0)
-            buffer = access.tensors.buffer(weight)
-            return lambda depth, j: math.convert(
-                k, memory.load(k, buffer, packing.address(block.batch, depth, first + j)), dtype
-            )
+            return self.packed_reader(k, access, block, first)
 
         def in_place(depth: Index, j: Index, ragged: bool = product.n % self.n0 != 0) -> Reg:
             # Repeating the last column is cheaper than masking where the lanes are fetched one by one anyway.
@@ -286,6 +288,23 @@ class Panels(Contraction):
             for results in self.panel_elements(k, in_place):
                 memory.store_all(k, [Result(staged, start + address, element) for address, element in results])
         return lambda depth, j: memory.load(k, staged, start + depth * self.n0 + j)
+
+    def packed_reader(self, k: Builder, access: Access, block: Block, first: Index) -> Reader:
+        """Coded weights are decoded once for all the rows of a task."""
+        product, lanes = self.product, self.lanes
+        packed = PackedVectors(access.tensors, product, self.n0, block.batch)
+
+        def in_place(word: Index, j: Index) -> Reg:
+            return packed.weights(word, first + j - lane(lanes))
+
+        if not product.coding:
+            return in_place
+        staged = k.fast(U32 if product.dot else product.sum_type, fixed(product.words) * self.n0)
+        for start, size in steps(k, product.words, product.together):
+            for word, j in cartesian(k.loop(size, unroll=True), range(0, self.n0, lanes)):
+                place = (start + word) * self.n0 + j + lane(lanes)
+                memory.store(k, staged, place, in_place(start + word, j + lane(lanes)))
+        return lambda word, j: memory.load(k, staged, word * self.n0 + j)
 
     def panel_elements(self, k: Builder, rhs: Reader) -> Iterator[list[tuple[Index, Reg]]]:
         """Loops over a panel, giving vectors with their places in it. A right side that lies along its depth is read

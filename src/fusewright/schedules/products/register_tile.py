@@ -1,7 +1,6 @@
 """Sums that stay in vector registers: M0 rows by N0 columns, to which each depth adds an outer product."""
 
 from collections.abc import Callable, Sequence
-from itertools import chain
 
 from fusewright.functions import Fn
 from fusewright.kernel import math
@@ -27,6 +26,14 @@ class RegisterTile:
                 else:
                     k.assign(total, math.call(k, Fn.FMA, a, b, k.read(total)))
 
-    def add(self, other: "RegisterTile") -> None:
-        for total, more in zip(chain(*self.sums), chain(*other.sums)):
-            self.k.assign(total, math.call(self.k, Fn.ADD, self.k.read(total), self.k.read(more)))
+    def add(self, other: "RegisterTile", scales: Sequence[Reg] = ()) -> None:
+        """sums[i][j] += other.sums[i][j], times scales[j] if there are any."""
+        k = self.k
+        for own, others in zip(self.sums, other.sums):
+            for j, (total, more) in enumerate(zip(own, others)):
+                terms = (
+                    (Fn.FMA, k.read(more), scales[j], k.read(total))
+                    if scales
+                    else (Fn.ADD, k.read(total), k.read(more))
+                )
+                k.assign(total, math.call(k, *terms))

@@ -118,7 +118,7 @@ class SparsePanels(Panels):
 
 def sparse_schedules(group: Group, context: Context) -> Iterator[SparsePanels]:
     product = Product(group, context)
-    if not (product.operand_type == F32 and has_idle_terms(group) and fixed(product.k) >= STRETCH):
+    if not (product.operand_type == F32 and has_idle_terms(group) and fixed(product.k) >= STRETCH) or product.coding:
         return
     blocks = list(panel_schedules(group, context))
     m0 = min(blocks, key=lambda dense: -(-example(product.m) // dense.m0) * dense.step_cycles()).m0

@@ -7,8 +7,11 @@ places at once: that keeps more requests to memory under way than a single strea
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
+from fusewright.dtypes import U32, DType
 from fusewright.fusion.group import Group
+from fusewright.hardware import CACHE_LINE
 from fusewright.index import Index, Mask, Point, bounds, ceil_div, example, flatten, minimum, unflatten
 from fusewright.kernel import math, memory
 from fusewright.kernel.builder import Builder, lane
@@ -17,13 +20,17 @@ from fusewright.kernel.ir import Reg
 from fusewright.schedules.access import Access
 from fusewright.schedules.base import Block, nest, steps, waves
 from fusewright.schedules.products.contraction import Contraction, Product
+from fusewright.schedules.products.packed import PackedVectors
 from fusewright.schedules.products.panels import even_parts, panel_shapes
 from fusewright.schedules.products.register_tile import RegisterTile
 from fusewright.schedules.tensors import Context
 
 FEW = 8  # rows or columns
 STREAMS = 8  # rows of a matrix that are read side by side
+DECODING = 2  # what a vector of coded weights takes, in multiply-adds
 LONGEST_RUN = 2048  # columns whose sums stay in the first-level cache
+
+Staged = Callable[[Index, Index, Mask], Reg]
 
 
 @dataclass(frozen=True)
@@ -41,6 +48,10 @@ class Thin(Contraction):
     def column_blocks(self) -> Index:
         return ceil_div(self.product.n, self.runs * self.n0)
 
+    @property
+    def lhs_type(self) -> DType:
+        return self.product.lhs.dtype if self.product.dot else self.product.sum_type
+
     @abstractmethod
     def tile_slots(self) -> float:
         """How long a tile takes, in multiply-adds of a vector."""
@@ -50,7 +61,7 @@ class Thin(Contraction):
         tiles = min(self.tiles, -(-example(product.m) // self.m0))
         runs = min(self.runs, -(-example(product.n) // self.n0))
         multiplying = tiles * runs * self.tile_slots() * 2 * self.lanes / hardware.flops
-        moving = (tiles * self.m0 + runs * self.n0) * example(product.k) * 2 / hardware.bandwidth
+        moving = (tiles * self.m0 + runs * self.n0 / product.together) * example(product.words) * 2 / hardware.bandwidth
         return (multiplying + moving / 2) * hardware.units + 2e-7
 
     def seconds(self) -> float:
@@ -72,13 +83,13 @@ class Thin(Contraction):
 
     def lhs(self, access: Access, block: Block, number: Index, depth: Point, mask: Mask) -> Reg:
         point = block.row(number, self.m0)[0] + depth
-        return self.operand(access, self.product.lhs, point, mask, self.product.sum_type)
+        return self.operand(access, self.product.lhs, point, mask, self.lhs_type)
 
-    def staged_lhs(self, k: Builder, access: Access, block: Block) -> Callable[[Index, Index, Mask], Reg]:
+    def staged_lhs(self, k: Builder, access: Access, block: Block) -> Staged:
         """The few rows with their producers applied, by number and depth."""
         product = self.product
         pitch = -(-bounds(product.k)[1] // self.lanes) * self.lanes + self.lanes
-        staged = k.fast(product.sum_type, self.block_rows * pitch)
+        staged = k.fast(self.lhs_type, self.block_rows * pitch)
         for number in k.loop(ceil_div(block.count, self.m0) * self.m0):
             for depth, mask in self.depths(k):
                 element = self.lhs(access, block, number, depth, mask)
@@ -141,13 +152,16 @@ class WeightedRows(Thin):
 
     @property
     def pass_depth(self) -> Index:
-        return self.product.k if self.product.packed or self.runs == 1 else STREAMS
+        return self.product.words if self.product.packed or self.runs == 1 else STREAMS
 
     def tile_slots(self) -> float:
-        vectors, depth = self.n0 // self.lanes, example(self.product.k)
-        passes = 1 if self.pass_depth == self.product.k else depth / STREAMS
+        vectors, depth = self.n0 // self.lanes, example(self.product.words)
+        passes = 1 if self.pass_depth == self.product.words else depth / STREAMS
         strided = not self.product.packed and self.column_blocks != 1  # the prefetcher starts anew in every row
-        step = max(self.m0 * vectors, self.m0 + vectors, 8) + strided * 100 / self.runs
+        step = (
+            max((self.m0 + DECODING * bool(self.product.coding)) * vectors, self.m0 + vectors, 8)
+            + strided * 100 / self.runs
+        )
         return depth * step + (passes + 4) * self.m0 * vectors
 
     def emit_block(self, k: Builder, access: Access, block: Block) -> None:
@@ -156,7 +170,7 @@ class WeightedRows(Thin):
         partials = k.fast(product.sum_type, self.m0 * pitch)
         for vector in k.loop(self.m0 * pitch // lanes):
             memory.store(k, partials, vector * lanes + lane(lanes), k.const(0, product.sum_type))
-        passes = [(0, product.k)] if self.pass_depth == product.k else steps(k, product.k, STREAMS)
+        passes = [(0, product.words)] if self.pass_depth == product.words else steps(k, product.k, STREAMS)
         for top, height in passes:
             for start, size in steps(k, count, self.n0):
                 offsets = range(0, self.n0, lanes)
@@ -168,7 +182,9 @@ class WeightedRows(Thin):
                 }
                 for total, place in places.items():
                     k.assign(total, memory.load(k, partials, place))
-                for step in k.loop(height):
+                if product.packed:
+                    self.add_packed(access, block, sums, lhs, [(first + start + j, size - j) for j in offsets])
+                for step in () if product.packed else k.loop(height):
                     row = [self.rhs(access, block, top + step, first + start + j, size - j) for j in offsets]
                     sums.add_outer_product(lambda i: lhs(i, top + step, ()), row)  # noqa: B023
                 for total, place in places.items():
@@ -181,15 +197,32 @@ class WeightedRows(Thin):
 
     def rhs(self, access: Access, block: Block, depth: Index, column: Index, left: Index) -> Reg:
         """A vector from `column` on, of which `left` elements count."""
-        k, product, lanes = access.k, self.product, self.lanes
-        if not product.packed:
-            point = block.batch + unflatten(depth, product.depth) + unflatten(column + lane(lanes), product.columns)
-            return self.operand(access, product.rhs, point, (left - 1 - lane(lanes),), product.sum_type)
-        weight, packing = product.weight(_panel_width(product, self.context))
-        if bounds(left)[0] <= 0:  # past the last panel
-            column = minimum(column, (product.n - 1) // lanes * lanes)
-        address = packing.address(block.batch, depth, column)
-        return math.convert(k, memory.load(k, access.tensors.buffer(weight), address + lane(lanes)), product.sum_type)
+        product, lanes = self.product, self.lanes
+        point = block.batch + unflatten(depth, product.depth) + unflatten(column + lane(lanes), product.columns)
+        return self.operand(access, product.rhs, point, (left - 1 - lane(lanes),), product.sum_type)
+
+    def add_packed(
+        self, access: Access, block: Block, sums: RegisterTile, lhs: Staged, vectors: list[tuple[Index, Index]]
+    ) -> None:
+        """Over the whole depth. Coded weights are summed a block at a time, and then scaled all at once."""
+        k, product, last = access.k, self.product, (self.product.n - 1) // self.lanes * self.lanes
+        packed = PackedVectors(access.tensors, product, _panel_width(product, self.context), block.batch)
+        columns = [column if bounds(left)[0] > 0 else minimum(column, last) for column, left in vectors]
+
+        def factor(step: Index, number: Index) -> Reg:
+            element = lhs(number, step * product.run + lane(product.run), ())
+            return k.bitcast(element, U32) if product.dot else element
+
+        span = product.scaled_steps or product.words
+        for top in (number * span for number in k.loop(product.words // span)):
+            part = RegisterTile(k, product, self.m0, [self.lanes] * len(columns)) if product.scaled_steps else sums
+            for word in k.loop(span // product.together):
+                for column in columns[:: max(1, CACHE_LINE // self.hardware.vector_bytes)]:
+                    packed.prefetch(top + word * product.together, column)
+                for step in (top + word * product.together + i for i in range(product.together)):
+                    part.add_outer_product(partial(factor, step), [packed.codes(step, column) for column in columns])
+            if product.scaled_steps:
+                sums.add(part, [packed.scales(top, column) for column in columns])
 
 
 def _panel_width(product: Product, context: Context) -> int:
@@ -201,6 +234,8 @@ def thin_schedules(group: Group, context: Context) -> Iterator[Thin]:
     product, layouts = Product(group, context), context.layouts
     lanes, m, n = context.hardware.lanes(product.sum_type), max(1, example(product.m)), max(1, example(product.n))
     most_rows = FEW if product.packed else 2 * FEW  # `Panels` would first have to copy the matrix
+    if context.hardware.threaded or (product.dot and not product.packed):
+        return
     if (m > most_rows and n > FEW) or not product.depth:
         return
 
@@ -210,7 +245,7 @@ def thin_schedules(group: Group, context: Context) -> Iterator[Thin]:
 
     lhs_along_depth = layouts.innermost(product.lhs) == product.lhs.rank - 1
     rhs_along_depth = layouts.innermost(product.rhs) == len(product.batch) + len(product.depth) - 1
-    if n <= FEW and lhs_along_depth and (product.packed or rhs_along_depth):
+    if n <= FEW and lhs_along_depth and not product.dot and (product.packed or rhs_along_depth):
         n0 = min(1 << (n - 1).bit_length(), lanes)
         for tiles in even_parts(-(-m * n0 // lanes)):
             yield InnerProducts(context, group, product, lanes // n0, n0, tiles, -(-n // n0))
@@ -221,7 +256,8 @@ def thin_schedules(group: Group, context: Context) -> Iterator[Thin]:
     elif m <= most_rows:
         unit = _panel_width(product, context) if product.packed else lanes
         for m0 in {-(-m // parts) for parts in range(1, 2 + -(-m // 6))}:
-            widest = min(8, (context.hardware.registers - 4) // m0) * lanes
+            held = m0 + 2 * bool(product.coding)  # registers for a vector of columns
+            widest = min(8, (context.hardware.registers - 4) // held) * lanes
             for n0 in range(unit, min(widest, n + unit - 1) + 1, unit):
                 for runs in task_runs(n0):
                     if runs * n0 <= LONGEST_RUN:

@@ -1,0 +1,164 @@
+"""Weights that a file holds as codes of 4 or 8 bits. A kernel that decodes them itself reads as little as an eighth."""
+
+from dataclasses import dataclass
+from functools import reduce
+from typing import NamedTuple
+
+from fusewright.dtypes import F32, I16, I32, DType, is_float, is_integer, limits
+from fusewright.functions import Fn
+from fusewright.graph import primitives as p
+from fusewright.graph.known import scalar
+from fusewright.graph.value import Value, apply, bitcast, broadcast_to, cast, constant
+from fusewright.graph.views import concat, replaced, reshape, section
+from fusewright.index import Point, at, counter, fixed, variables
+
+BLOCKS = 128, 64, 32, 16  # depths that may share a scale and a zero point
+DEEPEST = 12  # steps from a weight back to its codes
+
+
+class Format(NamedTuple):
+    """The depth is cut into blocks. For each column a block has a word with its scale, if the weights are floats, and
+    one with its zero point, if it needs one. Words of codes follow, first code lowest: signed, unless there are zeros."""
+
+    dtype: DType  # of the weights: float32, or int16, of which a word has two side by side
+    bits: int
+    block: int
+    has_zeros: bool
+
+    @property
+    def lane_type(self) -> DType:
+        return I32 if is_float(self.dtype) else I16
+
+    @property
+    def run(self) -> int:
+        """Lanes in a word."""
+        return 4 // self.dtype.itemsize
+
+    @property
+    def fields(self) -> int:
+        """Codes in a lane."""
+        return 8 * self.dtype.itemsize // self.bits
+
+    @property
+    def steps(self) -> int:
+        """Multiply-adds that a block takes."""
+        return self.block // self.run
+
+    @property
+    def heading(self) -> int:
+        """Words before a block's codes."""
+        return is_float(self.dtype) + self.has_zeros
+
+    @property
+    def block_words(self) -> int:
+        return self.heading + self.block * self.bits // 32
+
+
+@dataclass(frozen=True)
+class Coded:
+    """A constant matrix that is (codes - zeros) * scales. All three have its shape."""
+
+    format: Format
+    codes: Value
+    zeros: Value
+    scales: Value
+    least: int  # is taken off the codes and the zeros
+
+    @staticmethod
+    def of(weights: Value, depth: int, columns: int) -> "Coded | None":
+        if weights.dtype != I16 and (not is_float(weights.dtype) or weights.dtype.itemsize > 4):
+            return None
+        centred, scales = _operands(reshape(weights, (depth, columns)), Fn.MUL, weights.dtype)
+        if not (whole := _range(centred)) or (weights.dtype == I16 and _range(scales) != (1, 1)):
+            return None
+        codes, zeros = _operands(centred, Fn.SUB, weights.dtype)
+        block = next((n for n in BLOCKS if depth % n == 0 and _is_blocked(scales, n) and _is_blocked(zeros, n)), None)
+        least, most = _range(codes) or whole
+        if not block or most - least > 255:
+            return None
+        bits = 4 if most - least < 16 else 8
+        half = 1 << bits - 1
+        fits = -half <= whole[0] and whole[1] < half
+        form = Format(I16 if weights.dtype == I16 else F32, bits, block, not fits)
+        return Coded(form, centred if fits else codes, zeros, scales, 0 if fits else least)
+
+    @property
+    def lanes(self) -> Value:
+        """The matrix in its format, with a row for each lane of a word."""
+        form, (depth, columns) = self.format, map(fixed, self.codes.shape)
+        blocks = depth // form.block
+
+        def heading(parameter: Value, dtype: DType) -> Value:
+            firsts = reshape(section(parameter, 0, 0, blocks, form.block), (blocks, 1, columns))
+            return cast(broadcast_to(firsts, (blocks, form.run, columns)), dtype)
+
+        def field(number: int) -> Value:
+            codes = cast(section(by_field, 1, number, 1), form.lane_type) - self.least
+            return apply(Fn.SHL, codes & (1 << form.bits) - 1, form.bits * number)
+
+        by_field = reshape(self.codes, (-1, form.fields, form.run, columns))
+        words = reshape(reduce(Value.__or__, map(field, range(form.fields))), (blocks, -1, columns))
+        scales = [bitcast(heading(self.scales, F32), I32)] if is_float(form.dtype) else []
+        zeros = [heading(self.zeros, form.lane_type) - self.least] if form.has_zeros else []
+        return reshape(concat([*scales, *zeros, words], 1), (-1, columns))
+
+
+def _operands(value: Value, fn: Fn, dtype: DType, steps: int = DEEPEST) -> tuple[Value, Value]:
+    """Two values of which this one is the product, or the difference, whatever views lie between."""
+
+    def further(x: Value) -> tuple[Value, Value]:
+        return _operands(x, fn, dtype, steps - 1)
+
+    match value.op if steps else None:
+        case p.Elementwise(own) if own is fn and (fn is Fn.SUB or is_float(value.dtype)):
+            left, right = value.operands
+        case p.Elementwise(Fn.CAST) if fn is Fn.SUB or (value.dtype == dtype and is_float(dtype)):
+            left, right = further(value.operands[0])
+        case p.View(valid=()) as view:
+            left, right = (Value(view, (x,), value.shape, x.dtype) for x in further(value.operands[0]))
+        case p.Concat(axis):
+            left, right = (concat(parts, axis) for parts in zip(*map(further, value.operands)))
+        case _:
+            left, right = value, broadcast_to(constant(int(fn is Fn.MUL), value.dtype), value.shape)
+    return left, right
+
+
+def _range(value: Value, steps: int = DEEPEST) -> tuple[int, int] | None:
+    """The least and the greatest that its elements can be, if they are small integers and nothing wraps around."""
+    ranges = [_range(x, steps - 1) if steps else None for x in value.operands]
+    found: tuple[int, int] | None = None
+    match value.op, ranges:
+        case p.Constant(array), _ if array.size == 1 and float(array.item()).is_integer():
+            found = int(array.item()), int(array.item())
+        case p.Constant(array), _ if array.size and is_integer(value.dtype):
+            found = int(array.min()), int(array.max())
+        case p.View(valid=()) | p.Concat() | p.Elementwise(Fn.CAST), _ if all(ranges):
+            ends = [end for own in ranges if own for end in own]
+            found = min(ends), max(ends)
+        case p.Elementwise(Fn.SUB), [(least, most), (least_zero, most_zero)]:
+            found = least - most_zero, most - least_zero
+        case p.Elementwise(Fn.AND), _ if is_integer(value.dtype) and (scalar(value.operands[1]) or 0) > 0:
+            found = 0, scalar(value.operands[1])
+    lowest, highest = limits(value.dtype) if is_integer(value.dtype) else (-256, 256)  # even bfloat16 has all these
+    fits = found and max(lowest, -256) <= found[0] and found[1] <= min(highest, 256)
+    return found if fits and (is_integer(value.dtype) or is_float(value.dtype)) else None
+
+
+def _is_blocked(matrix: Value, block: int) -> bool:
+    """Whether each block of so many rows repeats its first."""
+    within = counter("within", block)
+
+    def repeats(value: Value, point: Point) -> bool:
+        match value.op:
+            case _ if variables(within).isdisjoint(variables(*point)):
+                return True
+            case p.View(source, valid=()):
+                return repeats(value.operands[0], at(source, point))
+            case p.Concat(axis) if variables(within).isdisjoint(variables(point[axis])):
+                return all(repeats(x, replaced(point, axis, counter("part", x.shape[axis]))) for x in value.operands)
+            case p.Elementwise(Fn.CAST):
+                return repeats(value.operands[0], point)
+        return False
+
+    depth, columns = matrix.shape
+    return repeats(matrix, (counter("block", depth // block) * block + within, counter("column", columns)))

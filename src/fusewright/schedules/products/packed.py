@@ -1,0 +1,63 @@
+"""A constant right side as a CPU reads it: in panels of columns, each with all its depths one after another."""
+
+from dataclasses import dataclass
+
+from fusewright.dtypes import F32, U32
+from fusewright.functions import Fn
+from fusewright.index import Index, Point, fixed
+from fusewright.kernel import math, memory
+from fusewright.kernel.builder import lane
+from fusewright.kernel.ir import Reg
+from fusewright.schedules.products.contraction import Product
+from fusewright.schedules.tensors import Tensors
+
+AHEAD = 1024  # bytes; 512 does as well on Zen 3, and 4096 worse
+
+
+@dataclass(frozen=True)
+class PackedVectors:
+    """For one step of the sum, and a vector of columns from `column` on, the weights are `codes` times `scales`."""
+
+    tensors: Tensors
+    product: Product
+    width: int  # of a panel
+    batch: Point
+
+    def weights(self, step: Index, column: Index) -> Reg:
+        codes = self.codes(step, column)
+        return self.tensors.k.apply(Fn.MUL, codes, self.scales(step, column)) if self.product.scaled_steps else codes
+
+    def codes(self, step: Index, column: Index) -> Reg:
+        """The loop over the steps must be unrolled `product.together` times."""
+        k, product = self.tensors.k, self.product
+        if form := product.coding:
+            start, below = step // form.steps * form.block_words, form.bits * fixed(step % form.fields)
+            word = self._word(start + form.heading + step % form.steps // form.fields, column)
+            if form.has_zeros:
+                field = k.apply(Fn.AND, k.apply(Fn.SHR, word, below), (1 << form.bits) - 1)
+                vector = k.apply(Fn.SUB, field, self._word(start + form.heading - 1, column))
+            else:
+                spare = 8 * form.dtype.itemsize - form.bits
+                vector = k.apply(Fn.SHR, k.apply(Fn.SHL, word, spare - below), spare)
+        else:
+            vector = self._word(step, column)
+        return k.bitcast(vector, U32) if product.dot else math.convert(k, vector, product.sum_type)
+
+    def scales(self, step: Index, column: Index) -> Reg:
+        form = self.product.coding
+        assert form
+        return self.tensors.k.bitcast(self._word(step // form.steps * form.block_words, column), F32)
+
+    def prefetch(self, step: Index, column: Index) -> None:
+        """Decoding fills a core's window of instructions, so it does not run ahead to the next lines by itself."""
+        if form := self.product.coding:
+            weight, packing = self.product.panels(self.width)
+            word = step // form.steps * form.block_words + step % form.steps // form.fields
+            ahead = packing.address(self.batch, word * form.run, column) + AHEAD // weight.dtype.itemsize
+            memory.prefetch(self.tensors.k, self.tensors.buffer(weight), ahead)
+
+    def _word(self, number: Index, column: Index) -> Reg:
+        product, (weight, packing) = self.product, self.product.panels(self.width)
+        lanes = product.hardware.lanes(product.sum_type) * product.run
+        address = packing.address(self.batch, number * product.run, column) + lane(lanes)
+        return memory.load(self.tensors.k, self.tensors.buffer(weight), address)
