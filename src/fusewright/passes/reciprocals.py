@@ -1,7 +1,8 @@
 """Multiplying by a reciprocal instead of dividing by the same number again and again.
 
 That can change the last bit. So it is done only where the dividend has been rounded on the way already, and where the
-quotient is not about to be compared or made a whole number.
+quotient is not about to be compared or made a whole number. Nor is a mean that is subtracted: equal elements
+must give exact zeros, since a norm magnifies whatever is left.
 """
 
 from collections.abc import Sequence
@@ -21,13 +22,17 @@ def use_reciprocals(outputs: Sequence[Value], goal: Goal) -> Sequence[Value]:
     for value in reversed(values):
         if _decides(value) or (not _sums(value) and not decisive.isdisjoint(users[value])):
             decisive.add(value)
+    subtracted = {value.operands[1] for value in values if is_fn(value, Fn.SUB)}
+    for value in reversed(values):
+        if value in subtracted and (isinstance(value.op, p.View) or is_fn(value, Fn.CAST)):
+            subtracted.add(value.operands[0])
     for value in values:
         if _sums(value) or not rounded.isdisjoint(value.operands):
             rounded.add(value)
 
     def rule(old: Value, value: Value) -> Value | None:
         divides = is_fn(value, Fn.DIV) and value.dtype in (F32, *HALVES) and value.stage is Stage.RUN
-        if not divides or old.operands[0] not in rounded or old in decisive:
+        if not divides or old.operands[0] not in rounded or old in decisive or old in subtracted:
             return None
         reciprocal = _reciprocal(value.operands[1])
         return reciprocal and Value(p.Elementwise(Fn.MUL), (value.operands[0], reciprocal), value.shape, value.dtype)
