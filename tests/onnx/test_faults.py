@@ -152,6 +152,31 @@ def test_variance_survives_a_large_mean(device, fuse, norm):
     assert_same(fw.load(model, device=device, fuse=fuse).run(feed)["y"], expected.astype(f32), atol=2e-3)
 
 
+def test_a_constant_row_is_normalized_to_zeros(device, fuse):
+    x = np.repeat(np.arange(1, 99, dtype=f32)[:, None], 41, 1)
+    model, feed = case("y = LayerNormalization<epsilon = 1e-12>(x, w)", {"x": x}, w=floats(41))
+    assert_same(fw.load(model, device=device, fuse=fuse).run(feed)["y"], np.zeros_like(x), atol=0)
+
+
+@pytest.mark.parametrize(("dtype", "precision"), [(np.float16, None), (f32, "bfloat16")])
+@pytest.mark.parametrize(
+    "greatest",
+    ["r = ReduceMax(x, one)  m = ReduceMax(r, two)", "r = ReduceMax(x, one)  t, i = TopK(r, one)  m = Identity(t)"],
+    ids=["reduced", "gathered"],
+)
+def test_a_maximum_equals_one_of_its_elements_in_16_bits(device, fuse, greatest, dtype, precision):
+    inputs = {name: floats(30, 5, 9, dtype=dtype) for name in "ab"}
+    model, feed = case(f"p = Mul(a, b)  x = Add(p, b)  {greatest}  y = Equal(x, m)", inputs, one=[1], two=[2])
+    assert fw.load(model, device=device, fuse=fuse, precision=precision).run(feed)["y"].any((1, 2)).all()
+
+
+def test_the_maximum_of_a_long_half_precision_row_is_found(device, fuse):
+    a = np.zeros((1, 900_000), np.float16)
+    a[0, 12_345] = 0.7
+    model, feed = case("x = Mul(a, c)  y = ArgMax<axis = 1>(x)", {"a": a}, c=np.float16(0.3))
+    assert fw.load(model, device=device, fuse=fuse, threads=2).run(feed)["y"].item() == 12_345
+
+
 def test_byte_products_are_summed_exactly(device, fuse):
     a, b = np.full((3, 70), 255, u8), np.tile(i8([127, -128]), (70, 5))
     model, feed = case("y = MatMulInteger(a, b)", {"a": a}, b=b)

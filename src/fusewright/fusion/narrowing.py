@@ -3,7 +3,7 @@
 A square counts as wide too: a norm reads the value itself anyway, and float16 has no room for the square of 256.
 """
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from fusewright.functions import Fn
 from fusewright.fusion.group import Group, is_folded, work_of
@@ -13,8 +13,9 @@ from fusewright.graph import primitives as p
 MOST_STEPS = 4  # that each reader repeats
 
 
-def store_narrow(groups: Sequence[Group]) -> None:
-    home = {member: group for group in groups for member in group.places}
+def store_narrow(groups: Sequence[Group], kept: Container[Value]) -> None:
+    """The `kept` values are stored as they are."""
+    home = {member: group for group in groups for member in group.places if member not in kept}
     for reader in groups:
         # A contraction reads its operands many times over, and fastest as they are.
         operands = reader.anchors[0].operands if isinstance(reader.kind, p.Contract) else ()

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence
 from fusewright.fusion.demands import leaving_kernels
 from fusewright.fusion.group import COLUMNS_PER_READ, LIGHT, Group, Place, is_folded, operand_points, work_of
 from fusewright.fusion.narrowing import store_narrow
+from fusewright.fusion.selections import compared_selections
 from fusewright.graph import Value, topological, users_of
 from fusewright.graph import primitives as p
 from fusewright.hardware import Hardware
@@ -28,12 +29,14 @@ def partition(outputs: Sequence[Value], hardware: Hardware, fuse: bool = True) -
     values = topological(outputs, lambda value: value in outputs or not is_folded(value))
     users = users_of(values)
     state, leaving = _Partition(hardware, fuse, users), leaving_kernels(values, users)
+    compared = compared_selections(values)
     for value in values:
         if value in outputs or not (is_folded(value) or isinstance(value.op, p.Input)):
             ends_operator = any(user.origin != value.origin and user not in outputs for user in users[value])
             apart = value in leaving if value.origin.kernel else ends_operator and not fuse
-            state.visit(value, isinstance(value.op, p.Copy) or apart)
-    store_narrow(state.groups if fuse else ())
+            only_once = value in compared and not value.origin.kernel
+            state.visit(value, isinstance(value.op, p.Copy) or apart or only_once)
+    store_narrow(state.groups if fuse else (), compared)
     needed = set(outputs).union(*(group.inputs for group in state.groups))
     for group in state.groups:
         group.stored = [member for member in group.places if member in needed and not is_empty(member.shape)]

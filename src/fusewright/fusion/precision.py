@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from fusewright.fusion.selections import compared_selections
 from fusewright.graph import Value, users_of
 from fusewright.graph import primitives as p
 from fusewright.index import axes_in
@@ -9,7 +10,7 @@ from fusewright.index import axes_in
 
 def wide_values(values: Sequence[Value]) -> frozenset[Value]:
     """Parts of sums, and what is broadcast into arithmetic: a row's sum or its reciprocal, a scale, a mask. Those are
-    few, and their range is not that of activations."""
+    few, and their range is not that of activations. Also what is compared with elements picked from it."""
     users, wide = users_of(values), set[Value]()
 
     def needs_it(user: Value) -> bool:
@@ -22,4 +23,5 @@ def wide_values(values: Sequence[Value]) -> frozenset[Value]:
     for value in reversed(values):
         if (isinstance(value.op, p.Copy) and value.op.partial) or any(map(needs_it, users[value])):
             wide.add(value)
-    return frozenset(wide)
+    compared = compared_selections(values)
+    return frozenset(wide.union(compared, *compared.values()))
