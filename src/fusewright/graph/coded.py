@@ -18,7 +18,8 @@ DEEPEST = 12  # steps from a weight back to its codes
 
 class Format(NamedTuple):
     """The depth is cut into blocks. For each column a block has a word with its scale, if the weights are floats, and
-    one with its zero point, if it needs one. Words of codes follow, first code lowest: signed, unless there are zeros."""
+    one with its zero point, if it needs one. Words of codes follow, first code lowest. Without a zero
+    point they are signed."""
 
     dtype: DType  # of the weights: float32, or int16, of which a word has two side by side
     bits: int
