@@ -39,6 +39,6 @@ def test_it_is_right_in_few_kernels(case, device, name, precision, bound):
     (found,) = model.run(inputs).values()
     assert np.linalg.norm(found - expected) < bound * np.linalg.norm(expected)
     kernels = model.plan(inputs=inputs).kernels
-    # The three launches of a Winograd convolution count as one. Only they pass on tensors of six axes.
-    transformed = sum(len(x.shape) == 6 for x in model.plan(inputs=inputs).auxiliary)
+    # The three launches of a Winograd convolution count as one. Only they pass on tensors of so many axes.
+    transformed = sum(len(x.shape) >= 8 for x in model.plan(inputs=inputs).auxiliary)
     assert len(kernels) - transformed <= MOST_KERNELS[name]

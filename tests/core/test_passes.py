@@ -13,44 +13,17 @@ from fusewright.devices import open_device
 from fusewright.dtypes import F16, F32, I32
 from fusewright.functions import Fn
 from fusewright.fusion.goal import Goal
-from fusewright.graph import apply, cast, constant, placeholder, topological, views
+from fusewright.graph import apply, cast, constant, placeholder, views
 from fusewright.graph.evaluate import evaluate
-from fusewright.graph.primitives import Transform
-from fusewright.index import variable
 from fusewright.operators import indexing
-from fusewright.operators.activations import relu
-from fusewright.operators.linear import convolve, matmul
+from fusewright.operators.linear import matmul
 from fusewright.operators.reductions import reduce, softmax
 from fusewright.operators.scatter import scatter_along_axis
-from fusewright.passes.pipeline import optimize
 
 
 @pytest.fixture
 def cpu():
     return open_device("cpu")
-
-
-@pytest.mark.parametrize(
-    ("height", "width", "stride", "symbolic"),
-    [(29, 31, 1, False), (9, 10, 1, False), (30, 27, 1, True), (47, 46, 2, True), (19, 20, 2, False)],
-)
-def test_winograd_is_accurate_at_ragged_edges(cpu, rng, height, width, stride, symbolic):
-    channels = 72 if height > 20 else 200
-    w = constant(rng.normal(0, 0.05, (channels + 3, 3, 3, channels)).astype(F32))
-
-    def graph(height):
-        x = placeholder("x", (2, height, width, channels), F32)
-        return x, relu(convolve(x, w, stride=(stride, stride), padding=((1, 1), (0, 2)), dilation=(1, 1)) + 0.5)
-
-    x, y = graph(variable("h", 17, 64, example=height) if symbolic else height)
-    goal = Goal(replace(cpu.hardware, flops=cpu.hardware.bandwidth))
-    assert any(isinstance(value.op, Transform) for value in topological(optimize([y], goal)))
-    loaded = build([x], {"y": y}, cpu, goal)
-    for rows in (17, 19, 20) if symbolic else (height,):
-        array = rng.normal(size=(2, rows, width, channels)).astype(F32)
-        (found,) = run(loaded.job({"h": rows}), cpu, [array], Random(rows))
-        (expected,) = evaluate([graph(rows)[1]], {"x": array}, exact=True)
-        assert np.abs(found - expected).max() < 2e-5 * expected.max()
 
 
 @pytest.mark.parametrize(

@@ -77,20 +77,6 @@ def test_a_whole_image_is_pooled_in_a_band_for_each_core(rng, pool):
     assert [tensor.shape[1] for tensor in plan.auxiliary] == [3]
 
 
-def test_wide_groups_are_left_to_winograd(rng):
-    torch, cpu = pytest.importorskip("torch"), open_device("cpu")
-    image, weights = rng.normal(size=(1, 25, 27, 3 * 40)).astype(F32), rng.normal(size=(3 * 43, 3, 3, 40)).astype(F32)
-    x = placeholder("x", image.shape, F32)
-    y = convolve(x, constant(weights), stride=(1, 1), padding=[(1, 1)] * 2, dilation=(1, 1), groups=3)
-    loaded = build([x], {"y": y}, cpu, Goal(replace(cpu.hardware, flops=cpu.hardware.bandwidth)))
-    (found,) = run(loaded.job({}), cpu, [image], Random(0))
-    expected = torch.nn.functional.conv2d(
-        *(torch.from_numpy(a).movedim(-1, 1) for a in (image, weights)), None, 1, 1, 1, 3
-    )
-    assert len(loaded.plan.steps) == 3
-    np.testing.assert_allclose(found, expected.movedim(1, -1), atol=2e-5 * expected.max())
-
-
 def test_an_infinite_weight_makes_nan_of_the_padding():
     """Also in a layer that is otherwise like one before it."""
     plain, weights = np.ones((2, 3, 3, 16), F32)

@@ -30,6 +30,7 @@ from fusewright.index import (
 
 MAX_STAGES = 4
 MAX_PASSED = 1 << 26  # elements
+LEAST_TILES = 12  # of a Winograd convolution, for each core
 REDUCING_WORK = 24  # for each element of a norm, in floating-point operations that would take as long
 
 
@@ -112,10 +113,26 @@ def link(groups: Sequence[Group], outputs: Sequence[Value], goal: Goal) -> list[
             stages for stages in options if _closed(stages, readers) and _fits(Chain(stages, stored(stages)), goal)
         ]
         best = max([(group,), *legal], key=lambda stages: len(stages) if group.kernels else _saving(stages, goal))
+        best = _winograd(group, readers, goal) or best
         chains[best[-1]] = best
         taken.update(best)
 
     return [Chain(chains[group], stored(chains[group])) for group in groups if group in chains]
+
+
+def _winograd(first: Group, readers: dict[Value, list[Group]], goal: Goal) -> tuple[Group, ...]:
+    """The stages of a Winograd convolution that starts here, unless cores had better share out its weights."""
+    if not (isinstance(first.kind, p.Transform) and first.kind.opens and first.stored == first.anchors):
+        return ()
+    (middle,) = readers[first.stored[0]]
+    (last,), op = (reader for value in middle.stored for reader in readers[value]), middle.kind
+    if not isinstance(op, p.Contract) or not isinstance(last.kind, p.Transform):
+        return ()
+    (lhs, weights), units = middle.anchors[0].operands, goal.hardware.units
+    groups, tiles = example(lhs.shape[op.batch - 1]), _size(lhs.shape[op.batch : op.batch + op.rows])
+    passes_much = _size(lhs.shape) + _size(middle.domain) > 2 * _size(weights.shape)
+    pays = (passes_much or groups >= 2 * units) and groups * tiles >= LEAST_TILES * units
+    return (first, middle, last) if pays else ()
 
 
 def _may_link(producer: Group, consumer: Group, fuse: bool) -> bool:

@@ -195,3 +195,4 @@ class Transform(Primitive):
 
     matrix: tuple[tuple[float, ...], ...]
     axes: tuple[int, ...]
+    opens: bool = False  # it starts a Winograd convolution: one contraction and one transform follow

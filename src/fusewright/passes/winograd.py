@@ -1,126 +1,150 @@
-"""3x3 convolutions with fewer multiplications: F(m x m, 3 x 3) of Lavin and Gray.
+"""Convolutions with fewer multiplications, after Lavin and Gray.
 
-Each (m + 2)^2 patch and each filter is transformed; the convolution is then (m + 2)^2 independent matrix products,
-whose results are transformed back into m^2 pixels. With stride 2, a patch has (2m + 1)^2 pixels and as many products.
+Along one or two axes, patches and filters are transformed as `minimal_filters` says. The convolution is then one
+matrix product for each point of a transformed patch, whose results are transformed back into a tile of pixels.
+A filter that is longer than the transform takes is cut into pieces. These, and the taps along other axes, are summed
+by the products like further channels.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import product
+from math import prod
 
 from fusewright.dtypes import F32
 from fusewright.fusion.goal import Goal
 from fusewright.graph import Value, rewrite
 from fusewright.graph import primitives as p
 from fusewright.graph.rectified import is_rectified
-from fusewright.graph.views import copy, move_axis, pad, permute, reshape, section, windows
+from fusewright.graph.views import copy, move_axis, pad, permute, reshape, section, view
 from fusewright.hardware import Hardware
-from fusewright.index import ceil_div, example
+from fusewright.index import Index, Point, ceil_div, example, volume
 from fusewright.operators.linear import contract
 from fusewright.passes.convolutions import Convolution
+from fusewright.passes.minimal_filters import Matrix, minimal_filter
 
-Matrix = tuple[tuple[float, ...], ...]
-
-Transforms = tuple[Matrix, Matrix, Matrix]  # of patches, of filters and of results
-
-THREE_TAPS: dict[int, Transforms] = {  # by m
-    2: (
-        ((1, 0, -1, 0), (0, 1, 1, 0), (0, -1, 1, 0), (0, 1, 0, -1)),
-        ((1, 0, 0), (0.5, 0.5, 0.5), (0.5, -0.5, 0.5), (0, 0, 1)),
-        ((1, 1, 1, 0), (0, 1, -1, -1)),
-    ),
-    4: (
-        (
-            (4, 0, -5, 0, 1, 0), (0, -4, -4, 1, 1, 0), (0, 4, -4, -1, 1, 0),
-            (0, -2, -1, 2, 1, 0), (0, 2, -1, -2, 1, 0), (0, 4, 0, -5, 0, 1),
-        ),
-        (
-            (1 / 4, 0, 0), (-1 / 6, -1 / 6, -1 / 6), (-1 / 6, 1 / 6, -1 / 6),
-            (1 / 24, 1 / 12, 1 / 6), (1 / 24, -1 / 12, 1 / 6), (0, 0, 1),
-        ),
-        ((1, 1, 1, 1, 1, 0), (0, 1, -1, 2, -2, 0), (0, 1, 1, 4, 4, 0), (0, 1, -1, 8, -8, 1)),
-    ),
-}  # fmt: skip
-TWO_TAPS: dict[int, Transforms] = {
-    2: (((1, -1, 0), (0, 1, 0), (0, -1, 1)), ((1, 0), (1, 1), (0, 1)), ((1, 1, 0), (0, 1, 1))),
-    4: (
-        ((2, -1, -2, 1, 0), (0, -2, -1, 1, 0), (0, 2, -3, 1, 0), (0, -1, 0, 1, 0), (0, 2, -1, -2, 1)),
-        ((1 / 2, 0), (-1 / 2, -1 / 2), (-1 / 6, 1 / 6), (1 / 6, 1 / 3), (0, 1)),
-        ((1, 1, 1, 1, 0), (0, 1, -1, 2, 0), (0, 1, 1, 4, 0), (0, 1, -1, 8, 1)),
-    ),
-}
-LEAST_IN_A_GROUP = 33  # channels; `passes.narrow_convolutions` is as fast with fewer
-LEAST_PRODUCTS = 3e7  # below this the gain is small, and the convolution stays one kernel
+MOST_POINTS = {1: 8, 2: 6}  # along each of so many axes; more would cost float32 another digit
+LEAST_CHANNELS = 16  # of a group; `passes.narrow_convolutions` is as fast with fewer
+LEAST_PRODUCTS = 1e7  # below this the gain is small, and the convolution stays one kernel
 
 
-def _with_stride_two(m: int) -> Transforms:
-    """The outer taps make a filter of two over the even pixels. The middle one just multiplies the odd ones."""
-    of_patches, of_filters, of_results = TWO_TAPS[m]
-    identity = [tuple(int(i == j) for j in range(m)) for i in range(m)]
-    even = [tuple(row[i // 2] * (1 - i % 2) for i in range(2 * m + 1)) for row in of_patches]
-    odd = [tuple(int(i == 2 * j + 1) for i in range(2 * m + 1)) for j in range(m)]
-    filters = [(left, 0, right) for left, right in of_filters] + [(0, 1, 0)] * m
-    return (*even, *odd), tuple(filters), tuple(row + own for row, own in zip(of_results, identity))
+@dataclass(frozen=True)
+class Axis:
+    """A tile has m results, a dilation apart, and a piece of the filter has r taps. Phases are interleaved tiles."""
 
+    results: Index
+    taps: int
+    stride: int
+    dilation: int
+    m: int = 1
+    r: int = 1
 
-TRANSFORMS = {1: THREE_TAPS, 2: {m: _with_stride_two(m) for m in TWO_TAPS}}  # by stride
+    @property
+    def phases(self) -> int:
+        return self.dilation if self.m > 1 else 1
+
+    @property
+    def tiles(self) -> Index:
+        return ceil_div(self.results, self.m * self.phases)
+
+    @property
+    def pieces(self) -> int:
+        return -(-self.taps // self.r)
+
+    @property
+    def points(self) -> int:
+        return self.stride * (self.m - 1) + self.r
+
+    @property
+    def padding(self) -> Index:
+        """Pixels that whole tiles and pieces reach beyond the last window."""
+        more_results = self.tiles * self.m * self.phases - self.results
+        return more_results * self.stride + (self.pieces * self.r - self.taps) * self.dilation
+
+    def pixel(self, tile: Index, phase: Index, point: Index, piece: Index) -> Index:
+        return (tile * self.m * self.phases + phase) * self.stride + (piece * self.r + point) * self.dilation
 
 
 def use_winograd(outputs: Sequence[Value], goal: Goal) -> Sequence[Value]:
     def rule(value: Value) -> Value | None:
-        if (convolution := Convolution.of(value)) is None or convolution.taps != (3, 3):
+        if (convolution := Convolution.of(value)) is None or not _is_large(convolution):
             return None
-        if convolution.windows.dilation != (1, 1) or convolution.windows.stride not in ((1, 1), (2, 2)):
-            return None
-        m = _best_tile(convolution, goal.hardware)
-        return _convolve(convolution, m) if m else None
+        best = min(_tilings(convolution), key=lambda axes: _seconds(convolution, axes, goal.hardware))
+        return _convolve(convolution, best) if any(axis.m > 1 for axis in best) else None
 
     # Rounding to 16 bits would ruin the transforms, and a GPU gains less than the two further launches cost.
     return outputs if goal.precision or goal.hardware.threaded or not goal.fuse else rewrite(outputs, rule)
 
 
-def _best_tile(convolution: Convolution, hardware: Hardware) -> int:
-    """The fastest m, or 0 for the direct convolution. Larger tiles need less arithmetic but more weights."""
-    images, height, width = map(example, convolution.positions)
-    inputs, outputs, stride = convolution.inputs, convolution.outputs, convolution.windows.stride[0]
-    # The transforms fill in a ReLU's zeros. A direct convolution leaves them out, if each core has many wide tiles.
-    wide_tiles = images * height * width * (outputs // (8 * hardware.lanes(F32)))
-    skipping = 0.7 if wide_tiles >= 128 * hardware.units and is_rectified(convolution.patches) else 1
-
-    def seconds(m: int) -> float:
-        points = (stride * (m - 1) + 3) ** 2 if m else 9
-        rows = images * -(-height // (m or 1)) * -(-width // (m or 1))
-        gathering = 1 if m else 1 + 0.2 / stride**2  # windows, which overlap less with a stride
-        multiplying = 2 * points * rows * inputs * outputs / hardware.flops * gathering * (1 if m else skipping)
-        fetching = 4 * points * inputs * outputs / hardware.bandwidth
-        transforming = bool(m) * 6 * points * rows * (inputs + outputs) / hardware.bandwidth
-        return max(multiplying, fetching) + 0.25 * min(multiplying, fetching) + transforming
-
-    products = 9 * images * height * width * convolution.groups * inputs * outputs
-    if products < LEAST_PRODUCTS or min(inputs, outputs) < (16 if convolution.groups == 1 else LEAST_IN_A_GROUP):
-        return 0
-    return min((0, *TRANSFORMS[stride]), key=seconds)
+def _is_large(convolution: Convolution) -> bool:
+    channels = convolution.inputs, convolution.outputs
+    products = example(volume(convolution.positions)) * prod((*convolution.taps, *channels, convolution.groups))
+    return products >= LEAST_PRODUCTS and min(channels) >= LEAST_CHANNELS
 
 
-def _transform(x: Value, matrix: Matrix, axes: tuple[int, int]) -> Value:
-    shape = [len(matrix) if axis in axes else extent for axis, extent in enumerate(x.shape)]
-    return Value(p.Transform(matrix, axes), (x,), shape, x.dtype)
+def _tilings(convolution: Convolution) -> Iterator[list[Axis]]:
+    """First the direct convolution. Then the last one or two axes that can be transformed, which must be alike."""
+    windows = convolution.windows
+    sizes = list(zip(convolution.positions[1:], convolution.taps, windows.stride, windows.dilation))
+    yield [Axis(*own) for own in sizes]
+    able = [n for n, (_, taps, s, d) in enumerate(sizes) if (s == 1 and taps > 1) or (taps, s, d) == (3, 2, 1)]
+    for count, m, r in product(MOST_POINTS, (2, 4, 6), range(2, 6)):
+        strides = {windows.stride[n] for n in able[-count:]}
+        if count <= len(able) and m + r - 1 <= MOST_POINTS[count] and (strides == {1} or (strides == {2} and r == 3)):
+            yield [Axis(*own, m, r) if n in able[-count:] else Axis(*own) for n, own in enumerate(sizes)]
 
 
-def _convolve(convolution: Convolution, m: int) -> Value:
-    (images, height, width), stride = convolution.positions, convolution.windows.stride[0]
-    of_patches, of_filters, of_results = TRANSFORMS[stride][m]
-    down, across = ceil_div(height, m) * m, ceil_div(width, m) * m
-    more = [(0, 0), (0, stride * (down - height)), (0, stride * (across - width)), (0, 0)]
-    x = pad(convolution.patches.operands[0], more)
-    patches = windows(x, (len(of_patches),) * 2, (stride * m,) * 2, (1, 1))
+def _seconds(convolution: Convolution, axes: Sequence[Axis], hardware: Hardware) -> float:
+    """Larger tiles need less arithmetic but more weights."""
+    points, outputs = prod(axis.points for axis in axes), convolution.outputs
+    rows = example(convolution.positions[0]) * prod(example(axis.tiles) * axis.phases for axis in axes)
+    depth = convolution.inputs * prod(axis.pieces for axis in axes)
+    multiplying = 2 * points * rows * depth * outputs / hardware.flops
+    fetching = 4 * points * depth * outputs / hardware.bandwidth
+    transforming = 2 * sum(axis.m > 1 for axis in axes) * points * rows * (depth + outputs) / hardware.bandwidth
+    if points == 1:
+        multiplying *= 1 + 0.2 / prod(axis.stride for axis in axes)  # for gathering windows, which a stride parts
+        # The transforms fill in a ReLU's zeros. A direct convolution leaves them out, if each core has many wide tiles.
+        wide_tiles = rows * (outputs // (8 * hardware.lanes(F32)))
+        multiplying *= 0.7 if wide_tiles >= 128 * hardware.units and is_rectified(convolution.patches) else 1
+    return max(multiplying, fetching) + 0.25 * min(multiplying, fetching) + transforming
 
-    def by_group(x: Value) -> Value:
-        return reshape(x, (*x.shape[:-1], convolution.groups, x.shape[-1] // convolution.groups))
 
-    # A tile's points stay together in memory. As planes, they would all compete for the same few cache sets.
-    lhs = permute(by_group(_transform(patches, of_patches, (3, 4))), (3, 4, 5, 0, 1, 2, 6))
-    rhs = move_axis(by_group(_transform(convolution.filters, of_filters, (0, 1))), 3, 2)
-    products = permute(contract(lhs, rhs, 3, 1), (3, 4, 5, 0, 1, 2, 6))
-    products = copy(reshape(products, (*patches.shape[:-1], convolution.groups * convolution.outputs)))
-    tiles = permute(_transform(products, of_results, (3, 4)), (0, 1, 3, 2, 4, 5))
-    image = reshape(tiles, (images, down, across, products.shape[-1]))
-    return convolution.like_result(section(section(image, 1, 0, height), 2, 0, width))
+def _convolve(convolution: Convolution, axes: Sequence[Axis]) -> Value:
+    """Shapes list each spatial axis, even where an extent is 1. A tile's points stay together in memory: as planes,
+    they would all compete for the same few cache sets."""
+    rank, images, groups = len(axes), convolution.positions[0], convolution.groups
+    mixed = [number for number, axis in enumerate(axes) if axis.m > 1]
+    of_patches, of_filters, of_results = minimal_filter(axes[mixed[0]].m, axes[mixed[0]].r, axes[mixed[0]].stride)
+    rows = images, *(n for axis in axes for n in (axis.tiles, axis.phases))
+    points, pieces = [axis.points for axis in axes], [axis.pieces for axis in axes]
+    row_axes, point_axes = range(len(rows)), range(len(rows), len(rows) + rank)
+
+    def transformed(x: Value, matrix: Matrix, first: int, opens: bool = False) -> Value:
+        own = tuple(first + number for number in mixed)
+        shape = [len(matrix) if axis in own else extent for axis, extent in enumerate(x.shape)]
+        return Value(p.Transform(matrix, own, opens), (x,), shape, x.dtype)
+
+    def by_group(x: Value, place: int) -> Value:
+        return move_axis(reshape(x, (*x.shape[:-1], groups, x.shape[-1] // groups)), -2, place)
+
+    def pixel(i: Point) -> Point:
+        parts = i[1 : len(rows) : 2], i[2 : len(rows) : 2], i[len(rows) : -1 - rank], i[-1 - rank : -1]
+        return i[0], *(axis.pixel(*own) for axis, *own in zip(axes, *parts)), i[-1]
+
+    x = pad(convolution.patches.operands[0], [(0, 0), *((0, axis.padding) for axis in axes), (0, 0)])
+    patches = transformed(view(x, (*rows, *points, *pieces, x.shape[-1]), pixel), of_patches, len(rows), opens=True)
+    lhs = by_group(permute(patches, (*point_axes, *row_axes, *range(point_axes.stop, patches.rank))), rank)
+
+    w = pad(convolution.filters, [*((0, -axis.taps % axis.r) for axis in axes), (0, 0), (0, 0)])
+    w = reshape(w, (*(n for axis in axes for n in (axis.pieces, axis.r)), *w.shape[-2:]))
+    w = permute(w, (*range(1, 2 * rank, 2), *range(0, 2 * rank, 2), -2, -1))
+    products = contract(lhs, by_group(transformed(w, of_filters, 0), rank), rank + 1, rank + 1)
+
+    products = permute(products, (*(rank + 1 + axis for axis in row_axes), *range(rank + 1), -1))
+    tiles = transformed(copy(reshape(products, (*rows, *points, w.shape[-1]))), of_results, len(rows))
+    tiles = permute(tiles, (0, *(a for n in range(rank) for a in (1 + 2 * n, point_axes[n], 2 + 2 * n)), -1))
+    image = reshape(tiles, (images, *(axis.tiles * axis.m * axis.phases for axis in axes), w.shape[-1]))
+    for number, count in enumerate(convolution.positions):
+        image = section(image, number, 0, count)
+    return convolution.like_result(image)

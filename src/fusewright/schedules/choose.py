@@ -20,6 +20,7 @@ from fusewright.schedules.products.sparse_panels import sparse_schedules
 from fusewright.schedules.products.staged_tiles import staged_schedules
 from fusewright.schedules.products.thin import thin_schedules
 from fusewright.schedules.products.tiles import tile_schedules
+from fusewright.schedules.products.transformed import transformed_schedules
 from fusewright.schedules.sweeps.compaction import Compacting
 from fusewright.schedules.sweeps.resident import resident_schedules
 from fusewright.schedules.sweeps.serial import Scanning, Scattering
@@ -39,6 +40,8 @@ def candidates(chain: Chain, context: Context) -> Sequence[Schedule]:
     found: Iterable[Schedule]
     if streams(chain, context):
         found = (*streaming_schedules(chain, context), *streaming_slab_schedules(chain, context))
+    elif len(chain.stages) > 1 and isinstance(group.kind, p.Transform):
+        found = transformed_schedules(chain, context)
     elif len(chain.stages) > 1:
         found = chained_schedules(chain, context)
     elif serial := _SERIAL.get(type(group.kind)):

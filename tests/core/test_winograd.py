@@ -1,0 +1,77 @@
+"""Convolutions by Winograd's method, against onnxruntime's direct ones."""
+
+from dataclasses import replace
+from random import Random
+
+import numpy as np
+import pytest
+from core.differential import build, imagined, run
+from onnx_models import floats, one_node, parsed, reference_session
+
+import fusewright as fw
+from fusewright.devices import open_device
+from fusewright.dtypes import F32
+from fusewright.fusion.goal import Goal
+from fusewright.graph import constant, placeholder
+from fusewright.index import variable
+from fusewright.operators.activations import relu
+from fusewright.operators.linear import convolve
+from fusewright.passes import winograd
+from fusewright.passes.minimal_filters import minimal_filter
+
+
+def assert_accurate(found, expected):
+    assert found.shape == expected.shape
+    assert np.abs(found - expected).max() < 2e-5 * np.abs(expected).max()
+
+
+@pytest.mark.parametrize(("m", "r", "stride"), [(2, 2, 1), (6, 2, 1), (4, 3, 1), (6, 3, 1), (4, 5, 1), (4, 3, 2)])
+def test_the_matrices_make_a_correlation(rng, m, r, stride):
+    of_patches, of_filters, of_results = map(np.array, minimal_filter(m, r, stride))
+    pixels, taps = rng.normal(size=stride * (m - 1) + r), rng.normal(size=r)
+    found = of_results @ ((of_patches @ pixels) * (of_filters @ taps))
+    np.testing.assert_allclose(found, np.correlate(pixels, taps)[::stride], atol=1e-12)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_any_tiling_of_any_convolution(monkeypatch, seed):
+    random, cpu = Random(seed), open_device("cpu")
+    rank, groups = random.choice([1, 1, 2, 2, 3]), random.choice([1, 1, 3])
+    taps = [*(random.choice([1, 2, 3, 3, 5]) for _ in range(rank - 1)), random.choice([2, 3, 3, 3, 7])]
+    stride = [random.choice([1, 2]) if n in (1, 3) else 1 for n in taps]
+    dilation = [random.choice([1, 1, 2, 3]) if s == 1 else 1 for s in stride]
+    padding = [(random.randrange(3), random.randrange(3)) for _ in taps]
+    sizes = [(n - 1) * d + random.randint(2, (150, 24, 7)[rank - 1]) for n, d in zip(taps, dilation)]
+    inputs, outputs = (random.choice([16, 19, 24, 40]) for _ in range(2))
+    weights, images = floats(groups * outputs, *taps, inputs), random.choice([1, 2])
+    monkeypatch.setattr(winograd, "LEAST_PRODUCTS", 0)
+    monkeypatch.setattr(winograd, "_seconds", lambda _, axes, __: random.random() + all(x.m == 1 for x in axes))
+
+    first = variable("n", sizes[0], sizes[0] + 9, example=sizes[0]) if seed % 3 == 0 else sizes[0]
+    x = placeholder("x", (images, first, *sizes[1:], groups * inputs), F32)
+    y = convolve(x, constant(weights), stride=stride, padding=padding, dilation=dilation, groups=groups)
+    hardware = replace(imagined(cpu, random), units=random.choice([1, 1, 2, 132]))
+    loaded = build([x], {"y": relu(y + 0.5)}, cpu, Goal(hardware), random)
+    assert loaded.plan.steps[0].kernel.startswith("winograd") or len(loaded.plan.steps) >= 3
+    for extent in (sizes[0], sizes[0] + 7) if seed % 3 == 0 else sizes[:1]:
+        image = floats(images, extent, *sizes[1:], groups * inputs)
+        attributes = {"strides": stride, "dilations": dilation, "pads": np.ravel(padding, "F").tolist()}
+        model, feed = one_node(
+            "Conv", np.moveaxis(image, -1, 1), np.moveaxis(weights, -1, 1), group=groups, **attributes
+        )
+        (expected,) = reference_session(model).run(None, feed)
+        (found,) = run(loaded.job({"n": extent}), cpu, [image], random)
+        assert_accurate(found, np.maximum(np.moveaxis(expected, 1, -1) + 0.5, 0))
+
+
+def test_each_convolution_of_a_large_image_is_one_kernel():
+    model = parsed(
+        """(float[1, 32, 61, 67] x) => (float y) {
+            a = Conv<pads = [1, 1, 1, 1]>(x, u)  b = Conv(a, v)  c = Conv<pads = [1, 1, 1, 1]>(b, u)
+            y = Add(c, b) }""",
+        u=floats(32, 32, 3, 3),
+        v=floats(32, 32, 1, 1),
+    )
+    loaded, feed = fw.load(model, device="cpu", threads=2), {"x": floats(1, 32, 61, 67)}
+    assert_accurate(loaded.run(feed)["y"], reference_session(model).run(None, feed)[0])
+    assert [kernel.name.split("_")[0] for kernel in loaded.plan().kernels] == ["winograd", "panels", "winograd"]
