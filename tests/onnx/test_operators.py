@@ -116,6 +116,8 @@ CORNERS = {
     "a range that just takes another step": one_node("Range", f32(0), f32(0.3), f32(0.1)),
     "a range past all integers": one_node("Range", f32(0), f32(1e20), f32(3e19)),
     "an empty part of another shape": one_node("Concat", floats(0, 5), floats(2, 3), axis=0),
+    "one affine grid": one_node("AffineGrid", floats(1, 2, 3), [1, 1, 3, 4], align_corners=1),
+    "one flat affine grid": one_node("AffineGrid", floats(1, 3, 4), [1, 1, 2, 1, 3]),
     "hardmax of nothing": one_node("Hardmax", floats(3, 0)),
     "no places of no maxima": one_node("ArgMax", floats(0, 0), axis=1, keepdims=0),
     "activations that only recurrences have": one_node(
@@ -168,6 +170,12 @@ MICROSOFT = {
         [floats(2, 3, 8), floats(2, 5, 8), floats(2, 5, 8), weights(24), i32([[1, 1, 1, 0, 1]] * 2),
          floats(2, 2, 3, 5)],
         {"num_heads": 2},
+    ),
+    "Attention with left padding": (
+        [floats(2, 5, 8), weights(8, 24), weights(24), i32([5, 4, 2, 0])], {"num_heads": 2},
+    ),
+    "MultiHeadAttention with fewer keys than queries": (
+        [floats(1, 5, 8), floats(1, 3, 8), floats(1, 3, 8), None, i32([3])], {"num_heads": 2, "unidirectional": 1},
     ),
     "RotaryEmbedding": ([floats(2, 3, 16), integers(0, 9, 2, 3), weights(9, 4), weights(9, 4)], {"interleaved": 1}),
     "GroupQueryAttention": (

@@ -41,8 +41,8 @@ def multi_head_attention(
     unidirectional: bool = False,
     mask_filter_value: float = -10000.0,
 ) -> tuple[Value, Value, Value]:
-    if not (k and values) or any(unimplemented) or (mask and mask.rank == 1 and not equal(mask.shape[0], q.shape[0])):
-        raise UnsupportedError("packed inputs, shared cache buffers and masks with start positions are not implemented")
+    if not (k and values) or any(unimplemented):
+        raise UnsupportedError("packed inputs and shared cache buffers are not implemented")
     if bias:
         parts = split_by(bias, 0, [q.shape[2], q.shape[2], bias.shape[0] - 2 * q.shape[2]])
         q, k, values = (x + part if x.rank == 3 else x for x, part in zip((q, k, values), parts))
@@ -51,12 +51,24 @@ def multi_head_attention(
         k, values = v.concat([past_k, k], 2), v.concat([past_values, values], 2)
     scores = scores_of(q, k, scale or None)
     if mask:
-        spread = v.expand_dims(mask, range(1, 5 - mask.rank))
-        visible = positions(scores, 3) < spread if mask.rank == 1 else spread > 0
-        scores = where(visible, scores, scores + mask_filter_value)
+        scores = where(_visible(mask, scores), scores, scores + mask_filter_value)
     if unidirectional:
-        scores = causal(scores, k.shape[2] - q.shape[2])
+        scores = causal(scores, past_k.shape[2] if past_k else 0)
     return join_heads(attended(scores + score_bias if score_bias else scores, values)), k, values
+
+
+def _visible(mask: Value, scores: Value) -> Value:
+    """A vector holds where each sequence ends, and then perhaps where each starts."""
+    spread = v.expand_dims(mask, range(1, 5 - mask.rank))
+    if mask.rank > 1:
+        return spread > 0
+    batch, keys = scores.shape[0], positions(scores, 3)
+    if equal(mask.shape[0], batch):
+        return keys < spread
+    if not equal(mask.shape[0], 2 * batch):
+        raise UnsupportedError(f"a mask vector must hold one or two numbers for each of {batch} sequences, not {mask}")
+    ends, starts = v.split(spread, 0, [batch, batch])
+    return (keys >= starts) & (keys < ends)
 
 
 def attention_over(

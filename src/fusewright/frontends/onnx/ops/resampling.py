@@ -17,7 +17,7 @@ from fusewright.frontends.onnx.structure import Node
 from fusewright.functions import Fn
 from fusewright.graph import Value, apply, cast, constant, iota
 from fusewright.graph import views as v
-from fusewright.index import Index, at_most, axes_of, equal, fixed, volume
+from fusewright.index import Index, at_most, axes_of, equal, fixed, maximum, volume
 from fusewright.operators import resize
 from fusewright.operators.elementwise import clip, modulo, where
 from fusewright.operators.indexing import select
@@ -127,6 +127,22 @@ def grid_sample(
         position = unit / 2 * (extent - 1) if align_corners else (unit * extent - 1) / 2
         point.append(fold(position, extent) if fold and kernel is not cubic else position)
     return cast(channels_first(sample(channels_last(x), None, point, kernel, fold)), x.dtype)
+
+
+@operator("AffineGrid")
+def affine_grid(theta: Value, size: Sizes, *, align_corners: bool = False) -> Value:
+    """Its function body fails on a batch of one. A lone pixel lies at 0, whether or not corners are aligned."""
+    extents, rank = tuple(size[2:]), len(size) - 2
+    if theta.rank != 3 or not all(map(equal, theta.shape, (size[0], rank, rank + 1))):
+        raise ModelError(f"its matrices {theta} do not fit the size {list(size)}")
+    matrices = v.expand_dims(widened(theta), range(1, rank + 1))
+    grid = select(matrices, rank + 2, rank)
+    for axis, extent in enumerate(extents):
+        shape = v.replaced((1,) * (rank + 1), axis, extent)
+        doubled = cast(iota(shape, 2 * axes_of(shape)[axis] + 1 - extent), grid.dtype)
+        position = doubled / (maximum(extent - 1, 1) if align_corners else extent)
+        grid += position * select(matrices, rank + 2, rank - 1 - axis)
+    return cast(grid, theta.dtype)
 
 
 @operator("DeformConv")
