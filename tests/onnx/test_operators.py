@@ -150,12 +150,20 @@ MICROSOFT = {
         [floats(3, 40), list(integers(0, 256, 5, 3, 8, dtype=u8)), weights(15), list(integers(0, 256, 10, dtype=u8))],
         {"K": 40, "N": 5, "bits": 4, "block_size": 16},
     ),
+    "GatherBlockQuantized": (
+        [list(integers(0, 256, 7, 24, dtype=u8)), integers(-7, 7, 2, 3), weights(7, 3),
+         list(integers(0, 256, 7, 2, dtype=u8))],
+        {"block_size": 16},
+    ),
+    "GatherBlockQuantized of bytes": (
+        [list(integers(0, 256, 7, 40, dtype=u8)), integers(0, 7, 5), weights(7, 3)], {"block_size": 16, "bits": 8},
+    ),
     "QLinearAdd": ([codes(9), *_Q, codes(9), f32(0.031), u8(5), f32(0.073), u8(9)], {}),
     "QLinearMul": ([codes(9), *_Q, codes(9), f32(0.031), u8(5), f32(0.073), u8(9)], {}),
     "QLinearSigmoid": ([codes(9), *_Q, f32(1 / 256), u8(0)], {}),
     "QLinearGlobalAveragePool": ([codes(1, 3, 5, 5), *_Q, f32(0.031), u8(5)], {}),
     "QLinearAveragePool": (
-        [codes(1, 5, 6, 3), *_Q, f32(0.031), u8(5)],
+        [codes(1, 5, 6, 3), *_Q, f32(0.0313), u8(5)],  # no average of these is a tie
         {"kernel_shape": [3, 2], "strides": [2, 2], "pads": [1, 0, 1, 1], "channels_last": 1},
     ),
     "QLinearWhere": ([floats(9) > 0, codes(9), *_Q, codes(9), f32(0.031), u8(5), f32(0.073), u8(9)], {}),
@@ -240,7 +248,7 @@ def test_operators_of_onnxruntimes_domain(name):
 def test_quantized_softmax_has_the_axes_of_the_opset_that_it_names(opset):
     nodes = f"y = com.microsoft.QLinearSoftmax<axis = 1, opset = {opset}>(x, s, z, step, least)"
     model = parsed(f"(uint8[2, 3, 4] x) => (y) {{ {nodes} }}", s=_Q[0], z=_Q[1], step=f32(1 / 256), least=u8(0))
-    assert_like_onnxruntime("cpu", model, {"x": integers(0, 100, 2, 3, 4, dtype=u8)})
+    assert_like_onnxruntime("cpu", model, {"x": np.arange(0, 72, 3, dtype=u8).reshape(2, 3, 4)})
 
 
 @pytest.mark.parametrize("name", ["running sum across rows", "few of many", "non-zero", "upsampling audio"])

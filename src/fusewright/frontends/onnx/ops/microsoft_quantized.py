@@ -21,7 +21,8 @@ from fusewright.graph import Value, apply, cast, iota
 from fusewright.graph import views as v
 from fusewright.index import axes_of, ceil_div
 from fusewright.operators import activations, linear
-from fusewright.operators.elementwise import where
+from fusewright.operators.elementwise import full, where
+from fusewright.operators.indexing import take
 from fusewright.operators.quantization import centred, dequantize, quantize
 from fusewright.operators.reductions import mean
 
@@ -69,7 +70,7 @@ def _unpacked(packed: Value, bits: int) -> Value:
     """Rows of bytes as rows of their codes, lowest bits first."""
     shape = (8 // bits,)
     codes = apply(Fn.SHR, v.expand_dims(packed, -1), cast(iota(shape, axes_of(shape)[0] * bits), U8)) & (1 << bits) - 1
-    return v.reshape(codes, (packed.shape[0], -1))
+    return v.reshape(codes, (*packed.shape[:-1], packed.shape[-1] * shape[0]))
 
 
 @operator("com.microsoft.MatMulNBits")
@@ -96,6 +97,27 @@ def matmul_n_bits(
         zeros = v.expand_dims(zeros if is_float(zeros.dtype) else v.section(_unpacked(zeros, bits), 1, 0, blocks), 2)
     weights = (cast(codes, a.dtype) - (zeros or 1 << bits - 1)) * v.reshape(scales, (N, blocks, 1))
     return gemm(a, v.section(v.reshape(weights, (N, -1)), 1, 0, K), bias, transB=True)
+
+
+@operator("com.microsoft.GatherBlockQuantized")
+def gather_block_quantized(
+    packed: Value,
+    indices: Value,
+    scales: Value,
+    zeros: Value | None = None,
+    *,
+    gather_axis: int = 0,
+    quantize_axis: int = 1,
+    block_size: int = 128,
+    bits: int = 4,
+) -> Value:
+    """Only the rows that are looked up are unpacked."""
+    axes = v.normalize_axes((gather_axis, quantize_axis), packed.rank)
+    if packed.dtype != U8 or bits not in (2, 4, 8) or axes != (0, packed.rank - 1):
+        raise UnsupportedError("only rows of bytes that hold codes of 2, 4 or 8 bits are implemented")
+    codes, scales = _unpacked(take(packed, indices), bits), take(scales, indices)
+    zeros = _unpacked(take(zeros, indices), bits) if zeros else full(scales.shape, 1 << bits - 1, U8)
+    return dequantize(codes, scales, v.section(zeros, zeros.rank - 1, 0, scales.shape[-1]), axis=-1, block=block_size)
 
 
 def _quantized_binary(name: str, function: Callable[[Value, Value], Value]) -> None:
