@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from core.differential import NoCache, agrees, compare, run
 from core.error_bounds import reference
+from onnx_models import assert_like_onnxruntime, floats, parsed
 
 import fusewright as fw
 from fusewright.devices import open_device
@@ -176,3 +177,30 @@ def test_every_count_of_a_few_open_rows():
         x = random.standard_normal((rows, 203), np.float32)
         np.testing.assert_allclose(model.run({"x": x})["y"], x.astype(np.float64) @ weights, atol=1e-4)
     assert model.plan({"x": (2, 203)}).kernels[0].name.startswith("panels_6")
+
+
+@pytest.mark.parametrize("groups", [4, 24])
+def test_an_exported_group_norm_keeps_its_image_channels_last(groups):
+    model = parsed(
+        """(float[n, 3, h, w] x) => (float y) {
+            image = Conv(x, u)  rows = Reshape(image, grouped)  normal = InstanceNormalization(rows, scale, bias)
+            shape = Shape(image)  back = Reshape(normal, shape)  y = Conv(back, v) }""",
+        u=floats(24, 3, 1, 1), v=floats(2, 24, 1, 1), scale=floats(groups), bias=floats(groups),
+        grouped=[0, groups, -1],
+    )  # fmt: skip
+    feeds = [{"x": floats(n, 3, h, w) + 3} for n, h, w in ((1, 131, 97), (2, 67, 59), (2, 71, 64))]
+    loaded = assert_like_onnxruntime("cpu", model, *feeds, atol=2e-4, threads=3)
+    assert all(x.shape[-1] != 131 * 97 * 24 // groups for x in loaded.plan(inputs=feeds[0]).auxiliary)
+
+
+@pytest.mark.parametrize("fn", [Fn.ADD, Fn.MAX])
+def test_a_long_sequence_is_reduced_in_padded_bands(rng, fn):
+    cpu, sequence = open_device("cpu"), rng.normal(-9, 1, (1, 4099, 19)).astype(np.float32)
+    plan = agrees(lambda x: reduce(fn, x, 1), cpu, sequence, hardware=replace(cpu.hardware, units=3))
+    assert [tensor.shape[1] for tensor in plan.auxiliary] == [3]
+
+
+def test_a_large_product_is_transposed_by_a_kernel_of_its_own(rng):
+    x, matrix = rng.standard_normal((2101, 9), np.float32), constant(rng.standard_normal((9, 21), np.float32))
+    plan = agrees(lambda x: move_axis(relu(matmul(x, matrix)), 0, 1), open_device("cpu"), x)
+    assert [step.kernel.split("_")[0] for step in plan.steps] == ["panels", "cells"]

@@ -14,13 +14,14 @@ from fusewright.fusion.selections import compared_selections
 from fusewright.graph import Value, topological, users_of
 from fusewright.graph import primitives as p
 from fusewright.hardware import Hardware
-from fusewright.index import Point, Shape, at, axes_of, example, inside, volume
+from fusewright.index import Point, Shape, at, axes_in, axes_of, example, inside, volume
 from fusewright.index.expr import complexity
 from fusewright.index.guards import is_empty
 
 MAX_DEPTH = 100  # of the expression that one element is; kernels are written by recursion over it
 MAX_MEMBERS = 400
 MAX_FLOATING_WORK = 120
+LEAST_TURNED = 1 << 15  # elements
 MAX_COMPLEXITY = 100  # of a point; each reshape of a transpose can triple it
 
 
@@ -164,9 +165,18 @@ class _Partition:
         if value.shape == group.domain:
             places.append(Place(axes_of(group.domain)))
         place = next((place for place in places if place and self.fits(value, place.point, group)), None)
-        if place:
-            self.admit(value, place, group)
-        return place is not None
+        if place is None or self.scatters(value, place, group):
+            return False
+        self.admit(value, place, group)
+        return True
+
+    def scatters(self, value: Value, place: Place, group: Group) -> bool:
+        """Whether a core would store a product's vectors lane by lane, which takes longer than a transposition."""
+        if self.hardware.threaded or value.origin.demands or not isinstance(group.kind, p.Contract | p.Transform):
+            return False
+        wide = [coordinate for coordinate, extent in zip(place.point, value.shape) if extent != 1]
+        large = _size(value.shape) >= LEAST_TURNED and min(map(example, (group.domain[-1], value.shape[-1]))) >= 8
+        return isinstance(value.op, p.Copy) and large and len(group.domain) - 1 not in axes_in(*wide[-1:])
 
     def join_sibling(self, value: Value) -> bool:
         """Results of one shape share a kernel even when neither is computed from the other."""

@@ -1,17 +1,25 @@
-"""A CPU pools a whole image in bands, so that each core reads the lines that it has just written."""
+"""A CPU reduces over the pixels of a channels-last image in bands, with the channels in the vector lanes.
+
+Each core then reads the lines that it has just written, and no sum is so long that it needs compensating. Channels that
+are reduced too, as in a group norm, are left to the second step, with the bands.
+"""
 
 from collections.abc import Sequence
 
 from fusewright.dtypes import F32
+from fusewright.functions import identity
 from fusewright.fusion.goal import Goal
 from fusewright.fusion.layout import Layouts
 from fusewright.graph import Stage, Value, rewrite, topological
 from fusewright.graph import primitives as p
-from fusewright.graph.views import reshape
-from fusewright.index import example, volume
+from fusewright.graph.views import pad, reshape
+from fusewright.index import ceil_div, example, volume
 from fusewright.operators.reductions import reduce
 
 LEAST_BYTES = 64 << 10  # for each core
+LONGEST_BAND = 8192  # pixels
+MOST_CHANNELS = 512  # of a sequence; with more, cores can share out the channels
+LONG_RUN = 64  # neighbours in memory, which are reduced well as a row
 
 
 def pool_in_bands(outputs: Sequence[Value], goal: Goal) -> Sequence[Value]:
@@ -19,21 +27,29 @@ def pool_in_bands(outputs: Sequence[Value], goal: Goal) -> Sequence[Value]:
 
     def rule(value: Value) -> Value | None:
         layouts.order(value)
-        if not isinstance(op := value.op, p.Reduce) or len(op.axes) < 2 or value.dtype != F32 or value.origin.demands:
+        if not isinstance(op := value.op, p.Reduce) or value.dtype != F32 or value.origin.demands:
             return None
         (x,) = value.operands
-        if x.stage is not Stage.RUN or example(volume(x.shape)) * x.dtype.itemsize < LEAST_BYTES * cores:
-            return None
-        axis = next(axis for axis in layouts.order(x) if x.shape[axis] != 1)
-        if axis not in op.axes or layouts.innermost(x) in op.axes or not isinstance(lines := x.shape[axis], int):
-            return None
-        bands = next((n for n in range(cores, 2 * cores + 1) if lines % n == 0), None)
-        if bands is None:
-            return None
-        banded = reshape(x, (*x.shape[:axis], bands, lines // bands, *x.shape[axis + 1 :]))
-        parts = reduce(op.fn, banded, [a + (a >= axis) for a in op.axes], keepdims=True)
-        return reshape(reduce(op.fn, parts, axis), value.shape)
+        order = [axis for axis in layouts.order(x) if x.shape[axis] != 1]
 
-    return (
-        outputs if goal.hardware.threaded or goal.precision or cores == 1 or not goal.fuse else rewrite(outputs, rule)
-    )
+        def size(axes: Sequence[int]) -> int:
+            return example(volume(x.shape[axis] for axis in axes))
+
+        last_kept = max((place for place, axis in enumerate(order) if axis not in op.axes), default=0)
+        pixels, run = [axis for axis in order[:last_kept] if axis in op.axes], order[last_kept + 1 :]
+        if x.stage is not Stage.RUN or not pixels or size(run) >= LONG_RUN or 4 * size(order) < LEAST_BYTES * cores:
+            return None
+        axis, place = pixels[0], order.index(pixels[0])
+        if len(pixels) == 1 and not size(order[place + 1 :]) <= min(MOST_CHANNELS, size(pixels)):
+            return None
+        least = min(size([axis]), max(-(-cores // size(order[:place])), -(-size(pixels) // LONGEST_BAND)))
+        if least == 1 and not run:
+            return None
+        bands = next((n for n in range(least, 2 * least + 1) if x.shape[axis] % n == 0), least)
+        lines = ceil_div(x.shape[axis], bands)
+        widths = [(0, bands * lines - extent if a == axis else 0) for a, extent in enumerate(x.shape)]
+        banded = reshape(pad(x, widths, identity(op.fn, F32)), (*x.shape[:axis], bands, lines, *x.shape[axis + 1 :]))
+        parts = reduce(op.fn, banded, [a + (a >= axis) for a in pixels], keepdims=True)
+        return reshape(reduce(op.fn, parts, [axis, *(a + (a >= axis) for a in run)]), value.shape)
+
+    return outputs if goal.hardware.threaded or goal.precision or not goal.fuse else rewrite(outputs, rule)

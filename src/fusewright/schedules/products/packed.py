@@ -21,6 +21,7 @@ class PackedVectors:
     tensors: Tensors
     product: Product
     width: int  # of a panel
+    lanes: int
     batch: Point
 
     def weights(self, step: Index, column: Index) -> Reg:
@@ -58,6 +59,5 @@ class PackedVectors:
 
     def _word(self, number: Index, column: Index) -> Reg:
         product, (weight, packing) = self.product, self.product.panels(self.width)
-        lanes = product.hardware.lanes(product.sum_type) * product.run
-        address = packing.address(self.batch, number * product.run, column) + lane(lanes)
+        address = packing.address(self.batch, number * product.run, column) + lane(self.lanes * product.run)
         return memory.load(self.tensors.k, self.tensors.buffer(weight), address)

@@ -292,7 +292,7 @@ class Panels(Contraction):
     def packed_reader(self, k: Builder, access: Access, block: Block, first: Index) -> Reader:
         """Coded weights are decoded once for all the rows of a task."""
         product, lanes = self.product, self.lanes
-        packed = PackedVectors(access.tensors, product, self.n0, block.batch)
+        packed = PackedVectors(access.tensors, product, self.n0, lanes, block.batch)
 
         def in_place(word: Index, j: Index) -> Reg:
             return packed.weights(word, first + j - lane(lanes))

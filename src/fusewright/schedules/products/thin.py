@@ -206,7 +206,7 @@ class WeightedRows(Thin):
     ) -> None:
         """Over the whole depth. Coded weights are summed a block at a time, and then scaled all at once."""
         k, product, last = access.k, self.product, (self.product.n - 1) // self.lanes * self.lanes
-        packed = PackedVectors(access.tensors, product, _panel_width(product, self.context), block.batch)
+        packed = PackedVectors(access.tensors, product, _panel_width(product, self.context), self.lanes, block.batch)
         columns = [column if bounds(left)[0] > 0 else minimum(column, last) for column, left in vectors]
 
         def factor(step: Index, number: Index) -> Reg:
