@@ -3,6 +3,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from onnx_models import reseed
 
 from fusewright.devices import open_device
 from fusewright.errors import DeviceError
@@ -17,6 +18,11 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FUSEWRIGHT_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def same_numbers_in_any_order():
+    reseed()
 
 
 def available(name):

@@ -14,6 +14,10 @@ FULL = bool(os.environ.get("FUSEWRIGHT_FULL_TESTS"))
 _rng = np.random.default_rng(0)
 
 
+def reseed():
+    _rng.bit_generator.state = np.random.PCG64(1).state
+
+
 def floats(*shape, dtype=np.float32):
     return _rng.normal(size=shape).astype(dtype)
 

@@ -67,7 +67,7 @@ def test_like_layers_and_siblings_keep_their_own_formats():
             a = DequantizeLinear(small, s)  b = DequantizeLinear(large, s)  c = DequantizeLinear(large, s, z)
             d = MatMul(x, a)  e = MatMul(d, b)  f = MatMul(e, c)  y = MatMul(f, a)  other = MatMul(f, c) }""",
         small=integers(-8, 8, 256, 256, dtype="i1"), large=integers(-128, 128, 256, 256, dtype="i1"),
-        s=np.float32(0.003), z=np.int8(-7),
+        s=np.float32(0.001), z=np.int8(-7),
     )  # fmt: skip
     assert_like_onnxruntime("cpu", model, {"x": floats(1, 256)}, {"x": floats(20, 256)})
 

@@ -15,10 +15,12 @@ from fusewright.functions import Fn
 from fusewright.fusion.goal import Goal
 from fusewright.graph import apply, cast, constant, placeholder, views
 from fusewright.graph.evaluate import evaluate
+from fusewright.index import variable
 from fusewright.operators import indexing
 from fusewright.operators.linear import matmul
 from fusewright.operators.reductions import reduce, softmax
 from fusewright.operators.scatter import scatter_along_axis
+from fusewright.passes.pipeline import optimize
 
 
 @pytest.fixture
@@ -137,3 +139,20 @@ def test_half_precision_stores_no_square(device, rng, scale):
         return h / library.sqrt(library.mean(h * h, axis=-1, keepdims=True))
 
     np.testing.assert_allclose(fw.jit(normed, device=device, precision="float16")(x), normed(x, np), atol=1e-2)
+
+
+@pytest.mark.parametrize("length", [5, 37, "open"])
+def test_shifted_rows_are_read_along_diagonals(cpu, rng, length):
+    def shifted(n):
+        x = placeholder("x", (3, n, 2 * n - 1), F32)
+        turned = views.reshape(views.pad(x, [(0, 0), (0, 0), (1, 0)]), (3, 2 * n, n))
+        return x, views.section(views.reshape(views.section(turned, 1, 1, 2 * n - 1), x.shape), 2, 0, n)
+
+    n = variable("n", 17, 64, example=37) if length == "open" else length
+    x, y = shifted(n)
+    (optimized,) = optimize([y], Goal(cpu.hardware))
+    assert optimized.operands == (x,) and not optimized.op.valid
+    n = 40 if length == "open" else length
+    array = rng.normal(size=(3, n, 2 * n - 1)).astype(F32)
+    (found,) = run(build([x], {"y": y}, cpu, Goal(cpu.hardware)).job({"n": n}), cpu, [array], Random(0))
+    np.testing.assert_array_equal(found, np.stack([array[:, i, n - 1 - i : 2 * n - 1 - i] for i in range(n)], 1))

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto, helper
 from onnx.reference import ReferenceEvaluator
-from onnx_models import assert_like_onnxruntime, assert_same, floats, integers, one_node, parsed
+from onnx_models import assert_like_onnxruntime, assert_same, floats, integers, one_node, parsed, reference_session
 
 import fusewright as fw
 from fusewright.frontends.onnx.catalog import page
@@ -265,12 +265,29 @@ def test_a_scatter_out_of_range_is_reported(device, place):
         loaded.run(feed | {"x1": np.array([place])})
 
 
+def test_a_quantized_lstm_is_the_lstm_of_its_dequantized_weights():
+    x, bias, lengths = floats(5, 2, 6), floats(2, 24), np.int32([5, 3])
+    codes = [integers(-60, 60, 2, depth, 12, dtype=np.int8) for depth in (6, 3)]
+    scales, zero = [abs(floats(2, 12)) / 99 for _ in codes], np.zeros((2, 12), np.int8)
+    weights = [np.moveaxis(own, 1, 2) * scale[..., None] for own, scale in zip(codes, scales)]
+    settings = {"outputs": 3, "hidden_size": 3, "direction": "bidirectional"}
+    operands = x, *codes, bias, lengths, None, None, None, scales[0], zero, scales[1], zero
+    model, feed = one_node("com.microsoft.DynamicQuantizeLSTM", *operands, **settings)
+    found = assert_like_onnxruntime("cpu", model, feed, atol=0.03).run(feed)  # which rounds the states to 8 bits
+    exact, feed = one_node("LSTM", x, *weights, bias, lengths, **settings)
+    for ours, theirs in zip(found.values(), reference_session(exact).run(None, feed), strict=True):
+        assert_same(ours, theirs)
+
+
 def test_four_bit_weights_can_be_dequantized():
     model = parsed(
         "(float[2, 4] x) => (float[2, 3] y) { w = DequantizeLinear<axis = 0, block_size = 2>(q, s) y = MatMul(x, w) }",
         s=floats(2, 3),
     )
     model.graph.initializer.append(helper.make_tensor("q", TensorProto.INT4, [4, 3], range(-8, 4)))
+    assert_like_onnxruntime("cpu", model, {"x": floats(2, 4)})
+    model.graph.node[0].CopyFrom(helper.make_node("DequantizeLinear", ["q", "one"], ["w"], domain="com.microsoft"))
+    model.graph.initializer.append(helper.make_tensor("one", TensorProto.FLOAT, [], [0.5]))
     assert_like_onnxruntime("cpu", model, {"x": floats(2, 4)})
     model.graph.output.append(helper.make_tensor_value_info("q", TensorProto.INT8, [4, 3]))
     with pytest.raises(fw.UnsupportedError, match="4-bit"):

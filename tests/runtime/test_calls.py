@@ -163,3 +163,8 @@ def test_out_arrays_like_earlier_ones_are_still_checked(device):
     for bad in (x, x[...], frozen):
         with pytest.raises(fw.InputError):
             model.run({"x": x}, out={"y": bad})
+
+
+def test_a_switch_must_be_true_or_false():
+    with pytest.raises(fw.InputError, match="fuse must be True or False, not 'no'"):
+        fw.jit(fw.relu, fuse="no")(np.ones(3, np.float32))

@@ -180,7 +180,7 @@ def test_check_follows_loops_and_selections(cli):
     text = """(float[5, 2, 3] x) => (int64[4, n] y) {
         steps = RNN<hidden_size = 3>(x, w, w)  positive = Relu(steps)  y = NonZero(positive) }"""
     status, out, _ = cli("check", saved(text, w=np.float32([[[1, -2, 0], [0, 1, 1], [-1, 0, 1]]])))
-    assert status == 0 and "ok" in out
+    assert status == 0 and "ok" in out and any(line.startswith("y ") for line in out.splitlines())
 
 
 def test_check_names_the_operator_that_was_miscompiled(cli, layers, monkeypatch, tmp_path):

@@ -105,10 +105,11 @@ class Checker:
         found = runner(Function(source, self.session))(inputs)
         if self.fault is None:
             log.info("evaluating the reference")
-            results = _trace(source, inputs)
+            labels = [source.labels.get(name, name) for name in found]
+            results = dict(zip(labels, _trace(source, inputs).values()))
             expected = dict(zip(results, _reference(list(results.values()), inputs, list(found.values()))))
             tolerance = self.tolerance_for(topological(results.values()))
-            if differing := self.compare(found, expected, tolerance):
+            if differing := self.compare(dict(zip(labels, found.values())), expected, tolerance):
                 self.fault = f"{self.fault}\n{self._first_fault(source, inputs, results, differing[0], tolerance)}"
         return found
 

@@ -20,3 +20,4 @@ class TileSettings:
     def __post_init__(self) -> None:
         if not all(type(size) is int and size > 0 for size in (self.m0, self.n0, self.k0)):
             raise ModelError(f"m0, n0 and k0 must be positive integers, not {self.m0!r}, {self.n0!r} and {self.k0!r}")
+        object.__setattr__(self, "rhs_image", bool(self.rhs_image))

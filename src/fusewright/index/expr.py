@@ -270,7 +270,7 @@ def _divide(x: Index, divisor: Index) -> tuple[Index, Index]:
         return quotient, -remainder
     whole = _whole_multiples(x, divisor)
     rest = x - whole * divisor
-    for rule in (_within_one_period, _drop_low_digits, _merge_nested):
+    for rule in (_within_one_period, _drop_low_digits, _skewed, _merge_nested):
         if (result := rule(rest, divisor)) is not None:
             return whole + result[0], result[1]
     (lo, hi), (least, greatest) = bounds(rest), bounds(divisor)
@@ -314,6 +314,17 @@ def _drop_low_digits(x: Index, divisor: Index) -> tuple[Index, Index] | None:
             quotient, remainder = _divide(high + low[0], _whole_multiples(divisor, factor))
             return quotient, remainder * factor + low[1]
     return None
+
+
+def _skewed(x: Index, divisor: Index) -> tuple[Index, Index] | None:
+    """(i*(d - 1) + b) // d is i when 0 <= b - i < d. It is found even where it is divided in two steps."""
+    offset, whole, period = terms_of(x).get((), 0), recombine(x), divisor
+    if isinstance(inner := (x - offset).atom if isinstance(x, Expr) else None, Operation) and inner.kind == "//":
+        whole, period = inner.left + offset * inner.right, inner.right * divisor
+    rows = _whole_multiples(whole - terms_of(whole).get((), 0), period - 1) if bounds(period)[0] > 2 else 0
+    if (rest := _within_one_period(whole - rows * period, period)) is None:
+        return None
+    return rows + rest[0], x - (rows + rest[0]) * divisor
 
 
 def _merge_nested(x: Index, divisor: Index) -> tuple[Index, Index] | None:

@@ -19,6 +19,7 @@ from fusewright.passes.operands import arrange_operands
 from fusewright.passes.quantized import use_integers
 from fusewright.passes.reciprocals import use_reciprocals
 from fusewright.passes.repeats import share_repeats
+from fusewright.passes.shifted_rows import read_diagonals
 from fusewright.passes.siblings import merge_siblings
 from fusewright.passes.wide import nest_concats
 from fusewright.passes.winograd import use_winograd
@@ -33,6 +34,7 @@ PASSES: tuple[Pass, ...] = (
     use_reciprocals,
     share_repeats,
     merge_siblings,  # after share_repeats, which makes their common operand one value
+    read_diagonals,
     divide_late,
     split_deep_products,
     use_winograd,

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from fusewright.dtypes import DType, as_dtype
-from fusewright.errors import UnsupportedError
+from fusewright.errors import InputError, UnsupportedError
 
 PRECISIONS = None, "float32", "float16", "bfloat16"
 
@@ -21,6 +21,10 @@ class Options:
             raise UnsupportedError(
                 f"precision {self.precision!r} is not implemented; use None, 'float16' or 'bfloat16'"
             )
+        for name in ("fuse", "tune"):
+            if (flag := getattr(self, name)) not in (False, True):
+                raise InputError(f"{name} must be True or False, not {flag!r}")
+            object.__setattr__(self, name, bool(flag))
 
     @property
     def narrow_type(self) -> DType | None:

@@ -46,6 +46,7 @@ class Source(ABC):
     read: Sequence[str] = ()  # inputs whose elements `trace` is known to need; any other costs one more trace
     # For a piece of a model: these sizes, and any count among its inputs, are likely to differ on the very next run.
     lengths: Collection[int] | None = None
+    labels: Mapping[str, str] = {}  # and what the model calls its outputs
 
     @abstractmethod
     def trace(self, inputs: Mapping[str, Value]) -> dict[str, Value]:

@@ -1,6 +1,6 @@
 """The operators of onnxruntime's own domain that its quantizer writes into files."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Annotated, Any
 
@@ -8,12 +8,10 @@ from fusewright.dtypes import F32, U8, is_float
 from fusewright.errors import UnsupportedError
 from fusewright.frontends.onnx.ops.attention import attention_over
 from fusewright.frontends.onnx.ops.linear import gemm
-from fusewright.frontends.onnx.ops.normalization import (
-    softmax_along_axis,
-    softmax_from_axis,
-)
+from fusewright.frontends.onnx.ops.normalization import softmax_along_axis, softmax_from_axis
 from fusewright.frontends.onnx.ops.pooling import pool
 from fusewright.frontends.onnx.ops.quantization import dynamic_quantize_linear, matmul_integer
+from fusewright.frontends.onnx.ops.recurrent import recurrence
 from fusewright.frontends.onnx.registry import operator
 from fusewright.frontends.onnx.structure import Node
 from fusewright.functions import Fn
@@ -64,6 +62,30 @@ def quantized_attention(
 ) -> tuple[Value, Value | None]:
     projected = matmul_integer_to_float(x, w, x_scale, w_scale, x_zero, w_zero, bias)
     return attention_over(projected, mask, past, **attributes)
+
+
+@operator("com.microsoft.DynamicQuantizeLSTM")
+def dynamic_quantize_lstm(
+    x: Value,
+    w: Value,
+    r: Value,
+    bias: Value | None = None,
+    lengths: Value | None = None,
+    h: Value | None = None,
+    c: Value | None = None,
+    peepholes: Value | None = None,
+    *parameters: Value,
+    node: Node,
+    **attributes: Annotated[Any, recurrence],
+) -> tuple[Value, ...]:
+    """The inputs and the states stay floats, where onnxruntime rounds them to 8 bits."""
+
+    def weights(codes: Value, scale_and_zero: Sequence[Value]) -> Value:
+        scale, zero = (v.reshape(own, (codes.shape[0], -1, 1)) for own in scale_and_zero)
+        return (cast(v.move_axis(codes, 1, 2), F32) - cast(zero, F32)) * scale
+
+    w, r = weights(w, parameters[:2]), weights(r, parameters[2:])
+    return recurrence(x, w, r, bias, lengths, h, c, peepholes, node=replace(node, op="LSTM"), **attributes)
 
 
 def _unpacked(packed: Value, bits: int) -> Value:
