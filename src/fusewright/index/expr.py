@@ -319,7 +319,7 @@ def _drop_low_digits(x: Index, divisor: Index) -> tuple[Index, Index] | None:
 def _skewed(x: Index, divisor: Index) -> tuple[Index, Index] | None:
     """(i*(d - 1) + b) // d is i when 0 <= b - i < d. It is found even where it is divided in two steps."""
     offset, whole, period = terms_of(x).get((), 0), recombine(x), divisor
-    if isinstance(inner := (x - offset).atom if isinstance(x, Expr) else None, Operation) and inner.kind == "//":
+    if isinstance(varying := x - offset, Expr) and isinstance(inner := varying.atom, Operation) and inner.kind == "//":
         whole, period = inner.left + offset * inner.right, inner.right * divisor
     rows = _whole_multiples(whole - terms_of(whole).get((), 0), period - 1) if bounds(period)[0] > 2 else 0
     if (rest := _within_one_period(whole - rows * period, period)) is None:
