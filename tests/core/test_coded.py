@@ -61,7 +61,7 @@ def test_only_what_is_exactly_codes_times_scales_is_coded(nodes, weights, coded)
     assert (bits_per_weight(loaded) < 10) == coded
 
 
-def test_like_layers_and_siblings_keep_their_own_formats():
+def test_like_layers_and_siblings_keep_their_own_formats(device):
     model = parsed(
         """(float[m, 256] x) => (float y, float other) {
             a = DequantizeLinear(small, s)  b = DequantizeLinear(large, s)  c = DequantizeLinear(large, s, z)
@@ -69,7 +69,7 @@ def test_like_layers_and_siblings_keep_their_own_formats():
         small=integers(-8, 8, 256, 256, dtype="i1"), large=integers(-128, 128, 256, 256, dtype="i1"),
         s=np.float32(0.001), z=np.int8(-7),
     )  # fmt: skip
-    assert_like_onnxruntime("cpu", model, {"x": floats(1, 256)}, {"x": floats(20, 256)})
+    assert_like_onnxruntime(device, model, {"x": floats(1, 256)}, {"x": floats(20, 256)})
 
 
 @pytest.mark.parametrize(("dtype", "zero"), [("i1", 0), ("u1", 3)])

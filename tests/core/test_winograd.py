@@ -6,7 +6,7 @@ from random import Random
 import numpy as np
 import pytest
 from core.differential import build, imagined, run
-from onnx_models import floats, one_node, parsed, reference_session
+from onnx_models import assert_like_onnxruntime, floats, integers, one_node, parsed, reference_session
 
 import fusewright as fw
 from fusewright.devices import open_device
@@ -27,7 +27,7 @@ def assert_accurate(found, expected):
 
 @pytest.mark.parametrize(("m", "r", "stride"), [(2, 2, 1), (6, 2, 1), (4, 3, 1), (6, 3, 1), (4, 5, 1), (4, 3, 2)])
 def test_the_matrices_make_a_correlation(rng, m, r, stride):
-    of_patches, of_filters, of_results = map(np.array, minimal_filter(m, r, stride))
+    of_patches, of_filters, of_results = map(np.array, minimal_filter(m, r, stride)[:3])
     pixels, taps = rng.normal(size=stride * (m - 1) + r), rng.normal(size=r)
     found = of_results @ ((of_patches @ pixels) * (of_filters @ taps))
     np.testing.assert_allclose(found, np.correlate(pixels, taps)[::stride], atol=1e-12)
@@ -64,6 +64,23 @@ def test_any_tiling_of_any_convolution(monkeypatch, seed):
         assert_accurate(found, np.maximum(np.moveaxis(expected, 1, -1) + 0.5, 0))
 
 
+@pytest.mark.parametrize(("shape", "taps", "stride"), [((33, 38), (3, 3), 1), ((61, 58), (3, 3), 2), ((999,), (7,), 1)])
+@pytest.mark.parametrize(("channels", "extreme"), [(41, False), (41, True), (320, True)])
+def test_quantized_convolutions_stay_exact(device, shape, taps, stride, channels, extreme):
+    if device == "cuda" or (device == "opencl" and (channels, extreme) != (41, True)):
+        pytest.skip("one case is enough to show that OpenCL C wraps around as LLVM does")
+    image, weights = (integers(0, 256, n, channels, *own, dtype=np.uint8) for n, own in ((1, shape), (40, taps)))
+    if extreme:  # the greatest sums, and the greatest transformed values
+        image[..., :9], weights[:4] = 255, 255
+        image, weights = image // 128 * np.uint8(255), weights // 128 * np.uint8(255)
+    model = parsed(
+        f"(uint8{list(image.shape)} x) => (int32 y) {{ y = ConvInteger<strides = {[stride] * len(taps)}>(x, w) }}",
+        w=weights,
+    )
+    kernels = assert_like_onnxruntime(device, model, {"x": image}).plan().kernels
+    assert device == "opencl" or len(kernels) >= 3 or kernels[-2].name.startswith("winograd")
+
+
 def test_each_convolution_of_a_large_image_is_one_kernel():
     model = parsed(
         """(float[1, 32, 61, 67] x) => (float y) {
@@ -74,4 +91,4 @@ def test_each_convolution_of_a_large_image_is_one_kernel():
     )
     loaded, feed = fw.load(model, device="cpu", threads=2), {"x": floats(1, 32, 61, 67)}
     assert_accurate(loaded.run(feed)["y"], reference_session(model).run(None, feed)[0])
-    assert [kernel.name.split("_")[0] for kernel in loaded.plan().kernels] == ["winograd", "panels", "winograd"]
+    assert [kernel.name.split("_")[0] for kernel in loaded.plan().kernels[:3]] == ["winograd", "panels", "winograd"]

@@ -187,6 +187,7 @@ class Contract(Primitive):
     batch: int
     rows: int
     depth: int
+    centred: bool = False  # both operands are bytes less their zero points, so within 255 of 0
 
 
 @dataclass(frozen=True)

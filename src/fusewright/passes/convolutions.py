@@ -1,9 +1,10 @@
 """Recognising the contractions that `operators.linear.convolve` makes, for the passes that compute them otherwise."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
-from fusewright.dtypes import F32
-from fusewright.graph import Stage, Value
+from fusewright.dtypes import F32, I64
+from fusewright.graph import Stage, Value, known
 from fusewright.graph import primitives as p
 from fusewright.graph.views import move_axis, reshape
 from fusewright.index import Index, at, axes_of, fixed, volume
@@ -11,7 +12,7 @@ from fusewright.index import Index, at, axes_of, fixed, volume
 
 @dataclass(frozen=True)
 class Convolution:
-    """One in float32 with constant filters, whose kernel the user has no say in."""
+    """One in float32 or of centred bytes, with constant filters, whose kernel the user has no say in."""
 
     result: Value  # [groups, if several, N, *positions, outputs]
     patches: Value  # [N, *positions, *taps, groups * inputs]
@@ -26,7 +27,7 @@ class Convolution:
         if not isinstance(op := value.op, p.Contract) or value.stage is not Stage.RUN or value.origin.demands:
             return None
         lhs, filters = value.operands
-        if {value.dtype, lhs.dtype, filters.dtype} != {F32} or filters.stage is not Stage.CONSTANT:
+        if not (op.centred or {value.dtype, lhs.dtype, filters.dtype} == {F32}) or filters.stage is not Stage.CONSTANT:
             return None
         if op.batch > 1 or op.depth != op.rows or filters.rank != op.batch + op.depth + 1:
             return None
@@ -52,6 +53,11 @@ class Convolution:
         given = self.result.operands[1]
         merged = *self.taps, self.inputs, self.groups * self.outputs
         return given if given.shape == merged else reshape(move_axis(given, 0, -2), merged)
+
+    @cached_property
+    def largest_sum(self) -> int:
+        """Of centred bytes."""
+        return 255 * int(abs(known(self.filters)).sum(tuple(range(len(self.taps) + 1)), I64).max(initial=0))
 
     def like_result(self, image: Value) -> Value:
         """From [N, *positions, groups * outputs]."""

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from fusewright.dtypes import arithmetic
 from fusewright.functions import identity
 from fusewright.fusion.goal import Goal
-from fusewright.graph import Stage, Value, cast, rewrite
+from fusewright.fusion.layout import Layouts
+from fusewright.graph import Stage, Value, cast, rewrite, topological
 from fusewright.graph import primitives as p
 from fusewright.graph.views import copy, pad, permute, reshape
 from fusewright.index import ceil_div, example, volume
@@ -13,9 +14,10 @@ from fusewright.operators.reductions import reduce
 
 
 def split_long_rows(outputs: Sequence[Value], goal: Goal) -> Sequence[Value]:
-    hardware = goal.hardware
+    hardware, layouts = goal.hardware, Layouts(topological(outputs))
 
     def rule(value: Value) -> Value | None:
+        layouts.order(value)
         if not isinstance(value.op, p.Reduce) or value.stage is not Stage.RUN or not goal.fuse or value.origin.demands:
             return None
         x, fn, axes = value.operands[0], value.op.fn, value.op.axes
@@ -28,7 +30,7 @@ def split_long_rows(outputs: Sequence[Value], goal: Goal) -> Sequence[Value]:
         pieces = 4 * hardware.units // rows
         piece = ceil_div(length, pieces * 64) * 64
         outer, inner = x.shape[: axes[0]], [x.shape[axis] for axis in after]
-        x = reshape(permute(x, (*before, *axes, *after)), (*outer, length, *inner))
+        x = reshape(permute(x, (*before, *sorted(axes, key=layouts.order(x).index), *after)), (*outer, length, *inner))
         widths = [(0, pieces * piece - length if axis == axes[0] else 0) for axis in range(x.rank)]
         x = reshape(pad(x, widths, identity(fn, x.dtype)), (*outer, pieces, piece, *inner))
         parts = copy(reduce(fn, cast(x, arithmetic(x.dtype)), axes[0] + 1), partial=True)

@@ -10,6 +10,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.polynomial.polynomial import polyfromroots
 
+from fusewright.dtypes import Array
+
 Matrix = tuple[tuple[float, ...], ...]
 
 POINTS = 0, 1, -1, 2, -2, 0.5, -0.5  # powers of two, so that only the filters' matrix is rounded
@@ -19,32 +21,43 @@ class Transforms(NamedTuple):
     of_patches: Matrix
     of_filters: Matrix
     of_results: Matrix
+    gain: int = 1  # the results are so many times too large
 
 
 @cache
-def minimal_filter(m: int, r: int, stride: int) -> Transforms:
-    patches, filters, results = _with_stride_two(m) if (r, stride) == (3, 2) else _toom_cook(m, r)
-    return Transforms(*(tuple(map(tuple, matrix.tolist())) for matrix in (patches, filters, results)))
+def minimal_filter(m: int, r: int, stride: int, whole: bool = False) -> Transforms:
+    """With `whole`, which allows 6 points, all matrices are integers."""
+    patches, filters, results, divisors = _with_stride_two(m) if (r, stride) == (3, 2) else _toom_cook(m, r)
+    if not whole:
+        return Transforms(_rows(patches), _rows(filters / divisors[:, None]), _rows(results))
+    gain = int(np.lcm.reduce(divisors.astype(int)))
+    return Transforms(_rows(patches), _rows(filters), _rows(results * (gain // divisors)), gain)
 
 
-def _toom_cook(m: int, r: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _rows(matrix: Array) -> Matrix:
+    return tuple(map(tuple, matrix.tolist()))
+
+
+def _toom_cook(m: int, r: int) -> tuple[Array, ...]:
+    """The three matrices, and what each product has to be divided by."""
     points = np.array(POINTS[: m + r - 2], float)
 
-    def evaluating(terms: int) -> np.ndarray:
+    def evaluating(terms: int) -> Array:
         return np.vstack([np.vander(points, terms, increasing=True), np.eye(terms)[-1]])
 
     others = [np.delete(points, number) for number in range(len(points))]
     patches = np.array([*(np.append(polyfromroots(own), 0) for own in others), polyfromroots(points)])
     divisors = [*(np.prod(point - own) for point, own in zip(points, others)), 1]
-    return patches, evaluating(r) / np.array(divisors)[:, None], evaluating(m).T
+    return patches, evaluating(r), evaluating(m).T, np.array(divisors)
 
 
-def _with_stride_two(m: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _with_stride_two(m: int) -> tuple[Array, ...]:
     """The outer taps make a filter of two over the even pixels. The middle one just multiplies the odd ones."""
-    of_patches, of_filters, of_results = _toom_cook(m, 2)
+    of_patches, of_filters, of_results, divisors = _toom_cook(m, 2)
     pixels, taps = np.eye(2 * m + 1), np.eye(3)
     return (
         np.vstack([of_patches @ pixels[::2], pixels[1::2]]),
         np.vstack([of_filters @ taps[::2], *[taps[1]] * m]),
         np.hstack([of_results, np.eye(m)]),
+        np.append(divisors, np.ones(m)),
     )

@@ -27,7 +27,11 @@ def slide_narrow_convolutions(outputs: Sequence[Value], goal: Goal) -> Sequence[
 
     def rule(value: Value) -> Value | None:
         layouts.order(value)
-        if (convolution := Convolution.of(value)) is None or not _suits(convolution, goal.hardware):
+        if (
+            (convolution := Convolution.of(value)) is None
+            or value.dtype != F32
+            or not _suits(convolution, goal.hardware)
+        ):
             return None
         patches, inputs, outputs = convolution.patches, convolution.inputs, convolution.outputs
         shape = *patches.shape[:-1], inputs, convolution.groups * outputs

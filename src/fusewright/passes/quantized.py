@@ -247,7 +247,7 @@ def _integer_product(hardware: Hardware, op: p.Contract, lhs: Value, rhs: Value)
             totals = reduce(Fn.ADD, cast(w, I32), range(op.batch, op.batch + op.depth), keepdims=True)
             offset = _per_row(op, -a.shift(byte_dot[0]) - zero, len(shape)) * _per_column(op, totals)
             return Value(op, (x, w), shape, I32) + offset
-    return Value(op, (a.widened(I16), b.widened(I16)), shape, I32)
+    return Value(replace(op, centred=True), (a.widened(I16), b.widened(I16)), shape, I32)
 
 
 def _window_sum(axes: tuple[int, ...], lhs: Value, rhs: Value) -> Value | None:

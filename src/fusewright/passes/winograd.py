@@ -4,6 +4,8 @@ Along one or two axes, patches and filters are transformed as `minimal_filters` 
 matrix product for each point of a transformed patch, whose results are transformed back into a tile of pixels.
 A filter that is longer than the transform takes is cut into pieces. These, and the taps along other axes, are summed
 by the products like further channels.
+
+Quantized convolutions stay exact: their transforms have room in 16 bits, and their sums wrap around harmlessly.
 """
 
 from collections.abc import Iterator, Sequence
@@ -11,9 +13,12 @@ from dataclasses import dataclass
 from itertools import product
 from math import prod
 
-from fusewright.dtypes import F32
+import numpy as np
+
+from fusewright.dtypes import F32, I32
+from fusewright.functions import Fn
 from fusewright.fusion.goal import Goal
-from fusewright.graph import Value, rewrite
+from fusewright.graph import Value, apply, rewrite
 from fusewright.graph import primitives as p
 from fusewright.graph.rectified import is_rectified
 from fusewright.graph.views import copy, move_axis, pad, permute, reshape, section, view
@@ -88,10 +93,21 @@ def _tilings(convolution: Convolution) -> Iterator[list[Axis]]:
     sizes = list(zip(convolution.positions[1:], convolution.taps, windows.stride, windows.dilation))
     yield [Axis(*own) for own in sizes]
     able = [n for n, (_, taps, s, d) in enumerate(sizes) if (s == 1 and taps > 1) or (taps, s, d) == (3, 2, 1)]
-    for count, m, r in product(MOST_POINTS, (2, 4, 6), range(2, 6)):
-        strides = {windows.stride[n] for n in able[-count:]}
-        if count <= len(able) and m + r - 1 <= MOST_POINTS[count] and (strides == {1} or (strides == {2} and r == 3)):
+    for count, m, r in product((1, 2)[: len(able)], (2, 4, 6), range(2, 6)):
+        stride, *others = {windows.stride[n] for n in able[-count:]}
+        if others or m + r - 1 > MOST_POINTS[count] or (stride == 2 and r != 3):
+            continue
+        if convolution.result.dtype == F32 or _is_exact(convolution, count, m, r, stride):
             yield [Axis(*own, m, r) if n in able[-count:] else Axis(*own) for n, own in enumerate(sizes)]
+
+
+def _is_exact(convolution: Convolution, count: int, m: int, r: int, stride: int) -> bool:
+    """Whether a transform of integers overflows nothing, except for the factors of its gain that can be undone."""
+    if m + r - 1 > 6:
+        return False
+    *narrow, _, gain = minimal_filter(m, r, stride, whole=True)
+    growth = max(sum(map(abs, row)) for matrix in narrow for row in matrix)
+    return 255 * growth**count < 2**15 and convolution.largest_sum * (gain & -gain) ** count < 2**31
 
 
 def _seconds(convolution: Convolution, axes: Sequence[Axis], hardware: Hardware) -> float:
@@ -99,14 +115,17 @@ def _seconds(convolution: Convolution, axes: Sequence[Axis], hardware: Hardware)
     points, outputs = prod(axis.points for axis in axes), convolution.outputs
     rows = example(convolution.positions[0]) * prod(example(axis.tiles) * axis.phases for axis in axes)
     depth = convolution.inputs * prod(axis.pieces for axis in axes)
-    multiplying = 2 * points * rows * depth * outputs / hardware.flops
-    fetching = 4 * points * depth * outputs / hardware.bandwidth
+    whole = convolution.result.dtype != F32
+    multiplying = (1.35 if whole else 2) * points * rows * depth * outputs / hardware.flops
+    fetching = (min(points, 2) if whole else 4) * points * depth * outputs / hardware.bandwidth
     transforming = 2 * sum(axis.m > 1 for axis in axes) * points * rows * (depth + outputs) / hardware.bandwidth
     if points == 1:
         multiplying *= 1 + 0.2 / prod(axis.stride for axis in axes)  # for gathering windows, which a stride parts
         # The transforms fill in a ReLU's zeros. A direct convolution leaves them out, if each core has many wide tiles.
         wide_tiles = rows * (outputs // (8 * hardware.lanes(F32)))
-        multiplying *= 0.7 if wide_tiles >= 128 * hardware.units and is_rectified(convolution.patches) else 1
+        multiplying *= (
+            0.7 if wide_tiles >= 128 * hardware.units and not whole and is_rectified(convolution.patches) else 1
+        )
     return max(multiplying, fetching) + 0.25 * min(multiplying, fetching) + transforming
 
 
@@ -115,7 +134,8 @@ def _convolve(convolution: Convolution, axes: Sequence[Axis]) -> Value:
     they would all compete for the same few cache sets."""
     rank, images, groups = len(axes), convolution.positions[0], convolution.groups
     mixed = [number for number, axis in enumerate(axes) if axis.m > 1]
-    of_patches, of_filters, of_results = minimal_filter(axes[mixed[0]].m, axes[mixed[0]].r, axes[mixed[0]].stride)
+    lead, dtype = axes[mixed[0]], convolution.result.dtype
+    of_patches, of_filters, of_results, gain = minimal_filter(lead.m, lead.r, lead.stride, whole=dtype != F32)
     rows = images, *(n for axis in axes for n in (axis.tiles, axis.phases))
     points, pieces = [axis.points for axis in axes], [axis.pieces for axis in axes]
     row_axes, point_axes = range(len(rows)), range(len(rows), len(rows) + rank)
@@ -139,12 +159,20 @@ def _convolve(convolution: Convolution, axes: Sequence[Axis]) -> Value:
     w = pad(convolution.filters, [*((0, -axis.taps % axis.r) for axis in axes), (0, 0), (0, 0)])
     w = reshape(w, (*(n for axis in axes for n in (axis.pieces, axis.r)), *w.shape[-2:]))
     w = permute(w, (*range(1, 2 * rank, 2), *range(0, 2 * rank, 2), -2, -1))
-    products = contract(lhs, by_group(transformed(w, of_filters, 0), rank), rank + 1, rank + 1)
+    products = contract(lhs, by_group(transformed(w, of_filters, 0), rank), rank + 1, rank + 1, dtype)
 
     products = permute(products, (*(rank + 1 + axis for axis in row_axes), *range(rank + 1), -1))
     tiles = transformed(copy(reshape(products, (*rows, *points, w.shape[-1]))), of_results, len(rows))
+    tiles = tiles if gain == 1 else _divided(tiles, gain ** len(mixed))
     tiles = permute(tiles, (0, *(a for n in range(rank) for a in (1 + 2 * n, point_axes[n], 2 + 2 * n)), -1))
     image = reshape(tiles, (images, *(axis.tiles * axis.m * axis.phases for axis in axes), w.shape[-1]))
     for number, count in enumerate(convolution.positions):
         image = section(image, number, 0, count)
     return convolution.like_result(image)
+
+
+def _divided(x: Value, divisor: int) -> Value:
+    """A multiple of the divisor, which may have wrapped around. Modulo 2^32, an odd factor has an inverse."""
+    twos = divisor & -divisor
+    inverse = np.uint32(pow(divisor // twos, -1, 2**32)).astype(I32)
+    return apply(Fn.SHR, x * int(inverse), twos.bit_length() - 1)

@@ -7,7 +7,6 @@ transform. What passes between them is several times the size of the image, and 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from fusewright.dtypes import F32
 from fusewright.fusion.chains import Chain
 from fusewright.graph import Value
 from fusewright.hardware import CACHE_LINE
@@ -16,11 +15,10 @@ from fusewright.kernel.builder import Builder
 from fusewright.schedules.access import Access
 from fusewright.schedules.base import Block, Schedule, nest, steps, waves
 from fusewright.schedules.products.contraction import Product
+from fusewright.schedules.products.dots import DotPanels
 from fusewright.schedules.products.panels import Panels, panel_shapes
 from fusewright.schedules.sweeps.cells import Cells
 from fusewright.schedules.tensors import Context, Location, Tensors
-
-LINE = CACHE_LINE // F32.itemsize
 
 
 @dataclass(frozen=True)
@@ -71,18 +69,19 @@ class Transformed(Schedule):
         rows, rest = len(block.shape), len(block.shape) + len(self.points)
         channels = value.shape[-1] // self.grid[-1]
         columns = *value.shape[rest:-1], channels
-        pitch = fixed(ceil_div(volume(columns), self.panels.lanes)) * self.panels.lanes
-        pitch += LINE * (pitch % (16 * LINE) == 0)
-        plane = (-(-self.panels.block_rows * pitch // LINE) | 1) * LINE
+        lanes, line = self.hardware.lanes(value.dtype), CACHE_LINE // value.dtype.itemsize
+        pitch = fixed(ceil_div(volume(columns), lanes)) * lanes
+        pitch += line * (pitch % (16 * line) == 0)
+        plane = (-(-self.panels.block_rows * pitch // line) | 1) * line
 
         def address(point: Point) -> Index:
             row, number = flatten(point[:rows], block.shape) - block.first, flatten(point[rows:rest], self.points)
             return number * plane + row * pitch + flatten((*point[rest:-1], point[-1] - group * channels), columns)
 
-        return Location(k.fast(F32, fixed(volume(self.points)) * plane), address)
+        return Location(k.fast(value.dtype, fixed(volume(self.points)) * plane), address)
 
     def transform(self, k: Builder, access: Access, block: Block, group: Index) -> None:
-        cells = Cells(self.context, access.group, 1, self.panels.lanes, 1, 1)
+        cells = Cells(self.context, access.group, 1, self.hardware.lanes(access.group.anchors[0].dtype), 1, 1)
         pieces, channels = [axis for axis in cells.outer if axis >= len(block.shape)], cells.columns // self.grid[-1]
         for number in k.loop(block.count):
             for piece in nest(k, cells.axes.shape(pieces)):
@@ -94,7 +93,8 @@ class Transformed(Schedule):
 
 def transformed_schedules(chain: Chain, context: Context) -> Iterator[Transformed]:
     product = Product(chain.stages[1], context)
+    kind = DotPanels if product.dot else Panels
     for m0, vectors in panel_shapes(product, context):
-        panels = example(ceil_div(product.n, vectors * context.hardware.lanes(F32)))
+        panels = example(ceil_div(product.n, vectors * context.hardware.lanes(product.sum_type)))
         for tiles in (1, 2, 3, 4, 5, 6, 8, 12, 16):
-            yield Transformed(context, chain, Panels(context, chain.stages[1], product, m0, vectors, tiles, panels))
+            yield Transformed(context, chain, kind(context, chain.stages[1], product, m0, vectors, tiles, panels))

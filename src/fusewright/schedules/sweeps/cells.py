@@ -6,6 +6,7 @@ from functools import cached_property
 from itertools import product
 from math import gcd
 
+from fusewright.dtypes import I32, U32, is_float
 from fusewright.functions import Fn
 from fusewright.fusion.group import Group, operand_points
 from fusewright.graph import Value
@@ -223,22 +224,29 @@ class Cells(Sweep, Schedule):
             taps: access.load(anchor.operands[0], self.axes.point(where | dict(zip(mixed, taps))), tail_of(exists))
             for taps in product(range(len(matrix[0])), repeat=len(mixed))
         }
+        if anchor.dtype == I32:  # C leaves signed overflow undefined
+            block = {taps: k.cast(x, U32) for taps, x in block.items()}
         for _ in mixed:  # each round consumes the first axis and appends its replacement
             lines = {taps[1:]: [block[i, *taps[1:]] for i in range(len(matrix[0]))] for taps in block if taps[0] == 0}
             block = {
                 (*rest, i): _weighted(k, row, line) for rest, line in lines.items() for i, row in enumerate(matrix)
             }
         for taps, result in block.items():
-            access.store(access.results(self.axes.point(where | dict(zip(mixed, taps))), {anchor: result}, exists))
+            access.store(
+                access.results(
+                    self.axes.point(where | dict(zip(mixed, taps))), {anchor: k.cast(result, anchor.dtype)}, exists
+                )
+            )
 
 
 def _weighted(k: Builder, weights: Sequence[float], values: Sequence[Reg]) -> Reg:
     (scale, total), *others = sorted(((w, x) for w, x in zip(weights, values) if w), key=lambda term: term[0] != 1)
     total = total if scale == 1 else k.apply(Fn.MUL, total, scale)
     for weight, x in others:
-        total = (
-            k.apply(Fn.ADD if weight > 0 else Fn.SUB, total, x)
-            if abs(weight) == 1
-            else k.apply(Fn.FMA, x, weight, total)
-        )
+        if abs(weight) == 1:
+            total = k.apply(Fn.ADD if weight > 0 else Fn.SUB, total, x)
+        elif is_float(x.dtype):
+            total = k.apply(Fn.FMA, x, weight, total)
+        else:
+            total = k.apply(Fn.ADD if weight > 0 else Fn.SUB, total, k.apply(Fn.MUL, x, abs(weight)))
     return total
