@@ -21,8 +21,8 @@ def private_cache(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def same_numbers_in_any_order():
-    reseed()
+def same_numbers_in_any_order(request):
+    reseed(request.node.nodeid)
 
 
 def available(name):

@@ -14,8 +14,8 @@ FULL = bool(os.environ.get("FUSEWRIGHT_FULL_TESTS"))
 _rng = np.random.default_rng(0)
 
 
-def reseed():
-    _rng.bit_generator.state = np.random.PCG64(1).state
+def reseed(name):
+    _rng.bit_generator.state = np.random.PCG64(list(name.encode())).state
 
 
 def floats(*shape, dtype=np.float32):

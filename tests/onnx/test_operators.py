@@ -45,7 +45,9 @@ OLDER_OPSETS = {
     "first resize, both ways": one_node("Resize", floats(1, 1, 4, 4), list(f32([1, 1, 1.5, 0.6])), opset=10),
     "clip to the finite by default": one_node("Clip", f32([-np.inf, 1, np.inf]), opset=10, min=0.0),
     "dropout": one_node("Dropout", floats(5), opset=7, ratio=0.3),
-    "unshifted regions": one_node("RoiAlign", floats(2, 3, 9, 9), abs(boxes(3)), integers(0, 2, 3), opset=10),
+    "unshifted regions": one_node(
+        "RoiAlign", floats(2, 3, 9, 9), abs(boxes(3)), integers(0, 2, 3), opset=10, sampling_ratio=2
+    ),
 }
 
 LARGER = {

@@ -14,13 +14,16 @@ import fusewright as fw
 from fusewright.devices.opencl.profiles import PROFILES
 from fusewright.dtypes import F16, I8, I32
 from fusewright.fusion.goal import Goal
-from fusewright.graph import Value, constant, placeholder
-from fusewright.graph.primitives import Scatter, Suppress, Transform
+from fusewright.graph import Value, constant, placeholder, topological
+from fusewright.graph.primitives import Contract, Scatter, Suppress
 from fusewright.graph.views import section
 from fusewright.index import variable, variables
 from fusewright.operators.indexing import select
+from fusewright.operators.linear import convolve
 from fusewright.operators.scatter import compact
 from fusewright.operators.sorting import ranking
+from fusewright.passes import winograd
+from fusewright.passes.convolutions import Convolution
 from fusewright.runtime.compiler import Outline, compile_graph
 from fusewright.runtime.loader import Loader
 from fusewright.schedules.base import Schedule
@@ -65,9 +68,12 @@ def compaction():
 
 
 def transform():
-    x, array = placeholder("x", (3, 4, 4, 5), np.dtype("f4")), normal(3, 4, 4, 5)
-    sums_and_differences = Transform(((1, 1, 1, 0), (0, 1, -1, -2)), (1, 2))
-    return {x: array}, {"y": Value(sums_and_differences, (x,), (3, 2, 2, 5), x.dtype)}
+    """Too small for Winograd's method to be chosen, so it is applied here."""
+    x = placeholder("x", (1, 9, 10, 10), np.dtype("f4"))
+    y = convolve(x, constant(normal(18, 3, 3, 5)), stride=(1, 1), padding=[(1, 0)] * 2, dilation=(1, 1), groups=2)
+    (product,) = (value for value in topological([y]) if isinstance(value.op, Contract))
+    tiled = winograd._convolve(Convolution.of(product), [winograd.Axis(n, 3, 1, 1, 2, 3) for n in (8, 9)])
+    return {x: normal(*x.shape)}, {"y": tiled}
 
 
 def mixed_types(x, i, flag):
