@@ -129,7 +129,7 @@ def _winograd(first: Group, readers: dict[Value, list[Group]], goal: Goal) -> tu
     if not isinstance(op, p.Contract) or not isinstance(last.kind, p.Transform):
         return ()
     (lhs, weights), units = middle.anchors[0].operands, goal.hardware.units
-    groups, tiles = example(lhs.shape[op.batch - 1]), _size(lhs.shape[op.batch : op.batch + op.rows])
+    groups, tiles = example(lhs.shape[0]), _size(lhs.shape[op.batch : op.batch + op.rows])
     passes_much = _size(lhs.shape) + _size(middle.domain) > 2 * _size(weights.shape)
     pays = (passes_much or groups >= 2 * units) and groups * tiles >= LEAST_TILES * units
     return (first, middle, last) if pays else ()

@@ -145,8 +145,8 @@ def _convolve(convolution: Convolution, axes: Sequence[Axis]) -> Value:
         shape = [len(matrix) if axis in own else extent for axis, extent in enumerate(x.shape)]
         return Value(p.Transform(matrix, own, opens), (x,), shape, x.dtype)
 
-    def by_group(x: Value, place: int) -> Value:
-        return move_axis(reshape(x, (*x.shape[:-1], groups, x.shape[-1] // groups)), -2, place)
+    def by_group(x: Value) -> Value:
+        return move_axis(reshape(x, (*x.shape[:-1], groups, x.shape[-1] // groups)), -2, 0)
 
     def pixel(i: Point) -> Point:
         parts = i[1 : len(rows) : 2], i[2 : len(rows) : 2], i[len(rows) : -1 - rank], i[-1 - rank : -1]
@@ -154,14 +154,14 @@ def _convolve(convolution: Convolution, axes: Sequence[Axis]) -> Value:
 
     x = pad(convolution.patches.operands[0], [(0, 0), *((0, axis.padding) for axis in axes), (0, 0)])
     patches = transformed(view(x, (*rows, *points, *pieces, x.shape[-1]), pixel), of_patches, len(rows), opens=True)
-    lhs = by_group(permute(patches, (*point_axes, *row_axes, *range(point_axes.stop, patches.rank))), rank)
+    lhs = by_group(permute(patches, (*point_axes, *row_axes, *range(point_axes.stop, patches.rank))))
 
     w = pad(convolution.filters, [*((0, -axis.taps % axis.r) for axis in axes), (0, 0), (0, 0)])
     w = reshape(w, (*(n for axis in axes for n in (axis.pieces, axis.r)), *w.shape[-2:]))
     w = permute(w, (*range(1, 2 * rank, 2), *range(0, 2 * rank, 2), -2, -1))
-    products = contract(lhs, by_group(transformed(w, of_filters, 0), rank), rank + 1, rank + 1, dtype)
+    products = contract(lhs, by_group(transformed(w, of_filters, 0)), rank + 1, rank + 1, dtype)
 
-    products = permute(products, (*(rank + 1 + axis for axis in row_axes), *range(rank + 1), -1))
+    products = permute(products, (*(rank + 1 + axis for axis in row_axes), *range(1, rank + 1), 0, -1))
     tiles = transformed(copy(reshape(products, (*rows, *points, w.shape[-1]))), of_results, len(rows))
     tiles = tiles if gain == 1 else _divided(tiles, gain ** len(mixed))
     tiles = permute(tiles, (0, *(a for n in range(rank) for a in (1 + 2 * n, point_axes[n], 2 + 2 * n)), -1))

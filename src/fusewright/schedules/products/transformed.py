@@ -24,7 +24,7 @@ from fusewright.schedules.tensors import Context, Location, Tensors
 @dataclass(frozen=True)
 class Transformed(Schedule):
     chain: Chain
-    panels: Panels  # whose batch is [*points, groups]
+    panels: Panels  # whose batch is [groups, *points]
 
     @property
     def name(self) -> str:
@@ -32,12 +32,12 @@ class Transformed(Schedule):
 
     @property
     def points(self) -> Shape:
-        return self.panels.product.batch[:-1]
+        return self.panels.product.batch[1:]
 
     @property
     def grid(self) -> Shape:
         """Blocks of tiles, and groups of channels."""
-        return ceil_div(self.panels.product.m, self.panels.block_rows), self.panels.product.batch[-1]
+        return ceil_div(self.panels.product.m, self.panels.block_rows), self.panels.product.batch[0]
 
     @property
     def groups(self) -> Index:
@@ -61,7 +61,7 @@ class Transformed(Schedule):
         tensors.not_needed_outside = set(self.chain.passed)
         self.transform(k, before, block, group)
         for point in nest(k, self.points):
-            self.panels.emit_block(k, multiplying, replace(block, batch=(*point, group)))
+            self.panels.emit_block(k, multiplying, replace(block, batch=(group, *point)))
         self.transform(k, after, block, group)
 
     def location(self, k: Builder, value: Value, block: Block, group: Index) -> Location:
