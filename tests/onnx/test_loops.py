@@ -137,3 +137,34 @@ def test_a_sketch_can_call_a_recurrent_model(tmp_path):
     x = floats(5, 2, 6)
     (expected, _) = reference_session(STACKED).run(None, {"x": 2 * x})
     assert_same(sketch.compile(device="cpu").run({"x": x})["y"], -expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("trips", ['""', "most"])
+def test_a_loop_stops_at_the_turn_that_its_data_say(device, trips):
+    """A further turn would look past the end of the table."""
+    model = parsed(
+        f"""(float[n] x, float[m] table, int64 most) => (float[n] last, float[k, n] all) {{
+            size = Size(table)
+            last, all = Loop({trips}, yes, x) <body = g (int64 i, bool going, old) => (more, new, row) {{
+                gain = Gather(table, i)  sum = Add(old, gain)  new = Sin(sum)  row = Neg(old)
+                next = Add(i, one)  more = Less(next, size) }}> }}""",
+        yes=True,
+        one=1,
+    )
+    cases = [(5, 1, 9), (5, 2, 9), (5, 7, 3)]
+    cases += [(5, 256, 999), (5, 601, 257), (40000, 5, 4), (0, 3, 9)] if device == "cpu" else []
+    feeds = [{"x": floats(n), "table": floats(m), "most": np.array(most)} for n, m, most in cases]
+    assert_like_onnxruntime(device, model, *feeds, atol=1e-4)
+
+
+def test_a_counted_loop_can_lie_within_one_that_stops():
+    model = parsed(
+        """(float[3] start, float[m, 3] x) => (float[3] end, int64[k] turns) {
+            end, turns = Loop("", yes, start) <body = outer (int64 i, bool going, old) => (more, new, turn) {
+                new = Scan(old, x) <num_scan_inputs = 1, body = g (float[3] a, float[3] row) => (float[3] b) {
+                    c = Abs(row)  b = Add(a, c) }>
+                least = ReduceMin<keepdims = 0>(new)  more = Less(least, limit)  turn = Identity(i) }> }""",
+        yes=True,
+        limit=np.float32(50),
+    )
+    assert_like_onnxruntime("cpu", model, *({"start": floats(3), "x": floats(m, 3)} for m in (4, 5, 2)))

@@ -34,7 +34,7 @@ class Resident:
 
 def steps_of(source: Source, session: Session) -> Run | None:
     """They must not refer to the model, or only the collector would free it."""
-    return source.steps(lambda piece: runner(Function(piece, session)))
+    return source.steps(lambda piece: runner(Function(piece, session)), session.device.stops_loops)
 
 
 def runner(function: Function) -> Run:
@@ -47,7 +47,7 @@ def runner(function: Function) -> Run:
         for name, info in function.source.inputs.items():
             if type(x := inputs[name]) is Resident:
                 stream = x.stream
-            arrays.append(x.array if type(x) is Resident else np.require(x, info.dtype, "C"))
+            arrays.append(x.array if type(x) is Resident else np.asarray(x, info.dtype, "C"))
         binding = function.binding(arrays, (), stream)
         if (seen := _observer.get()) is not None:
             seen.append((binding, arrays))

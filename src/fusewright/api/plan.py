@@ -86,7 +86,7 @@ def _kernel(step: Step, binding: Binding, device: Device, segment: int) -> Kerne
     plan, sizes = binding.plan, binding.sizes
     tensors = {Role.INPUT: plan.inputs, Role.WORKSPACE: plan.auxiliary, Role.OUTPUT: tuple(plan.outputs.values())}
     dtypes = dict.fromkeys(tensors[role][number].dtype for role, number in step.buffers if role in tensors)
-    turns = prod(value_of(trips, sizes) for *_, trips in step.loops)
+    turns = prod(value_of(loop.trips, sizes) for loop in step.loops if not loop.stops)
     return KernelInfo(
         name=step.kernel,
         ops=tuple(op for op, _ in step.origins),

@@ -39,6 +39,7 @@ class Repetition(NamedTuple):
     number: int  # tells it from the next loop
     trips: int
     place: int | None  # of the turn among this launch's sizes
+    flags: int | None  # which of its buffers says after each turn whether to go on, where a device `stops_loops`
 
 
 @dataclass(frozen=True)
@@ -139,6 +140,7 @@ class Device(ABC):
     prelude = ""  # goes before the kernels of a module
     kernels_per_module = 1
     compiles_in_parallel = False
+    stops_loops = False  # whether a kernel can end a loop, without Python
 
     @abstractmethod
     def print(self, kernel: Kernel) -> str: ...

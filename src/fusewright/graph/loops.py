@@ -1,18 +1,33 @@
-"""Loops whose number of turns follows from sizes. The body is traced once, and the turn is a symbolic size in it."""
+"""Loops within one plan. The body is traced once, and the turn is a symbolic size in it."""
 
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from fusewright.errors import ModelError
+from fusewright.functions import Fn
 from fusewright.graph import views as v
-from fusewright.graph.primitives import Primitive
-from fusewright.graph.value import Stage, Value, iota, placeholder
+from fusewright.graph.primitives import Primitive, Reduce
+from fusewright.graph.value import Stage, Value, apply, iota, placeholder
 from fusewright.graph.walk import topological
-from fusewright.index import Index, at_most, bounds, ceil_div, equal, fixed, variable, variables, volume
+from fusewright.index import (
+    Index,
+    at_most,
+    axes_of,
+    bounds,
+    ceil_div,
+    equal,
+    example,
+    fixed,
+    variable,
+    variables,
+    volume,
+)
 
 MOST_UNROLLED = 1 << 16
+MOST_AHEAD = 256  # turns of a loop that may stop, for whose rows there is room
+ROWS_AHEAD = 1 << 18  # bytes
 LINE = 128  # bytes; no cache line holds both what a turn reads and what it writes
 
 Body: TypeAlias = Callable[[Index, Sequence[Value]], Sequence[Value]]  # (turn, states) -> next states, then rows
@@ -30,6 +45,7 @@ class Loop:
     rings: tuple[Value, ...]  # placeholders
     captured: tuple[Value, ...]  # what else the body reads
     results: tuple[Value, ...]
+    stops: bool  # early, once its last result is false
 
 
 @dataclass(frozen=True)
@@ -52,21 +68,42 @@ def repeat(trips: Index, states: Sequence[Value], body: Body, settled: bool = Fa
     """
     if at_most(trips, 1):
         return _unrolled(1, states, body)
+    if loop := _traced(trips, states, body, stops=False):
+        ends = _ends(loop, states)
+        return [_state(ring, trips, x) for ring, x in zip(ends, states)] + ends[len(states) :]
+    return _unrolled(fixed(trips), states, body) if settled else _after_one_turn(trips, states, body)
+
+
+def repeat_while(states: Sequence[Value], body: Body) -> list[Value] | None:
+    """Some turns of a loop that goes on while the body's last result is true: their number, the states after them, and
+    rows of which so many count. None if the states change their shapes."""
+    if not (loop := _traced(MOST_AHEAD, states, body, stops=True)):
+        return None
+    row_bytes = sum(example(volume(x.shape)) * x.dtype.itemsize for x in loop.results[len(states) :])
+    ends = _ends(replace(loop, trips=(trips := max(1, min(MOST_AHEAD, ROWS_AHEAD // row_bytes)))), states)
+    so_far = apply(Fn.WHERE, ends[-1], trips, iota((trips,), axes_of((trips,))[0] + 1))
+    turns = v.reshape(Value(Reduce(Fn.MIN, (0,)), (so_far,), (1,), so_far.dtype), ())
+    last = [apply(Fn.WHERE, turns & 1, _state(ring, 1, x), _state(ring, 0, x)) for ring, x in zip(ends, states)]
+    return [turns, *last, *ends[len(states) :]]
+
+
+def _traced(trips: Index, states: Sequence[Value], body: Body, stops: bool) -> Loop | None:
     turn = variable(name := f"turn{_depth.get()}", 0, bounds(trips)[1] - 1, example=0)
-    filled = [_ring(x) for x in states]
-    rings = [placeholder(name, x.shape, x.dtype) for x in filled]
+    rings = [placeholder(name, _ring(x).shape, x.dtype) for x in states]
     token = _depth.set(_depth.get() + 1)
     try:
         results = body(turn, [_state(ring, turn, x) for ring, x in zip(rings, states)])
     finally:
         _depth.reset(token)
-    if not all(map(_alike, states, results)):
-        return _unrolled(fixed(trips), states, body) if settled else _after_one_turn(trips, states, body)
-    captured = _captured(results, rings, turn)
-    loop = Loop(name, turn, trips, tuple(rings), captured, tuple(results))
-    shapes = [x.shape for x in rings] + [(trips, *x.shape) for x in results[len(states) :]]
-    ends = [Value(Repeated(loop, n), (*filled, *captured), shapes[n], x.dtype) for n, x in enumerate(results)]
-    return [_state(ring, trips, x) for ring, x in zip(ends, states)] + ends[len(states) :]
+    if not all(isinstance(x, Value) for x in results) or not all(map(_alike, states, results)):
+        return None
+    return Loop(name, turn, trips, tuple(rings), _captured(results, rings, turn), tuple(results), stops)
+
+
+def _ends(loop: Loop, states: Sequence[Value]) -> list[Value]:
+    shapes = [x.shape for x in loop.rings] + [(loop.trips, *x.shape) for x in loop.results[len(states) :]]
+    operands = *map(_ring, states), *loop.captured
+    return [Value(Repeated(loop, n), operands, shapes[n], x.dtype) for n, x in enumerate(loop.results)]
 
 
 def row(x: Value, turn: Index) -> Value:

@@ -30,7 +30,7 @@ class Jobs:
             if step.sizes or not isinstance(step.groups, int):
                 self._resized.setdefault((step.groups, tuple(step.sizes)), []).append(position)
         self._repeated = [(position, step) for position, step in enumerate(plan.steps) if step.loops]
-        self._first_turns = {name: 0 for _, step in self._repeated for _, name, _ in step.loops}
+        self._first_turns = {loop.turn: 0 for _, step in self._repeated for loop in step.loops}
         self._layout: _Layout | None = None
         listed = ", ".join(f"{op} {name!r}" for op, name in plan.indexers[:MOST_NAMED]) or "an operator"
         message = f"an index is out of range in {listed}; each must lie within the axis it selects from"
@@ -48,7 +48,7 @@ class Jobs:
                 launches[position] = Launch(x.function, groups, x.threads, x.fast_bytes, x.buffers, arguments, x.images)
         for position, step in self._repeated:
             places = {name: place for place, name in enumerate(step.sizes)}
-            loops = (Repetition(number, value_of(trips, sizes), places.get(name)) for number, name, trips in step.loops)
+            loops = (Repetition(x.number, value_of(x.trips, sizes), places.get(x.turn), x.flags) for x in step.loops)
             launches[position] = replace(launches[position], loops=tuple(loops))
         inputs, outputs = (own.each([x.spec(sizes) for x in own.tensors]) for own in (self._inputs, self._outputs))
         return Job(tuple([x for x in launches if x.groups > 0]), inputs, outputs, layout.workspace_bytes, self._fault)

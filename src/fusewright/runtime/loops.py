@@ -10,7 +10,7 @@ from fusewright.graph.loops import Repeated
 from fusewright.graph.primitives import Input, View
 from fusewright.graph.walk import with_operands
 from fusewright.index import Index, Shape, Strides, volume
-from fusewright.runtime.plan import Plan, Step, Tensor
+from fusewright.runtime.plan import Around, Plan, Step, Tensor
 from fusewright.schedules.tensors import Weight
 
 Compiled = tuple[Plan, dict[str, Weight]]
@@ -46,7 +46,13 @@ def compile_loops(
         compile_loops(compile, given, body, rows),
         compile_loops(compile, given, dict(zip(results, rest)), strides),
     ]
-    steps = tuple(replace(x, loops=((len(given), loop.name, loop.trips), *x.loops)) for x in inside[0].steps)
+    flags = (Role.OUTPUT, list(body).index(names[len(loop.results) - 1])) if loop.stops else None
+
+    def around(step: Step) -> Around:
+        place = step.buffers.index(flags) if flags in step.buffers else None
+        return Around(len(given), loop.name, loop.trips, loop.stops, place)
+
+    steps = tuple(replace(step, loops=(around(step), *step.loops)) for step in inside[0].steps)
     plan = _joined([before[0], replace(inside[0], steps=steps), after[0]], len(inputs))
     return plan, {key: recipe for _, recipes in parts for key, recipe in recipes.items()}
 

@@ -4,7 +4,8 @@ import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from functools import cache
-from typing import Any
+from itertools import starmap
+from typing import Any, NamedTuple
 
 from fusewright.devices.base import Role, Spec
 from fusewright.dtypes import as_dtype
@@ -29,6 +30,16 @@ class Tensor:
         return Spec(tuple([value_of(extent, sizes) for extent in self.shape]), _type_named(self.dtype))
 
 
+class Around(NamedTuple):
+    """A loop around a step."""
+
+    number: int  # tells it from the next loop
+    turn: str  # the size that counts its turns
+    trips: Index
+    stops: bool  # whether it may end before that
+    flags: int | None  # for the step that decides so: which of its buffers has a boolean for each turn
+
+
 @dataclass(frozen=True)
 class Step:
     """One launch."""
@@ -44,7 +55,7 @@ class Step:
     flops: Index
     bytes: Index
     images: tuple[tuple[int, str, int], ...] = ()  # as in `Launch`
-    loops: tuple[tuple[int, str, Index], ...] = ()  # around it: a number, the size that counts the turns, and how many
+    loops: tuple[Around, ...] = ()  # outermost first
 
 
 @dataclass(frozen=True)
@@ -74,7 +85,7 @@ class Plan:
         def step(fields: dict[str, Any]) -> Step:
             buffers = tuple((Role(role), number) for role, number in fields["buffers"])
             fields |= {"buffers": buffers, "origins": tuple(map(tuple, fields["origins"]))}
-            fields |= {name: tuple(map(tuple, fields[name])) for name in ("images", "loops")}
+            fields |= {"images": tuple(map(tuple, fields["images"])), "loops": tuple(starmap(Around, fields["loops"]))}
             return Step(**fields)
 
         def expression(fields: dict[str, Any]) -> Any:

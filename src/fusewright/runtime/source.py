@@ -52,9 +52,10 @@ class Source(ABC):
     def trace(self, inputs: Mapping[str, Value]) -> dict[str, Value]:
         """The outputs, in order. It may ask about sizes through `index.guards`, and read values with `graph.known`."""
 
-    def steps(self, compile: "Callable[[Source], Run]") -> Run | None:
+    def steps(self, compile: "Callable[[Source], Run]", stops_loops: bool = False) -> Run | None:
         """For a model that is not one graph (loops, sizes that depend on data): a function that runs it, from a dict
-        of arrays to a dict of arrays. `compile(source)` gives such a function for each of its pieces."""
+        of arrays to a dict of arrays. `compile(source)` gives such a function for each of its pieces, on a device
+        that `stops_loops` or not."""
         return None
 
     def bounded(self) -> "tuple[Source, Trims] | None":

@@ -56,7 +56,7 @@ def _second_level_cache() -> int:
 
 
 class CpuDevice(Device):
-    name, is_gpu, alignment = "cpu", False, 16
+    name, is_gpu, alignment, stops_loops = "cpu", False, 16, True
 
     def __init__(self, processor: Processor, threads: int) -> None:
         self.processor, self.threads = processor, threads

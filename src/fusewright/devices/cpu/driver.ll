@@ -280,8 +280,8 @@ ready:
   %pooled = phi i1 [false, %begin], [false, %ask], [true, %share]
   br label %next
 next:
-  %step = phi ptr [%steps, %ready], [%following, %together], [%following, %alone], [%onward, %repeat]
-  %stopped = phi i1 [false, %ready], [%stop.together, %together], [%stop.alone, %alone], [false, %repeat]
+  %step = phi ptr [%steps, %ready], [%following, %together], [%following, %alone], [%onward, %count.turn]
+  %stopped = phi i1 [false, %ready], [%stop.together, %together], [%stop.alone, %alone], [false, %count.turn]
   %kernel = load ptr, ptr %step
   %last = icmp eq ptr %kernel, null
   %over = or i1 %last, %stopped
@@ -310,10 +310,21 @@ bind:
 decide:
   %ends = icmp eq ptr %kernel, inttoptr (i64 1 to ptr)
   br i1 %ends, label %repeat, label %launch
-repeat:  ; the end of a loop of %tasks turns: its one argument is the base that counts them, and the way back in bytes
+repeat:  ; the end of a loop of %tasks turns: any flags that can stop it, then the base that counts, and the way back
   %turn = ptrtoint ptr %base to i64
+  %flags = load ptr, ptr %arguments
+  %may.stop = icmp ne ptr %flags, null
+  br i1 %may.stop, label %consult, label %count.turn
+consult:
+  %flag.at = getelementptr i8, ptr %flags, i64 %turn
+  %flag = load i8, ptr %flag.at
+  %raised = icmp ne i8 %flag, 0
+  br label %count.turn
+count.turn:
+  %willing = phi i1 [true, %repeat], [%raised, %consult]
   %turn.next = add i64 %turn, 1
-  %again = icmp ult i64 %turn.next, %tasks
+  %within = icmp ult i64 %turn.next, %tasks
+  %again = and i1 %within, %willing
   %turn.kept = select i1 %again, i64 %turn.next, i64 0
   store i64 %turn.kept, ptr %base.at
   %top = getelementptr i8, ptr %step, i64 %offset

@@ -5,7 +5,7 @@ from itertools import groupby
 
 import numpy as np
 
-from fusewright.devices.base import Job, Launch, Role
+from fusewright.devices.base import Job, Launch, Operand, Role
 from fusewright.devices.cpu.pool import MAX_ARGUMENTS, MAX_NESTING
 from fusewright.dtypes import Array
 from fusewright.hardware import CACHE_LINE
@@ -44,11 +44,15 @@ class Records:
         words, turn = self._words, self._first_turn + depth
         for loop, members in groupby(launches, lambda x: x[1].loop_at(depth)):
             if loop:
-                words += END_OF_LOOP, 0, 1, turn, 0  # the end of a loop without turns sets the count to 0
+                words += END_OF_LOOP, 0, 2, 0, 0, turn, 0  # the end of a loop without turns sets the count to 0
                 top = len(words)
                 self._add_all(body := list(members), depth + 1)
                 self._trips.append((len(words) + 1, body[0][0], depth))
-                words += END_OF_LOOP, 0, 1, turn, 8 * (top - len(words))
+                end = len(words)
+                words += END_OF_LOOP, 0, 2
+                flags = (x.buffers[place] for _, x in body if (place := x.loops[depth].flags) is not None)
+                self._add_operand(next(flags, None))
+                words += turn, 8 * (top - end)
             else:
                 for _, launch in members:
                     self._add(launch)
@@ -58,15 +62,21 @@ class Records:
         self._counts.append(len(words) + 1)
         words += launch.function[0], 0, len(launch.buffers) + len(launch.sizes)
         assert words[-1] <= MAX_ARGUMENTS, "the driver's table of arguments would overflow"
-        for role, where, _ in launch.buffers:
-            if role is Role.WORKSPACE:
-                words += 2, where
-                self._pieces.append(len(words) - 1)
-            elif role is Role.WEIGHT:
-                words += 0, where.ctypes.data
-            else:
-                words += (1 if role is Role.FAULTS else self._firsts[role] + where), 0
+        for operand in launch.buffers:
+            self._add_operand(operand)
         turns = {loop.place: self._first_turn + depth for depth, loop in enumerate(launch.loops)}
         for place in range(len(launch.sizes)):
             words += turns.get(place, 0), 0
             self._counts.append(len(words) - 1)
+
+    def _add_operand(self, operand: Operand | None) -> None:
+        match operand:
+            case None:
+                self._words += 0, 0
+            case Role.WORKSPACE, offset, _:
+                self._words += 2, offset
+                self._pieces.append(len(self._words) - 1)
+            case Role.WEIGHT, array, _:
+                self._words += 0, array.ctypes.data
+            case role, number, _:
+                self._words += (1 if role is Role.FAULTS else self._firsts[role] + number), 0

@@ -52,11 +52,11 @@ class OnnxSource(Source):
         outputs = Scope({SEED: constant(0, I64)}).call(self._graph, [inputs[name] for name in self._graph.inputs])
         return {name: _tensor(name, output) for name, output in zip(self._graph.outputs, outputs)}
 
-    def steps(self, compile: Callable[[Source], Run]) -> Run | None:
+    def steps(self, compile: Callable[[Source], Run], stops_loops: bool = False) -> Run | None:
         cuts = Cuts(self._graph, {})
         if cuts.is_one_piece and SEED not in self._graph.captures:
             return None
-        return Program(cuts, Context(compile, self.digest, self._check_unchanged, dict)).run_model
+        return Program(cuts, Context(compile, self.digest, self._check_unchanged, dict, stops_loops)).run_model
 
     def bounded(self) -> tuple[Source, Trims] | None:
         source = object.__new__(OnnxSource)

@@ -2,28 +2,28 @@
 
 from __future__ import annotations
 
-import math
 import os
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, TypeAlias, TypeGuard
+from typing import Any, TypeAlias
 
 import numpy as np
 import xxhash
 
 from fusewright.dtypes import BOOL, I64, Array
-from fusewright.errors import ModelError, UnsupportedError
+from fusewright.errors import UnsupportedError
+from fusewright.frontends.onnx import host
 from fusewright.frontends.onnx.cutting import Cuts
-from fusewright.frontends.onnx.ops.control import branches_of, loop_body, repeat
+from fusewright.frontends.onnx.host import Data
+from fusewright.frontends.onnx.ops.control import branches_of, loop_body
 from fusewright.frontends.onnx.registry import Item
 from fusewright.frontends.onnx.structure import SEED, Declared, Graph, Node, blaming
 from fusewright.frontends.onnx.tracing import Scope
 from fusewright.graph import Stage, Value, constant
 from fusewright.runtime.source import Run, Source, TensorInfo
 
-Data: TypeAlias = Array | list[Array] | None  # an array may be on a GPU, until `np.asarray` asks for it
 Step: TypeAlias = Callable[[Mapping[str, Data]], Sequence[Data]]
 
 _NOTHING = np.zeros(0, BOOL)
@@ -35,6 +35,7 @@ class Context:
     identity: str  # of the model, and of this place in it
     before_tracing: Callable[[], None]
     constants: Callable[[], dict[str, Item]]  # traces those that come from the graphs around this one
+    stops_loops: bool  # as the device says
     lengths: list[int] = field(default_factory=list)  # of the sequences among the model's inputs, in its latest run
 
     def within(self, *place: object) -> Context:
@@ -58,7 +59,7 @@ class Program:
         self._context.lengths[:] = [n for name, x in inputs.items() for n in _length(x, self._graph.declared[name])]
         outputs, taken = {}, {id(array) for array in inputs.values()}
         for name, result in zip(self._graph.outputs, self.run([inputs[name] for name in self._graph.inputs], {})):
-            if not _is_tensor(result):
+            if not host.is_tensor(result):
                 raise UnsupportedError(f"output {name!r} is a sequence or an optional; only tensors can be outputs")
             outputs[name] = np.array(result) if id(result) in taken else result
             taken.add(id(result))
@@ -118,63 +119,37 @@ class Program:
                 pending += producer.uses
         return Graph(sorted(nodes, key=self._position.__getitem__), tuple(inputs), tuple(outputs), {})
 
-    def _nested(self, node: Node, graph: Graph) -> Program:
+    def _nested_cuts(self, graph: Graph) -> Cuts:
         """Weights stay constants inside a subgraph, so they are packed once and not passed on each iteration."""
-        constants = [name for name, stage in self._cuts.stages(graph.captures).items() if stage is Stage.CONSTANT]
+        stages = self._cuts.stages(graph.captures)
+        return Cuts(graph, {name: stage for name, stage in stages.items() if stage is Stage.CONSTANT})
+
+    def _nested(self, cuts: Cuts, *place: object) -> Program:
+        constants = [name for name in cuts.graph.captures if cuts.timing[name].stage is Stage.CONSTANT]
         part, outer = self._part(constants, 0), self._context
-        context = replace(
-            outer.within(self._position[node], node.subgraphs.index(graph)),
-            constants=lambda: dict(zip(constants, Scope(outer.constants()).call(part, []))),
-        )
-        return Program(Cuts(graph, dict.fromkeys(constants, Stage.CONSTANT)), context)
+
+        def traced() -> dict[str, Item]:
+            return dict(zip(constants, Scope(outer.constants()).call(part, [])))
+
+        return Program(cuts, replace(outer.within(*place), constants=traced))
 
     def _host_step(self, node: Node) -> tuple[Step, list[str]]:
         with blaming(node):
             graphs = branches_of(node) if node.op == "If" else [loop_body(node)] if node.op == "Loop" else []
-        programs = [self._nested(node, graph) for graph in graphs]
-        action = {"If": _branch, "Loop": _loop, "SequenceInsert": _append}[node.op]
+        action = {"If": host.branch, "Loop": host.loop, "SequenceInsert": host.append}[node.op]
+        inner = list(map(self._nested_cuts, graphs))
+        if node.op == "Loop" and self._context.stops_loops:
+            strides = self._nested_cuts(host.with_several_turns(node))
+            action, inner = (host.loop_in_strides, [strides]) if strides.is_one_piece else (action, inner)
+        programs = [self._nested(cuts, self._position[node], action.__name__, n) for n, cuts in enumerate(inner)]
         uses = [*filter(None, node.inputs), *(name for program in programs for name in program.captures)]
-        return partial(action, node, programs), uses
-
-
-def _is_tensor(item: Any) -> TypeGuard[Array]:
-    return item is not None and not isinstance(item, list)
+        return partial(action, node, [program.run for program in programs]), uses
 
 
 def _length(array: Array, declared: Declared) -> list[int]:
     """An input with one open size is a sequence. One with more is an image, which often keeps them."""
     sizes = [n for n, stated in zip(array.shape, declared.shape or ()) if n > 1 and n != stated]
     return sizes if len(sizes) == 1 else []
-
-
-def _number(node: Node, item: Any) -> Any:
-    if not _is_tensor(item) or math.prod(item.shape) != 1:
-        raise ModelError(f"{node}: a condition or a trip count must be one number")
-    return np.asarray(item).item()
-
-
-def _branch(node: Node, branches: Sequence[Program], data: Mapping[str, Data]) -> list[Data]:
-    return branches[not _number(node, data[node.inputs[0]])].run([], data)
-
-
-def _loop(node: Node, programs: Sequence[Program], data: Mapping[str, Data]) -> list[Data]:
-    def body(number: int, carried: list[Data]) -> tuple[bool, list[Data]]:
-        going, *results = programs[0].run([np.array(number, I64), np.array(True, BOOL), *carried], data)
-        return _number(node, going), results
-
-    def stack(parts: list[Any]) -> Array:
-        with blaming(node):
-            return np.stack(parts)
-
-    trips, going = (_number(node, data[name]) if name else None for name in node.inputs[:2])
-    return repeat(node, trips, going, [data.get(name) for name in node.inputs[2:]], body, stack, np.asarray)
-
-
-def _append(node: Node, programs: Sequence[Program], data: Mapping[str, Any]) -> list[Data]:
-    sequence, tensor = (data[name] for name in node.inputs)
-    if not isinstance(sequence, list) or not _is_tensor(tensor):
-        raise ModelError(f"{node}: its inputs must be a sequence and a tensor")
-    return [[*sequence, tensor]]
 
 
 class Piece:

@@ -6,7 +6,6 @@ would depend on what kernels compute, `steps` runs them on the host instead.
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import count
 from typing import Any, TypeVar
 
 import numpy as np
@@ -20,10 +19,10 @@ from fusewright.frontends.onnx.registry import Item, Known, Like, Size, operator
 from fusewright.frontends.onnx.structure import Declared, Graph, Node
 from fusewright.frontends.onnx.tensors import element_type
 from fusewright.frontends.onnx.tracing import Scope
-from fusewright.graph import Value, constant, iota, known_numbers, known_sizes, loops
+from fusewright.graph import Value, cast, constant, iota, known_numbers, known_sizes, loops
 from fusewright.graph import views as v
 from fusewright.graph.primitives import Iota
-from fusewright.index import Index, at_most, equal, fixed
+from fusewright.index import Index, at_most, equal, fixed, volume
 from fusewright.operators.indexing import flip, take
 
 _T = TypeVar("_T")
@@ -63,23 +62,23 @@ def repeat(
     trips: int | None,
     going: bool | None,
     carried: list[_T],
-    body: Callable[[int, list[_T]], tuple[bool, list[_T]]],
-    stack: Callable[[list[Any]], _T],
+    body: Callable[[int, list[_T]], tuple[int, bool, list[_T]]],
+    join: Callable[[list[Any]], _T],
     from_array: Callable[[Array], _T],
 ) -> list[_T]:
-    """What Loop means, on values and on arrays alike: the last carried items, then all that the body gave, stacked."""
-    graph = node.attributes["body"]
-    collected: list[list[_T]] = [[] for _ in graph.outputs[1 + len(carried) :]]
-    for number in count() if trips is None else range(int(trips)):
-        if going is not None and not going:
-            break
-        going, results = body(number, carried)
-        carried = results[: len(carried)]
+    """What Loop means, on values and on arrays alike: the last carried items, then all the rows that the body gave.
+
+    `body` takes some turns from a given one on. It gives their number, whether to go on, the items and its rows."""
+    graph, number = node.attributes["body"], 0
+    names = graph.outputs[1 + len(carried) :]
+    collected: list[list[_T]] = [[] for _ in names]
+    while (trips is None or number < trips) and (going is None or going):
+        turns, going, results = body(number, carried)
+        number, carried = number + turns, results[: len(carried)]
         for parts, result in zip(collected, results[len(carried) :]):
             parts.append(result)
-    names = graph.outputs[1 + len(carried) :]
     return carried + [
-        stack(parts) if parts else from_array(_no_iterations(graph.declared.get(name)))
+        join(parts) if parts else from_array(_no_iterations(graph.declared.get(name)))
         for name, parts in zip(names, collected)
     ]
 
@@ -94,11 +93,11 @@ def _no_iterations(declared: Declared | None) -> Array:
 def loop(
     trips: int | None = None, going: bool | None = None, *carried: Item, body: Graph, node: Node, scope: Scope
 ) -> tuple[Item, ...]:
-    def once(number: int, items: list[Any]) -> tuple[bool, list[Any]]:
+    def once(number: int, items: list[Any]) -> tuple[int, bool, list[Any]]:
         limits.check_limit("the number of its unrolled iterations", number, limits.PARTS)
         more: Any
         more, *results = scope.call(loop_body(node), [constant(number, I64), constant(True, BOOL), *items])
-        return known_numbers(more).item(), results
+        return 1, known_numbers(more).item(), results
 
     return tuple(repeat(node, trips, going, list(carried), once, v.stack, constant))
 
@@ -136,6 +135,24 @@ def counted_loop(
         return results
 
     return tuple(loops.repeat(trips, states, once))
+
+
+def some_turns(first: Value, end: Value, *states: Item, body: Graph, scope: Scope) -> tuple[Item, ...]:
+    """As many turns of any other Loop as one run can take: their number, the states, rows of which so many count, and
+    for each turn whether another follows."""
+
+    def once(turn: Index, states: Sequence[Item]) -> list[Any]:
+        going: Any
+        going, *results = scope.call(body, [number := first + loops.counter(turn), constant(True, BOOL), *states])
+        if not isinstance(going, Value) or not equal(volume(going.shape), 1):
+            raise ModelError("a condition must be one number")
+        return [*results, cast(v.reshape(going, ()), BOOL) & (number + 1 < end)]
+
+    tensors = [x for x in states if isinstance(x, Value)]
+    if len(tensors) == len(states) and (several := loops.repeat_while(tensors, once)):
+        return tuple(several)
+    results = once(0, states)
+    return constant(1, I64), *results[: len(states)], *(v.expand_dims(x, 0) for x in results[len(states) :])
 
 
 @expansion("Scan")

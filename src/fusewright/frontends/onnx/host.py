@@ -1,0 +1,75 @@
+"""The operators that Python runs between the pieces of a model: branches, loops, and appending to a sequence."""
+
+import math
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, TypeAlias, TypeGuard
+
+import numpy as np
+
+from fusewright.dtypes import BOOL, I64, Array
+from fusewright.errors import ModelError
+from fusewright.frontends.onnx.ops.control import loop_body, repeat, some_turns
+from fusewright.frontends.onnx.structure import Graph, Node, blaming
+
+Data: TypeAlias = Array | list[Array] | None  # an array may be on a GPU, until `np.asarray` asks for it
+Subgraph: TypeAlias = Callable[[Sequence[Data], Mapping[str, Data]], list[Any]]  # (arguments, the values around it)
+
+
+def is_tensor(item: Any) -> TypeGuard[Array]:
+    return item is not None and not isinstance(item, list)
+
+
+def branch(node: Node, branches: Sequence[Subgraph], data: Mapping[str, Data]) -> list[Data]:
+    return branches[not _number(node, data[node.inputs[0]])]([], data)
+
+
+def loop(node: Node, bodies: Sequence[Subgraph], data: Mapping[str, Data]) -> list[Data]:
+    def one_turn(number: int, carried: list[Data]) -> tuple[int, bool, list[Data]]:
+        going, *results = bodies[0]([np.array(number, I64), np.array(True, BOOL), *carried], data)
+        return 1, _number(node, going), results
+
+    return _repeat(node, data, one_turn, np.stack)
+
+
+def with_several_turns(node: Node) -> Graph:
+    """A body for `loop_in_strides`. It has the inputs of the loop's own, and one more output."""
+    body = loop_body(node)
+    names = tuple(f"<{number} of {node.outputs}>" for number in range(len(body.inputs) + len(body.outputs) + 1))
+    inputs, outputs = names[: len(body.inputs)], names[len(body.inputs) :]
+    return Graph([replace(node, inputs=inputs, outputs=outputs, function=some_turns)], inputs, outputs, {})
+
+
+def loop_in_strides(node: Node, bodies: Sequence[Subgraph], data: Mapping[str, Data]) -> list[Data]:
+    """Python would take longer over each turn than a small body does."""
+    end = np.array(_number(node, data[node.inputs[0]]) if node.inputs[0] else sys.maxsize, I64)
+
+    def stride(number: int, carried: list[Data]) -> tuple[int, bool, list[Data]]:
+        count, *results, going = bodies[0]([np.array(number, I64), end, *carried], data)
+        turns, states, rows = int(count), results[: len(carried)], results[len(carried) :]
+        return turns, going[turns - 1], [*states, *(x[:turns] for x in rows)]
+
+    return _repeat(node, data, stride, np.concatenate)
+
+
+def append(node: Node, _: Sequence[Subgraph], data: Mapping[str, Any]) -> list[Data]:
+    sequence, tensor = (data[name] for name in node.inputs)
+    if not isinstance(sequence, list) or not is_tensor(tensor):
+        raise ModelError(f"{node}: its inputs must be a sequence and a tensor")
+    return [[*sequence, tensor]]
+
+
+def _repeat(node: Node, data: Mapping[str, Data], body: Callable[..., Any], join: Callable[..., Array]) -> list[Data]:
+    def joined(parts: list[Any]) -> Array:
+        with blaming(node):
+            return join(parts)
+
+    trips, going = (_number(node, data[name]) if name else None for name in node.inputs[:2])
+    return repeat(node, trips, going, [data.get(name) for name in node.inputs[2:]], body, joined, np.asarray)
+
+
+def _number(node: Node, item: Any) -> Any:
+    if not is_tensor(item) or math.prod(item.shape) != 1:
+        raise ModelError(f"{node}: a condition or a trip count must be one number")
+    return np.asarray(item).item()
