@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby, product
 
-from fusewright.dtypes import arithmetic, is_float
+from fusewright.dtypes import arithmetic
 from fusewright.functions import Fn, identity
 from fusewright.fusion.group import Group, is_folded
 from fusewright.graph import Stage, Value
@@ -38,13 +38,12 @@ from fusewright.index import (
     volume,
 )
 from fusewright.index.expr import terms_of
-from fusewright.kernel import math
 from fusewright.kernel.builder import Builder, lane
 from fusewright.kernel.ir import Op, Reg
 from fusewright.schedules.access import Access
 from fusewright.schedules.base import Schedule, nest, steps, waves
 from fusewright.schedules.sweeps.sweep import Axes, Coordinates
-from fusewright.schedules.sweeps.totals import PLAIN_SUM_TERMS
+from fusewright.schedules.sweeps.totals import PLAIN_SUM_TERMS, Total
 from fusewright.schedules.tensors import Context, Location, Packing, Tensors, Weight
 from fusewright.schedules.zeros import constants_keep_zeros
 
@@ -188,11 +187,9 @@ class Stencil(Schedule):
     def totals(self, k: Builder, access: Access, cells: list[Coordinates], lanes: int) -> list[Reg]:
         """The image's pixels are taken from left to right, so that one register holds them all in turn."""
         (anchor,), reading = self.group.anchors, self.reading
-        assert isinstance(anchor.op, p.Reduce)
-        fn, dtype = anchor.op.fn, arithmetic(anchor.dtype)
-        totals = [k.variable(k.const(identity(fn, dtype), dtype, lanes)) for _ in cells]
+        totals = [Total(k, anchor, lanes, example(self.axes.size(self.axes.reduced))) for _ in cells]
         for row in self.rows(k, cells[0]):
-            readers: dict[Point, list[tuple[Reg, Point]]] = defaultdict(list)
+            readers: dict[Point, list[tuple[Total, Point]]] = defaultdict(list)
             for (cell, total), tap in product(zip(cells, totals), range(self.taps)):
                 point = self.axes.point(cell | row | {self.tap_axes[0]: tap})
                 if not impossible(at(self.sideways, point)):
@@ -200,12 +197,9 @@ class Stencil(Schedule):
             for pixel, uses in readers.items():
                 element = k.splat(access.load(reading.image, pixel), lanes)
                 for total, point in uses:
-                    term = access.load(anchor.operands[0], point, (), {reading.patches: element})
-                    fused = fn is Fn.ADD and term.op is Fn.MUL and is_float(dtype)
-                    so_far = k.read(total)
-                    k.assign(total, k.apply(Fn.FMA, *term.args, so_far) if fused else math.call(k, fn, so_far, term))
+                    total.add(access.load(anchor.operands[0], point, (), {reading.patches: element}))
                 k.here(Op.HOLD, (element,))  # or LLVM reuses its register for a total, and ends up spilling them
-        return [k.read(total) for total in totals]
+        return [total.result for total in totals]
 
     def finish(self, access: Access, cells: list[Coordinates], totals: list[Reg]) -> None:
         for cell, total in zip(cells, totals):
