@@ -24,6 +24,8 @@ TURNS = 3
 SCANNED = "(float[k] old, float[k] row) => (float[k] new, float[k] y) { a = Add(old, row) new = Tanh(a) y = Neg(new) }"
 LOOPED = """(int64 i, bool going, float[16, {0}] old) => (bool more, float[16, {0}] new) {{
     more = Identity(going) new = Tanh(old) }}"""
+STOPPED = """(int64 i, bool going, float[16, {0}] old) => (bool more, float[16, {0}] new) {{
+    last = Constant<value = int64 {{{1}}}>() more = Less(i, last) new = Tanh(old) }}"""
 BRANCH = "() => (float y) { y = Cast<to = 1>(x0) }"
 
 random = np.random.default_rng(0)
@@ -184,6 +186,7 @@ def cases() -> list[tuple]:
             recurrence("RNN", 1, m // 8 + 3, 3, k // 4),
             case("Scan", (k,), x, outputs=2, num_scan_inputs=1, body=subgraph(SCANNED)),
             case("Loop", ints(m // 8 + 3), ints(True), (16, k), body=subgraph(LOOPED.format(k))),
+            case("Loop", None, ints(True), (16, k), body=subgraph(STOPPED.format(k, m // 8 + 3))),
             case("If", Given(ints(True)), then_branch=subgraph(BRANCH), else_branch=subgraph(BRANCH)),
             case("Compress", x, Given(weights(m) > 0), axis=0),
             case("Compress", x, Given(weights(m * k) > 0)),

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from benchmarks import decoders
+from benchmarks import decoders, quantizers
 
 Inputs = dict[str, np.ndarray]
 TOKENS = 128
@@ -25,7 +25,7 @@ class Workload:
     published: str | None = None  # OWNER/REPO/PATH on Hugging Face
     open_axes: dict[str, dict[int, str]] | None = None  # of the export's inputs
     trained: str | None = None  # OWNER/REPO of an image classifier; its weights decide how many zeros a ReLU leaves
-    quantized: bool = False  # the export is turned into int8 by onnxruntime's static quantizer
+    convert: Callable[[Path, Inputs], None] | None = None  # rewrites the export, given a sample
 
     def build(self) -> nn.Module:
         assert self.module, "this workload exists only as a file, so PyTorch cannot run it"
@@ -51,22 +51,10 @@ class Workload:
                 torch.onnx.export(
                     module, arguments, draft, input_names=list(inputs), dynamic_axes=self.open_axes, dynamo=False
                 )
-            if self.quantized:
-                quantize(draft, inputs)
+            if self.convert:
+                self.convert(draft, inputs)
             draft.replace(path)
         return path
-
-
-def quantize(path: Path, sample: Inputs) -> None:
-    from onnxruntime import quantization
-
-    class Reader(quantization.CalibrationDataReader):
-        samples = iter([sample])
-
-        def get_next(self) -> Inputs | None:
-            return next(self.samples, None)
-
-    quantization.quantize_static(path, path, Reader(), per_channel=True)
 
 
 class Function(nn.Module):
@@ -76,6 +64,28 @@ class Function(nn.Module):
 
     def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
         return self.function(*self.parts, *inputs)
+
+
+class UNet(nn.Module):
+    """Three levels, of 16 to 64 channels, with instance norms."""
+
+    def __init__(self, rank: int) -> None:
+        super().__init__()
+        conv, widen, norm = (getattr(nn, f"{name}{rank}d") for name in ("Conv", "ConvTranspose", "InstanceNorm"))
+
+        def block(inputs: int, outputs: int, stride: int = 1) -> nn.Module:
+            layers = conv(inputs, outputs, 3, stride, 1), conv(outputs, outputs, 3, 1, 1)
+            return nn.Sequential(*(x for own in layers for x in (own, norm(outputs, affine=True), nn.LeakyReLU())))
+
+        self.down = nn.ModuleList([block(1, 16), block(16, 32, 2), block(32, 64, 2)])
+        self.widen = nn.ModuleList([widen(64, 32, 2, 2), widen(32, 16, 2, 2)])
+        self.up, self.head = nn.ModuleList([block(64, 32), block(32, 16)]), conv(16, 3, 1)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        levels = [x := block(x) for block in self.down]
+        for skipped, widen, block in zip(levels[-2::-1], self.widen, self.up):
+            x = block(torch.cat([skipped, widen(x)], 1))
+        return self.head(x).softmax(1)
 
 
 def normal(name: str, *shape: int, dtype: str = "float32") -> Inputs:
@@ -166,10 +176,11 @@ def large_operators() -> dict[str, Workload]:
 
 
 MINILM = {"hidden_size": 384, "num_hidden_layers": 6, "num_attention_heads": 12, "intermediate_size": 1536}
+SMOLLM2_STEP = Workload(lambda _: decoders.smollm2_step(100), decoders.SmolLM2, None, decoders.SMOLLM2_OPEN_AXES)
 
 WORKLOADS = {
     "resnet50": replace(classifier("ResNet"), trained="microsoft/resnet-50"),
-    "resnet50-int8": replace(classifier("ResNet"), quantized=True),
+    "resnet50-int8": replace(classifier("ResNet"), convert=quantizers.static),
     "mobilenetv2": classifier("MobileNetV2", tf_padding=False),
     "vit": classifier("ViT"),
     "minilm": encoder("Xenova/all-MiniLM-L6-v2/onnx/model.onnx", **MINILM),
@@ -180,7 +191,9 @@ WORKLOADS = {
     ),
     "piper": Workload(lambda _: decoders.phonemes(100), published=decoders.PIPER),
     "whisper-step": Workload(lambda _: decoders.whisper_step(30), published=decoders.WHISPER_DECODER),
-    "smollm2-step": Workload(lambda _: decoders.smollm2_step(100), decoders.SmolLM2, None, decoders.SMOLLM2_OPEN_AXES),
+    "smollm2-step": SMOLLM2_STEP,
+    "smollm2-int8-step": replace(SMOLLM2_STEP, convert=quantizers.dynamic),
+    "smollm2-4bit-step": replace(SMOLLM2_STEP, convert=quantizers.four_bits),
     # Put MoveNet Lightning's int8 file in the folder, as movenet.tflite.
     "movenet": Workload(
         lambda _: {"serving_default_input:0": np.random.default_rng(0).integers(0, 256, (1, 192, 192, 3), np.uint8)}
@@ -190,11 +203,14 @@ WORKLOADS = {
     "regnet": classifier("RegNet", depths=[1, 3, 6, 6], hidden_sizes=[48, 104, 208, 440], groups_width=8),
     "efficientnet": classifier("EfficientNet", width_coefficient=1.0, depth_coefficient=1.0, hidden_dim=1280),
     "mobilenetv1": classifier("MobileNetV1", 192, depth_multiplier=0.75, tf_padding=False),
-    "bert": encoder(),
-    # No schedule or cost model was fitted to these.
     "regnet-x": classifier(
         "RegNet", depths=[2, 4, 10, 2], hidden_sizes=[72, 168, 408, 912], groups_width=24, layer_type="x"
     ),
+    "unet": Workload(lambda batch: normal("pixels", batch, 1, 256, 256), lambda: UNet(2)),
+    "unet-3d": Workload(lambda batch: normal("voxels", batch, 1, 48, 48, 48), lambda: UNet(3)),
+    "bert": encoder(),
+    # No schedule or cost model was fitted to these.
+    "regnet-y": classifier("RegNet", depths=[2, 6, 17, 2], hidden_sizes=[48, 120, 336, 888], groups_width=24),
     "focalnet": classifier("FocalNet", focal_levels=[3] * 4),
     "lcnet": classifier("PPLCNet", scale=1.5),
     "swiftformer": classifier("SwiftFormer"),
@@ -204,13 +220,14 @@ WORKLOADS = {
     **large_operators(),
 }
 
-CONVNETS = ("convnext", "regnet", "efficientnet", "mobilenetv1")
-UNTUNED = ("regnet-x", "focalnet", "lcnet", "swiftformer")
+CONVNETS = ("convnext", "regnet", "efficientnet", "mobilenetv1", "regnet-x")
+UNTUNED = ("regnet-y", "focalnet", "lcnet", "swiftformer")
 SUITES = {  # of cases: workload[:batch[:precision]]
     "cpu": ["resnet50", "mobilenetv2", "minilm", "whisper"],
     "cpu-convnets": [f"{name}:{batch}" for batch in (1, 16) for name in CONVNETS],
     "cpu-untuned": [f"{name}:{batch}" for batch in (1, 16) for name in UNTUNED],
     "cpu-decoders": ["piper", "whisper-step", "smollm2-step"],
+    "cpu-quantized": ["minilm-int8", "resnet50-int8", "smollm2-int8-step", "smollm2-4bit-step"],
     "cpu-operators": ["tiny", "addmm", *operators("float32", "", 1)],
     "gpu": [f"{name}:1:float16" for name in ("resnet50", "mobilenetv2", "minilm", "vit")],
     "gpu-batch": [f"{name}:64:float16" for name in ("resnet50", "mobilenetv2", "minilm")],
