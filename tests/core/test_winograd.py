@@ -81,6 +81,17 @@ def test_quantized_convolutions_stay_exact(device, shape, taps, stride, channels
     assert device == "opencl" or len(kernels) >= 3 or kernels[-2].name.startswith("winograd")
 
 
+def test_transformed_filters_may_be_too_large_for_one_allocation():
+    cpu, image, weights = open_device("cpu"), floats(1, 48, 40, 40), floats(64, 48, 3, 3)
+    x = placeholder("x", (1, 40, 40, 48), F32)
+    y = convolve(x, constant(np.moveaxis(weights, 1, -1)), stride=[1, 1], padding=[(0, 0)] * 2, dilation=[1, 1])
+    loaded = build([x], {"y": y}, cpu, Goal(replace(cpu.hardware, units=1, max_allocation=2 * weights.nbytes)))
+    assert len(loaded.plan.weights) > 1
+    model, feed = one_node("Conv", image, weights)
+    (found,) = run(loaded.job({}), cpu, [np.moveaxis(image, 1, -1).copy()], Random(0))
+    assert_accurate(np.moveaxis(found, -1, 1), reference_session(model).run(None, feed)[0])
+
+
 def test_each_convolution_of_a_large_image_is_one_kernel():
     model = parsed(
         """(float[1, 32, 61, 67] x) => (float y) {

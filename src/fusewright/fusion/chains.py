@@ -124,15 +124,20 @@ def _winograd(first: Group, readers: dict[Value, list[Group]], goal: Goal) -> tu
     """The stages of a Winograd convolution that starts here, unless cores had better share out its weights."""
     if not (isinstance(first.kind, p.Transform) and first.kind.opens and first.stored == first.anchors):
         return ()
-    (middle,) = readers[first.stored[0]]
-    (last,), op = (reader for value in middle.stored for reader in readers[value]), middle.kind
-    if not isinstance(op, p.Contract) or not isinstance(last.kind, p.Transform):
+    middle = _only_reader(first, readers)  # there are several if the weights had to be cut
+    last = middle and _only_reader(middle, readers)
+    if not (middle and last and isinstance(op := middle.kind, p.Contract) and isinstance(last.kind, p.Transform)):
         return ()
     (lhs, weights), units = middle.anchors[0].operands, goal.hardware.units
     groups, tiles = example(lhs.shape[0]), _size(lhs.shape[op.batch : op.batch + op.rows])
     passes_much = _size(lhs.shape) + _size(middle.domain) > 2 * _size(weights.shape)
     pays = (passes_much or groups >= 2 * units) and groups * tiles >= LEAST_TILES * units
     return (first, middle, last) if pays else ()
+
+
+def _only_reader(group: Group, readers: dict[Value, list[Group]]) -> Group | None:
+    found = [reader for value in group.stored for reader in readers[value]]
+    return found[0] if len(found) == 1 else None
 
 
 def _may_link(producer: Group, consumer: Group, fuse: bool) -> bool:
