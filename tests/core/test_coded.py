@@ -72,6 +72,16 @@ def test_like_layers_and_siblings_keep_their_own_formats(device):
     assert_like_onnxruntime(device, model, {"x": floats(1, 256)}, {"x": floats(20, 256)})
 
 
+@pytest.mark.parametrize("dtype", ["u1", "u8", "f2"])
+def test_siblings_whose_codes_differ_in_type(dtype):
+    model = parsed(
+        f"""(float[m, {K}] x) => (float y, float other) {{
+            a = Cast<to = 1>(p)  b = Cast<to = 1>(q)  y = MatMul(x, a)  other = MatMul(x, b) }}""",
+        p=integers(-99, 99, K, N, dtype="i1"), q=integers(0, 150, K, N, dtype="u1").astype(dtype),
+    )  # fmt: skip
+    assert_like_onnxruntime("cpu", model, *({"x": rows["x"] / 300} for rows in ROWS))
+
+
 @pytest.mark.parametrize(("dtype", "zero"), [("i1", 0), ("u1", 3)])
 def test_integer_products_read_one_byte_for_each_weight(dtype, zero):
     model = parsed(

@@ -1,5 +1,6 @@
 """Weights that a file holds as codes of 4 or 8 bits. A kernel that decodes them itself reads as little as an eighth."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 from typing import NamedTuple
@@ -74,9 +75,9 @@ class Coded:
             return None
         codes, zeros = _operands(centred, Fn.SUB, weights.dtype)
         block = next((n for n in BLOCKS if depth % n == 0 and _is_blocked(scales, n) and _is_blocked(zeros, n)), None)
-        least, most = _range(codes) or whole
-        if not block or most - least > 255:
+        if not block or not (span := _range(codes)) or span[1] - span[0] > 255:
             return None
+        least, most = span
         bits = 4 if most - least < 16 else 8
         half = 1 << bits - 1
         fits = -half <= whole[0] and whole[1] < half
@@ -118,10 +119,16 @@ def _operands(value: Value, fn: Fn, dtype: DType, steps: int = DEEPEST) -> tuple
         case p.View(valid=()) as view:
             left, right = (Value(view, (x,), value.shape, x.dtype) for x in further(value.operands[0]))
         case p.Concat(axis):
-            left, right = (concat(parts, axis) for parts in zip(*map(further, value.operands)))
+            left, right = (_joined(parts, axis) for parts in zip(*map(further, value.operands)))
         case _:
             left, right = value, broadcast_to(constant(int(fn is Fn.MUL), value.dtype), value.shape)
     return left, right
+
+
+def _joined(parts: Sequence[Value], axis: int) -> Value:
+    """Without their casts, parts may differ in type. float32 holds any code, and is what scales become anyway."""
+    alike = len({part.dtype for part in parts}) == 1
+    return concat(parts if alike else [cast(part, F32) for part in parts], axis)
 
 
 def _range(value: Value, steps: int = DEEPEST) -> tuple[int, int] | None:
