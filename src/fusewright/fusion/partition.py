@@ -21,7 +21,7 @@ from fusewright.index.guards import is_empty
 MAX_DEPTH = 100  # of the expression that one element is; kernels are written by recursion over it
 MAX_MEMBERS = 400
 MAX_FLOATING_WORK = 120
-LEAST_TURNED = 1 << 15  # elements
+LEAST_TURNED = 1 << 15  # elements of a product's result, for its transposition to get a kernel of its own
 MAX_COMPLEXITY = 100  # of a point; each reshape of a transpose can triple it
 
 
@@ -174,9 +174,11 @@ class _Partition:
         """Whether a core would store a product's vectors lane by lane, which takes longer than a transposition."""
         if self.hardware.threaded or value.origin.demands or not isinstance(group.kind, p.Contract | p.Transform):
             return False
-        wide = [coordinate for coordinate, extent in zip(place.point, value.shape) if extent != 1]
-        large = _size(value.shape) >= LEAST_TURNED and min(map(example, (group.domain[-1], value.shape[-1]))) >= 8
-        return isinstance(value.op, p.Copy) and large and len(group.domain) - 1 not in axes_in(*wide[-1:])
+        if not isinstance(value.op, p.Copy) or _size(value.shape) < LEAST_TURNED:
+            return False
+        innermost = [coordinate for coordinate, extent in zip(place.point, value.shape) if extent != 1][-1:]
+        fills_vectors = min(example(group.domain[-1]), example(value.shape[-1])) >= 8
+        return fills_vectors and len(group.domain) - 1 not in axes_in(*innermost)
 
     def join_sibling(self, value: Value) -> bool:
         """Results of one shape share a kernel even when neither is computed from the other."""

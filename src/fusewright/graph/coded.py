@@ -11,7 +11,7 @@ from fusewright.graph import primitives as p
 from fusewright.graph.known import scalar
 from fusewright.graph.value import Value, apply, bitcast, broadcast_to, cast, constant
 from fusewright.graph.views import concat, replaced, reshape, section
-from fusewright.index import Point, at, counter, fixed, variables
+from fusewright.index import Index, Point, at, counter, fixed, variables
 
 BLOCKS = 128, 64, 32, 16  # depths that may share a scale and a zero point
 DEEPEST = 12  # steps from a weight back to its codes
@@ -55,6 +55,16 @@ class Format(NamedTuple):
     def block_words(self) -> int:
         return self.heading + self.block * self.bits // 32
 
+    def scale_word(self, step: Index) -> Index:
+        """Which of a column's words has the scale for this step of the sum."""
+        return step // self.steps * self.block_words
+
+    def zero_word(self, step: Index) -> Index:
+        return self.scale_word(step) + self.heading - 1
+
+    def code_word(self, step: Index) -> Index:
+        return self.scale_word(step) + self.heading + step % self.steps // self.fields
+
 
 @dataclass(frozen=True)
 class Coded:
@@ -79,10 +89,10 @@ class Coded:
             return None
         least, most = span
         bits = 4 if most - least < 16 else 8
-        half = 1 << bits - 1
-        fits = -half <= whole[0] and whole[1] < half
-        form = Format(I16 if weights.dtype == I16 else F32, bits, block, not fits)
-        return Coded(form, centred if fits else codes, zeros, scales, 0 if fits else least)
+        half, dtype = 2 ** (bits - 1), I16 if weights.dtype == I16 else F32
+        if -half <= whole[0] and whole[1] < half:  # the differences themselves fit, as signed codes
+            return Coded(Format(dtype, bits, block, has_zeros=False), centred, zeros, scales, 0)
+        return Coded(Format(dtype, bits, block, has_zeros=True), codes, zeros, scales, least)
 
     @property
     def lanes(self) -> Value:

@@ -319,12 +319,15 @@ def _drop_low_digits(x: Index, divisor: Index) -> tuple[Index, Index] | None:
 def _skewed(x: Index, divisor: Index) -> tuple[Index, Index] | None:
     """(i*(d - 1) + b) // d is i when 0 <= b - i < d. It is found even where it is divided in two steps."""
     offset, whole, period = terms_of(x).get((), 0), recombine(x), divisor
-    if isinstance(varying := x - offset, Expr) and isinstance(inner := varying.atom, Operation) and inner.kind == "//":
+    inner = varying.atom if isinstance(varying := x - offset, Expr) else None
+    if isinstance(inner, Operation) and inner.kind == "//":  # (y // a + c) // d is (y + c*a) // (a*d)
         whole, period = inner.left + offset * inner.right, inner.right * divisor
-    rows = _whole_multiples(whole - terms_of(whole).get((), 0), period - 1) if bounds(period)[0] > 2 else 0
-    if (rest := _within_one_period(whole - rows * period, period)) is None:
+    # Any guess at i is safe, since what it leaves must be proved to lie within one period.
+    guess = _whole_multiples(whole - terms_of(whole).get((), 0), period - 1) if bounds(period)[0] > 2 else 0
+    if (rest := _within_one_period(whole - guess * period, period)) is None:
         return None
-    return rows + rest[0], x - (rows + rest[0]) * divisor
+    quotient = guess + rest[0]
+    return quotient, x - quotient * divisor
 
 
 def _merge_nested(x: Index, divisor: Index) -> tuple[Index, Index] | None:

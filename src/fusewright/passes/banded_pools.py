@@ -7,7 +7,7 @@ are reduced too, as in a group norm, are left to the second step, with the bands
 from collections.abc import Sequence
 
 from fusewright.dtypes import F32
-from fusewright.functions import identity
+from fusewright.functions import Fn, identity
 from fusewright.fusion.goal import Goal
 from fusewright.fusion.layout import Layouts
 from fusewright.graph import Stage, Value, rewrite, topological
@@ -30,26 +30,36 @@ def pool_in_bands(outputs: Sequence[Value], goal: Goal) -> Sequence[Value]:
         if not isinstance(op := value.op, p.Reduce) or value.dtype != F32 or value.origin.demands:
             return None
         (x,) = value.operands
+        if x.stage is not Stage.RUN or F32.itemsize * example(volume(x.shape)) < LEAST_BYTES * cores:
+            return None
         order = [axis for axis in layouts.order(x) if x.shape[axis] != 1]
 
         def size(axes: Sequence[int]) -> int:
             return example(volume(x.shape[axis] for axis in axes))
 
+        # Of the reduced axes, the pixels come before the last kept one in memory, and the run comes after it.
         last_kept = max((place for place, axis in enumerate(order) if axis not in op.axes), default=0)
         pixels, run = [axis for axis in order[:last_kept] if axis in op.axes], order[last_kept + 1 :]
-        if x.stage is not Stage.RUN or not pixels or size(run) >= LONG_RUN or 4 * size(order) < LEAST_BYTES * cores:
+        if not pixels or size(run) >= LONG_RUN:
             return None
-        axis, place = pixels[0], order.index(pixels[0])
-        if len(pixels) == 1 and not size(order[place + 1 :]) <= min(MOST_CHANNELS, size(pixels)):
+        place = order.index(pixels[0])
+        images, lines, channels = size(order[:place]), size(pixels[:1]), size(order[place + 1 :])
+        if len(pixels) == 1 and channels > min(MOST_CHANNELS, lines):
             return None
-        least = min(size([axis]), max(-(-cores // size(order[:place])), -(-size(pixels) // LONGEST_BAND)))
+        least = min(lines, max(-(-cores // images), -(-size(pixels) // LONGEST_BAND)))  # bands
         if least == 1 and not run:
             return None
-        bands = next((n for n in range(least, 2 * least + 1) if x.shape[axis] % n == 0), least)
-        lines = ceil_div(x.shape[axis], bands)
-        widths = [(0, bands * lines - extent if a == axis else 0) for a, extent in enumerate(x.shape)]
-        banded = reshape(pad(x, widths, identity(op.fn, F32)), (*x.shape[:axis], bands, lines, *x.shape[axis + 1 :]))
-        parts = reduce(op.fn, banded, [a + (a >= axis) for a in pixels], keepdims=True)
-        return reshape(reduce(op.fn, parts, [axis, *(a + (a >= axis) for a in run)]), value.shape)
+        return reshape(_in_bands(op.fn, x, pixels, run, least), value.shape)
 
     return outputs if goal.hardware.threaded or goal.precision or not goal.fuse else rewrite(outputs, rule)
+
+
+def _in_bands(fn: Fn, x: Value, pixels: Sequence[int], run: Sequence[int], least: int) -> Value:
+    """The first axis of the pixels is cut into `least` bands, or up to twice as many if those need no padding."""
+    axis = pixels[0]
+    bands = next((n for n in range(least, 2 * least + 1) if x.shape[axis] % n == 0), least)
+    lines = ceil_div(x.shape[axis], bands)
+    widths = [(0, bands * lines - extent if a == axis else 0) for a, extent in enumerate(x.shape)]
+    banded = reshape(pad(x, widths, identity(fn, F32)), (*x.shape[:axis], bands, lines, *x.shape[axis + 1 :]))
+    parts = reduce(fn, banded, [a + (a >= axis) for a in pixels], keepdims=True)
+    return reduce(fn, parts, [axis, *(a + (a >= axis) for a in run)])

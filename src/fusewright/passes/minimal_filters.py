@@ -15,6 +15,7 @@ from fusewright.dtypes import Array
 Matrix = tuple[tuple[float, ...], ...]
 
 POINTS = 0, 1, -1, 2, -2, 0.5, -0.5  # powers of two, so that only the filters' matrix is rounded
+MOST_WHOLE_POINTS = 6  # the integers among them, and infinity
 
 
 class Transforms(NamedTuple):
@@ -26,7 +27,7 @@ class Transforms(NamedTuple):
 
 @cache
 def minimal_filter(m: int, r: int, stride: int, whole: bool = False) -> Transforms:
-    """With `whole`, which allows 6 points, all matrices are integers."""
+    """With `whole`, which allows `MOST_WHOLE_POINTS`, all matrices are integers."""
     patches, filters, results, divisors = _with_stride_two(m) if (r, stride) == (3, 2) else _toom_cook(m, r)
     if not whole:
         return Transforms(_rows(patches), _rows(filters / divisors[:, None]), _rows(results))

@@ -32,11 +32,10 @@ class PackedVectors:
         """The loop over the steps must be unrolled `product.together` times."""
         k, product = self.tensors.k, self.product
         if form := product.coding:
-            start, below = step // form.steps * form.block_words, form.bits * fixed(step % form.fields)
-            word = self._word(start + form.heading + step % form.steps // form.fields, column)
+            word, below = self._word(form.code_word(step), column), form.bits * fixed(step % form.fields)
             if form.has_zeros:
                 field = k.apply(Fn.AND, k.apply(Fn.SHR, word, below), (1 << form.bits) - 1)
-                vector = k.apply(Fn.SUB, field, self._word(start + form.heading - 1, column))
+                vector = k.apply(Fn.SUB, field, self._word(form.zero_word(step), column))
             else:
                 spare = 8 * form.dtype.itemsize - form.bits
                 vector = k.apply(Fn.SHR, k.apply(Fn.SHL, word, spare - below), spare)
@@ -47,13 +46,13 @@ class PackedVectors:
     def scales(self, step: Index, column: Index) -> Reg:
         form = self.product.coding
         assert form
-        return self.tensors.k.bitcast(self._word(step // form.steps * form.block_words, column), F32)
+        return self.tensors.k.bitcast(self._word(form.scale_word(step), column), F32)
 
     def prefetch(self, step: Index, column: Index) -> None:
         """Decoding fills a core's window of instructions, so it does not run ahead to the next lines by itself."""
         if form := self.product.coding:
             weight, packing = self.product.panels(self.width)
-            word = step // form.steps * form.block_words + step % form.steps // form.fields
+            word = form.code_word(step) - form.heading
             ahead = packing.address(self.batch, word * form.run, column) + AHEAD // weight.dtype.itemsize
             memory.prefetch(self.tensors.k, self.tensors.buffer(weight), ahead)
 

@@ -91,11 +91,9 @@ class Panels(Contraction):
         size = self.panels * self.n0 * example(self.product.words) * 4
         if self.product.coding:
             return 2 * size * self.hardware.units / self.hardware.flops
-        return (
-            0
-            if self.product.packed or self.stays_cached
-            else 0.75 * size * self.hardware.units / self.hardware.bandwidth
-        )
+        if self.product.packed or self.stays_cached:
+            return 0
+        return 0.75 * size * self.hardware.units / self.hardware.bandwidth
 
     def seconds(self) -> float:
         """Cores never keep pace exactly, and the smaller the tasks, the less one waits for another at the end."""

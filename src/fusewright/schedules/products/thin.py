@@ -158,10 +158,8 @@ class WeightedRows(Thin):
         vectors, depth = self.n0 // self.lanes, example(self.product.words)
         passes = 1 if self.pass_depth == self.product.words else depth / STREAMS
         strided = not self.product.packed and self.column_blocks != 1  # the prefetcher starts anew in every row
-        step = (
-            max((self.m0 + DECODING * bool(self.product.coding)) * vectors, self.m0 + vectors, 8)
-            + strided * 100 / self.runs
-        )
+        multiply_adds = (self.m0 + DECODING * bool(self.product.coding)) * vectors
+        step = max(multiply_adds, self.m0 + vectors, 8) + strided * 100 / self.runs
         return depth * step + (passes + 4) * self.m0 * vectors
 
     def emit_block(self, k: Builder, access: Access, block: Block) -> None:

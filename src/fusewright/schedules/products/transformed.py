@@ -47,8 +47,9 @@ class Transformed(Schedule):
         """What half the cache does not hold is fetched again: weights cheaply, since they come in order."""
         product, hardware, points = self.panels.product, self.hardware, example(volume(self.points))
         rows = min(self.panels.block_rows, -(-example(product.m) // self.panels.m0) * self.panels.m0)
-        sizes = (4 * points * example(size) for size in (rows * (product.k + product.n), product.k * product.n))
-        passed, weights = (max(0, size - hardware.fast_bytes // 2) for size in sizes)
+        depth, columns, room = example(product.k), example(product.n), hardware.fast_bytes // 2
+        passed = max(0, 4 * points * rows * (depth + columns) - room)
+        weights = max(0, 4 * points * depth * columns - room)
         multiplying = points * self.panels.multiplying_cycles(rows) * 2 * self.panels.lanes / hardware.flops
         one_task = (multiplying + (passed / 4 + weights / 16) / hardware.bandwidth) * hardware.units + 2e-7
         return (waves(self.groups, hardware) + 0.2 * (hardware.units > 1)) * one_task
@@ -71,8 +72,8 @@ class Transformed(Schedule):
         columns = *value.shape[rest:-1], channels
         lanes, line = self.hardware.lanes(value.dtype), CACHE_LINE // value.dtype.itemsize
         pitch = fixed(ceil_div(volume(columns), lanes)) * lanes
-        pitch += line * (pitch % (16 * line) == 0)
-        plane = (-(-self.panels.block_rows * pitch // line) | 1) * line
+        pitch += line * (pitch % (16 * line) == 0)  # or the rows would share a few sets
+        plane = (-(-self.panels.block_rows * pitch // line) | 1) * line  # an odd number of lines
 
         def address(point: Point) -> Index:
             row, number = flatten(point[:rows], block.shape) - block.first, flatten(point[rows:rest], self.points)

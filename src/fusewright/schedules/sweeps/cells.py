@@ -232,11 +232,8 @@ class Cells(Sweep, Schedule):
                 (*rest, i): _weighted(k, row, line) for rest, line in lines.items() for i, row in enumerate(matrix)
             }
         for taps, result in block.items():
-            access.store(
-                access.results(
-                    self.axes.point(where | dict(zip(mixed, taps))), {anchor: k.cast(result, anchor.dtype)}, exists
-                )
-            )
+            point = self.axes.point(where | dict(zip(mixed, taps)))
+            access.store(access.results(point, {anchor: k.cast(result, anchor.dtype)}, exists))
 
 
 def _weighted(k: Builder, weights: Sequence[float], values: Sequence[Reg]) -> Reg:
