@@ -11,7 +11,7 @@ from fusewright.fusion.goal import Goal
 from fusewright.graph import apply, cast, constant, placeholder, views
 from fusewright.kernel.builder import Builder
 from fusewright.operators import indexing, pooling
-from fusewright.operators.activations import gelu, relu, sigmoid
+from fusewright.operators.activations import gelu, leaky_relu, relu, sigmoid
 from fusewright.operators.elementwise import is_nan, where
 from fusewright.operators.linear import channels_first, channels_last, convolve, matmul
 from fusewright.operators.reductions import mean, reduce, softmax
@@ -129,3 +129,16 @@ def test_an_element_is_computed_again_from_other_results_of_its_anchor():
     access, one, two = Access(Tensors(k, outline.context), group), k.const(1, x.dtype), k.const(2, x.dtype)
     first, second, third = (access.load(group.stored[0], (0,), (), {group.anchors[0]: s}) for s in (one, two, one))
     assert first is third and first is not second
+
+
+def test_a_transform_computes_the_activation_of_a_residual_block(rng):
+    def layer(x):
+        weights = constant(rng.normal(0, 0.1, (32, 5, 32)).astype(np.float32))
+        return convolve(leaky_relu(x), weights, stride=[1], padding=[(2, 2)], dilation=[1]) + 1
+
+    def block(x):
+        y = layer(x)
+        return y + layer(y)
+
+    plan = agrees(block, open_device("cpu", 2), rng.normal(size=(1, 2503, 32)).astype(np.float32))
+    assert len(plan.steps) == 2 and len(plan.auxiliary) == 1

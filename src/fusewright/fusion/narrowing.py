@@ -1,6 +1,7 @@
 """Storing the narrow value instead of the wide one that is made of it, as after dequantizing or converting.
 
-A square counts as wide too: a norm reads the value itself anyway, and float16 has no room for the square of 256.
+A square counts as wide too: a norm reads the value itself anyway, and float16 has no room for the square of 256. Nor is
+an activation stored beside the value that it is made of, as in a residual block, if a transform can compute it.
 """
 
 from collections.abc import Container, Sequence
@@ -16,23 +17,32 @@ MOST_STEPS = 4  # that each reader repeats
 def store_narrow(groups: Sequence[Group], kept: Container[Value]) -> None:
     """The `kept` values are stored as they are."""
     home = {member: group for group in groups for member in group.places if member not in kept}
+    read = {value for group in groups for value in group.inputs}
     for reader in groups:
         # A contraction reads its operands many times over, and fastest as they are.
         operands = reader.anchors[0].operands if isinstance(reader.kind, p.Contract) else ()
         multiplied = topological(operands, reader.inlined.__contains__)
         for wide in [x for x in reader.inputs if x in home and x not in multiplied and not home[x].kernels]:
-            if steps := _widening(wide, home[wide]):
+            steps = _widening(wide, home[wide])
+            if isinstance(reader.kind, p.Transform):
+                steps = steps or _activation(wide, home[wide], read)
+            if steps:
                 del reader.inputs[wide]
                 _inline(wide, steps, reader)
 
 
 def _inline(value: Value, steps: Sequence[Value], reader: Group) -> None:
-    if value in steps or (value.stage is Stage.CONSTANT and not is_folded(value)):
+    if value in steps or (_is_constant(value) and not is_folded(value)):
         reader.inlined[value] = None
         for operand in value.operands:
             _inline(operand, steps, reader)
     else:
         reader.inputs[value] = None
+
+
+def _is_constant(value: Value) -> bool:
+    """Or a constant that is broadcast to a symbolic shape."""
+    return (value.operands[0] if isinstance(value.op, p.View) else value).stage is Stage.CONSTANT
 
 
 def _widening(wide: Value, group: Group) -> list[Value]:
@@ -48,3 +58,16 @@ def _widening(wide: Value, group: Group) -> list[Value]:
             return steps
         from_square = [*steps] if squares else from_square
     return from_square
+
+
+def _activation(result: Value, group: Group, read: Container[Value]) -> list[Value]:
+    """The few steps by which a member is computed from constants and from one other member that is stored."""
+
+    def is_step(value: Value) -> bool:
+        cheap = isinstance(value.op, p.Elementwise) and work_of(value) == 1
+        return cheap and value in group.places and (value is result or value not in read)
+
+    values = [x for x in topological([result], is_step) if not _is_constant(x)]
+    steps, sources = [x for x in values if is_step(x)], [x for x in values if not is_step(x)]
+    from_stored = len(sources) == 1 and sources[0] in group.places and sources[0] in read
+    return steps if from_stored and len(steps) <= MOST_STEPS else []

@@ -97,7 +97,7 @@ def _tilings(convolution: Convolution) -> Iterator[list[Axis]]:
     direct = [Axis(*own) for own in zip(convolution.positions[1:], convolution.taps, windows.stride, windows.dilation)]
     yield direct
     able = [number for number, axis in enumerate(direct) if axis.transformable]
-    for count, m, r in product((1, 2)[: len(able)], (2, 4, 6), range(2, 6)):
+    for count, m, r in product((1, 2)[: len(able)], (2, 4), range(2, 6)):
         mixed = able[-count:]
         stride, *other_strides = {direct[number].stride for number in mixed}
         if other_strides or m + r - 1 > MOST_POINTS[count] or (stride == 2 and r != 3):
