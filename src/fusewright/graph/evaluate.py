@@ -164,7 +164,7 @@ def _compute(value: Value, shape: tuple[int, ...], operands: Sequence[Array]) ->
             depth, width = math.prod(a.shape[batch + rows :]), math.prod(shape[batch + rows :])
             return (a.reshape(groups, height, depth) @ b.reshape(groups, depth, width)).reshape(shape)
         case p.Transform(matrix, axes):
-            result = operands[0]
+            result = np.ascontiguousarray(operands[0])
             for axis in axes:  # as many small products: one large one would set BLAS's threads spinning beside LLVM
                 result = np.moveaxis(np.array(matrix, result.dtype) @ np.moveaxis(result, axis, -2), -2, axis)
             return result

@@ -125,7 +125,8 @@ def _seconds(convolution: Convolution, axes: Sequence[Axis], hardware: Hardware)
     operations, weight_bytes = (1.35, min(points, 2)) if whole else (2, 4)  # of one multiply-add
     multiplying = operations * points * rows * depth * outputs / hardware.flops
     fetching = weight_bytes * points * depth * outputs / hardware.bandwidth
-    transforming = 2 * sum(axis.m > 1 for axis in axes) * points * rows * (depth + outputs) / hardware.bandwidth
+    per_element = sum(1 + axis.stride for axis in axes if axis.m > 1)  # as bytes that take as long
+    transforming = per_element * points * rows * (depth + outputs) / hardware.bandwidth
     if points == 1:  # the direct convolution
         multiplying *= 1 + 0.2 / prod(axis.stride for axis in axes)  # for gathering windows, which a stride parts
         # The transforms fill in a ReLU's zeros. A direct convolution leaves them out, if each core has many wide tiles.
