@@ -20,8 +20,8 @@ def ratios(page: str, heading: str) -> dict[str, float]:
 
 def main() -> None:
     page = (DOCS / "performance.md").read_text()
-    pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9})
-    figure, panels = pyplot.subplots(1, len(PANELS), figsize=(8.5, 2.9), sharex=True, layout="constrained")
+    pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9, "axes.titlesize": 9})
+    figure, panels = pyplot.subplots(1, len(PANELS), figsize=(8.5, 3.6), sharex=True, layout="constrained")
     for axes, (heading, title) in zip(panels, PANELS.items()):
         found = ratios(page, heading)
         axes.bar_label(axes.barh(list(found), list(found.values()), color="#2f6f9f"), fmt="%.2fx", padding=3)
