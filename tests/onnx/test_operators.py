@@ -296,6 +296,13 @@ def test_four_bit_weights_can_be_dequantized():
         fw.load(model)
 
 
+def test_four_bit_weights_cannot_be_reinterpreted():
+    model = parsed("(int8[2] x) => (int8[2] y) { w = BitCast<to = 3>(q)  y = Add(x, w) }", opset=26)
+    model.graph.initializer.append(helper.make_tensor("q", TensorProto.UINT4, [2], [1, 15]))
+    with pytest.raises(fw.UnsupportedError, match="4-bit"):
+        fw.load(model)
+
+
 def test_random_numbers_have_their_distribution_and_differ_between_nodes_and_runs(device):
     model = parsed("""(float[n] x) => (float[n] a, float[n] b, float[n] u, float[n] coins, float[n] seeded) {
         a = RandomNormalLike<mean = 1.0, scale = 2.0>(x)  b = RandomNormalLike(x)  coins = Bernoulli(x)

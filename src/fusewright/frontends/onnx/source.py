@@ -114,7 +114,8 @@ def _check_packed_tensors(graph: Graph) -> None:
     stored = [(n, a) for n in nodes for a in n.attributes.values() if isinstance(a, Tensor) and a.is_packed]
     if packed := {name for node, _ in stored for name in node.outputs}:
         graphs = [graph, *(subgraph for node in nodes for subgraph in node.subgraphs)]
-        kept = {name for n in nodes if not n.op.endswith(("DequantizeLinear", "Cast")) for name in n.inputs}
+        widening = "DequantizeLinear", "com.microsoft.DequantizeLinear", "Cast"
+        kept = {name for n in nodes if n.op not in widening for name in n.inputs}
         for name in packed & kept.union(*(g.outputs for g in graphs)):
             raise UnsupportedError(f"{name!r} has 4-bit elements, which only DequantizeLinear and Cast can take")
 
