@@ -2,11 +2,10 @@
 
 from pathlib import Path
 
-import numpy as np
 import onnx
 from onnxruntime import quantization
 
-Inputs = dict[str, np.ndarray]
+from benchmarks.decoders import Inputs
 
 
 def static(path: Path, sample: Inputs) -> None:

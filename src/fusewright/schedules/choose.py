@@ -53,7 +53,7 @@ def candidates(chain: Chain, context: Context) -> Sequence[Schedule]:
     elif tile := group.anchors[0].origin.tile:
         found = given_schedules(group, context, tile)
     elif (product := Product(group, context)).dot and product.operand_type not in hardware.matrix_types:
-        found = (*dot_schedules(group, context), *thin_schedules(group, context))
+        found = (*dot_schedules(group, context), *(() if hardware.threaded else thin_schedules(group, context)))
     elif not hardware.threaded:
         found = (*panel_schedules(group, context), *sparse_schedules(group, context), *thin_schedules(group, context))
     elif product.operand_type in hardware.matrix_types:

@@ -182,9 +182,10 @@ class WeightedRows(Thin):
                     k.assign(total, memory.load(k, partials, place))
                 if product.packed:
                     self.add_packed(access, block, sums, lhs, [(first + start + j, size - j) for j in offsets])
-                for step in () if product.packed else k.loop(height):
-                    row = [self.rhs(access, block, top + step, first + start + j, size - j) for j in offsets]
-                    sums.add_outer_product(lambda i: lhs(i, top + step, ()), row)  # noqa: B023
+                else:
+                    for step in k.loop(height):
+                        row = [self.rhs(access, block, top + step, first + start + j, size - j) for j in offsets]
+                        sums.add_outer_product(lambda i: lhs(i, top + step, ()), row)  # noqa: B023
                 for total, place in places.items():
                     memory.store(k, partials, place, k.read(total))
         for i in k.loop(block.count):
@@ -232,9 +233,7 @@ def thin_schedules(group: Group, context: Context) -> Iterator[Thin]:
     product, layouts = Product(group, context), context.layouts
     lanes, m, n = context.hardware.lanes(product.sum_type), max(1, example(product.m)), max(1, example(product.n))
     most_rows = FEW if product.packed else 2 * FEW  # `Panels` would first have to copy the matrix
-    if context.hardware.threaded or (product.dot and not product.packed):
-        return
-    if (m > most_rows and n > FEW) or not product.depth:
+    if (m > most_rows and n > FEW) or not product.depth or (product.dot and not product.packed):
         return
 
     def task_runs(n0: int) -> list[int]:
