@@ -67,6 +67,14 @@ def test_a_long_product_is_as_accurate_as_numpy(device, rng, m, k, n, weights):
     np.testing.assert_allclose(found, a.astype(float) @ b, rtol=1e-6)
 
 
+@pytest.mark.parametrize(("shape", "axis"), [((2048, 3), 0), ((3, 16001), 1), ((9001, 300), 0), ((100_003, 16), 0)])
+def test_the_errors_of_equal_terms_do_not_add_up(device, rng, shape, axis):
+    x = np.ones(shape, F32) * np.expand_dims(rng.random(shape[1 - axis], F32), axis)
+    x[0, 0] = np.inf
+    found = fw.jit(lambda x: x.sum(axis), device=device)(x)
+    np.testing.assert_allclose(found, x.sum(axis, float), rtol=3e-6)
+
+
 def test_long_sums_of_a_convolution_and_of_an_open_size(rng):
     model, feed = one_node("Conv", rng.random((1, 700, 21, 22), F32), list(rng.random((3, 700, 20, 20), F32)))
     assert_like_onnxruntime("cpu", model, feed, rtol=2e-6)

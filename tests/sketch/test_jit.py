@@ -1,4 +1,3 @@
-import gc
 import pickle
 from dataclasses import make_dataclass
 from fractions import Fraction
@@ -9,6 +8,7 @@ import references
 from numpy.testing import assert_allclose, assert_array_equal
 
 import fusewright as fw
+from fusewright.frontends.sketch import captured
 
 
 def test_attention(device, rng):
@@ -154,18 +154,25 @@ def test_changes_to_what_it_closes_over_are_seen():
     assert compiled(x, layer).tolist() == [9, 21]
 
 
-def test_a_large_constant_is_read_only_while_a_trace_needs_it():
-    weights = np.ones((2, 1 << 17), np.float32)[1]
-    compiled, x = fw.jit(lambda x: x + weights[-2:], device="cpu"), np.float32([1, 2])
+def test_a_write_through_any_view_of_a_large_array_is_seen():
+    memory = np.ones((1 << 9, 1 << 9), np.float32)
+    weights, other = np.broadcast_to(memory.T, (2, *memory.shape)), memory.reshape(-1)
+    compiled, x = fw.jit(lambda x: x + weights[1, -2:, -1], device="cpu"), np.float32([1, 2])
     assert compiled(x).tolist() == [2, 3]
-    with pytest.raises(ValueError, match="read-only"):
-        weights[-1] = 7
-    weights.base.flags.writeable = weights.flags.writeable = True
+    other[-1] = 7
+    assert compiled(x).tolist() == [2, 9]
+
+
+def test_a_large_read_only_array_is_not_read_until_it_is_writeable_again(monkeypatch):
+    weights = np.ones(1 << 17, np.float32)
+    weights.flags.writeable = False
+    compiled, x = fw.jit(lambda x: x + weights[-2:], device="cpu"), np.float32([1, 2])
+    with monkeypatch.context() as patch:
+        patch.setattr(captured, "_fingerprint", None)
+        assert compiled(x).tolist() == compiled(x).tolist() == [2, 3]
+    weights.flags.writeable = True
     weights[-1] = 7
     assert compiled(x).tolist() == [2, 9]
-    del compiled
-    gc.collect()
-    assert weights.flags.writeable
 
 
 def test_changes_to_torch_parameters_are_seen():

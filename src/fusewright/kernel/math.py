@@ -6,7 +6,7 @@ from fusewright.dtypes import BF16, BOOL, F16, F32, F64, HALVES, I32, U16, U32, 
 from fusewright.functions import Fn
 from fusewright.kernel.approximations import approximation
 from fusewright.kernel.extremes import clamp, extreme
-from fusewright.kernel.ir import Reg, Variable, fma, select
+from fusewright.kernel.ir import Reg, fma, select
 from fusewright.kernel.ops import Op
 
 
@@ -41,15 +41,6 @@ def _divide_by(x: Reg, divisor: float) -> Reg:
     estimate = x * (1 / divisor)
     remainder = fma(estimate, -divisor, x)
     return select((remainder != 0) & (abs(estimate) < math.inf), fma(remainder, 1 / divisor, estimate), estimate)
-
-
-def add_compensated(total: Variable, excess: Variable, x: Reg) -> None:
-    """Take Kahan's step: what rounding adds to the total is taken off the next term."""
-    before, term = total.value, x - excess.value
-    after = before + term
-    error = after - before - term
-    total.value = after
-    excess.value = select(abs(error) < math.inf, error, 0)
 
 
 def _on_integers(fn: Fn, *args: Reg) -> Reg:

@@ -7,12 +7,11 @@ functions that it finds, and through those attributes of objects that any of the
 import dis
 import functools
 import inspect
+import itertools
 import operator
 import pickle
 import sys
-import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from contextlib import suppress
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -24,9 +23,7 @@ from fusewright.dtypes import Array
 from fusewright.errors import ModelError
 from fusewright.frontends.sketch.tensor import Tensor
 
-# Checking this much takes about 15 us on each call. A larger array is made read-only, and only sampled.
-MOST_HASHED_BYTES = 256 * 1024
-SAMPLES = 61
+ALWAYS_HASHED_BYTES = 65536  # So few take about a microsecond.
 
 _PLAIN = bool, int, float, complex, str, bytes, np.generic, np.dtype, type(None)
 _MISSING = object()
@@ -41,8 +38,6 @@ class Captured:
         self._variables: dict[Hashable, tuple[Callable[[], Any], Any]] = {}  # how to read each, and what it held
         self._contents: dict[Hashable, tuple[Callable[[], Any], Any]] = {}  # the same for the elements of arrays
         self._containers: dict[Hashable, tuple[Any, list[Any]]] = {}
-        self._large: list[Array] = []
-        self._locks: list[_Lock] = []
         self._generators: dict[int, tuple[Any, bytes]] = {}
         roots, count = [function, *arguments], 0
         while count < len(self._names):  # a function found late may name more attributes of an object found early
@@ -60,13 +55,10 @@ class Captured:
         for read, then in self._contents.values():
             if read() != then:
                 return False
-        for container, items in self._containers.values():
-            if not _holds(container, items):
-                return False
-        return not self._large or not any(array.flags.writeable for array in self._large)
+        return all(itertools.starmap(_holds, self._containers.values()))
 
     def settle(self, before: "Captured", sketch: object) -> None:
-        """Compare with the state before the trace, and start to keep watch."""
+        """Compare with the state before the trace."""
         if any(isinstance(x, Tensor) and x.term.owner is sketch for _, x in self._variables.values()):
             raise ModelError(
                 "the function keeps a value in an attribute or a variable outside it, which later calls would not "
@@ -84,7 +76,6 @@ class Captured:
         for key, entry in before._containers.items():
             if not _holds(*entry):
                 self._containers.pop(key, None)
-        self._locks = list(map(_lock, self._large))
 
     def _variable(self, key: Hashable, read: Callable[[], Any]) -> Iterator[Any]:
         if not (isinstance(x := read(), ModuleType) and self._is_library(x.__name__)):
@@ -105,7 +96,8 @@ class Captured:
         elif isinstance(x, functools.partial):
             yield from (x.func, x.args, x.keywords)
         elif isinstance(x, np.ndarray):
-            self._watch_array(x)
+            if not x.dtype.hasobject:
+                self._watch(x, functools.partial(_array_state, x))
         elif isinstance(x, Tensor):
             self._watch(x, lambda: x.term)
         elif hasattr(type(x), "__dlpack_device__"):
@@ -150,13 +142,6 @@ class Captured:
     def _watch(self, x: Any, read: Callable[[], Any]) -> None:
         self._contents[id(x)] = read, read()
 
-    def _watch_array(self, array: Array) -> None:
-        if array.dtype.hasobject or id(array) in self._contents:
-            return
-        self._watch(array, functools.partial(_fingerprint, array))
-        if array.nbytes > MOST_HASHED_BYTES:
-            self._large.append(array)
-
     def _is_library(self, module: str) -> bool:
         package = module.partition(".")[0]
         path = getattr(sys.modules.get(package), "__file__", None) or ""
@@ -192,42 +177,21 @@ def _holds(container: Any, items: list[Any]) -> bool:
 
 
 def _fingerprint(array: Array) -> Hashable:
-    """Samples are enough for a large array: they only have to show a change made through another view of it."""
-    if array.nbytes > MOST_HASHED_BYTES:
-        return array.shape, array.flat[:: array.size // SAMPLES | 1].tobytes()
-    return array.shape, array.dtype, xxhash.xxh3_64_intdigest(array.tobytes())
+    return array.shape, array.dtype, array.strides, xxhash.xxh3_64_intdigest(array.ravel("K").view(np.uint8))
+
+
+def _array_state(array: Array) -> Hashable:
+    """Making an array read-only is how a user says that it is constant, which spares each call a pass over it."""
+    owner = array
+    while not owner.flags.writeable and isinstance(owner.base, np.ndarray):
+        owner = owner.base
+    is_constant = array.nbytes > ALWAYS_HASHED_BYTES and not owner.flags.writeable
+    return array.shape if is_constant else _fingerprint(array)
 
 
 def _tensor_state(tensor: Any) -> Hashable:
-    """PyTorch cannot make a tensor read-only, but counts the changes to it."""
-    counted = hasattr(tensor, "is_inference") and not tensor.is_inference()
-    array = dlpack.host_array(tensor.detach() if hasattr(tensor, "detach") else tensor)
-    return tensor._version if counted else 0, _fingerprint(array)
+    return _fingerprint(dlpack.host_array(tensor.detach() if hasattr(tensor, "detach") else tensor))
 
 
 def _random_state(source: Any) -> bytes:
     return pickle.dumps(getattr(source, "state", None))
-
-
-class _Lock:
-    """Keeps an array read-only, with the array that it is a view of, for as long as any trace holds this."""
-
-    def __init__(self, array: Array) -> None:
-        self.array, self.was_writeable = array, False
-        self.base: _Lock | None = None
-
-    def __del__(self) -> None:
-        self.base = None  # a view cannot become writeable before its base
-        with suppress(ValueError):
-            self.array.flags.writeable |= self.was_writeable
-
-
-_locks: weakref.WeakValueDictionary[int, _Lock] = weakref.WeakValueDictionary()
-
-
-def _lock(array: Array) -> _Lock:
-    lock = _locks.get(id(array)) or _locks.setdefault(id(array), _Lock(array))
-    lock.base = _lock(array.base) if isinstance(array.base, np.ndarray) else None
-    lock.was_writeable |= array.flags.writeable
-    array.flags.writeable = False
-    return lock

@@ -30,7 +30,7 @@ from fusewright.kernel.builder import Builder, lanes_of
 from fusewright.kernel.ir import Reg
 from fusewright.kernel.memory import Write
 from fusewright.schedules.common.access import Access, Known, Location, tail_of
-from fusewright.schedules.common.accumulator import Accumulator
+from fusewright.schedules.common.accumulator import Accumulator, in_blocks
 from fusewright.schedules.common.arguments import Arguments, Context
 from fusewright.schedules.common.schedule import Schedule
 
@@ -195,7 +195,8 @@ class RegisterReductions(Reductions):
             totals = [{anchor: Accumulator(k, anchor, lanes, terms) for anchor in anchors} for _ in rows]
             wanted = self.worth_keeping(access, anchors)
             kept = [{x: place for x in wanted if (place := self.keep(k, access, x))} for _ in rows]
-            for inner, present in self.along_row(k, member):
+            accumulators = [total for own in totals for total in own.values()]
+            for inner, present in in_blocks(k, accumulators, self.along_row(k, member)):
                 for i, (outer, exists) in enumerate(rows):
                     point, access.set_aside = axes.point(outer | inner), aside[i]
                     if anchors is self.passes[-1] and axes.innermost in axes.reduced:

@@ -9,6 +9,7 @@ crosses it with a few rows at a time, and has its accumulators in shared memory.
 """
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -31,10 +32,10 @@ from fusewright.index import (
 )
 from fusewright.kernel import memory
 from fusewright.kernel.builder import Builder, lane, room_for
-from fusewright.kernel.ir import Reg
+from fusewright.kernel.ir import Reg, Variable
 from fusewright.kernel.ops import Buffer
 from fusewright.schedules.common.access import Access, Location
-from fusewright.schedules.common.accumulator import Accumulator
+from fusewright.schedules.common.accumulator import BLOCK_TERMS, Accumulator
 from fusewright.schedules.common.arguments import Arguments, Context
 from fusewright.schedules.common.reduction import Aside, Axes, Coordinates, Masked, Reductions
 from fusewright.schedules.common.schedule import Schedule, steps
@@ -83,7 +84,7 @@ class ColumnReduction(Reductions, Schedule):
         *rows, number = unflatten(k.workgroup, self.grid)
         columns, first = axes.size(self.inner), k.opaque(number) * self.strip
         count = self.strip if columns % self.strip == 0 else minimum(self.strip, columns - first)
-        finished: dict[Value, Buffer] = {}
+        bands, finished = ceil_div(length, self.height), dict[Value, Buffer]()
 
         def across() -> Iterator[tuple[Index, Masked, dict[Value, Reg]]]:
             """Give each vector's place in the strip and in the domain, and the results of earlier passes for it."""
@@ -99,27 +100,31 @@ class ColumnReduction(Reductions, Schedule):
 
         for anchors in self.passes:
             totals = {anchor: Accumulator(k, anchor, self.width, bounds(length)[1]) for anchor in anchors}
-            waiting = {x: k.shared(x.dtype, self.strip) for total in totals.values() for x in total.state}
-            kept = self.set_aside(k, access, anchors, first)
+            partials = {x.partial: k.shared(x.partial.dtype, self.strip) for x in totals.values()}
+            carried = {x.total: k.shared(x.total.dtype, self.strip) for x in totals.values() if x.total}
+            waiting, kept = partials | carried, self.set_aside(k, access, anchors, first)
             for vector in k.loop(self.strip // self.width):
                 for variable, buffer in waiting.items():
                     memory.store(k, buffer, vector * self.width + lane(self.width), variable.initial)
-            for band in k.loop(ceil_div(length, self.height)):
+            for band in k.loop(bands):
                 for place, (where, exists), known in across():
-                    for variable, buffer in waiting.items():
-                        variable.value = memory.load(k, buffer, place)
-                    for row in down(band * self.height):
-                        if anchors is self.passes[-1]:
-                            self.look_ahead(access, axes.point(where | row), self.strip)
-                        self.accumulate(access, totals, axes.point(where | row), exists, (), known, kept)
-                    for variable, buffer in waiting.items():
-                        memory.store(k, buffer, place, variable.value)
+                    with _resumed(k, partials, place):
+                        for row in down(band * self.height):
+                            if anchors is self.passes[-1]:
+                                self.look_ahead(access, axes.point(where | row), self.strip)
+                            self.accumulate(access, totals, axes.point(where | row), exists, (), known, kept)
+                if carried:  # Blocks are counted from the end, so that the last band ends one.
+                    with k.when((bands - 1 - band) % max(1, BLOCK_TERMS // self.height) < 1):
+                        for vector in k.loop(self.strip // self.width):
+                            with _resumed(k, waiting, vector * self.width + lane(self.width)):
+                                for total in totals.values():
+                                    total.carry()
             access.set_aside |= kept
-            finished |= {anchor: waiting[total.state[0]] for anchor, total in totals.items()}
+            finished |= {anchor: waiting[x.total or x.partial] for anchor, x in totals.items()}
         per_row, wide = self.results
         for _, (where, exists), known in across() if per_row else ():
             access.store(access.results(axes.point(where), known, exists, per_row))
-        for band in k.loop(ceil_div(length, self.height) if wide else 0):
+        for band in k.loop(bands if wide else 0):
             for _, (where, exists), known in across():
                 for row in down(band * self.height):
                     access.store(access.results(axes.point(where | row), known, exists, wide))
@@ -148,3 +153,13 @@ def column_reductions(region: Region, context: Context, axes: Axes) -> list[Colu
     tasks *= -(-columns // (tasks * LONGEST_STRIP))
     strip = -(-columns // (tasks * width)) * width
     return [ColumnReduction(context, region, span, width, strip, 1 if len(region.anchors) > 1 else 4)]
+
+
+@contextmanager
+def _resumed(k: Builder, buffers: dict[Variable, Buffer], place: Index) -> Iterator[None]:
+    """A strip has more columns than there are registers, so its running results wait in memory between bands."""
+    for variable, buffer in buffers.items():
+        variable.value = memory.load(k, buffer, place)
+    yield
+    for variable, buffer in buffers.items():
+        memory.store(k, buffer, place, variable.value)

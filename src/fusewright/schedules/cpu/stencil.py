@@ -46,13 +46,14 @@ from fusewright.kernel.builder import Builder, lane
 from fusewright.kernel.ir import Reg
 from fusewright.kernel.ops import Op
 from fusewright.schedules.common.access import Access, Location
-from fusewright.schedules.common.accumulator import PLAIN_SUM_TERMS, Accumulator
+from fusewright.schedules.common.accumulator import Accumulator
 from fusewright.schedules.common.arguments import Arguments, Context, Packing, Weight
 from fusewright.schedules.common.reduction import Axes, Coordinates
 from fusewright.schedules.common.schedule import Schedule, nest, steps
 from fusewright.schedules.common.zeros import constants_keep_zeros
 from fusewright.schedules.cpu.pointwise import TASKS_PER_CORE, places_of_task, rows_per_task
 
+MOST_TERMS = 8192  # A window is summed in one go, as a GEMM of no greater K is.
 MOST_TAPS = 16  # The unrolled row has at most so many.
 OPEN_TILE, SHORT_TILE = 10, 3  # These are the pixels in the tiles of a line whose length is open.
 MOST_TILE_KINDS = 5  # Each is a copy of the kernel's body.
@@ -229,7 +230,7 @@ class Stencil(Schedule):
     def totals(self, k: Builder, access: Access, pixels: list[Coordinates], lanes: int, checked: bool) -> list[Reg]:
         """The image's pixels are taken from left to right, so that one register holds them all in turn."""
         (anchor,), reading = self.region.anchors, self.reading
-        totals = [Accumulator(k, anchor, lanes, size_hint(self.axes.size(self.axes.reduced))) for _ in pixels]
+        totals = [Accumulator(k, anchor, lanes) for _ in pixels]
         for row in self.rows(k, pixels[0]):
             readers: dict[Point, list[tuple[Accumulator, Point]]] = defaultdict(list)
             for (where, total), tap in product(zip(pixels, totals), range(self.taps)):
@@ -266,7 +267,7 @@ def stencils(region: Region, context: Context) -> list[Stencil]:
     width, channels, taps, terms = *axes.shape((pixel, channel, tap)), axes.size(axes.reduced)
     if not (isinstance(channels, int) and width * channels):
         return []
-    if taps not in range(1, MOST_TAPS + 1) or terms not in range(1, PLAIN_SUM_TERMS):
+    if taps not in range(1, MOST_TAPS + 1) or terms not in range(1, MOST_TERMS):
         return []
     if any(axes_in(*region.places[x].point) & {*axes.reduced} for x in region.stored):
         return []
