@@ -141,6 +141,18 @@ def test_only_freezing_packs_weights(place, variants):
     assert [(len(loaded.plan.inputs), bool(loaded.weights)) for loaded in variants] == [(7, False), (1, True)]
 
 
+@pytest.mark.parametrize("freezing", [False, True])
+def test_a_new_type_of_the_weights_is_never_overlooked(place, freezing):
+    module, ids = nn.Sequential(nn.Embedding(5, 8), nn.Linear(8, 3)).to(place), torch.tensor([1, 4], device=place)
+    (ours := compiled(module, options={"freezing": freezing}))(ids)
+    module.double()
+    if freezing and torch.__version__ < "2.13":
+        with pytest.raises(fw.InputError, match="new type"):
+            ours(ids)
+        torch.compiler.reset()
+    assert_close(ours(ids), eager(module, ids))
+
+
 def test_freezing_leaves_other_static_tensors_and_written_buffers_alone(place):
     counter, table = Counter().to(place), torch.zeros(3, device=place)
     torch._dynamo.mark_static_address(table)

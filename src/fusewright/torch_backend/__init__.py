@@ -11,6 +11,7 @@ from torch.fx import GraphModule
 from fusewright.errors import InputError
 from fusewright.frontends.torch import internals
 from fusewright.frontends.torch.decompositions import decompositions, keep_eager_memory
+from fusewright.frontends.torch.tensors import is_fixed
 from fusewright.runtime.options import Options
 from fusewright.torch_backend.gradients import Gradients
 from fusewright.torch_backend.graph import CompiledGraph
@@ -29,10 +30,13 @@ def compile_graph(
         raise InputError(f"there is no option {unknown[0]!r}; the options are {_OPTIONS}")
     if (freezing := chosen.pop("freezing", False)) not in (False, True):
         raise InputError(f"freezing must be True or False, not {freezing!r}")
-    internals.guard_parameters()
     written = written_arguments(module)
-    placeholders = enumerate(module.graph.find_nodes(op="placeholder"))
+    placeholders = list(enumerate(module.graph.find_nodes(op="placeholder")))
     weights = {place for place, node in placeholders if internals.is_module_state(node)} - set(written)
+    tensors = [(place, node) for place, node in placeholders if torch.is_tensor(examples[place])]
+    kept = [(place, internals.after_tracing(node)) for place, node in tensors if not internals.is_passed_anew(node)]
+    # Frozen weights are checked once, when they are packed, which spares each call hundreds of guards.
+    internals.guard_kept_tensors(not all(freezing and place in weights and is_fixed(x) for place, x in kept))
     gradients = Gradients(module, examples, written)
     keep_eager_memory(module)
     lower = partial(_lower, module, weights, freezing, Options(**chosen))

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from fusewright.errors import UnsupportedError
-from fusewright.frontends.torch.tensors import snapshot
+from fusewright.errors import InputError, UnsupportedError
+from fusewright.frontends.torch.tensors import example, snapshot
 from fusewright.graph import Value
 from fusewright.graph.primitives import Constant
 from fusewright.torch_backend.launcher import Launcher, address_of, picker
@@ -47,6 +47,9 @@ class Frozen:
     def _freeze(self, key: tuple[int, ...], weights: Sequence[torch.Tensor]) -> _Version:
         if self._on_gpu and torch.cuda.is_current_stream_capturing():
             raise UnsupportedError("weights cannot be packed while a CUDA graph is captured; call the module before")
+        for like, weight in zip(map(example, self._nodes), weights):
+            if (like.shape, like.dtype, like.device) != (weight.shape, weight.dtype, weight.device):
+                raise InputError("a frozen weight has a new type, shape or device; call torch.compiler.reset() first")
         with self._lock:
             if key not in self._versions:
                 launcher = self._launcher(dict(zip(self._nodes, map(_constant, weights))))

@@ -1,5 +1,6 @@
 """Every private name of PyTorch that Fusewright uses. A new release of PyTorch may need changes here, and only here."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -19,6 +20,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 __all__ = ["OpOverload", "OperatorBase", "tree_leaves", "tree_map_only"]
 
 _C: Any = torch._C
+_SKIPS_GUARDS = getattr(torch.compiler.config, "skip_tensor_guards_with_matching_dict_tags", False)
 set_grad_enabled = _C._set_grad_enabled  # as the target of a node
 ASSERTIONS = torch.ops.aten._assert_async.default, torch.ops.aten._assert_async.msg  # on the elements of a tensor
 TRANSFORMS = torch.ops.aten._fft_r2c.default, torch.ops.aten._fft_c2c.default, torch.ops.aten._fft_c2r.default
@@ -28,11 +30,12 @@ storage_of: Callable[[torch.Tensor], int] = _C._storage_id
 empty_on_host, empty_on_gpu = _C._dynamo.guards._empty_strided_cpu, _C._dynamo.guards._empty_strided_cuda
 
 
-def guard_parameters() -> None:
+def guard_kept_tensors(needed: bool) -> None:
     """Kernels are given only addresses, and rely on PyTorch's guards for sizes, strides and types. Older releases skip
-    those of a parameter while it is the same object, which it still is after `module.half()` or a new `.data`."""
+    those of a tensor in a module or a dict while it is the same object, as it is after `module.half()`. The setting
+    takes effect when the guards are built, which is right after each graph is compiled."""
     if torch.__version__ < "2.13":
-        torch.compiler.config.skip_tensor_guards_with_matching_dict_tags = False
+        torch.compiler.config.skip_tensor_guards_with_matching_dict_tags = _SKIPS_GUARDS and not needed
 
 
 def current_stream(gpu: int) -> int:
@@ -79,6 +82,12 @@ def is_module_state(placeholder: Node) -> bool:
     """Whether an argument of Dynamo's graph is a parameter or a buffer of a module."""
     source = getattr(placeholder, "_dynamo_source", None)
     return source is not None and source.name.rpartition("[")[0].endswith(("._parameters", "._buffers"))
+
+
+def is_passed_anew(placeholder: Node) -> bool:
+    """Whether an argument of Dynamo's graph is one of the call's own, and not found in something that outlives it."""
+    name = getattr(getattr(placeholder, "_dynamo_source", None), "name", "")
+    return bool(re.fullmatch(r"L\['\w+'\](\[\d+\])*|L\['kwargs'\]\['\w+'\]", name))
 
 
 def after_tracing(node: Any) -> Any:
