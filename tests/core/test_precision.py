@@ -54,6 +54,28 @@ def test_masks_keep_working(device, rng, precision, huge):
             np.testing.assert_allclose(array, right, rtol=0.05, atol=1e-4)
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, w: np.log(np.maximum((x * x) @ abs(w), 1e-14)),
+        lambda x, w: (x * 1e-3) @ w * 1e9,
+        lambda x, w: (x * 1e8) @ (w * 1e-9),
+        lambda x, w: np.log(abs(x * 1e-4).sum(axis=1)),
+    ],
+    ids=["mel spectrogram", "large factor", "small weights", "logarithm"],
+)
+def test_what_float16_would_flush_to_zero_keeps_its_digits(device, rng, function):
+    x, w = rng.normal(0, 1e-5, (20, 48)).astype(F32), rng.normal(size=(48, 24)).astype(F32)
+    expected = function(x.astype(float), w)
+    for found in stored(lambda x: function(x, w), device, "float16", x):
+        np.testing.assert_allclose(found, expected, atol=1e-3 * abs(expected).max())
+
+
+def test_an_infinity_stays_one_in_a_product_of_small_weights():
+    x, w = np.float32([[np.inf, 1], [2, 3]]), np.full((2, 2), 2.0**-30, F32)
+    np.testing.assert_array_equal(fw.jit(lambda x: x @ w, device="cpu", precision="float16")(x), x @ w)
+
+
 def test_an_overflow_of_float16_names_its_operator(device):
     """The middle products share one kernel, and only the second overflows."""
     eye = np.eye(64, dtype=F32)

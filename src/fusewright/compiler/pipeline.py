@@ -85,7 +85,7 @@ class Partition:
             target.fuse,
             layouts=Layouts(everything),
             outputs=frozenset(roots),
-            wide=wide_values(everything) if target.precision else frozenset(),
+            wide=wide_values(everything, target.precision) if target.precision else frozenset(),
         )
         self._values = cache(values_of)
         self._tasks: dict[Chain | str, TuningTask] = {}  # by chain, and by key

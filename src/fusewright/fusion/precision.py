@@ -1,30 +1,32 @@
 """What stays float32 when `precision` narrows the stored tensors.
 
 Activations bear being rounded to 16 bits. These do not: parts of sums, statistics and scales, angles, positions, masks,
-and values that are compared with their own elements.
+values that are compared with their own elements, and in float16 those whose smallest magnitudes matter.
 """
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from fusewright.dtypes import F16, is_float, is_integer, limits
+from fusewright.dtypes import BF16, F16, DType, is_float, is_integer, limits
 from fusewright.functions import TRANSCENDENTALS, Fn
 from fusewright.fusion.selections import compared_selections
-from fusewright.graph import Stage, Value, known, users_of
+from fusewright.graph import Stage, Value, known, scalar, users_of
 from fusewright.graph import primitives as p
 from fusewright.graph.views import beneath_views
 from fusewright.index import axes_in
 
 NEED_EVERY_DIGIT = {Fn.SIN, Fn.COS, Fn.TAN, Fn.REM, Fn.FLOOR, Fn.CEIL, Fn.TRUNC, Fn.BITCAST}
+LARGE_FACTOR = 2.0**16
+LEAST_FLOOR = 2.0**-12  # Beside a number this large, what underflows is only a rounding error.
 
 
-def wide_values(values: Sequence[Value]) -> frozenset[Value]:
+def wide_values(values: Sequence[Value], precision: DType) -> frozenset[Value]:
     """`values` are a whole graph in topological order, as for every function here."""
     partial = (value for value in values if isinstance(value.op, p.Copy) and value.op.partial)
     compared = compared_selections(values)
     kinds = _broadcast(values), angles(values), positions(values), _masked(values), compared, *compared.values()
-    return frozenset(partial).union(*kinds)
+    return frozenset(partial).union(*kinds, magnified(values) if precision == F16 else ())
 
 
 def _broadcast(values: Sequence[Value]) -> set[Value]:
@@ -51,6 +53,21 @@ def angles(values: Sequence[Value]) -> set[Value]:
         fn = value.op.fn if isinstance(value.op, p.Elementwise) else None
         starts = fn in NEED_EVERY_DIGIT or (fn is Fn.CAST and is_integer(value.dtype) and value.dtype.itemsize > 1)
         if starts or (value in found and is_float(value.dtype) and not isinstance(value.op, p.Contract)):
+            found.update(value.operands)
+    return found
+
+
+def magnified(values: Sequence[Value]) -> set[Value]:
+    """Find the floats that must not underflow, back to the nearest GEMM: those that go into a logarithm, a large factor
+    or bfloat16. What is squared on the way has range enough."""
+    found: set[Value] = set()
+    for value in reversed(values):
+        fn = value.op.fn if isinstance(value.op, p.Elementwise) else None
+        number = max((abs(scalar(x) or 0) for x in value.operands if fn and is_float(x.dtype)), default=0)
+        starts = fn is Fn.LOG or (fn is Fn.MUL and number >= LARGE_FACTOR) or (fn is Fn.CAST and value.dtype == BF16)
+        has_floor = fn in (Fn.ADD, Fn.SUB, Fn.MAX) and number >= LEAST_FLOOR
+        squares = fn is Fn.MUL and len(set(value.operands)) == 1
+        if starts or (value in found and _is_plain(value) and not (has_floor or squares)):
             found.update(value.operands)
     return found
 

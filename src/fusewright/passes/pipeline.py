@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from fusewright.dtypes import F16
 from fusewright.fusion.target import Target
 from fusewright.graph import Value
 from fusewright.passes.conv.batch_norms import fold_batch_norms
@@ -15,6 +16,7 @@ from fusewright.passes.legalize.exact_products import keep_products_exact
 from fusewright.passes.legalize.large_weights import split_large_weights
 from fusewright.passes.legalize.long_sorts import narrow_sorts
 from fusewright.passes.legalize.merge_sort import sort_by_merging
+from fusewright.passes.legalize.small_products import keep_small_products
 from fusewright.passes.legalize.wide_concats import nest_concats
 from fusewright.passes.quantize.integers import use_integers
 from fusewright.passes.simplify.columns import merge_columns
@@ -48,6 +50,7 @@ def passes_for(target: Target) -> list[Pass]:
         # This comes early, while the graph still has the form that the quantization operators gave it.
         Pass(use_integers),
         Pass(keep_products_exact, when=not full_precision),
+        Pass(keep_small_products, when=target.precision == F16),
         Pass(fold_batch_norms, when=fusing),
         Pass(unflatten_group_norms),
         Pass(shorten_sorts),
