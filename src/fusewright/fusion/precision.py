@@ -59,7 +59,7 @@ def angles(values: Sequence[Value]) -> set[Value]:
 
 def magnified(values: Sequence[Value]) -> set[Value]:
     """Find the floats that must not underflow, back to the nearest GEMM: those that go into a logarithm, a large factor
-    or bfloat16. What is squared on the way has range enough."""
+    or bfloat16, and the sums of bfloat16 products. What is squared on the way has range enough."""
     found: set[Value] = set()
     for value in reversed(values):
         fn = value.op.fn if isinstance(value.op, p.Elementwise) else None
@@ -69,6 +69,8 @@ def magnified(values: Sequence[Value]) -> set[Value]:
         squares = fn is Fn.MUL and len(set(value.operands)) == 1
         if starts or (value in found and _is_plain(value) and not (has_floor or squares)):
             found.update(value.operands)
+        if isinstance(value.op, p.Contract) and value.operands[0].dtype == BF16:
+            found.add(value)
     return found
 
 

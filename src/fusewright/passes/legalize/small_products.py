@@ -13,7 +13,7 @@ from fusewright.fusion.precision import magnified
 from fusewright.fusion.target import Target
 from fusewright.graph import Stage, Value, apply, cast, topological
 from fusewright.graph import primitives as p
-from fusewright.graph.views import beneath_views
+from fusewright.graph.views import beneath_views, concat
 from fusewright.graph.walk import replace_each
 from fusewright.operators.elementwise import where
 from fusewright.operators.linear import contract
@@ -29,12 +29,13 @@ def keep_small_products(outputs: Sequence[Value], target: Target) -> Sequence[Va
         op = value.op
         if not isinstance(op, p.Contract) or value.stage is Stage.CONSTANT or value.origin.demands:
             return None
-        if value.operands[0].dtype != F32 or not (old in watched or any(map(_is_small, value.operands))):
+        if not op.depth or value.operands[0].dtype != F32:
+            return None
+        if not (old in watched or any(map(_is_small, value.operands))):
             return None
         (a, finite_a, low_a), (b, finite_b, low_b) = map(_parts, value.operands)
-        pairs = (finite_a, low_b), (low_a, finite_b), (a, b)
-        first, second, leading = (contract(*pair, op.batch, op.depth, F32) for pair in pairs)
-        return first + second + leading
+        lhs, rhs = concat([finite_a, low_a, a], op.batch + op.rows), concat([low_b, finite_b, b], op.batch)
+        return contract(lhs, rhs, op.batch, op.depth, F32)
 
     return replace_each(outputs, rule)
 
