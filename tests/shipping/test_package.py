@@ -70,10 +70,11 @@ def test_a_warm_start_imports_only_what_it_needs(layers, tmp_path, monkeypatch):
     monkeypatch.setenv("FUSEWRIGHT_CACHE", str(tmp_path / "cache"))
     script = f"""
 fw.load({str(layers)!r}, device="cpu").plan({{"x": (3, 8)}})
-print([name for name in ("fusewright.schedules", "fusewright.passes", "ml_dtypes", "onnx") if name in sys.modules])
+ours = "schedules", "passes", "kernel", "frontends.onnx", "api.jit"
+print(*(name for name in (*ours, "ml_dtypes", "onnx") if "fusewright." * (name in ours) + name in sys.modules))
 """
-    assert output_of(start(script)) == "['fusewright.schedules', 'fusewright.passes']"
-    assert output_of(start(script)) == "[]"
+    assert output_of(start(script)) == "schedules passes kernel frontends.onnx"
+    assert output_of(start(script)) == ""
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the drivers are always asked")

@@ -12,10 +12,12 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 from fusewright.api import container
 from fusewright.api.hub import HubFile
 from fusewright.api.model import Model
+from fusewright.api.remembered import remembered
 from fusewright.api.saving import Opened, open_saved
 from fusewright.devices import open_device
 from fusewright.errors import InputError, ModelError, UnsupportedError
 from fusewright.forking import no_fork
+from fusewright.frontends.snapshot import Snapshot
 from fusewright.runtime.options import Options
 from fusewright.runtime.source import Source
 
@@ -56,7 +58,7 @@ def load(
     """
     given = Options(**options)  # a mistake in them should not wait for a download
     device = open_device(given.device, given.threads)
-    opened = open_model(model, extra_outputs, trusted, signature, options.get("sizes"), operators)
+    opened = open_model(model, extra_outputs, trusted, signature, options.get("sizes"), operators, lazily=True)
     return Model(opened.source, opened.options_with(options), device, opened.cache)
 
 
@@ -71,8 +73,9 @@ def open_model(
     signature: str | None = None,
     sizes: Any = None,
     operators: Mapping[str, Callable[..., Any]] = {},
+    lazily: bool = False,
 ) -> Opened:
-    """The format is told from the content. Each front end is imported only when it is needed."""
+    """The format is told from the content. `lazily` leaves a file that the cache knows unparsed until it is traced."""
     if isinstance(extra_outputs, str) or not isinstance(extra_outputs, Collection):
         raise InputError(f"extra_outputs must be a list of names, not {extra_outputs!r}")
     remote = HubFile.at(model)
@@ -83,20 +86,28 @@ def open_model(
         raise UnsupportedError(f"signature needs a TFLite file, and {where} is not one")
     if kind == "fw":
         return _open_saved(content, trusted, "extra_outputs" if extra_outputs else "operators" if operators else "")
-    from fusewright.frontends import onnx
-
-    named = sizes if isinstance(sizes, Mapping) else {}
-    custom = onnx.CustomOperators(operators, {name: n for name, n in named.items() if isinstance(n, int)})
-    if kind == "onnx":
-        download = remote.download_beside if remote else None
-        source = onnx.read(content, extra_outputs=extra_outputs, download=download, custom=custom)
-        return Opened(source, files=source.paths)
-    from fusewright.frontends import tflite
-
-    assert isinstance(content, Path | bytes)
+    named, extra = dict(sizes) if isinstance(sizes, Mapping) else {}, list(extra_outputs)
     resized = None if sizes is None else list(named)
-    network = tflite.read(content, tflite.Choices(signature, list(extra_outputs), resized), custom)
-    return Opened(network, files=network.paths)
+    file = Snapshot.of_file(content, lazily) if isinstance(content, Path) else content
+
+    def parse() -> Source:
+        """Each front end is imported only when it is needed."""
+        from fusewright.frontends import onnx
+
+        if operators:
+            from fusewright.frontends.sketch import numpy_api  # noqa: F401 (fills the tables of NumPy's functions)
+        custom = onnx.CustomOperators(operators, {name: n for name, n in named.items() if isinstance(n, int)})
+        if kind == "onnx":
+            download = remote.download_beside if remote else None
+            return onnx.read(file, extra_outputs=extra, download=download, custom=custom)
+        from fusewright.frontends import tflite
+
+        assert isinstance(file, Snapshot | bytes)
+        return tflite.read(file, tflite.Choices(signature, extra, resized), custom)
+
+    if lazily and isinstance(file, Snapshot) and operators == {}:
+        return remembered(file, (extra, signature, resized), parse)
+    return Opened(source := parse(), files=source.paths)
 
 
 def _open_saved(content: object, trusted: bool, refused: str) -> Opened:

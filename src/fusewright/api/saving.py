@@ -29,6 +29,7 @@ class Opened(NamedTuple):
     options: Mapping[str, Any] = {}
     cache: Bundle | None = None
     files: tuple[Path, ...] = ()  # that it was read from
+    content: Array | None = None  # of the file, which the first compilation then need not read again
 
     def options_with(self, given: Mapping[str, Any]) -> Options:
         return Options(**{**self.options, **given})

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from fusewright.compiler.observers import show
 from fusewright.devices.base import Device
-from fusewright.devices.cache import key_of
+from fusewright.devices.cache import digest_of, key_of
 from fusewright.dtypes import F64
 from fusewright.errors import UnsupportedError
 from fusewright.fusion.chains import Chain, is_flash_attention
@@ -49,7 +49,7 @@ def write(schedule: Schedule, device: Device) -> KernelSource:
     if not device.hardware.float64 and any(reg.dtype == F64 for reg in kernel.body.walk()):
         raise UnsupportedError(f"{device.description} has no float64; pass float32 instead")
     source = device.print(kernel)
-    name = f"{kernel.name}_{key_of(source)[:10]}"
+    name = f"{kernel.name}_{digest_of(source)[:10]}"
     show(name, kernel)
     by_buffer = {buffer: argument for argument, buffer in arguments.buffers.items()}
     listed = tuple(by_buffer[buffer] for buffer in kernel.buffers)

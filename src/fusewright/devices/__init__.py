@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from importlib import import_module
 
 from fusewright.devices.base import Device
-from fusewright.devices.opencl.profiles import PROFILES, AbsentDevice
 from fusewright.errors import DeviceError, InputError
 from fusewright.system import may_have_gpu
 
@@ -15,15 +14,30 @@ log = logging.getLogger(__name__)
 
 def open_device(name: str = "auto", threads: int | None = None) -> Device:
     """Each kind is imported only when asked for: loading a GPU driver is slow, and spoils `fork`."""
+    if threads is not None and (not isinstance(threads, int) or not 1 <= threads <= 1024):
+        raise InputError(f"threads is {threads!r}; it must be a whole number from 1 to 1024")
+    if (name := str(name)) not in ("auto", "cpu"):  # a `torch.device` will do
+        return _open_named(name, threads)
+    for found in _each_device("cuda", "opencl") if name == "auto" and may_have_gpu() else ():
+        if isinstance(found, DeviceError):
+            log.info("passing over a device: %s", found)
+        elif found.is_gpu:
+            return found
+    from fusewright.devices.cpu.device import CpuDevice
+
+    return CpuDevice.open(threads)
+
+
+def _open_named(name: str, threads: int | None) -> Device:
+    from fusewright.devices.opencl.profiles import PROFILES, AbsentDevice
+
     profiles = "|".join(PROFILES)
-    spelling = rf"auto|cpu(?:@\w[\w.-]*)?|{profiles}|(opencl|cuda(?!.*@))(?::(\d+))?(?:@({profiles}))?"
-    if not (match := re.fullmatch(spelling, name := str(name))):  # a `torch.device` will do
+    spelling = rf"cpu@\w[\w.-]*|{profiles}|(opencl|cuda(?!.*@))(?::(\d+))?(?:@({profiles}))?"
+    if not (match := re.fullmatch(spelling, name)):
         raise DeviceError(
             f"there is no device {name!r}; use 'auto', 'cpu', 'opencl' or 'cuda', the last two with ':N', "
             f"'cpu@' and LLVM's name for a processor, or a profile, alone or after 'opencl@': {', '.join(PROFILES)}"
         )
-    if threads is not None and (not isinstance(threads, int) or not 1 <= threads <= 1024):
-        raise InputError(f"threads is {threads!r}; it must be a whole number from 1 to 1024")
     kind, number = match[1], int(match[2] or 0)
     if kind == "cuda":
         from fusewright.devices.cuda.device import CudaDevice
@@ -37,16 +51,7 @@ def open_device(name: str = "auto", threads: int | None = None) -> Device:
         from fusewright.devices.cpu.named import open_named
 
         return open_named(name.removeprefix("cpu@"), threads)
-    if name in PROFILES:
-        return AbsentDevice(name)
-    for found in _each_device("cuda", "opencl") if name == "auto" and may_have_gpu() else ():
-        if isinstance(found, DeviceError):
-            log.info("passing over a device: %s", found)
-        elif found.is_gpu:
-            return found
-    from fusewright.devices.cpu.device import CpuDevice
-
-    return CpuDevice.open(threads)
+    return AbsentDevice(name)
 
 
 def all_devices() -> tuple[list[Device], list[DeviceError]]:

@@ -8,15 +8,17 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum, auto
 from itertools import groupby
-from typing import Any, NamedTuple, NoReturn, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
 
 from fusewright.dtypes import Array, DType
 from fusewright.errors import DeviceError, InputError
 from fusewright.index import Strides
-from fusewright.kernel.ir import Kernel
 from fusewright.machines.hardware import Hardware
+
+if TYPE_CHECKING:
+    from fusewright.kernel.ir import Kernel
 
 
 class Role(StrEnum):

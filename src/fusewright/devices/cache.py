@@ -29,14 +29,22 @@ _ENTRY_NAME = re.compile(r"[0-9a-f]{32}|\.[0-9a-f]{32}\.\w+")
 
 
 def key_of(*parts: object) -> str:
-    return xxhash.xxh3_128_hexdigest(repr(parts).encode())
+    return digest_of(repr(parts))
+
+
+def digest_of(text: str) -> str:
+    return xxhash.xxh3_128_hexdigest(text.encode())
 
 
 @cache
 def compiler_digest() -> str:
     """Of this package's own source, so that no release or edit ever reads what another one compiled."""
-    files = sorted(Path(__file__).parents[1].rglob("*.py"))
-    return xxhash.xxh3_128_hexdigest(b"".join(file.read_bytes() for file in files))
+    state = xxhash.xxh3_128()
+    for folder, _, names in sorted(os.walk(Path(__file__).parents[1])):  # Paths would take twice as long.
+        for name in sorted(name for name in names if name.endswith(".py")):
+            with open(os.path.join(folder, name), "rb", buffering=0) as file:
+                state.update(file.read())
+    return state.hexdigest()
 
 
 class Entry(NamedTuple):

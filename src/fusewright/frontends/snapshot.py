@@ -15,6 +15,7 @@ from fusewright.dtypes import U8, Array
 from fusewright.errors import ModelError
 
 KEPT_BYTES = 16 << 20  # A smaller file stays in memory, and so its model outlives whatever happens to it.
+HASHED_BYTES = 1 << 18  # So much is read at a time, and is still in a core's cache when it is hashed.
 
 
 class Snapshot:
@@ -27,16 +28,21 @@ class Snapshot:
     def __init__(self, content: Array, reread: Callable[[], Array] | None = None, path: Path | None = None) -> None:
         self.size, self._reread, self.path = content.size, reread, path
         self._held: Array | None = content
-        self._lent = weakref.ref(content)
+        self._lent: Callable[[], Array | None] = weakref.ref(content)
 
     @staticmethod
-    def of_file(path: Path) -> "Snapshot":
+    def of_file(path: Path, lazily: bool = False) -> "Snapshot":
+        """`lazily` only hashes a large file, which takes no memory and half the time, in case that is all it takes."""
         file = _OpenFile(path)
-        before = file.stamp()
-        snapshot = Snapshot(file.read(), file.read, path)
+        before, rereads = file.stamp(), file.size >= KEPT_BYTES and system.CAN_REPLACE_OPEN_FILES
+        if lazily and rereads:
+            snapshot = Snapshot(np.empty(0, U8), file.read, path)
+            snapshot.size, snapshot.digest, snapshot._lent = file.size, file.digest(), lambda: None
+        else:
+            snapshot = Snapshot(file.read(), file.read, path)
         if file.stamp() != before:  # The copy may be half of one model and half of another, unless it was only touched.
             snapshot._read_again()
-        if snapshot.size < KEPT_BYTES or not system.CAN_REPLACE_OPEN_FILES:
+        if not rereads:
             snapshot._reread = None
         return snapshot
 
@@ -75,19 +81,29 @@ class _OpenFile:
         except OSError as error:
             raise ModelError(f"cannot read {path}: {error.strerror}") from None
         weakref.finalize(self, self._file.close)
-        self._size = os.fstat(self._file.fileno()).st_size
+        self.size = os.fstat(self._file.fileno()).st_size
 
     def stamp(self) -> tuple[int, int, int]:
         status = os.fstat(self._file.fileno())
         return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
     def read(self) -> Array:
-        require_room(self._size, f"reading {self._path}")
-        memory, filled = aligned_bytes(self._size).data, 0
-        try:
-            while filled < self._size and (count := system.read_at(self._file, memory[filled:], filled)):
-                filled += count
-        except OSError as error:
-            raise ModelError(f"cannot read {self._path}: {error.strerror}") from None
+        require_room(self.size, f"reading {self._path}")
+        memory, filled = aligned_bytes(self.size).data, 0
+        while count := self._read_at(memory[filled:], filled):
+            filled += count
         # Views keep an array alive if its own memory comes from something that is not an array.
         return np.frombuffer(memory[:filled].toreadonly(), U8)
+
+    def digest(self) -> str:
+        state, memory, done = xxhash.xxh3_128(), aligned_bytes(HASHED_BYTES).data, 0
+        while count := self._read_at(memory[: self.size - done], done):
+            state.update(memory[:count])
+            done += count
+        return state.hexdigest()
+
+    def _read_at(self, memory: memoryview, offset: int) -> int:
+        try:
+            return system.read_at(self._file, memory, offset)
+        except OSError as error:
+            raise ModelError(f"cannot read {self._path}: {error.strerror}") from None

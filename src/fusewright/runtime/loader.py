@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
 from fusewright.devices.base import Device
-from fusewright.devices.cache import Cache, compiler_digest, key_of
+from fusewright.devices.cache import Cache, compiler_digest, digest_of, key_of
 from fusewright.devices.memory import require_room
 from fusewright.dtypes import Array
 from fusewright.errors import DeviceError
@@ -128,7 +128,7 @@ class Loading:
 
 
 def module_key(device: Device, sources: Sequence[str]) -> str:
-    return key_of(compiler_digest(), device.fingerprint, *sources)
+    return key_of(compiler_digest(), device.fingerprint, *map(digest_of, sources))
 
 
 def entry_of(weight: str) -> str:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Protocol, TypeAlias
 
 from fusewright.dtypes import Array, DType
@@ -78,6 +79,7 @@ class Source(ABC):
 
     inputs: Mapping[str, TensorInfo]
     outputs: Mapping[str, TensorInfo]
+    paths: tuple[Path, ...] = ()  # of the files that it is read from
     weights: Collection[str] = ()  # These inputs are the model's parameters.
     digest: str  # of everything that `trace` depends on: the model's part of every cache key
     names_bind = True  # whether sizes of one name must be equal, even where the graph would let them differ

@@ -9,13 +9,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cache
 from statistics import median
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from fusewright import system
 from fusewright.codegen import object_code
-from fusewright.codegen.llvm import print_kernel
 from fusewright.codegen.native import Library, Processor
 from fusewright.devices.base import Device, Executor, Job, Program, fault_error
 from fusewright.devices.builders import Builders
@@ -24,9 +23,11 @@ from fusewright.devices.cpu.records import Records
 from fusewright.devices.memory import HOST_BYTES, HUGE_PAGE, Recycler, aligned_bytes, as_bytes, require_room
 from fusewright.dtypes import Array
 from fusewright.errors import DeviceError
-from fusewright.kernel.ir import Kernel
 from fusewright.machines.cpu import describe_cpu
 from fusewright.machines.hardware import CACHE_LINE
+
+if TYPE_CHECKING:
+    from fusewright.kernel.ir import Kernel
 
 RECYCLED_BYTES = 1 << 18
 KEPT_BYTES = 32 << 20  # beyond what the latest run needed, so that runs of mixed sizes seldom wait for fresh pages
@@ -53,7 +54,9 @@ class CpuDevice(Device):
     def open(threads: int | None) -> "CpuDevice":
         return CpuDevice(Processor.host(), threads or system.usable_cores())
 
-    def print(self, kernel: Kernel) -> str:
+    def print(self, kernel: "Kernel") -> str:
+        from fusewright.codegen.llvm import print_kernel  # A warm start does without it.
+
         return print_kernel(kernel)
 
     def compile(self, sources: Sequence[str]) -> bytes:

@@ -23,7 +23,7 @@ __all__ = ["CustomOperators", "OnnxSource", "read", "restore"]
 
 
 def read(
-    model: Path | bytes | onnx.ModelProto,
+    model: Path | Snapshot | bytes | onnx.ModelProto,
     *,
     extra_outputs: Sequence[str] = (),
     download: Callable[[str], object] | None = None,
@@ -34,10 +34,9 @@ def read(
     `download` is called with the location of each file of external data, to put it beside the model.
     """
     if isinstance(model, Path):
-        folder, snapshot = model.absolute().parent, Snapshot.of_file(model)
-    else:
-        content = model if isinstance(model, bytes) else serialized(model)
-        folder, snapshot = Path.cwd(), Snapshot(np.frombuffer(content, U8))
-    return OnnxSource(
-        Files(snapshot, partial(external_file, folder, download)), extra_outputs, custom or CustomOperators()
-    )
+        model = Snapshot.of_file(model)
+    elif not isinstance(model, Snapshot):
+        model = Snapshot(np.frombuffer(model if isinstance(model, bytes) else serialized(model), U8))
+    folder = model.path.absolute().parent if model.path else Path.cwd()
+    files = Files(model, partial(external_file, folder, download))
+    return OnnxSource(files, extra_outputs, custom or CustomOperators())

@@ -1,7 +1,5 @@
 """The TFLite front end. `parsing` reads a file, `lowering` makes a graph of it, and its operators are in `ops`."""
 
-from pathlib import Path
-
 import numpy as np
 
 from fusewright.dtypes import U8
@@ -12,6 +10,6 @@ from fusewright.frontends.tflite.source import Choices, TfliteSource
 __all__ = ["Choices", "TfliteSource", "read"]
 
 
-def read(model: Path | bytes, choices: Choices, custom: CustomOperators) -> TfliteSource:
-    snapshot = Snapshot(np.frombuffer(model, U8)) if isinstance(model, bytes) else Snapshot.of_file(model)
+def read(model: Snapshot | bytes, choices: Choices, custom: CustomOperators) -> TfliteSource:
+    snapshot = Snapshot(np.frombuffer(model, U8)) if isinstance(model, bytes) else model
     return TfliteSource(snapshot, choices, custom)
