@@ -32,6 +32,7 @@ BLOCK_K = 64
 TILE_VECTORS = range(8, 13)  # Fewer would wait for one another's multiply-adds, and more overflow the cache.
 USUAL_DENSITY = 0.5  # A trained ResNet-50 has 0.05 to 0.7.
 HIGHEST_DENSITY = 0.7  # Up to here it still pays, on Zen 3.
+MOST_STAGED = 1 << 20  # Each thread holds the bytes of the rows that it copies, and more would leave its cache.
 
 
 @dataclass(frozen=True)
@@ -129,4 +130,6 @@ def sparse_gemms(region: Region, context: Context) -> Iterator[SparseGemm]:
         spans = [n for n in range(1, min(dense.panels, TILE_VECTORS.stop) + 1) if n * dense.vectors in TILE_VECTORS]
         if spans:
             _, span = min((-dense.panels % n, n) for n in spans)
-            yield SparseGemm(context, region, gemm, m0, dense.vectors, dense.tiles, dense.panels, span)
+            sparse = SparseGemm(context, region, gemm, m0, dense.vectors, dense.tiles, dense.panels, span)
+            if 4 * sparse.block_m * specialise(gemm.k) <= MOST_STAGED or sparse.reads_lhs_in_place():
+                yield sparse
