@@ -83,6 +83,7 @@ class Job:
     outputs: tuple[Spec, ...]
     workspace_bytes: int
     faults: dict[int, str]  # This has a message for each number that a kernel may report. Without any, none counts.
+    brief: bool = False  # No kernel has enough work to pay for handing some to another core.
 
     @property
     def total_bytes(self) -> int:

@@ -6,12 +6,13 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from fusewright.devices.base import Job, Launch, Operand, Repetition, Role, Spec
 from fusewright.index.evaluator import evaluator
-from fusewright.runtime.plan import Plan
+from fusewright.runtime.plan import Plan, Step
 from fusewright.runtime.recent import Recent
 from fusewright.runtime.signature import Sizes, value_of
 from fusewright.runtime.workspace import Lives, lives_in, pack, rounded_up
 
 MAX_LAYOUTS = 64
+BRIEF_WORKGROUPS, BRIEF_FLOPS, BRIEF_BYTES = 4, 200_000, 1 << 16  # Such a kernel takes a microsecond or two.
 
 _T = TypeVar("_T")
 
@@ -63,7 +64,8 @@ class Jobs:
         extents = iter(self._extents(sizes))
         specs = self._tensors.each([Spec(tuple(islice(extents, len(x.shape))), x.element) for x in self._tensors.items])
         count = len(plan.inputs)
-        return Job(tuple(launches), specs[:count], specs[count:], layout.workspace_bytes, self._plan.faults)
+        brief = all(_is_brief(plan.steps[n], workgroups[n], sizes) for n in running)
+        return Job(tuple(launches), specs[:count], specs[count:], layout.workspace_bytes, plan.faults, brief)
 
     def _lay_out(self, running: tuple[int, ...], distinct_rooms: Sequence[int]) -> _Layout:
         steps, rooms = self._plan.steps, self._rooms.each(distinct_rooms)
@@ -81,6 +83,12 @@ class Jobs:
             function = self._functions[step.kernel]
             launches.append(Launch(function, count, step.threads, shared_bytes[n], tuple(buffers), (), step.images))
         return _Layout(workspace_bytes, launches, varying)
+
+
+def _is_brief(step: Step, workgroups: int, sizes: Sizes) -> bool:
+    if workgroups not in range(2, BRIEF_WORKGROUPS + 1):
+        return workgroups == 1
+    return value_of(step.bytes, sizes) <= BRIEF_BYTES and value_of(step.flops, sizes) <= BRIEF_FLOPS
 
 
 class _Distinct(Generic[_T]):

@@ -2,7 +2,6 @@
 
 import ctypes
 import math
-import struct
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -111,10 +110,9 @@ class CpuExecutor(Executor):
     def _program(self, job: Job, records: Records) -> Program:
         shared_bytes = max([launch.shared_bytes for launch in job.launches], default=0)
         tables = records.tables(job, private_bytes := CACHE_LINE + self.threads * shared_bytes)
-        parallel = self.threads > 1 and any(launch.workgroups > 1 for launch in job.launches)
+        parallel = self.threads > 1 and not job.brief
         pool, run, spare, specs = Pool.of(self.threads), driver(), self.spare, job.outputs
-        pack = struct.Struct(f"{6 + len(job.inputs) + len(specs)}Q").pack
-        arrays, everything, empty = 2 + len(job.inputs) + len(specs), private_bytes + job.workspace_bytes, np.empty
+        everything, empty = private_bytes + job.workspace_bytes, np.empty
         makers = [(self.recyclers[n].empty if s.nbytes >= RECYCLED_BYTES else empty, *s) for n, s in enumerate(specs)]
         total_bytes = private_bytes + job.total_bytes
         executor, most_held = self, math.inf if self.in_pieces else 4 * total_bytes + KEPT_BYTES
@@ -133,7 +131,9 @@ class CpuExecutor(Executor):
                 if out:
                     outputs = [empty(*spec) if own is None else own for spec, own in zip(specs, out)]
                 else:
-                    outputs = [make(shape, dtype) for make, shape, dtype in makers]
+                    outputs = []
+                    for make, shape, dtype in makers:  # A comprehension would be one more call.
+                        outputs.append(make(shape, dtype))
             except (MemoryError, ValueError):
                 raise DeviceError(f"the host has no room for outputs of {[list(s.shape) for s in specs]}") from None
             try:
@@ -143,8 +143,8 @@ class CpuExecutor(Executor):
             if len(block) < (needed := everything if workspace is None else private_bytes):
                 block = aligned_bytes(max(needed, HUGE_PAGE) if 4 * needed > HUGE_PAGE else needed)
             steps, shared = (own_steps, block) if workspace is None else (callers_steps, workspace)
-            call = steps, shared_bytes, arrays, id(block), id(shared), *map(id, inputs), *map(id, outputs)
-            fault = run(pack((pool.address or pool.start()) if parallel else 0, *call))
+            helpers = (pool.address or pool.start()) if parallel else 0
+            fault = run(helpers, steps, shared_bytes, block, shared, *inputs, *outputs)
             spare.append(block)
             if fault and job.faults:
                 raise fault_error(fault, job.faults)

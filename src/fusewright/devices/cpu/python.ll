@@ -3,9 +3,11 @@
 ; A leader gives up the GIL, and takes it back once a second to let Python handle signals. If a handler raises, as that
 ; of Ctrl-C does, the remaining tasks are skipped and the call returns with the exception set.
 
-%Call = type { ptr, ptr, i64, i64, [0 x ptr] }  ; pool, steps, scratch bytes, arrays, and each array object
-%Watch = type { ptr, i64, i1 }                  ; Python's thread state, the second of the last look, cancelled
+%Call = type { ptr, ptr, ptr, [0 x ptr] }  ; objects: the ints of the pool, the steps and the scratch bytes, and each array
+%Watch = type { ptr, i64, i1 }             ; Python's thread state, the second of the last look, cancelled
 
+declare ptr @PyLong_AsVoidPtr(ptr)
+declare ptr @PyLong_FromLongLong(i64)
 declare ptr @PyThread_allocate_lock()
 declare i32 @PyThread_acquire_lock(ptr, i32)
 declare void @PyThread_release_lock(ptr)
@@ -55,17 +57,19 @@ define void @help(ptr %pool, i64 %self) {
   ret void
 }
 
-; Base 0 is null, and base n the data of array n.
-define i32 @run(ptr %call) {
+; A built-in function of Python's, which gives the fault. Base 0 is null, and base n the data of array n.
+define ptr @run(ptr %module, ptr %call, i64 %count) {
 entry:
   %watch = alloca %Watch
-  %steps.at = getelementptr %Call, ptr %call, i64 0, i32 1
-  %stride.at = getelementptr %Call, ptr %call, i64 0, i32 2
-  %arrays.at = getelementptr %Call, ptr %call, i64 0, i32 3
-  %pool = load ptr, ptr %call
-  %steps = load ptr, ptr %steps.at
-  %stride = load i64, ptr %stride.at
-  %arrays = load i64, ptr %arrays.at
+  %numbers = load [3 x ptr], ptr %call
+  %pool.int = extractvalue [3 x ptr] %numbers, 0
+  %steps.int = extractvalue [3 x ptr] %numbers, 1
+  %stride.int = extractvalue [3 x ptr] %numbers, 2
+  %pool = call ptr @PyLong_AsVoidPtr(ptr %pool.int)
+  %steps = call ptr @PyLong_AsVoidPtr(ptr %steps.int)
+  %stride.word = call ptr @PyLong_AsVoidPtr(ptr %stride.int)
+  %stride = ptrtoint ptr %stride.word to i64
+  %arrays = sub i64 %count, 3
   %slots = add i64 %arrays, $beyond_arrays
   %bases = alloca ptr, i64 %slots
   store ptr null, ptr %bases
@@ -73,7 +77,7 @@ entry:
 open:
   %array = phi i64 [0, %entry], [%array.next, %open]
   %array.next = add i64 %array, 1
-  %object.at = getelementptr %Call, ptr %call, i64 0, i32 4, i64 %array
+  %object.at = getelementptr %Call, ptr %call, i64 0, i32 3, i64 %array
   %object = load ptr, ptr %object.at
   %data.at = getelementptr i8, ptr %object, i64 $data_field
   %data = load ptr, ptr %data.at
@@ -89,5 +93,13 @@ begin:
   store %Watch %started, ptr %watch
   %fault = call i32 @run_steps(ptr %pool, ptr %steps, ptr %bases, i64 %stride, ptr %watch)
   call void @PyEval_RestoreThread(ptr %state)
-  ret i32 %fault
+  %flag.at = getelementptr %Watch, ptr %watch, i64 0, i32 2
+  %raised = load i1, ptr %flag.at
+  br i1 %raised, label %raise, label %answer
+raise:
+  ret ptr null
+answer:
+  %wide = sext i32 %fault to i64
+  %result = call ptr @PyLong_FromLongLong(i64 %wide)
+  ret ptr %result
 }
