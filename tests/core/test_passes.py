@@ -193,3 +193,14 @@ def test_an_exported_group_norm_reduces_the_image_as_it_lies(cpu):
     traced = assert_like_onnxruntime("cpu", model, {"x": floats(2, 3, 9, 9)}).source.trace
     optimized = optimize([traced({"x": placeholder("x", (2, 3, 9, 9), F32)})["y"]], Target(cpu.hardware, fuse=False))
     assert {x.operands[0].shape for x in topological(optimized) if isinstance(x.op, Reduce)} == {(2, 4, 4, 7, 7)}
+
+
+def test_narrow_convolutions_of_one_image_become_one():
+    weights = {"a": floats(8, 12, 3, 3), "b": floats(16, 12, 3, 3), "c": floats(16)}
+    text = """(float[2, 12, 9, 7] x) => (float[2, 8, 9, 7] y, float[2, 16, 9, 7] z) {
+        y = Conv <pads = [1, 1, 1, 1]> (x, a)
+        gate = Conv <pads = [1, 1, 1, 1]> (x, b, c)
+        z = Sigmoid (gate)
+    }"""
+    model = assert_like_onnxruntime("cpu", parsed(text, **weights), {"x": floats(2, 12, 9, 7)}, atol=1e-4)
+    assert sum(kernel.flops > 0 for kernel in model.plan().kernels) == 1

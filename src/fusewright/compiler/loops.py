@@ -7,7 +7,7 @@ from dataclasses import replace
 from fusewright.devices.base import Role
 from fusewright.graph import Stage, Value, placeholder, topological
 from fusewright.graph.loops import Repeated
-from fusewright.graph.primitives import Input, View
+from fusewright.graph.primitives import Input, Reshape, View
 from fusewright.graph.walk import with_operands
 from fusewright.index import Index, Shape, Strides, volume
 from fusewright.runtime.plan import Around, Plan, Step, TensorType
@@ -36,6 +36,8 @@ def compile_loops(
     known = dict(zip(loop.captured, cut.later(operands[states:], {})))
     known |= {ring: cut.tensors[names[n]] for n, ring in enumerate(loop.rings)}
     body = dict(zip(names.values(), cut.later([loop.results[n] for n in names], known)))
+    # A row is dense, so it need not have its shape. Results of different shapes would each get a kernel.
+    body = {name: x.operands[0] if isinstance(x.op, Reshape) else x for name, x in body.items()}
     starts = {n: (loop.iteration + 1) % 2 if n < states else loop.iteration for n in names}
     rows = {name: _row(starts[n], cut.tensors[name], body[name].shape) for n, name in names.items()}
     rest = cut.later(list(results.values()), {x: cut.tensors[names[n]] for n, x in ends.items()})

@@ -1,17 +1,18 @@
-"""GEMMs of one operand with several constant matrices, such as Q, K and V, become one wider GEMM."""
+"""GEMMs of one operand with several constant matrices, such as Q, K and V, become one wider GEMM.
+On a CPU, so do convolutions with few filters each, such as the gates of a ConvLSTM."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import reduce
 
-from fusewright.dtypes import is_float
+from fusewright.dtypes import F32, is_float
 from fusewright.functions import Fn
 from fusewright.fusion.target import Target
 from fusewright.graph import Origin, Stage, Value, apply, constant, originating, rewrite, scalar, topological, users_of
 from fusewright.graph import primitives as p
 from fusewright.graph.views import concat, section, view
 from fusewright.graph.walk import replace_each, with_operands
-from fusewright.index import at, axes_of, axis_of, variables, volume
+from fusewright.index import at, axes_of, axis_of, size_hint, variables, volume
 
 ALIGNMENT = 8  # Each part must start on a whole vector of so many columns.
 NEUTRAL = {Fn.ADD: -0.0, Fn.MUL: 1.0}
@@ -22,17 +23,18 @@ def merge_siblings(outputs: Sequence[Value], target: Target) -> Sequence[Value]:
     values = topological(outputs)
     users = users_of(values)
     families = defaultdict(list)
-    for value in filter(_is_projection, values):
+    merging = {value for value in values if _is_projection(value) or _is_narrow_convolution(value, target)}
+    for value in filter(merging.__contains__, values):
         families[value.operands[0], value.op, value.dtype, value.operands[1].dtype].append(value)
     ends: dict[Value, _Family] = {}
     for members in families.values():
-        if len(members) > 1 and (family := _Family(members, users, outputs)).only_viewed():
+        if len(members) > 1 and (family := _Family(members, users, outputs)).gains():
             ends |= dict.fromkeys(family.ends, family)
 
     lhs: dict[Value, Value] = {}  # This has each GEMM's operand, as rewritten.
 
     def rule(old: Value, value: Value) -> Value | None:
-        if _is_projection(old):
+        if old in merging:
             lhs[old.operands[0]] = value.operands[0]
         return ends[old].part(old, lhs[ends[old].members[0].operands[0]]) if old in ends else None
 
@@ -53,12 +55,24 @@ def _scale_before_view(value: Value) -> Value | None:
     return reduce(lambda scaled, outer: with_operands(outer, [scaled]), reversed(views), x * float(number))
 
 
-def _is_projection(value: Value) -> bool:
+def _has_weights(value: Value) -> bool:
     if not isinstance(value.op, p.Contract) or value.stage is not Stage.RUN or value.origin.demands:
         return False
-    lhs, rhs = value.operands
-    matrix = rhs.stage is Stage.CONSTANT and rhs.rank == 2 and not value.op.batch
-    return matrix and rhs.shape[1] % ALIGNMENT == 0 and not isinstance(lhs.op, p.Windows)
+    rhs = value.operands[1]
+    is_matrix = rhs.stage is Stage.CONSTANT and rhs.rank == value.op.depth + 1 and not value.op.batch
+    return is_matrix and rhs.shape[-1] % ALIGNMENT == 0
+
+
+def _is_projection(value: Value) -> bool:
+    return _has_weights(value) and value.operands[1].rank == 2 and not isinstance(value.operands[0].op, p.Windows)
+
+
+def _is_narrow_convolution(value: Value, target: Target) -> bool:
+    """Alone, its register tile would load a pixel for every one or two multiply-adds."""
+    on_cpu = not target.hardware.simt and value.dtype == F32
+    if not (on_cpu and _has_weights(value) and isinstance(value.operands[0].op, p.Windows)):
+        return False
+    return size_hint(value.shape[-1]) <= 2 * target.hardware.lanes(F32)
 
 
 class _Family:
@@ -105,8 +119,10 @@ class _Family:
             return None
         return user.op.fn, view(other, value.shape[-1:], lambda i: at(source, i * value.rank)), user
 
-    def only_viewed(self) -> bool:
-        """Other elementwise work would lose its place in a product's kernel, and gain nothing."""
+    def gains(self) -> bool:
+        """Other elementwise work loses its place in a product's kernel. Only convolutions make up for that."""
+        if not _is_projection(self.members[0]):
+            return True
         return not any(isinstance(user.op, p.Elementwise) for end in self.ends for user in self.users[end])
 
     def part(self, end: Value, lhs: Value) -> Value:
@@ -114,8 +130,8 @@ class _Family:
         name = ", ".join(member.origin.name for member in self.members)
         with originating(Origin(first.origin.op, name, merged=tuple(self.origins))):
             if self.merged is None:
-                rhs = concat([member.operands[1] for member in self.members], 1)
-                self.merged = Value(first.op, (lhs, rhs), (*first.shape[:-1], rhs.shape[1]), first.dtype)
+                rhs = concat([member.operands[1] for member in self.members], first.operands[1].rank - 1)
+                self.merged = Value(first.op, (lhs, rhs), (*first.shape[:-1], rhs.shape[-1]), first.dtype)
                 for fn, columns in self.steps:
                     self.merged = apply(fn, self.merged, concat(columns))
             start = sum(other.shape[-1] for other in self.ends[: self.ends.index(end)])
