@@ -149,6 +149,28 @@ def test_fused_steps_around_a_model_go_along(tmp_path, rng):
     assert best.tolist() == scores.argmax(1).tolist()
 
 
+def test_labels_that_are_strings_are_listed_in_the_header(tmp_path):
+    need("cc")
+    model = parsed("""(float[1, 2] x) => (string[1] label) {
+        label, scores = ai.onnx.ml.LinearClassifier <
+            coefficients = [1.0, 0.0, 0.0, 1.0], classlabels_strings = ["left", "right */ größer"]> (x)
+    }""")
+    model.opset_import.add(domain="ai.onnx.ml", version=1)
+    fw.load(model, device="cpu").export(tmp_path)
+    program = """#include <stdio.h>
+        #include "net.h"
+        int main(void) {
+            float x[] = {1, 2};
+            int64_t label;
+            const void *inputs[] = {x};
+            void *outputs[] = {&label};
+            return net_run(net_open("net.weights", 1), 0, inputs, outputs) || puts(net_outputs[0].labels[label]) < 0;
+        }"""
+    command = "cc", "-I.", "net.o", "-xc", "-", "-lpthread", "-lm", "-o", "program"
+    subprocess.run(command, input=program.encode(), cwd=tmp_path, check=True)
+    assert subprocess.check_output("./program", cwd=tmp_path).decode() == "right */ größer\n"
+
+
 @pytest.mark.usefixtures("opencl")
 def test_a_profile_with_images_needs_no_driver_to_export(tmp_path):
     model = parsed("(float[96, 64] x) => (float[96, 128] y) { y = MatMul(x, w) }", w=floats(64, 128))

@@ -4,6 +4,7 @@ import warnings
 
 import numpy as np
 import pytest
+from onnx import helper
 from onnx_models import FULL, assert_like_onnxruntime, assert_same, floats, only_in_full, reference_session
 
 import fusewright as fw
@@ -11,7 +12,17 @@ from fusewright.onnxruntime import InferenceSession
 
 to_onnx = pytest.importorskip("skl2onnx").to_onnx
 
-from sklearn import ensemble, impute, linear_model, neighbors, preprocessing, svm  # noqa: E402
+from sklearn import (  # noqa: E402
+    ensemble,
+    impute,
+    linear_model,
+    multiclass,
+    naive_bayes,
+    neighbors,
+    neural_network,
+    preprocessing,
+    svm,
+)
 from sklearn.pipeline import make_pipeline  # noqa: E402
 
 f32 = np.float32
@@ -84,7 +95,53 @@ def test_in_place_of_onnxruntime_they_come_as_maps():
         assert found == pytest.approx(expected, abs=1e-6)
 
 
-def test_labels_that_are_strings_are_refused():
-    estimator = linear_model.LogisticRegression().fit(floats(4, 2), ["a", "b", "a", "b"])
-    with pytest.raises(fw.UnsupportedError, match="string"):
-        fw.load(to_onnx(estimator, floats(1, 2)), device="cpu").run({"X": floats(1, 2)})
+LABELLED = {
+    "linear": (linear_model.LogisticRegression(), 2),
+    "forest": (ensemble.RandomForestClassifier(3, max_depth=3), 3),
+    "neighbours": (neighbors.KNeighborsClassifier(), 3),
+}
+if FULL:
+    LABELLED |= {
+        "forest of two classes": (ensemble.RandomForestClassifier(3), 2),
+        "boosting": (ensemble.GradientBoostingClassifier(n_estimators=3), 2),
+        "support vectors": (svm.SVC(), 3),
+        "linear support vectors": (svm.LinearSVC(), 2),
+        "ridge": (linear_model.RidgeClassifier(), 3),
+        "Bayes": (naive_bayes.GaussianNB(), 3),
+        "perceptrons": (neural_network.MLPClassifier(8), 3),
+        "votes": (
+            ensemble.VotingClassifier([("a", naive_bayes.GaussianNB())], voting="soft", flatten_transform=False),
+            3,
+        ),
+        "bags": (ensemble.BaggingClassifier(n_estimators=3), 3),
+        "AdaBoost": (ensemble.AdaBoostClassifier(n_estimators=3), 3),
+        "one against the rest": (multiclass.OneVsRestClassifier(linear_model.LogisticRegression()), 3),
+    }
+
+
+def labelled(estimator, classes):
+    x = floats(60, 4)
+    with warnings.catch_warnings(action="ignore"):
+        estimator.fit(x, np.array(["setosa", "größer", 'a "b"'])[x[:, :classes].argmax(1)])
+        return to_onnx(estimator, x[:1])
+
+
+@pytest.mark.parametrize("name", LABELLED)
+def test_labels_that_are_strings(name):
+    model, feed = labelled(*LABELLED[name]), {"X": floats(20, 4)}
+    ours, theirs = InferenceSession(model.SerializeToString()), reference_session(model)
+    assert [(x.type, x.shape) for x in ours.get_outputs()] == [(x.type, x.shape) for x in theirs.get_outputs()]
+    (labels, scores), expected = ours.run(None, feed), theirs.run(None, feed)
+    assert labels.dtype == object and labels.tolist() == expected[0].tolist()
+    for found, wanted in zip(scores, expected[1], strict=True):
+        assert found == pytest.approx(wanted, abs=1e-5)
+    assert next(iter(ours.model.run(feed).values())).tolist() == labels.tolist()
+
+
+def test_strings_are_not_computed_with_nor_written_in_place():
+    model, x = labelled(*LABELLED["linear"]), floats(3, 4)
+    with pytest.raises(fw.InputError, match="holds strings"):
+        fw.load(model, device="cpu").run({"X": x}, out={"output_label": np.zeros(3, np.int64)})
+    model.graph.node.append(helper.make_node("Equal", ["output_label"] * 2, ["same"]))
+    with pytest.raises(fw.UnsupportedError, match=r"Equal.* is given the strings"):
+        fw.load(model, extra_outputs=["same"])

@@ -17,7 +17,7 @@ from fusewright.devices import open_device
 from fusewright.devices.base import Device, Program, on_host
 from fusewright.devices.cache import Cache
 from fusewright.dtypes import Array
-from fusewright.errors import UnsupportedError
+from fusewright.errors import InputError, UnsupportedError
 from fusewright.forking import no_fork
 from fusewright.runtime import pieces
 from fusewright.runtime.arguments import Arguments
@@ -45,6 +45,8 @@ class Model:
         self._runner = runner_for(self._dispatcher)
         self._runners = {self._device: self._runner}  # also in the contexts of callers' arrays
         self._checked: Recent[object, Program] = Recent(MAX_PROGRAMS)  # by fast-path key
+        self._numbered = list(enumerate(self.outputs))
+        self._labels = {name: np.array(info.labels) for name, info in self.outputs.items() if info.labels}
         self._ranges = by_own_names(options.sizes or {}, self.inputs)
         self._steppers: dict[str, Stepper] = {}  # by their pairs
         self._prepare(self._runner)
@@ -78,21 +80,40 @@ class Model:
         the call returns without waiting."""
         key = None
         if type(inputs) is dict and (out is None or type(out) is dict) and workspace is None:
-            arrays = [*map(inputs.get, self.inputs), *(map(out.get, self.outputs) if out else ())]
+            # For a small model these lines are most of a call, and plain loops are the quickest way to write them.
+            arrays = []
+            for name in self.inputs:
+                arrays.append(inputs.get(name))
+            if out:
+                arrays += map(out.get, self.outputs)
             if found := self._device.fast_path_key(arrays, stream, bool(out)):
-                key, given = (found[0], count := len(inputs), len(out or ())), found[1]
+                key, given = (found[0], count := len(inputs), len(out) if out else 0), found[1]
                 if program := self._checked.get(key):
-                    return dict(zip(self.outputs, program(given[:count], given[count:], None, stream)))
+                    made = program(given[:count] if out else given, given[count:] if out else (), None, stream)
+                    named = {}
+                    for number, name in self._numbered:
+                        named[name] = made[number]
+                    return self._spelled(named, stream) if self._labels else named
         checked = self._checked_arguments(inputs, out, workspace, stream)
         with arguments.minding_names([x.shape for x in checked.inputs.values()], self.inputs, self.source.names_bind):
             results, program = self._runner_in(checked.home(self._device)).run(checked)
         converted = any(isinstance(x, np.ndarray) and x is not inputs[name] for name, x in checked.inputs.items())
         if key and program and not converted:
             self._checked.put(key, program)
-        return results | dict(out or {})
+        return self._spelled(results, stream) | dict(out or {})
+
+    def _spelled(self, results: dict[str, Any], stream: Any) -> dict[str, Any]:
+        """Strings in place of their positions among the labels. They are made on the host, whatever the device."""
+        for name, labels in self._labels.items():
+            if not isinstance(positions := results[name], np.ndarray):
+                positions = on_host(self._device.adopt(positions, stream), stream)
+            results[name] = labels[positions, ...]
+        return results
 
     def _checked_arguments(self, inputs: Any, out: Any, workspace: Any, stream: Any) -> Arguments:
         checked = arguments.checked(self.source, self._device, inputs, out, workspace, stream)
+        for name in self._labels.keys() & checked.out:
+            raise InputError(f"output {name!r} holds strings, so it cannot be written to `out`")
         if self._ranges:
             check_ranges([x.shape for x in checked.inputs.values()], self.inputs, self._ranges)
         return checked

@@ -35,8 +35,8 @@ def run(arguments: Namespace) -> Outcome:
 
 def _glimpse(array: Array) -> str:
     first = [f"{x:.5g}" if isinstance(x, float) else str(x) for x in array.flat[:SHOWN_ELEMENTS].tolist()]
-    if array.size <= SHOWN_ELEMENTS:
-        return " ".join(first)
+    if array.size <= SHOWN_ELEMENTS or array.dtype.kind == "U":
+        return " ".join(first) + " ..." * (array.size > SHOWN_ELEMENTS)
     wide = array.astype(np.float64)
     with np.errstate(all="ignore"):
         return f"{' '.join(first)} ...  (min {wide.min():.5g}, mean {wide.mean():.5g}, max {wide.max():.5g})"

@@ -27,8 +27,9 @@ struct ${name}_tensor {
     int element_bytes, rank;
     double scale;
     int zero_point;
+    const char *const *labels; /* Unless this is null, each element stands for the string at that position here. */
 };
-
+$labels
 static const struct ${name}_tensor ${name}_inputs[] = {
 $inputs
 };

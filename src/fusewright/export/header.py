@@ -36,19 +36,26 @@ def header(name: str, contents: Contents, target: str, libraries: str) -> str:
         output_count=len(contents.outputs),
         most_axes=contents.most_axes,
         sizes=_rows(sizes, 3),
-        inputs=_tensors(contents.inputs),
-        outputs=_tensors(contents.outputs),
+        labels="".join(
+            f"\nstatic const char *const {name}_labels{number}[] = {{{', '.join(map(_literal, info.labels))}, 0}};\n"
+            for number, info in enumerate(contents.outputs.values())
+            if info.labels
+        ),
+        inputs=_tensors(name, contents.inputs),
+        outputs=_tensors(name, contents.outputs),
     )
 
 
-def _tensors(tensors: Mapping[str, TensorInfo]) -> str:
-    def row(name: str, info: TensorInfo) -> str:
+def _tensors(library: str, tensors: Mapping[str, TensorInfo]) -> str:
+    def row(number: int, name: str, info: TensorInfo) -> str:
         assert info.shape is not None
         texts = name, info.dtype.name, f"[{', '.join(map(str, info.shape))}]"
         scale, zero_point = (info.quantization.scale, info.quantization.zero_point) if info.quantization else (0, 0)
-        return ", ".join(map(str, [*map(_literal, texts), info.dtype.itemsize, len(info.shape), scale, zero_point]))
+        labels = f"{library}_labels{number}" if info.labels else 0
+        numbers = info.dtype.itemsize, len(info.shape), scale, zero_point
+        return ", ".join(map(str, [*map(_literal, texts), *numbers, labels]))
 
-    return _rows([row(*item) for item in tensors.items()], 7)
+    return _rows([row(number, *item) for number, item in enumerate(tensors.items())], 8)
 
 
 def _rows(rows: Iterable[str], fields: int) -> str:

@@ -1,19 +1,21 @@
 """I/O binding: inputs and outputs in memory that the caller chooses."""
 
-from __future__ import annotations
+from typing import Any, Protocol
 
-from typing import TYPE_CHECKING, Any
-
+from fusewright.api.model import Model
 from fusewright.dtypes import Array
 from fusewright.onnxruntime.errors import InvalidArgument
 from fusewright.onnxruntime.values import OrtValue
 
-if TYPE_CHECKING:
-    from fusewright.onnxruntime.session import InferenceSession
+
+class Session(Protocol):
+    """Its model changes when it is given other providers."""
+
+    model: Model
 
 
 class IOBinding:
-    def __init__(self, session: InferenceSession) -> None:
+    def __init__(self, session: Session) -> None:
         self._session = session
         self.inputs: dict[str, OrtValue] = {}
         self._targets: dict[str, OrtValue | tuple[str, int]] = {}  # the caller's memory, or the device to allocate on

@@ -12,6 +12,7 @@ import numpy as np
 
 from fusewright.api.load import open_model
 from fusewright.api.model import Model
+from fusewright.dtypes import Array
 from fusewright.errors import Error, UnsupportedError
 from fusewright.frontends.onnx import OnnxSource
 from fusewright.frontends.onnx.metadata import ModelMetadata
@@ -65,6 +66,7 @@ class InferenceSession:
         self._source, self._metadata = source, source.metadata()
         self._types = [(name, info.dtype) for name, info in source.inputs.items()]
         self._scalars = [name for name, info in source.inputs.items() if info.shape == ()]
+        self._objects = bool(source.map_keys) or any(info.labels for info in source.outputs.values())
         self.set_providers(providers, provider_options)
 
     def set_providers(
@@ -93,10 +95,13 @@ class InferenceSession:
     ) -> list[Any]:
         results = self._run(output_names, input_feed, run_options)
         results = results if self.model.device == "cpu" else [OrtValue(result).numpy() for result in results]
-        if keys := self._source.map_keys:
-            named = zip(output_names or self.model.outputs, results)
-            return [[dict(zip(keys[name], row)) for row in x.tolist()] if name in keys else x for name, x in named]
-        return results
+        return list(map(self._as_objects, output_names or self.model.outputs, results)) if self._objects else results
+
+    def _as_objects(self, name: str, x: Array) -> Any:
+        """onnxruntime gives maps as dicts, and strings as an array of Python's own."""
+        if keys := self._source.map_keys.get(name):
+            return [dict(zip(keys, row)) for row in x.tolist()]
+        return x.astype(object) if x.dtype.kind == "U" else x
 
     def _run(self, names: Sequence[str] | None, feed: Mapping[str, Any], options: RunOptions | None) -> list[Any]:
         if options and options.terminate:
@@ -161,14 +166,18 @@ class InferenceSession:
         iobinding.synchronize_outputs()
 
     def _described(self, tensors: Mapping[str, TensorInfo]) -> list[NodeArg]:
-        return [NodeArg(name, type_name(x.dtype), self._source.stated_shape(name)) for name, x in tensors.items()]
+        return [NodeArg(name, self._type_of(name, x), self._source.stated_shape(name)) for name, x in tensors.items()]
+
+    def _type_of(self, name: str, info: TensorInfo) -> str:
+        if keys := self._source.map_keys.get(name):
+            return f"seq(map({'string' if isinstance(keys[0], str) else 'int64'},tensor(float)))"
+        return type_name("string" if info.labels else info.dtype)
 
     def get_inputs(self) -> list[NodeArg]:
         return self._described(self.model.inputs)
 
     def get_outputs(self) -> list[NodeArg]:
-        maps = {name: NodeArg(name, "seq(map(int64,tensor(float)))", []) for name in self._source.map_keys}
-        return [maps.get(output.name, output) for output in self._described(self.model.outputs)]
+        return self._described(self.model.outputs)
 
     def get_overridable_initializers(self) -> list[NodeArg]:
         """There are none: an initializer is a constant, even if the file also lists it as an input."""

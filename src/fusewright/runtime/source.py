@@ -43,13 +43,15 @@ class TensorInfo:
     shape: tuple[int | str, ...] | None
     dtype: DType
     quantization: Quantization | None = None
+    labels: tuple[str, ...] = ()  # If the output is made of these strings, kernels compute their positions here.
 
     @property
     def is_fixed(self) -> bool:
         return self.shape is not None and all(isinstance(n, int) for n in self.shape)
 
     def __str__(self) -> str:
-        return f"{self.dtype}[{'...' if self.shape is None else ', '.join(map(str, self.shape))}]"
+        kind = "string" if self.labels else self.dtype
+        return f"{kind}[{'...' if self.shape is None else ', '.join(map(str, self.shape))}]"
 
 
 @dataclass(frozen=True)

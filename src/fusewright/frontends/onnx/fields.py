@@ -52,7 +52,7 @@ class TensorShapeProto:
 
 class TensorProto:
     dims, data_type, name, raw_data, external_data, data_location = 1, 2, 8, 9, 13, 14
-    float_data, int32_data, int64_data, double_data, uint64_data = 4, 5, 7, 10, 11
+    float_data, int32_data, string_data, int64_data, double_data, uint64_data = 4, 5, 6, 7, 10, 11
 
 
 class SparseTensorProto:

@@ -17,6 +17,7 @@ from fusewright.errors import ModelError, UnsupportedError
 from fusewright.frontends.onnx.custom import ADVICE, CustomOperators
 from fusewright.frontends.onnx.cutting import Cuts, before_trimming
 from fusewright.frontends.onnx.files import Files
+from fusewright.frontends.onnx.labels import with_numbered_labels
 from fusewright.frontends.onnx.linking import link, with_outputs
 from fusewright.frontends.onnx.metadata import ModelMetadata
 from fusewright.frontends.onnx.nibbles import with_nibbles
@@ -105,9 +106,9 @@ class OnnxSource(GraphSource):
         functions = {name: replace(own, body=custom.marked(own.body)) for name, own in functions.items()}
         graph = custom.bound(link(with_outputs(custom.marked(graph), extra_outputs), functions))
         _check_implemented(graph)
-        graph = with_nibbles(graph)
+        graph, labels = with_numbered_labels(with_nibbles(graph))
         inputs = {name: _input_info(name, graph.declared[name]) for name in graph.inputs}
-        outputs = _output_infos(graph, files.model.content().data)
+        outputs = _output_infos(graph, labels, files.model.content().data)
         self.map_keys = _map_keys(graph)
         custom.record(graph, inputs)
         digests = [file.digest for file in (files.model, *external.values())]
@@ -184,19 +185,25 @@ def _input_info(name: str, declared: Declared) -> TensorInfo:
     return _info(name, declared)
 
 
-def _map_keys(graph: OnnxGraph) -> dict[str, Sequence[int]]:
+def _map_keys(graph: OnnxGraph) -> dict[str, Sequence[int | str]]:
     """The labels of the outputs that the file makes lists of maps. Each is a matrix of float32 instead."""
     zipping = [node for node in graph.nodes if node.op == "ai.onnx.ml.ZipMap"]
-    return {name: node.attributes.get("classlabels_int64s", ()) for node in zipping for name in node.outputs}
+    return {
+        name: node.attributes.get("classlabels_int64s") or node.attributes.get("classlabels_strings", ())
+        for node in zipping
+        for name in node.outputs
+    }
 
 
-def _output_infos(graph: OnnxGraph, data: memoryview) -> dict[str, TensorInfo]:
+def _output_infos(graph: OnnxGraph, labels: Mapping[str, tuple[str, ...]], data: memoryview) -> dict[str, TensorInfo]:
     """They describe the model to its user. Results get their shapes and types from tracing."""
     typed = {name: d for name, d in graph.declared.items() if d.element_type or d.kind not in ("", "tensor")}
     typed |= {name: Declared("tensor", 1, (None, len(keys))) for name, keys in _map_keys(graph).items()}
+    shapes = {name: d.shape for name, d in graph.declared.items()}
+    typed |= {name: Declared("tensor", 7, shapes.get(name)) for name in labels}
     inferred = {} if typed.keys() >= set(graph.outputs) else inferred_types(data)
     return {
-        name: _info(name, typed[name])
+        name: replace(_info(name, typed[name]), labels=labels.get(name, ()))
         if name in typed
         else TensorInfo(None, element_type(inferred[name]) if inferred.get(name) else F32)
         for name in graph.outputs

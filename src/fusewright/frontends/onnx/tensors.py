@@ -3,7 +3,7 @@
 import math
 import re
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -25,6 +25,7 @@ _OTHER_TYPES = {
     20: "float8e5m2fnuz", 21: "uint4", 22: "int4", 23: "float4e2m1", 24: "float8e8m0", 25: "uint2", 26: "int2",
     27: "float6e2m3", 28: "float6e3m2",
 }  # fmt: skip
+STRING = 8
 NIBBLES = {21: t.U8, 22: t.I8}  # 4-bit weights become bytes, which is right as long as they are only dequantized
 _LISTS = {  # the elements of any other type are listed in int32_data
     t.F32: TensorProto.float_data,
@@ -62,14 +63,21 @@ class StoredTensor:
     """A TensorProto. Its elements stay where the file has them, and become a graph value when traced."""
 
     _value: weakref.ref[Value] | None = None
+    texts: Sequence[str] = ()  # its elements, if they are strings
 
     def __init__(self, message: Message, files: Files) -> None:
         self.name, self._code = message.text(TensorProto.name), message.integer(TensorProto.data_type)
         self.shape = _checked_shape(message.integers(TensorProto.dims), self.name)
         self.is_packed = self._code in NIBBLES
+        count = math.prod(self.shape)
+        if self._code == STRING:
+            self.texts = message.texts(TensorProto.string_data)
+            if len(self.texts) != count:
+                raise ModelError(
+                    f"tensor {self.name!r} holds {len(self.texts)} strings, but its shape is {list(self.shape)}"
+                )
         if self._code in _OTHER_TYPES and not self.is_packed:
             return  # an error only if something uses it
-        count = math.prod(self.shape)
         self._size = -(-count // 2) if self.is_packed else count * self._dtype.itemsize
         if message.integer(TensorProto.data_location):
             self._data, size = self._external(message.messages(TensorProto.external_data), files)

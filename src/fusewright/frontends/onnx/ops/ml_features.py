@@ -6,7 +6,7 @@ import numpy as np
 
 from fusewright.dtypes import F32, I32, I64, Array, is_float
 from fusewright.errors import ModelError, UnsupportedError
-from fusewright.frontends.onnx.ops.ml_scores import as_real, labels_of
+from fusewright.frontends.onnx.ops.ml_scores import as_real
 from fusewright.frontends.onnx.registry import Floats, Ints, Texts, choose, moot, operator
 from fusewright.frontends.onnx.tensors import StoredTensor
 from fusewright.functions import Fn
@@ -98,7 +98,7 @@ def one_hot_encoder(x: Value, *, cats_int64s: Ints = (), cats_strings: Texts = (
 
 
 @operator("ai.onnx.ml.LabelEncoder", since=2)
-@moot(default_string="it goes with values that are strings, which are refused")
+@moot(default_string="`with_numbered_labels` has made an integer of it")
 def label_encoder(
     x: Value,
     *,
@@ -130,6 +130,6 @@ def label_encoder(
 @operator("ai.onnx.ml.ZipMap")
 def zip_map(scores: Value, *, classlabels_int64s: Ints = (), classlabels_strings: Texts = ()) -> Value:
     """In place of a map from labels to scores for each row, the scores stay a matrix with a column for each label."""
-    if not equal(scores.shape[-1], labels_of(classlabels_int64s, classlabels_strings).shape[0]):
-        raise ModelError(f"its scores {scores} do not fit its {len(classlabels_int64s)} labels")
+    if not equal(scores.shape[-1], count := len(classlabels_int64s or classlabels_strings)):
+        raise ModelError(f"its scores {scores} do not fit its {count} labels")
     return scores

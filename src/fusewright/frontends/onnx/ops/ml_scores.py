@@ -49,8 +49,8 @@ def transformed(scores: Value, post_transform: str) -> Value:
 
 
 def labels_of(numbers: Ints, strings: Texts) -> Value:
-    if strings:
-        raise UnsupportedError("labels that are strings are not implemented; fit the model on the classes' numbers")
+    if strings:  # Everywhere else, `with_numbered_labels` has replaced them.
+        raise UnsupportedError("labels that are strings are not implemented within a loop or a branch")
     if not numbers:
         raise ModelError("it has no class labels")
     return constant(numbers, I64)
