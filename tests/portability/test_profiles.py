@@ -147,3 +147,17 @@ model.run({"x": [1, 2]})
 def test_a_misspelt_profile_lists_the_real_ones(name):
     with pytest.raises(fw.DeviceError, match="mali-g610, mali-g52"):
         encoder_sketch().compile(device=name)
+
+
+def test_a_chain_that_no_schedule_has_room_for_is_cut_or_refused(opencl):
+    def layers(x, a, b):
+        return fw.layer_norm(x) @ a @ b
+
+    arrays = x, a, b = normal(64, 17, 3000), normal(64, 3000, 2) / 50, normal(64, 2, 3)
+    expected = (x - x.mean(-1, keepdims=True)) / x.std(-1, keepdims=True) @ a @ b
+    np.testing.assert_allclose(fw.jit(layers, device="opencl@adreno-650")(*arrays), expected, rtol=1e-3, atol=1e-3)
+    sketch = fw.Sketch()
+    inputs = [sketch.input(name, array.shape, "float32") for name, array in zip("xab", arrays)]
+    with fw.one_kernel():
+        sketch.output("y", layers(*inputs))
+    assert "do not fit in shared memory" in sketch.validate(device="adreno-650")[0]

@@ -20,6 +20,7 @@ from fusewright.compiler.kernels import (
 )
 from fusewright.compiler.observers import show
 from fusewright.devices.base import Device, Role
+from fusewright.errors import UnsupportedError
 from fusewright.fusion.chains import Chain, link
 from fusewright.fusion.demands import check_demands
 from fusewright.fusion.layout import Layouts
@@ -56,7 +57,9 @@ def best_estimates(tasks: Sequence[TuningTask]) -> Sequence[Schedule]:
 
 
 def estimated_apart(whole: TuningTask, stages: Iterable[TuningTask]) -> bool:
-    chained = whole.schedules[0] if whole.schedules else None
+    if not whole.schedules:  # Under the hints of other sizes, its rows may not fit.
+        return True
+    chained = whole.schedules[0]
     return isinstance(chained, ChainSchedule) and chained.loses_to(task.schedules[0] for task in stages)
 
 
@@ -76,8 +79,8 @@ class Partition:
             with originating(value.origin):  # even an input, a constant or a second name for a result is written out
                 self.outputs[name] = Value(Copy((strides or {}).get(name)), (value,), value.shape, value.dtype)
         roots = list(self.outputs.values())
-        self.chains = link(regions_of(roots, target.hardware, target.fuse), roots, target)
-        check_demands(self.chains)
+        linked = link(regions_of(roots, target.hardware, target.fuse), roots, target)
+        check_demands(linked)
         everything = topological(roots)
         self.context = Context(
             target.hardware,
@@ -89,6 +92,18 @@ class Partition:
         )
         self._values = cache(values_of)
         self._tasks: dict[Chain | str, TuningTask] = {}  # by chain, and by key
+        self.chains = [part for chain in linked for part in self._schedulable(chain)]
+
+    def _schedulable(self, chain: Chain) -> list[Chain]:
+        """Fusion only estimates the shared memory that a chain needs. One that no schedule has room for is cut."""
+        if len(chain.stages) == 1 or self.task_of(chain).schedules:
+            return [chain]
+        if chain.stages[0].kernels:
+            raise UnsupportedError(
+                f"one_kernel: the rows that {chain.stages[-1].anchors[0].origin} reads do not fit in shared memory; "
+                "end the block before it"
+            )
+        return chain.apart
 
     @property
     def possible_chains(self) -> list[Chain]:
