@@ -22,6 +22,7 @@ from fusewright.operators import indexing
 from fusewright.operators.linear import convolve, matmul
 from fusewright.operators.reductions import reduce, softmax
 from fusewright.operators.scatter import scatter_along_axis
+from fusewright.operators.sorting import argsort
 from fusewright.passes.pipeline import optimize
 
 
@@ -58,11 +59,21 @@ def test_a_deep_graph_needs_no_deep_stack(cpu):
     agrees(lambda x: fold(lambda y, i: y * 3 + i, range(600), x), cpu, np.arange(5, dtype=I32))
 
 
-def test_views_of_views_stay_small(cpu):
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        (lambda x: x, lambda x: x),
+        (lambda x: x, lambda x: matmul(x, constant(np.eye(15, 8, dtype=I32)))),
+        (lambda x: x, lambda x: views.concat([views.section(x, 1, i % 15, 1) * i for i in range(20)], 1)),
+        (lambda x: argsort(x * 37 & 255), lambda x: x),
+    ],
+    ids=["alone", "gemm", "columns", "sort"],
+)
+def test_views_of_views_stay_small(cpu, before, after):
     def shuffled(x, _):
         return views.reshape(views.permute(views.reshape(x, (5, 6, 7)), (2, 0, 1)), (14, 15))
 
-    agrees(lambda x: fold(shuffled, range(60), x), cpu, np.arange(210, dtype=I32).reshape(14, 15))
+    agrees(lambda x: after(fold(shuffled, range(60), before(x))), cpu, np.arange(210, dtype=I32).reshape(14, 15))
 
 
 def test_a_value_read_at_many_places_is_not_computed_exponentially_often(cpu):
@@ -181,6 +192,17 @@ def test_a_batch_norm_leaves_narrow_and_infinite_filters_alone(cpu, dtype, speci
 
     (optimized,) = optimize([layer(placeholder("x", (4, 9, 5), np.dtype(dtype)))], Target(cpu.hardware))
     assert any(is_fn(x, Fn.MUL) and x.shape == (4, 7, 8) for x in topological([optimized]))
+
+
+def test_a_gain_after_a_sum_of_halves_keeps_their_type(cpu):
+    x, gain = np.arange(40, dtype=F16).reshape(5, 8), np.arange(8, dtype=F16) / 8
+    result = fw.jit(lambda x: fw.sum(x * 2.0, axis=0) * gain + 1.0, device="cpu")(x)
+    np.testing.assert_array_equal(result, (x * 2).sum(0) * gain + 1, strict=True)
+
+
+def test_a_gain_after_a_thousand_biases_needs_no_deep_stack(cpu):
+    gain = constant(floats(1, 8))
+    agrees(lambda x: fold(lambda y, _: y + 1, range(1000), x) * gain + gain, cpu, floats(3, 8))
 
 
 def test_an_exported_group_norm_reduces_the_image_as_it_lies(cpu):

@@ -14,6 +14,7 @@ from fusewright.fusion.region import COLUMNS_PER_READ, LIGHT, Place, Region, is_
 from fusewright.fusion.selections import compared_selections
 from fusewright.graph import Stage, Value, topological, users_of
 from fusewright.graph import primitives as p
+from fusewright.graph.views import MAX_COMPLEXITY
 from fusewright.index import Point, Shape, at, axes_in, axes_of, inside, size_hint, volume
 from fusewright.index.expr import complexity
 from fusewright.index.guards import is_empty
@@ -23,7 +24,6 @@ MAX_DEPTH = 100  # Kernels are written by recursion over an element's expression
 MAX_MEMBERS = 400
 MAX_INLINED_WORK = 120  # An inlined value may take so many instructions for each element.
 LEAST_TRANSPOSED = 1 << 15  # A GEMM's result of so many elements is transposed by a kernel of its own.
-MAX_COMPLEXITY = 100  # Each reshape of a transpose can triple the terms in a point's indices.
 
 
 def regions_of(outputs: Sequence[Value], hardware: Hardware, fuse: bool = True) -> list[Region]:

@@ -12,6 +12,7 @@ from fusewright.index import (
     Index,
     Point,
     Shape,
+    at,
     axes_in,
     axes_of,
     expect_at_most,
@@ -21,6 +22,9 @@ from fusewright.index import (
     unflatten,
     volume,
 )
+from fusewright.index.expr import complexity
+
+MAX_COMPLEXITY = 100  # Each reshape of a transpose can triple the terms in a point's indices.
 
 
 def normalize_axis(axis: int, rank: int) -> int:
@@ -191,6 +195,17 @@ def beneath_views(value: Value) -> Value:
     while isinstance(value.op, p.View) and not value.op.valid:
         value = value.operands[0]
     return value
+
+
+def composed(x: Value) -> tuple[Value, Point]:
+    """Return what x is a view of, and where its elements lie there. It stops at padding, at sliding windows, and
+    before the indices grow without bound."""
+    point = axes_of(x.shape)
+    while isinstance(op := x.op, p.View) and not (op.valid or isinstance(op, p.Windows)):
+        if complexity(*point) > MAX_COMPLEXITY:
+            break
+        x, point = x.operands[0], at(op.source, point)
+    return x, point
 
 
 def varying_axes(x: Value) -> set[int]:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fusewright.dtypes import HALVES, is_float
+from fusewright.dtypes import F32, F64, HALVES, is_float
 from fusewright.functions import Fn
 from fusewright.fusion.target import Target
 from fusewright.graph import Stage, Value, broadcast_to, is_fn, known, originating, topological, users_of
@@ -19,24 +19,25 @@ from fusewright.graph.walk import replace_each, with_operands
 from fusewright.index import volume
 
 LARGEST_GAIN = 1024  # More could make a filter overflow. An epsilon of 1e-5 keeps a gain below 316 times its scale.
+MOST_STEPS = 12  # At most so many views and biases may lie between a convolution and its norm.
 
 
 def fold_batch_norms(outputs: Sequence[Value], target: Target) -> Sequence[Value]:
     users, shared = users_of(topological(outputs)), set[Value]()
 
-    def folded(x: Value, gain: Value, shift: Value) -> Value | None:
+    def folded(x: Value, gain: Value, shift: Value, steps: int = MOST_STEPS) -> Value | None:
         """Return x * gain + shift, if x is a convolution, perhaps biased and rearranged, that nothing else reads."""
-        if x in shared or x.origin.demands or not is_float(x.dtype):
+        if x in shared or x.origin.demands or x.dtype not in (F32, F64) or not steps:
             return None
         match x.op:
             case p.View(inverse=tuple(inverse)) if volume(x.shape) == volume((source := x.operands[0]).shape):
                 back = [Value(p.View(inverse), (x,), source.shape, x.dtype)]
                 own_gain, own_shift = compact(gain, back), compact(shift, back)
-                inner = own_gain and own_shift and folded(source, own_gain, own_shift)
+                inner = own_gain and own_shift and folded(source, own_gain, own_shift, steps - 1)
                 with originating(x.origin):
                     return inner and Value(x.op, (inner,), x.shape, inner.dtype)
             case p.Elementwise(Fn.ADD) if (bias := compact_constant(x.operands[1])) and _is_finite(bias):
-                return folded(x.operands[0], gain, bias * gain + shift)
+                return folded(x.operands[0], gain, bias * gain + shift, steps - 1)
         convolution = _scaled(x, gain)
         return convolution and convolution + shift
 

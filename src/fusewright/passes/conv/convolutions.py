@@ -6,8 +6,8 @@ from functools import cached_property
 from fusewright.dtypes import F32, I64
 from fusewright.graph import Stage, Value, known
 from fusewright.graph import primitives as p
-from fusewright.graph.views import move_axis, reshape
-from fusewright.index import Index, at, axes_of, specialise, volume
+from fusewright.graph.views import composed, move_axis, reshape
+from fusewright.index import Index, axes_of, specialise, volume
 
 
 @dataclass(frozen=True)
@@ -34,9 +34,7 @@ class Convolution:
             return None
         if op.batch > 1 or op.depth != op.rows or filters.rank != op.batch + op.depth + 1:
             return None
-        patches, source = lhs, axes_of(lhs.shape)
-        while isinstance(step := patches.op, p.View) and not step.valid and type(step) is not p.Windows:
-            patches, source = patches.operands[0], at(step.source, source)
+        patches, source = composed(lhs)
         if not isinstance(patches.op, p.Windows):
             return None
         groups, *taps, inputs, outputs = map(

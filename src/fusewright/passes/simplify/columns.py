@@ -17,13 +17,13 @@ from fusewright.fusion.target import Target
 from fusewright.graph import Stage, Value, broadcast_to, constant, originating, rewrite, scalar
 from fusewright.graph import primitives as p
 from fusewright.graph import views as v
-from fusewright.index import Index, Point, at, axes_of
+from fusewright.index import Index, axes_of
 from fusewright.operators.indexing import take
 
 LEAST_COLUMNS = 16
-DEEPEST = 32  # operators behind a column that are looked at
+DEEPEST = 32  # A column is followed back through at most so many operators.
 
-_SCALAR, _OTHER = 0, 1  # kinds of column
+_SCALAR, _OTHER = 0, 1  # These kinds of column exist from the start.
 
 
 def merge_columns(outputs: Sequence[Value], target: Target) -> Sequence[Value]:
@@ -65,7 +65,7 @@ class _Columns:
             if kinds.count(_OTHER) > 1:  # Each would become a Concat as wide as the one that is to go.
                 return _OTHER
             form: Hashable = column.op, column.dtype, *kinds, *(x.dtype for x in column.operands)
-        elif (picked := _picked(column))[0] is not column:
+        elif (picked := v.composed(column))[0] is not column:
             form = picked[0], *(None if isinstance(i, int) else i for i in picked[1])
         else:
             return _OTHER
@@ -90,16 +90,8 @@ class _Columns:
             if isinstance(first.op, p.Elementwise):
                 operands = [self._stacked(own, depth + 1) for own in zip(*(x.operands for x in columns))]
                 return Value(first.op, operands, shape, first.dtype)
-            table, points = _picked(first)[0], [_picked(x)[1] for x in columns]
+            table, points = v.composed(first)[0], [v.composed(x)[1] for x in columns]
             source = [coordinate(places, axes_of(shape)[self._axis]) for places in zip(*points)]
             if len(plain := [x for x in source if not isinstance(x, Value)]) == len(source):
                 return v.view(table, shape, lambda _: plain)
             return v.gather(table, shape, lambda _: source)
-
-
-def _picked(column: Value) -> tuple[Value, Point]:
-    """Return what a column is a view of, and where its elements lie there."""
-    point = axes_of(column.shape)
-    while isinstance(op := column.op, p.View) and not op.valid:
-        column, point = column.operands[0], at(op.source, point)
-    return column, point

@@ -6,9 +6,10 @@ from fusewright.functions import Fn
 from fusewright.fusion.target import Target
 from fusewright.graph import Stage, Value, topological, users_of
 from fusewright.graph import primitives as p
-from fusewright.graph.views import pad
+from fusewright.graph.views import MAX_COMPLEXITY, pad
 from fusewright.graph.walk import replace_each
 from fusewright.index import Index, at, axes_of, bounds
+from fusewright.index.expr import complexity
 from fusewright.operators.indexing import flip
 
 
@@ -47,7 +48,7 @@ def _columns_read(order: Value, users: Mapping[Value, Sequence[Value]], outputs:
             read.add(column)
         for user in users.get(value, ()):
             is_place = isinstance(user.op, p.Gather) and user.operands[1:] == (value,) != user.operands[:1]
-            if isinstance(user.op, p.View):
+            if isinstance(user.op, p.View) and complexity(column) <= MAX_COMPLEXITY:
                 pending.append((user, at([column], user.op.source)[0]))
             elif is_place or user.op == p.Elementwise(Fn.CAST):
                 pending.append((user, column))
