@@ -13,9 +13,10 @@ import fusewright as fw
 from fusewright.devices import open_device
 from fusewright.dtypes import F32
 from fusewright.fusion.target import Target
-from fusewright.graph import constant, placeholder
+from fusewright.graph import constant, known, placeholder
 from fusewright.index import variable
 from fusewright.operators import linear
+from fusewright.operators.quantization import quantize
 from fusewright.operators.reductions import softmax
 
 
@@ -129,3 +130,30 @@ def test_padding_keeps_the_sign_of_zero(device):
         fw.jit(lambda x: [fw.pad(x, [(1, 0), (0, 2)], z) for z in (0.0, -0.0)], device=device)(x), (0.0, -0.0)
     ):
         assert found.tobytes() == np.pad(x, [(1, 0), (0, 2)], constant_values=zero).tobytes()
+
+
+def test_a_running_product_overflows_only_where_numpys_does(device):
+    x = np.full((2, 2000), 2, F32)
+    x[0, 3], x[1, :120], x[1, 120:256], x[1, 456:] = 0, 0.5, 1, 1
+    np.testing.assert_array_equal(fw.jit(lambda x: np.cumprod(x, 1), device=device)(x), np.cumprod(x, 1))
+
+
+@pytest.mark.parametrize(("extent", "count"), [(9, 6), (10, 6), (7, 15)])
+def test_a_nan_reaches_only_the_areas_that_cover_it(extent, count):
+    x = np.where(np.eye(extent), np.nan, 1).astype(F32)
+    result = fw.jit(lambda x: fw.resize(x, (extent, count), method="area"), device="cpu")(x)
+    np.testing.assert_allclose(result, x.repeat(count, 1).reshape(extent, count, extent).mean(2), rtol=1e-6)
+
+
+def test_antialiasing_spreads_a_nan_no_further_than_onnxruntime():
+    model = parsed(
+        '(float[16, 16] x) => (float y) { y = Resize<mode = "linear", antialias = 1>(x, "", "", sizes) }',
+        sizes=np.array([16, 7]),
+    )
+    assert_like_onnxruntime("cpu", model, {"x": np.where(np.eye(16), np.nan, 1).astype(F32)})
+
+
+def test_quantizing_with_ties_away_saturates_an_infinity():
+    x = constant([np.inf, -np.inf, 3e38, 0.25, -0.75, 0.24999999], F32)
+    codes = quantize(x, constant(0.5, F32), None, np.dtype("int8"), ties_away=True)
+    assert known(codes).tolist() == [127, -128, 127, 1, -2, 0]

@@ -93,7 +93,8 @@ def divide(a: Operand, b: Operand) -> Value:
 def round_away(x: Value) -> Value:
     """The nearest integer, with ties going away from zero."""
     whole = apply(Fn.TRUNC, x)
-    return whole + apply(Fn.TRUNC, (x - whole) * 2)
+    rest = x - whole  # It is NaN for an infinity, which therefore stays as it is.
+    return where(rest >= 0.5, whole + 1, where(rest <= -0.5, whole - 1, whole))
 
 
 def _truncated_too_high(rest: Value, divisor: Operand) -> Value:

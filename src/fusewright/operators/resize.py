@@ -227,7 +227,8 @@ def nearest_at(x: Value, axis: int, samples: FloatSampling, rounding: str) -> Va
 @dataclass(frozen=True)
 class Filter:
     radius: int
-    weight: Callable[[Value], Value]  # of a pixel at some distance
+    weight: Callable[[Value], Value]  # It gives the weight of a pixel at some distance.
+    has_spare_taps: bool = False  # Some samples cover fewer pixels than the radius allows for.
 
 
 def _keys(a: float, d: Value) -> Value:
@@ -265,6 +266,8 @@ def interpolate(
     if exclude_outside or widens:
         weights = weights / reduce(Fn.ADD, weights, 1, keepdims=True)
     weights = reshape(rounded(weights) if rounded else weights, weights.shape + (1,) * (x.rank - axis - 1))
+    if widens or kernel.has_spare_taps:  # A NaN outside the filter would survive a weight of 0.
+        taps = where(apply(Fn.NE, weights, 0), taps, 0)
     return cast(_weighted_sum(taps, weights, axis + 1), to_float(x).dtype)
 
 
@@ -288,10 +291,11 @@ def average_areas(x: Value, axis: int, count: Index) -> Value:
 
     def covered(distance: Value) -> Value:
         width = as_value(old, distance.dtype) / new
-        return clip(width / 2 + 0.5 - distance, 0, apply(Fn.MIN, width, 1)) / width
+        reach = as_value(old + new, distance.dtype) / (2 * new)  # It is rounded once, as the distance is.
+        return clip(reach - distance, 0, apply(Fn.MIN, width, 1)) / width
 
-    radius = specialise(ceil_div(old + new, 2 * new))
-    return interpolate(x, axis, _exact_sampling("half_pixel", x.shape[axis], count, ratio), Filter(radius, covered))
+    box = Filter(specialise(ceil_div(old + new, 2 * new)), covered, has_spare_taps=True)
+    return interpolate(x, axis, _exact_sampling("half_pixel", x.shape[axis], count, ratio), box)
 
 
 def resize_image(x: Value, size: Shape, mode: str, *, bilinear: bool) -> Value:

@@ -1,6 +1,6 @@
 """Running sums and products."""
 
-from fusewright.dtypes import arithmetic
+from fusewright.dtypes import arithmetic, is_float
 from fusewright.functions import Fn, identity
 from fusewright.graph import Value, apply, cast
 from fusewright.graph.primitives import Scan
@@ -8,8 +8,8 @@ from fusewright.graph.views import normalize_axis, pad, reshape, section
 from fusewright.index import ceil_div, size_hint, volume
 from fusewright.operators.indexing import flip
 
-BLOCK = 256  # the most elements that one thread scans in a row
-MANY_ROWS = 1024  # so many keep a device busy without being cut into blocks
+BLOCK = 256  # One thread scans so many elements of a long row.
+MANY_ROWS = 1024  # So many keep a device busy without being cut into blocks.
 
 
 def around_axis(x: Value, axis: int) -> Value:
@@ -31,9 +31,15 @@ def _delayed(fn: Fn, rows: Value) -> Value:
 
 
 def _scan(fn: Fn, rows: Value) -> Value:
-    """A long row is scanned in blocks, side by side; each block then takes in the total of those before it."""
+    """A long row is scanned in blocks, side by side; each block then takes in the total of those before it.
+
+    A product of floats is not, since a block on its own can overflow or underflow where the whole row does not."""
     outer, length, inner = rows.shape
-    if size_hint(length) <= 4 * BLOCK or size_hint(outer * inner) >= MANY_ROWS:
+    if (
+        (fn is Fn.MUL and is_float(rows.dtype))
+        or size_hint(length) <= 4 * BLOCK
+        or size_hint(outer * inner) >= MANY_ROWS
+    ):
         return Value(Scan(fn), (rows,), rows.shape, rows.dtype)
     count = ceil_div(length, BLOCK)
     padded = pad(rows, [(0, 0), (0, count * BLOCK - length), (0, 0)], identity(fn, rows.dtype))
