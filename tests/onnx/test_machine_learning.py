@@ -87,6 +87,23 @@ def test_membership_of_sets(device):
     assert_same(fw.load(model, device=device).run(feed)["y0"].ravel(), f32([4, 1, 2, 1, 1, 4, 1, 4, 4, 1, 4, 2]))
 
 
+def test_trees_may_share_leaves():
+    arrays = {"nodes_modes": np.uint8([0, 0]), "nodes_splits": f32([0, 1]), "leaf_weights": f32([1, 10])}
+    model, feed = one_node(
+        "ai.onnx.ml.TreeEnsemble", f32([[-1], [0.5], [2]]), n_targets=1, tree_roots=[0, 1], nodes_featureids=[0, 0],
+        nodes_truenodeids=[0, 0], nodes_trueleafs=[1, 1], nodes_falsenodeids=[1, 1], nodes_falseleafs=[1, 1],
+        leaf_targetids=[0, 0], **{name: numpy_helper.from_array(x) for name, x in arrays.items()},
+    )  # fmt: skip
+    model.opset_import[-1].version = 5
+    assert_same(fw.load(model, device="cpu").run(feed)["y0"].ravel(), f32([2, 11, 20]))
+
+
+def test_shallow_trees_do_not_wait_for_deep_ones(rng):
+    trees = random_trees(rng, [1] * 40 + [12] * 7 + [2] * 30, 2, 1)
+    model, feed = one_node("ai.onnx.ml.TreeEnsembleRegressor", floats(20, 3), n_targets=2, **trees)
+    assert_like_onnxruntime("cpu", model, feed)
+
+
 FEATURES = {
     "Normalizer": ([f32([[1, -5, 2], [0, 0, 0], [-1, -2, -4]])], {}),
     "Binarizer": ([floats(9)], {"threshold": 0.3}),

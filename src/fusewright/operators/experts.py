@@ -26,7 +26,10 @@ def mixture(x: Value, chosen: Value, shares: Value, count: Index, experts: Calla
         results = experts(v.expand_dims(take(x, sources), 1), numbers)
     else:
         height = 32 if size_hint(tokens * k) >= 32 * size_hint(count) else 8
-        slots, blocks = _slots(numbers, count, height), minimum(tokens * k // height + count, tokens * k)
+        slots, blocks = (
+            _slots(numbers, count, height),
+            minimum((tokens * k + count * (height - 1)) // height, tokens * k),
+        )
         rows = take(x, scatter_along_axis(full((blocks * height,), 0, I32), slots, sources, 0))
         owners = scatter_along_axis(full((blocks,), 0, I32), apply(Fn.DIV, slots, height), numbers, 0)
         results = experts(v.reshape(rows, (blocks, height, x.shape[1])), owners)

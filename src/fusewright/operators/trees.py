@@ -6,6 +6,9 @@ one that falls, and NaN is the greatest in both. So a comparison in either direc
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from functools import reduce as fold
+from itertools import combinations, pairwise
 
 import numpy as np
 
@@ -19,7 +22,10 @@ from fusewright.operators.indexing import take
 from fusewright.operators.reductions import reduce
 from fusewright.operators.sorting import ordered_integers
 
-FEW_ROWS = 7  # fewer than fill a vector
+LANES = 16  # of the widest vectors
+FEW_ROWS, SOME_ROWS = 7, 63  # So many rows leave half of the lanes idle, or up to a quarter.
+BANDS = 3  # Trees are sorted by depth into so many bands, so that one deep tree does not hold up all.
+BAND_TESTS = 64  # A further band has to save so many tests for each row.
 UNROLLED_LEVELS = 32  # deeper trees are descended in a loop
 LEVELS_IN_A_STEP = 8  # of that loop
 
@@ -35,16 +41,24 @@ class Forest:
     failed: Array
     roots: Array
 
-    def levels(self) -> tuple[int, Array]:
-        """The number of tests on the longest path, and a tree that each node belongs to, or -1."""
-        trees, level = np.full(len(self.passed), -1), self.roots
+    def levels(self) -> tuple[Array, Array]:
+        """The number of tests on each tree's longest path, and a tree that each node belongs to, or -1."""
+        trees, level, inner = np.full(len(self.passed), -1), self.roots, list[Array]()
         trees[level] = np.arange(len(level))
-        for depth in range(len(trees) + 1):
-            if not len(level := np.unique(level[(self.passed[level] != level) | (self.failed[level] != level)])):
-                return depth, trees
+        while len(level := np.unique(level[(self.passed[level] != level) | (self.failed[level] != level)])):
+            if len(inner) > len(trees):
+                raise ModelError("the nodes of its trees form a cycle")
+            inner.append(level)
             trees[self.passed[level]] = trees[self.failed[level]] = trees[level]
             level = np.concatenate([self.passed[level], self.failed[level]])
-        raise ModelError("the nodes of its trees form a cycle")
+        heights = np.zeros(len(trees), int)
+        for level in reversed(inner):
+            heights[level] = 1 + np.maximum(heights[self.passed[level]], heights[self.failed[level]])
+        return heights[self.roots], trees
+
+    def shares_nodes(self, trees: Array) -> bool:
+        astray = (trees >= 0) & ((trees[self.passed] != trees) | (trees[self.failed] != trees))
+        return bool(astray.any() or (trees[self.roots] != np.arange(len(self.roots))).any())
 
     def with_empty_leaf(self) -> "Forest":
         """One more node, which belongs to no tree."""
@@ -69,25 +83,39 @@ def keys_of(numbers: Array) -> Array:
 
 def predict(x: Value, forest: Forest, votes: Votes, count: int, fn: Fn = Fn.ADD) -> Value:
     """For [rows, features], the votes of the leaves that they reach as [rows, count], combined by ADD, MIN or MAX."""
-    depth, trees = forest.levels()
+    depths, trees = forest.levels()
     ufunc, nothing = {Fn.ADD: np.add, Fn.MIN: np.minimum, Fn.MAX: np.maximum}[fn], identity(fn, x.dtype)
     pairs = np.unique(trees[votes.leaves] * count + votes.targets)
     pairs = pairs[pairs >= 0]
-    if len(pairs) > len(np.unique(pairs // count)):  # a leaf holds a vector, as in a random forest of several classes
+    # A leaf may hold a vector, as in a random forest of several classes, or belong to several trees.
+    if len(pairs) > len(np.unique(pairs // count)) or forest.shares_nodes(trees):
         voters, rows = np.unique(votes.leaves, return_inverse=True)
         table, numbers = np.full((len(voters) + 1, count), nothing, x.dtype), np.zeros(len(trees), U32)
         ufunc.at(table, (rows + 1, votes.targets), votes.weights)
         numbers[voters] = np.arange(len(voters)) + 1
-        reached = v.copy(take(constant(numbers), _descended(x, forest, depth)))
+        reached = v.copy(take(constant(numbers), _descended(x, forest, int(depths.max(initial=0)))))
         return reduce(fn, take(constant(table), reached), 0)
     # Each tree serves one target, as in boosting. The trees are arranged by target, and empty ones fill the rows up.
-    own = [forest.roots[pairs[pairs % count == target] // count] for target in range(count)]
+    own = [sorted(pairs[pairs % count == target] // count, key=lambda tree: -depths[tree]) for target in range(count)]
     width = max(1, *map(len, own))
-    roots = np.stack([np.pad(row, (0, width - len(row)), constant_values=len(trees)) for row in own])
+    arranged = np.array([[*row, *[-1] * (width - len(row))] for row in own])
+    roots, depths = np.append(forest.roots, len(trees))[arranged], np.append(depths, 0)[arranged].max(0)
     weights = np.full(len(trees) + 1, nothing, x.dtype)
     ufunc.at(weights, votes.leaves, votes.weights)
-    found = take(constant(weights), _descended(x, replace(forest.with_empty_leaf(), roots=roots), depth))
-    return v.move_axis(reduce(fn, found, 1), 0, 1)
+    padded, parts = forest.with_empty_leaf(), []
+    for band in _bands(depths):
+        leaves = _descended(x, replace(padded, roots=roots[:, band]), int(depths[band.start]))
+        parts.append(reduce(fn, take(constant(weights), leaves), 1))
+    return v.move_axis(fold(partial(apply, fn), parts), 0, 1)
+
+
+def _bands(depths: Array) -> list[slice]:
+    """Cut trees, of which the deepest come first, into whole vectors so that they take the fewest tests in all."""
+    step = LANES * -(-len(depths) // (LANES * LANES))
+    choices = (cuts for n in range(BANDS) for cuts in combinations(range(step, len(depths), step), n))
+    choices = ((0, *cuts, len(depths)) for cuts in choices)
+    best = min(choices, key=lambda edges: sum(depths[a] * (b - a) + BAND_TESTS for a, b in pairwise(edges)))
+    return [slice(*edges) for edges in pairwise(best)]
 
 
 def _descended(x: Value, forest: Forest, depth: int) -> Value:
@@ -100,7 +128,7 @@ def _descended(x: Value, forest: Forest, depth: int) -> Value:
     if depth and not (columns.min() >= 0 and at_most(int(forest.features.max()) + 1, features)):
         raise ModelError(f"its trees test features from {forest.features.min()} to {forest.features.max()} of {x}")
     keys = v.copy(v.reshape(v.stack([ordered_integers(x), ordered_integers(-x)][:kinds], 2), (rows, kinds * features)))
-    axis = 0 if at_most(rows, FEW_ROWS) else forest.roots.ndim
+    axis = 0 if at_most(rows, SOME_ROWS if forest.roots.shape[-1] >= LANES else FEW_ROWS) else forest.roots.ndim
     shape, bits = (*forest.roots.shape[:axis], rows, *forest.roots.shape[axis:]), int(columns.max()).bit_length()
 
     def tables(nodes: Array) -> list[Value]:

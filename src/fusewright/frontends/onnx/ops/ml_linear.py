@@ -133,35 +133,49 @@ def svm_classifier(
         row[starts[i] : starts[i + 1]] = listed[j - 1, starts[i] : starts[i + 1]]
         row[starts[j] : starts[j + 1]] = listed[i, starts[j] : starts[j + 1]]
     scores = _affine(_kernel(x, starts[-1], **attributes), weights.ravel().tolist(), rho, len(pairs))
-    others = [[(j, pairs.index((min(i, j), max(i, j)))) for j in range(count) if j != i] for i in range(count)]
-    rivals, meetings = (constant(own, I64) for own in np.moveaxis(np.array(others), 2, 0))
-    is_first = positions(rivals, 0) < rivals
-    chosen = best_label(labels, reduce(Fn.ADD, cast(apply(Fn.EQ, take(scores, meetings, 1) > 0, is_first), F32), 2))
+    meetings = np.zeros((count, count), I64)
+    meetings[np.triu_indices(count, 1)] = np.arange(len(pairs))
+
+    def tournament(for_first: Value) -> Value:
+        """As [class, rival, row]. The rows come last, so that they fill the vector lanes."""
+        own = take(v.copy(v.move_axis(for_first, 0, 1)), constant(meetings + meetings.T))
+        return where(positions(own, 0) < positions(own, 1), own, 1 - own)
+
+    votes = _among_rivals(tournament(cast(scores > 0, F32)))
+    chosen = best_label(labels, v.move_axis(votes, 0, 1))
     if prob_a:
         chances = clip(sigmoid(-(scores * constant(prob_a, x.dtype) + constant(prob_b, x.dtype))), 1e-7, 1 - 1e-7)
-        chances = take(chances, meetings, 1)
-        scores = _coupled(where(is_first, chances, 1 - chances), rivals)
+        scores = v.move_axis(_coupled(tournament(chances)), 0, 1)
     elif count == 2:
         scores = v.concat([-scores, scores], 1)
     return chosen, cast(transformed(scores, post_transform), F32)
 
 
-def _coupled(wins: Value, rivals: Value) -> Value:
-    """The chance of each class, from its chances against each of its `rivals`, by the iteration of Wu, Lin and Weng.
+def _is_itself(x: Value) -> Value:
+    return apply(Fn.EQ, positions(x, 0), positions(x, 1))
+
+
+def _among_rivals(x: Value) -> Value:
+    return reduce(Fn.ADD, where(_is_itself(x), 0, x), 1)
+
+
+def _coupled(wins: Value) -> Value:
+    """The chance of each class, from its chances against each rival, by the iteration of Wu, Lin and Weng.
 
     It minimises p.Qp. Each step improves one class, and a row stops at libsvm's tolerance."""
-    rows, count, _ = wins.shape
-    diagonal, beside = v.copy(reduce(Fn.ADD, (1 - wins) * (1 - wins), 2)), v.copy(wins * (wins - 1))
+    count, _, rows = wins.shape
+    diagonal = v.copy(_among_rivals((1 - wins) * (1 - wins)))
+    q = v.copy(where(_is_itself(wins), diagonal, wins * (wins - 1)))
 
     def step(turn: Index, states: Sequence[Value]) -> list[Value]:
         p, going = states
-        q_p = diagonal * p + reduce(Fn.ADD, beside * take(p, rivals, 1), 2)
-        excess = reduce(Fn.ADD, p * q_p, 1, keepdims=True) - q_p
-        settled = reduce(Fn.MAX, apply(Fn.ABS, excess), 1, keepdims=True) * count < 0.005
+        q_p = reduce(Fn.ADD, q * p, 1)
+        excess = reduce(Fn.ADD, p * q_p, 0, keepdims=True) - q_p
+        settled = reduce(Fn.MAX, apply(Fn.ABS, excess), 0, keepdims=True) * count < 0.005
         current = loops.counter(turn % count)
         going = where(settled & (current < 1), 0, going)
-        change = where(apply(Fn.EQ, positions(p, 1), current), excess / diagonal * going, 0)
-        return [(p + change) / (1 + reduce(Fn.ADD, change, 1, keepdims=True)), going]
+        change = where(apply(Fn.EQ, positions(p, 0), current), excess / diagonal * going, 0)
+        return [(p + change) / (1 + reduce(Fn.ADD, change, 0, keepdims=True)), going]
 
-    start = [full((rows, count), 1, wins.dtype) / count, full((rows, 1), 1, wins.dtype)]
+    start = [full((count, rows), 1, wins.dtype) / count, full((1, rows), 1, wins.dtype)]
     return loops.repeat(COUPLING_SWEEPS * count, start, step)[0]
