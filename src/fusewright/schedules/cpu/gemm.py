@@ -57,23 +57,16 @@ PREFETCHED_WEIGHTS = 16384  # Fewer weights than this are not worth prefetching.
 Reader = Callable[[Index, Index], Reg]  # It takes a row and a step along K, or a step and columns.
 
 
-@dataclass(frozen=True)
 class PackedGemm(CpuGemm):
-    vectors: int  # They make up N0.
-    tiles: int  # A task has so many tiles of M0 rows.
-    panels: int  # It has so many panels of N0 columns.
+    """Its `width` counts vectors."""
+
+    @property
+    def vectors(self) -> int:
+        return self.width
 
     @property
     def n0(self) -> int:
         return self.vectors * self.lanes
-
-    @property
-    def block_m(self) -> int:
-        return self.tiles * self.m0
-
-    @property
-    def column_blocks(self) -> Index:
-        return ceil_div(self.gemm.n, self.panels * self.n0)
 
     @property
     def stays_cached(self) -> bool:
@@ -358,12 +351,12 @@ class PackedGemm(CpuGemm):
 class GivenTileGemm(PackedGemm):
     """Its M0, N0 and K0 are the user's. Only how the tiles are shared out is left to the cost model."""
 
-    width: int
+    given_lanes: int
     k0: int
 
     @property
     def lanes(self) -> int:
-        return self.width
+        return self.given_lanes
 
     def unroll(self, length: Index) -> int:
         return self.k0

@@ -20,6 +20,21 @@ SHORT_RUN = 16  # A window whose pixels have no more channels than this has its 
 @dataclass(frozen=True)
 class CpuGemm(GemmSchedule):
     m0: int
+    width: int  # It is N0, in a unit that `n0` knows.
+    tiles: int  # A task has so many tiles of M0 rows.
+    panels: int  # It has so many panels of N0 columns.
+
+    @property
+    def n0(self) -> int:
+        return self.width
+
+    @property
+    def block_m(self) -> int:
+        return self.tiles * self.m0
+
+    @property
+    def column_blocks(self) -> Index:
+        return ceil_div(self.gemm.n, self.panels * self.n0)
 
     @cached_property
     def lanes(self) -> int:

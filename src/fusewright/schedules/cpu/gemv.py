@@ -9,7 +9,6 @@ places at once: that keeps more requests to memory under way than a single strea
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import partial
 
 from fusewright.dtypes import U32
@@ -37,20 +36,7 @@ Staged = Callable[[Index, Index, Mask], Reg]  # It takes a row's number, a posit
 Adder = Callable[[RegisterTile, list[Index]], None]  # It adds to a tile the products for these vectors of columns.
 
 
-@dataclass(frozen=True)
 class Gemv(CpuGemm):
-    n0: int
-    tiles: int  # A task has so many tiles of M0 rows.
-    panels: int  # It has so many panels of N0 columns.
-
-    @property
-    def block_m(self) -> int:
-        return self.tiles * self.m0
-
-    @property
-    def column_blocks(self) -> Index:
-        return ceil_div(self.gemm.n, self.panels * self.n0)
-
     @abstractmethod
     def tile_slots(self) -> float: ...
 
