@@ -20,6 +20,7 @@ from fusewright.errors import Error
 from fusewright.fusion.target import Target
 from fusewright.graph import Value, placeholder, rewrite
 from fusewright.index import Strides, guards
+from fusewright.machines.cpu import describe_cpu
 from fusewright.machines.instructions import emulated
 from fusewright.passes.conv import winograd
 from fusewright.passes.split import long_products
@@ -30,6 +31,12 @@ from fusewright.runtime.plan import Plan
 def gpu_shaped(device, **features):
     """An OpenCL device as a GPU, even if it is a CPU. It spells out the instructions that it lacks."""
     return replace(replace(device.traits, core_vector_bytes=0).hardware, **features)
+
+
+def with_emulated_amx(hardware):
+    features = {"avx512f", "avx512vl", "avx512bw", "avx512vnni", "avx512bf16", "amx-bf16", "amx-int8"}
+    rows = tuple(x._replace(spelling="") for x in describe_cpu(features, 1, 1).instructions)
+    return replace(hardware, vector_bytes=64, registers=32, instructions=rows)
 
 
 def imagined(device, random):
@@ -47,6 +54,8 @@ def imagined(device, random):
             converts_half=hardware.converts_half and random.random() < 0.5,
             instructions=hardware.instructions if vector_bytes == hardware.vector_bytes else (),
         )
+        if vector_bytes == 64 and hardware.registers == 32:
+            hardware = with_emulated_amx(hardware)
     elif device.name.startswith("opencl"):
         has_shared_memory = random.random() < 0.8
         matrix_types = (F16, BF16) if has_shared_memory and random.random() < 0.7 else ()

@@ -126,7 +126,8 @@ class Emulated(CpuDevice, Executor):
         build = "clang", f"--target={ARM}", "-nostdlib", "-static", "-fuse-ld=lld", "-ffreestanding", *objects
         build += *(f"-D{name}={size}" for name, size in sizes.items()), "-x", "c", "-", "-o", "run"
         subprocess.run(build, input=HARNESS.replace("CALLS", calls), text=True, cwd=self.folder, check=True)
-        command = "qemu-aarch64", "-cpu", self.processor.name, "./run"
+        core = "max" if "i8mm" in self.processor.features else self.processor.name  # Debian's knows no such core.
+        command = "qemu-aarch64", "-cpu", core, "./run"
         memory = subprocess.run(
             command, input=b"".join(padded), stdout=subprocess.PIPE, cwd=self.folder, check=True
         ).stdout
@@ -155,9 +156,12 @@ void _start(void) {
 """
 
 
-@pytest.mark.skipif(
+needs_qemu = pytest.mark.skipif(
     not all(map(shutil.which, ["qemu-aarch64", "clang", "ld.lld"])), reason="needs qemu-user, clang and lld"
 )
+
+
+@needs_qemu
 @pytest.mark.parametrize(
     ("core", "name", "precision"), [*(("cortex-a53", *case) for case in CASES), ("cortex-a76", "quantized", None)]
 )

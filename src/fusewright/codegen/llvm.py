@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fusewright.dtypes import BOOL, F16, F32, F64, I16, I64, U8, DType, as_dtype, is_float
+from fusewright.dtypes import BF16, BOOL, F16, F32, F64, I16, I64, U8, DType, as_dtype, is_float
 from fusewright.functions import TRANSCENDENTALS, Fn
 from fusewright.kernel import ops
 from fusewright.kernel.ir import Kernel, Reg, Scope
 from fusewright.kernel.ops import Address, Op
-from fusewright.machines.instructions import Instruction
+from fusewright.machines.instructions import TILE, Instruction
 
 # Each has an instruction for floats, for signed integers, and for unsigned integers and booleans.
 INSTRUCTIONS = {
@@ -32,6 +32,8 @@ INSTRUCTIONS = {
 }
 INTRINSICS = {Fn.FMA: "fmuladd", Fn.ABS: "fabs"} | {f: f.value for f in (Fn.SQRT, Fn.FLOOR, Fn.CEIL, Fn.TRUNC, Fn.RINT)}
 FLOAT_TYPES = {F16: "half", F32: "float", F64: "double"}
+# It has the palette's number, then each of eight registers' bytes in a row, as 16 bits, and then each one's rows.
+TILE_SHAPES = f"[{', '.join(f'i8 {n}' for n in [1, *[0] * 15, *[4 * TILE, 0] * 8, *[0] * 16, *[TILE] * 8, *[0] * 8])}]"
 
 
 def print_kernel(kernel: Kernel) -> str:
@@ -67,7 +69,13 @@ class _Printer:
         self.declarations: dict[str, None] = {}
 
     def text(self) -> str:
+        tiles = any(reg.kind is ops.TileDot for reg in self.kernel.body.walk())
+        if tiles:  # Other code on this thread may shape the registers otherwise, so each task does it afresh.
+            self.declarations[f"@tile_shapes = private constant [64 x i8] {TILE_SHAPES}, align 64"] = None
+            self.do(self.call("void", "llvm.x86.ldtilecfg", ("ptr", "@tile_shapes")))
         self.scope(self.kernel.body)
+        if tiles:
+            self.do(self.call("void", "llvm.x86.tilerelease"))
         arguments = [(f"%p{i}", "ptr") for i in range(len(self.kernel.buffers))]
         arguments += [(f"%n{i}", "i64") for i in range(len(self.kernel.sizes))]
         head = [f"define void @{self.kernel.name}(ptr %arguments, i64 %workgroup, ptr %shared) nounwind #0 {{"]
@@ -100,6 +108,9 @@ class _Printer:
 
     def function(self, reg: Reg, fn: Fn) -> str:
         kind, first = _type(reg.dtype, reg.lanes), reg.args[0]
+        if fn is Fn.CAST and reg.dtype == BF16:
+            rounded = self.value(f"fptrunc {self.typed(first)} to <{reg.lanes} x bfloat>")
+            return self.value(f"bitcast <{reg.lanes} x bfloat> {rounded} to {kind}")
         if fn is Fn.CAST:
             conversion = _conversion(first.dtype, reg.dtype)
             return self.value(f"{conversion} {self.typed(first)} to {kind}") if conversion else self.names[first]
@@ -185,6 +196,14 @@ class _Printer:
                 )
             case ops.Dot(instruction):
                 return self.dot(reg, instruction)
+            case ops.TileLoad(address, register) | ops.TileStore(address, register):
+                name = "llvm.x86.tileloadd64" if reg.kind is ops.TileLoad else "llvm.x86.tilestored64"
+                place = ("ptr", self.pointer(address, args[0])), ("i64", self.names[args[1]])
+                self.do(self.call("void", name, ("i8", str(register)), *place))
+            case ops.TileZero(register):
+                self.do(self.call("void", "llvm.x86.tilezero", ("i8", str(register))))
+            case ops.TileDot(instruction, sums, lhs, rhs):
+                self.do(self.call("void", instruction.spelling, *(("i8", str(n)) for n in (sums, lhs, rhs))))
             case ops.Permute(picks):
                 return self.shuffle(kind, self.names[args[0]], self.names[args[1]], picks)
             case Op.BITMASK:
@@ -198,8 +217,8 @@ class _Printer:
                 return self.load(reg, self.pointer(address, args[0]), *args[1:])
             case ops.Store(address):
                 self.store(self.pointer(address, args[0]), *args[1:])
-            case ops.Prefetch(address):  # It goes to the second-level cache, and is for writing if the kernel writes.
-                hints = ("i32", str(int(address.buffer.written))), ("i32", "2"), ("i32", "1")
+            case ops.Prefetch(address, near):  # It is for writing if the kernel writes.
+                hints = ("i32", str(int(address.buffer.written and not near))), ("i32", str(2 + near)), ("i32", "1")
                 self.do(self.call("void", "llvm.prefetch.p0", ("ptr", self.pointer(address, args[0])), *hints))
             case Op.KEEP_ALIVE:
                 self.declarations["declare void @llvm.fake.use(...)"] = None
@@ -228,7 +247,8 @@ class _Printer:
 
     def dot(self, reg: Reg, dot: Instruction) -> str:
         kind, sums = _type(reg.dtype, reg.lanes), self.names[reg.args[2]]
-        narrow, spelling = _type(as_dtype(dot.lhs), reg.lanes * dot.shape[2]), dot.spelling
+        element = "bfloat" if dot.lhs == BF16 else _type(as_dtype(dot.lhs))
+        narrow, spelling = f"<{reg.lanes * dot.k_pack} x {element}>", dot.spelling
         operands = [(narrow, self.value(f"bitcast {self.typed(words)} to {narrow}")) for words in reg.args[:2]]
         if dot.accumulates:
             return self.value(self.call(kind, spelling, (kind, sums), *operands))

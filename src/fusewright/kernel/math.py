@@ -84,8 +84,10 @@ def convert(x: Reg, dtype: DType) -> Reg:
 
 
 def saturate(x: Reg, dtype: DType) -> Reg:
-    """Round a float32 to 16 bits, keeping it finite if it was."""
-    return convert(fma(x, 2.0**-126, clamp(x, *limits(dtype))), dtype)  # Rounding loses the product, unless x is inf.
+    """Round a float32 to 16 bits, keeping it finite if it was. A subnormal float32 may give 0."""
+    finite = fma(x, 2.0**-126, clamp(x, *limits(dtype)))  # Rounding loses the product, unless x is inf.
+    native = dtype == BF16 and x.k.hardware.converts_bfloat16 and x.lanes % 4 == 0 and x.lanes.bit_count() == 1
+    return finite.cast(dtype) if native else convert(finite, dtype)
 
 
 def _round_to_odd(x: Reg) -> Reg:

@@ -59,7 +59,7 @@ def load(k: Builder, buffer: Buffer, address: Index, mask: Mask = ()) -> Reg:
         if (address - lane(width)) % width == 0 and all(never_negative(a - b) for a, b in zip(leading, mask)):
             return select(k.holds(mask), load(k, buffer, address, leading), 0)
     early = buffer.constant and k.scope is k.after_wait
-    base, where = _locate(k, buffer, address - lane(width))
+    base, where = locate(k, buffer, address - lane(width))
     args = (base, k.holds(mask)) if mask else (base,)
     dtype = U8 if buffer.dtype == BOOL else buffer.dtype
     if buffer.written:
@@ -119,7 +119,7 @@ def store(k: Builder, buffer: Buffer, address: Index, value: Reg, mask: Mask = (
             address, *rest = substitute((address, *mask), {"@lane": lane(last + 1)})
             store(k, buffer, address, value.slice(0, last + 1), tuple(rest))
             return
-    base, where = _locate(k, buffer, address - lane(width))
+    base, where = locate(k, buffer, address - lane(width))
     value = (value.cast(U8) if value.dtype == BOOL else value).splat(width)
     k.here(Store(where), (base, value, k.holds(mask)) if mask else (base, value))
 
@@ -199,7 +199,7 @@ def store_async(k: Builder, buffer: Buffer, address: Index, value: Reg) -> None:
             store(k, buffer, address, padding)
     else:
         assert isinstance(value.op, Load)
-        base, where = _locate(k, buffer, address - lane(value.lanes))
+        base, where = locate(k, buffer, address - lane(value.lanes))
         k.here(AsyncCopy(where, value.op.address), (base, *value.args))
 
 
@@ -207,17 +207,17 @@ def copy_in_bulk(
     k: Builder, target: Buffer, start: Index, source: Buffer, first: Index, count: int, mbarrier: Index
 ) -> None:
     """Have the TMA unit copy elements to shared memory, and report their bytes to an mbarrier."""
-    (target_base, to), (source_base, origin) = _locate(k, target, start), _locate(k, source, first)
+    (target_base, to), (source_base, origin) = locate(k, target, start), locate(k, source, first)
     k.here(BulkCopy(to, origin, count * source.dtype.itemsize), (target_base, source_base, k.index(mbarrier)))
 
 
-def prefetch(k: Builder, buffer: Buffer, address: Index) -> None:
+def prefetch(k: Builder, buffer: Buffer, address: Index, near: bool = False) -> None:
     if buffer.image_width is None:
-        base, where = _locate(k, buffer, address)
-        k.here(Prefetch(where), (base,))
+        base, where = locate(k, buffer, address)
+        k.here(Prefetch(where, near), (base,))
 
 
-def _locate(k: Builder, buffer: Buffer, address: Index) -> tuple[Reg, Address]:
+def locate(k: Builder, buffer: Buffer, address: Index) -> tuple[Reg, Address]:
     """The constant part of an address stays apart, so that neighbouring accesses share one register."""
     offset = terms_of(address := address + buffer.start).get((), 0)
     alignment = math.gcd(common_factor(address), BUFFER_ALIGNMENT // buffer.dtype.itemsize)

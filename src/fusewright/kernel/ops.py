@@ -112,6 +112,7 @@ class Store(Attributed):  # (base, value, [predicate])
 
 class Prefetch(Attributed):  # (base) may point outside the buffer.
     address: Address
+    near: bool  # It goes to a CPU's first-level cache, rather than its second.
 
 
 class ReadImage(Attributed):  # (predicate, x, [y]) give one pixel as float32, or zeros.
@@ -124,6 +125,27 @@ class Shuffle(Attributed):  # (value) comes from the thread whose number differs
 
 class Dot(Attributed):  # (a, b, accumulators)
     instruction: Instruction
+
+
+class TileLoad(Attributed):  # (base, bytes from row to row) fill one of AMX's registers.
+    address: Address
+    register: int
+
+
+class TileStore(Attributed):  # (base, bytes from row to row)
+    address: Address
+    register: int
+
+
+class TileZero(Attributed):
+    register: int
+
+
+class TileDot(Attributed):  # It adds the product of two tile registers to a third.
+    instruction: Instruction
+    sums: int
+    lhs: int
+    rhs: int
 
 
 class Mma(Attributed):  # (a, b, accumulators)
@@ -164,6 +186,7 @@ Kind: TypeAlias = Fn | Op | type[Attributed]
 EFFECTS: set[Kind] = {Op.ASSIGN, Op.BREAK_IF, Op.KEEP_ALIVE, Op.BARRIER, Op.CLUSTER_BARRIER, Op.DEPENDENT_LAUNCH_WAIT}
 EFFECTS |= {Store, Prefetch, Wgmma, WgmmaWait, AsyncCopy, Op.COPY_COMMIT, CopyWait}
 EFFECTS |= {BulkCopy, Op.CLUSTER_STORE, Op.CLUSTER_ARRIVE, SetRegisters, Op.PROXY_FENCE, Op.EXIT}
+EFFECTS |= {TileLoad, TileStore, TileZero, TileDot}
 EFFECTS |= {op for op in Op if op.name.startswith("MBARRIER")}
 
 # An instruction takes about this many issue slots, and one if it is not listed.
@@ -181,7 +204,7 @@ COSTS: dict[Kind, float] = {
 
 def buffers_of(op: Operation) -> list[Buffer]:
     match op:
-        case Load(address) | Store(address) | Prefetch(address):
+        case Load(address) | Store(address) | Prefetch(address) | TileLoad(address) | TileStore(address):
             return [address.buffer]
         case AsyncCopy(target, source) | BulkCopy(target, source):
             return [target.buffer, source.buffer]

@@ -27,6 +27,7 @@ class Hardware:
     instructions: tuple[Instruction, ...] = ()  # Where several take the same types, the best comes first.
     has_fma: bool = False  # A multiply-add is sure to use its product unrounded.
     converts_half: bool = True  # There are instructions between float16 and float32.
+    converts_bfloat16: bool = False  # An instruction rounds float32 to bfloat16, though subnormal numbers may give 0.
     float64: bool = True
     math_library: bool = False  # The device has fast exponentials, logarithms and sines of its own.
     quick_math: bool = False  # There are instructions for 2^x and 1/x, and for a max and min that NaN passes through.
@@ -54,8 +55,14 @@ class Hardware:
         return self.max_threads > 1
 
     def instruction(self, lhs: DType | str, rhs: DType | str, threads: int = 1) -> Instruction | None:
-        """Return the best instruction with which so many threads multiply these types."""
-        return next((x for x in self.instructions if x.threads == threads and (x.lhs, x.rhs) == (lhs, rhs)), None)
+        """Return the best instruction with which so many threads multiply these types: for one, a dot product."""
+        rows = (x for x in self.instructions if x.threads == threads and (threads > 1 or x.shape[0] == 1))
+        return next((x for x in rows if (x.lhs, x.rhs) == (lhs, rhs)), None)
+
+    def matrix(self, dot: Instruction) -> Instruction | None:
+        """Return an instruction with which one thread multiplies the same types, and several rows at once."""
+        rows = (x for x in self.instructions if x.threads == 1 and x.shape[0] > 1)
+        return next((x for x in rows if (x.lhs, x.rhs) == (dot.lhs, dot.rhs)), None)
 
     def mma(self, dtype: DType | str) -> Instruction | None:
         return self.instruction(dtype, dtype, WARP)
@@ -66,7 +73,7 @@ class Hardware:
     @property
     def dots(self) -> list[Instruction]:
         """The dot products that are exact for all operands."""
-        return [x for x in self.instructions if x.threads == 1 and not x.saturates]
+        return [x for x in self.instructions if x.threads == x.shape[0] == 1 and not x.saturates]
 
     def multiplies_halves(self, dtype: DType) -> bool:
         return dtype in HALVES and bool(self.mma(dtype))

@@ -2,10 +2,11 @@
 
 from typing import NamedTuple
 
-from fusewright.dtypes import BF16, F16, F32, I8, I16, I32, U8, DType
+from fusewright.dtypes import BF16, F16, F32, I8, I16, I32, U8, DType, as_dtype
 
 WARP = 32  # threads
 WARPGROUP = 4 * WARP
+TILE = 16  # One of AMX's registers has so many rows, of so many words.
 
 
 class Instruction(NamedTuple):
@@ -23,15 +24,29 @@ class Instruction(NamedTuple):
     threads: int = 1  # So many threads issue it together.
     accumulates: bool = True  # Otherwise adding to the accumulators takes an instruction of its own.
     saturates: bool = False  # Neighbouring products are first added in 16 bits, so only small weights are exact.
+    slots: float = 1  # A dot product takes as long as so many multiply-adds of float32 vectors.
+
+    @property
+    def k_pack(self) -> int:
+        """So many neighbours along K make a word."""
+        return 4 // as_dtype(self.lhs).itemsize
 
 
 def _dot(
-    name: str, lhs: DType, rhs: DType, lanes: int, spelling: str, accumulates: bool = True, saturates: bool = False
+    name: str,
+    lhs: DType | str,
+    rhs: DType | str,
+    lanes: int,
+    spelling: str,
+    accumulates: bool = True,
+    saturates: bool = False,
 ) -> Instruction:
-    return Instruction(name, lhs, rhs, I32, (1, lanes, 4 // lhs.itemsize), spelling, 1, accumulates, saturates)
+    sums, k_pack = (F32, 2) if isinstance(lhs, str) else (I32, 4 // lhs.itemsize)
+    return Instruction(name, lhs, rhs, sums, (1, lanes, k_pack), spelling, 1, accumulates, saturates)
 
 
-# A CPU's rows come with LLVM's name for the feature that brings them. It uses those that fill its vectors.
+# A CPU's rows come with LLVM's name for the feature that brings them. It uses those that fill its vectors,
+# or whose tiles' rows do. Those for bfloat16 take subnormal numbers for zero.
 CPU_INSTRUCTIONS = (
     ("sse2", _dot("pmaddwd", I16, I16, 4, "llvm.x86.sse2.pmadd.wd", accumulates=False)),
     ("avx2", _dot("pmaddwd", I16, I16, 8, "llvm.x86.avx2.pmadd.wd", accumulates=False)),
@@ -40,6 +55,12 @@ CPU_INSTRUCTIONS = (
     ("avx512vnni", _dot("vpdpbusd", U8, I8, 16, "llvm.x86.avx512.vpdpbusd.512")),
     ("avx2", _dot("pmaddubsw", U8, I8, 8, "llvm.x86.avx2.pmadd.ub.sw", accumulates=False, saturates=True)),
     ("dotprod", _dot("sdot", I8, I8, 4, "llvm.aarch64.neon.sdot.v4i32.v16i8")),
+    ("avx512bf16", _dot("vdpbf16ps", BF16, BF16, 16, "llvm.x86.avx512bf16.dpbf16ps.512")),
+    ("bf16", _dot("bfdot", BF16, BF16, 4, "llvm.aarch64.neon.bfdot.v4f32.v8bf16")),
+    ("i8mm", Instruction("smmla", I8, I8, I32, (2, 2, 8), "llvm.aarch64.neon.smmla.v4i32.v16i8")),
+    ("bf16", Instruction("bfmmla", BF16, BF16, F32, (2, 2, 4), "llvm.aarch64.neon.bfmmla")),
+    ("amx-int8", Instruction("tdpbusd", U8, I8, I32, (TILE, TILE, 4 * TILE), "llvm.x86.tdpbusd")),
+    ("amx-bf16", Instruction("tdpbf16ps", BF16, BF16, F32, (TILE, TILE, 2 * TILE), "llvm.x86.tdpbf16ps")),
 )
 
 DP4A = _dot("dp4a", I8, I8, 1, "dot4")

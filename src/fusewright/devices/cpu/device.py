@@ -44,7 +44,8 @@ class CpuDevice(Device):
 
     def __init__(self, processor: Processor, threads: int, cache_bytes: int | None = None) -> None:
         self.processor, self.threads = processor, threads
-        self.hardware = describe_cpu(processor.features, threads, cache_bytes or system.second_level_cache_bytes())
+        cache_bytes = cache_bytes or system.second_level_cache_bytes()
+        self.hardware = describe_cpu(processor.features, threads, cache_bytes, processor.name)
         self.description = f"{processor.name}, {threads} threads, {8 * self.hardware.vector_bytes}-bit vectors"
         self.fingerprint = processor.fingerprint
 

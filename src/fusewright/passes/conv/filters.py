@@ -1,7 +1,7 @@
 """Filters that are known only at run time, as PyTorch's parameters are, have their taps innermost. Kernels that want
 the channels there would fetch each element alone, and again for every block of pixels, so one more kernel repacks them.
 
-A CPU's matrix product needs none: it transposes its panels on the way into the cache.
+A CPU's matrix product of float32 needs none: it transposes its panels on the way into the cache.
 """
 
 from collections.abc import Sequence
@@ -27,7 +27,8 @@ def repack_filters(outputs: Sequence[Value], target: Target) -> Sequence[Value]:
         if len(value.operands) != 2 or value.origin.demands or not _is_windows(value.operands[0]):
             return None
         patches, filters = value.operands
-        if isinstance(value.op, p.Contract) and target.hardware.simt and is_scattered(filters, 2):
+        in_words = target.hardware.instruction(target.operand_type(patches), target.operand_type(filters))
+        if isinstance(value.op, p.Contract) and (target.hardware.simt or in_words) and is_scattered(filters, 2):
             along_depth = copy(move_axis(filters, -1, value.op.batch))
             return with_operands(value, (patches, move_axis(along_depth, value.op.batch, -1)))
         if is_fn(value, Fn.MUL) and not target.hardware.simt and isinstance(filters.op, p.View):

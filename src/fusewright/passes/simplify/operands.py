@@ -101,7 +101,8 @@ def _arrange_image(value: Value, layouts: Layouts, target: Target) -> Value | No
     if layouts.innermost(image) == last and (channels % vector == 0 or channels > MANY_CHANNELS):
         return None
     if not target.hardware.simt:
-        order = layouts.order(image) if channels < FEW_CHANNELS else tuple(range(image.rank))
+        in_words = target.hardware.instruction(target.operand_type(image), target.operand_type(filters))
+        order = layouts.order(image) if channels < FEW_CHANNELS and not in_words else tuple(range(image.rank))
         image = copy_in_order(image, order)
         return contract(windows(image, taps, stride, dilation), filters, 0, len(taps) + 1, value.dtype)
     if channels <= vector // 2 and dilation[-1] == 1 and stride[-1] > 1:

@@ -31,6 +31,7 @@ def slice_batches(outputs: Sequence[Value], target: Target) -> Sequence[Value]:
     if first is None or any(x.origin.demands or variables(*x.shape) for x in values):
         return outputs
     batch, room = specialise(first.shape[0]), CACHED_BYTES * target.hardware.cores
+    room *= 2 if target.precision else 1  # The tensors then take half the bytes that their type says.
     largest = max((_bytes(x) for x in values if _is_heavy(x)), default=0)
     most = min(MOST_SLICES, batch // target.hardware.cores)  # With samples of their own, cores exchange nothing.
     counts = [count for count in range(2, most + 1) if batch % count == 0]

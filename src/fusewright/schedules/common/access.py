@@ -150,12 +150,24 @@ class Access:
     def prefetch(self, point: Point, ahead: Index | None = 0) -> None:
         """Ask the cache for the results at a point of the domain, and for the tensors of their shape that go into them,
         `ahead` elements further on. With None, ask for the results alone."""
+        layouts = self.arguments.context.layouts
+
+        def extents(x: Value) -> list[Index]:
+            return [x.shape[axis] for axis in layouts.order(x) if x.shape[axis] != 1]
+
         for stored in self.region.stored:
-            alike = (x for x in self.region.inputs if x.shape == stored.shape and x.stage is Stage.RUN)
+            alike = (
+                x
+                for x in self.region.inputs
+                if x.stage is Stage.RUN and (x.shape == stored.shape or extents(x) == extents(stored))
+            )
             for value in (x for x in (stored, *(() if ahead is None else alike)) if x not in self.placement.shared):
-                location = self._in_global_memory(value)
-                address = location.address(at(self.region.places[stored].point, point))
-                memory.prefetch(self.k, location.buffer, address + (ahead or 0) * (value is not stored))
+                address = layouts.address(
+                    value if value.shape == stored.shape else stored, at(self.region.places[stored].point, point)
+                )
+                memory.prefetch(
+                    self.k, self._in_global_memory(value).buffer, address + (ahead or 0) * (value is not stored)
+                )
 
     def destinations(self, value: Value) -> list[Location]:
         near = [self.placement.shared[value]] if value in self.placement.shared else []

@@ -59,10 +59,15 @@ class Packing:
     k_pack: int = 1
     digits: tuple[Digit, ...] = ()
     swizzled: bool = False  # Every 8 rows of 128 bytes then have their vectors in the order that wgmma reads.
+    k_multiple: int = 1  # K is padded to a multiple of this too, which `k_pack` divides or is a multiple of.
+
+    @property
+    def padded_k(self) -> int:
+        return self.k + -self.k % max(self.k_pack, self.k_multiple)
 
     @property
     def order(self) -> tuple[Digit, ...]:
-        panels, packs = -(-self.n // self.panel), -(-self.k // self.k_pack)
+        panels, packs = -(-self.n // self.panel), self.padded_k // self.k_pack
         inner = self.digits or (Digit(False, 1, self.panel), Digit(True, 1, self.k_pack))
         return Digit(False, self.panel, panels), Digit(True, self.k_pack, packs), *inner
 
@@ -73,8 +78,8 @@ class Packing:
 
     def arrange(self, array: Array) -> Array:
         matrices = array.reshape(specialise(volume(self.batch)), self.k, self.n)
-        if self.k % self.k_pack or self.n % self.panel:
-            matrices = np.pad(matrices, ((0, 0), (0, -self.k % self.k_pack), (0, -self.n % self.panel)))
+        if self.k < self.padded_k or self.n % self.panel:
+            matrices = np.pad(matrices, ((0, 0), (0, self.padded_k - self.k), (0, -self.n % self.panel)))
         batch_stride, k_stride, n_stride = matrices.strides
         strides = [digit.step * (k_stride if digit.along_k else n_stride) for digit in self.order]
         shape = len(matrices), *(digit.base for digit in self.order)

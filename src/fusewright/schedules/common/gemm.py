@@ -5,11 +5,11 @@ along K is called `kk`, since `k` is the kernel's builder.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from operator import or_
 
-from fusewright.dtypes import I16, I32, U32, DType, arithmetic
+from fusewright.dtypes import F32, I16, U16, U32, DType, arithmetic
 from fusewright.errors import UnsupportedError
 from fusewright.fusion.region import Region, work_of
 from fusewright.fusion.target import suits_small_byte_dot
@@ -22,6 +22,7 @@ from fusewright.index import Index, Mask, Point, Shape, bounds, ceil_div, predic
 from fusewright.kernel import math
 from fusewright.kernel.ir import Reg
 from fusewright.kernel.memory import Write
+from fusewright.machines.instructions import TILE
 from fusewright.schedules.common.access import Access
 from fusewright.schedules.common.arguments import Context, Digit, Packing, Weight
 from fusewright.schedules.common.images import weight_image
@@ -35,7 +36,7 @@ MOST_UNROLLED = 8192  # One step of the inner loop has at most so many multiply-
 class Gemm:
     """A region's contraction as [batch] x M x K x N. Each of M, K and N may be several axes."""
 
-    def __init__(self, region: Region, context: Context) -> None:
+    def __init__(self, region: Region, context: Context, with_dot: bool = True) -> None:
         (self.anchor,), self.hardware = region.anchors, context.hardware
         op = self.anchor.op
         assert isinstance(op, Contract)
@@ -49,11 +50,19 @@ class Gemm:
         self.epilogue_work = sum(map(work_of, region.places))  # Each result takes about so many instructions.
         self.packed = self.rhs.stage is Stage.CONSTANT
         self._layouts, self._inputs = context.layouts, region.inputs
-        dot = self.hardware.instruction(self.lhs.dtype, self.rhs.dtype)
+        dot = self.hardware.instruction(context.operand_type(self.lhs), self.operand_type) if with_dot else None
         exact = dot and (not dot.saturates or suits_small_byte_dot(self.rhs, self.hardware))
-        self.dot = dot if exact and self.accumulator_type == I32 and not self.anchor.origin.tile else None
-        self.k_pack = self.dot.shape[2] if self.dot else 1  # One multiply-add takes so many elements along K.
+        fits = dot and dot.accumulator == self.accumulator_type and not self.anchor.origin.tile
+        # Block-quantized floats are scaled in float32.
+        self.dot = dot if exact and fits and not (self.accumulator_type == F32 and self._block_format) else None
+        self.k_pack = self.dot.k_pack if self.dot else 1  # One multiply-add takes so many elements along K.
         self.k_steps = ceil_div(self.k, self.k_pack)
+        matrix = self.dot and self.hardware.matrix(self.dot)
+        self.in_tiles = bool(matrix and matrix.shape[0] == TILE)
+        # AMX reads panels as a dot product does. Arm's instructions need an order that only constants are put in.
+        self.matrix = matrix if self.in_tiles or self.packed else None
+        self.k_multiple = self.matrix.shape[2] if self.matrix else self.k_pack  # K is padded to a multiple of it.
+        self.padded_steps = ceil_div(self.k, self.k_multiple) * (self.k_multiple // self.k_pack)
 
     @cached_property
     def k_order(self) -> tuple[int, ...] | None:
@@ -79,14 +88,19 @@ class Gemm:
         self, panel: int, k_pack: int = 1, digits: tuple[Digit, ...] = (), swizzled: bool = False
     ) -> tuple[Weight, Packing]:
         packing = Packing(self.batch, specialise(self.k), specialise(self.n), panel, k_pack, digits, swizzled)
+        packing = replace(packing, k_multiple=self.k_multiple) if self.matrix else packing
         image_width = weight_image(self.anchor, self.operand_type, packing, self.hardware)
         return Weight(self.rhs, self.operand_type, packing, image_width), packing
 
-    @cached_property
+    @property
     def quantized(self) -> BlockFormat | None:
         """How the weights stay block-quantized in memory. It does not depend on M, so all sizes share them."""
+        return self._block_format if (self.rhs.dtype == I16) == bool(self.dot) else None
+
+    @cached_property
+    def _block_format(self) -> BlockFormat | None:
         plain = self.batch or self.anchor.origin.tile or self.hardware.simt or not self.packed
-        if plain or specialise(self.k * self.n) < LEAST_QUANTIZED or (self.rhs.dtype == I16) != bool(self.dot):
+        if plain or specialise(self.k * self.n) < LEAST_QUANTIZED:
             return None
         blocks = BlockQuantized.of(self.rhs, specialise(self.k), specialise(self.n))
         return blocks.format if blocks else None
@@ -149,5 +163,5 @@ def as_words(x: Reg, elements: int) -> Reg:
 def words_of_columns(rows: Sequence[Reg], columns: int) -> Reg:
     """Make a word for each column from neighbouring rows of the right operand."""
     bits = 32 // len(rows)
-    fields = [x.splat(columns).cast(U32) & (1 << bits) - 1 for x in rows]
+    fields = [(x.bitcast(U16) if bits == 16 else x).splat(columns).cast(U32) & (1 << bits) - 1 for x in rows]
     return reduce(or_, [x << i * bits for i, x in enumerate(fields)])

@@ -5,14 +5,17 @@ from collections.abc import Callable, Sequence
 from fusewright.functions import Fn
 from fusewright.kernel import math
 from fusewright.kernel.builder import Builder
+from fusewright.kernel.dots import dot
 from fusewright.kernel.ir import Reg, Variable
-from fusewright.kernel.ops import Dot
+from fusewright.machines.instructions import Instruction
 from fusewright.schedules.common.gemm import Gemm
 
 
 class RegisterTile:
-    def __init__(self, k: Builder, gemm: Gemm, rows: int, vectors: int, lanes: int) -> None:
-        self.k, self.dot, zero = k, gemm.dot, k.const(0, gemm.accumulator_type, lanes)
+    def __init__(
+        self, k: Builder, gemm: Gemm, rows: int, vectors: int, lanes: int, instruction: Instruction | None = None
+    ) -> None:
+        self.dot, zero = instruction or gemm.dot, k.const(0, gemm.accumulator_type, lanes)
         self.accumulators = [[Variable(zero) for _ in range(vectors)] for _ in range(rows)]
 
     def read(self) -> list[Reg]:
@@ -24,8 +27,7 @@ class RegisterTile:
             a = column(i)
             for total, b in zip(accumulators, row):
                 if self.dot:
-                    operands = a.splat(total.lanes), b.splat(total.lanes), total.value
-                    total.value = self.k.emit(Dot(self.dot), operands, total.dtype, total.lanes)
+                    total.value = dot(self.dot, a.splat(total.lanes), b.splat(total.lanes), total.value)
                 else:
                     total.value = math.call(Fn.FMA, a, b, total.value)
 

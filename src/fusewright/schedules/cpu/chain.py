@@ -15,6 +15,7 @@ from fusewright.schedules.common.gemm import Gemm, GemmSchedule
 from fusewright.schedules.common.schedule import Block
 from fusewright.schedules.cpu.gemm import PackedGemm, register_tiles
 from fusewright.schedules.cpu.gemm_base import even_parts
+from fusewright.schedules.cpu.gemm_matrix import packed_kind
 from fusewright.schedules.cpu.gemv import gemvs
 from fusewright.schedules.cpu.row_reduction import row_reduction
 
@@ -73,7 +74,7 @@ def chains(chain: Chain, context: Context) -> Iterator[CpuChain]:
         for m0, vectors in register_tiles(gemm):
             panels = max(1, size_hint(ceil_div(gemm.n, vectors * context.hardware.lanes(gemm.accumulator_type))))
             counts = {-(-rows // (m0 * parts)) for parts in (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64)} | {1, 2, 4, 8}
-            yield from (PackedGemm(context, stage, gemm, m0, vectors, tiles, panels) for tiles in sorted(counts))
+            yield from (packed_kind(gemm)(context, stage, gemm, m0, vectors, tiles, panels) for tiles in sorted(counts))
 
     for stages, _ in combinations(
         chain,

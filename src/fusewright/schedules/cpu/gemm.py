@@ -12,8 +12,10 @@ M0 = 6 |             |      |        |        |
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import cycle, product
 from math import gcd
+from typing import TypeVar
 
 from fusewright.dtypes import U32
 from fusewright.functions import Fn
@@ -37,10 +39,12 @@ from fusewright.index import (
 )
 from fusewright.kernel import memory
 from fusewright.kernel.builder import Builder, lane, room_for
+from fusewright.kernel.dots import MOST_TILES, Matrix
 from fusewright.kernel.ir import Reg, join
 from fusewright.kernel.memory import Write
-from fusewright.kernel.ops import Load, Op
+from fusewright.kernel.ops import Load
 from fusewright.machines.hardware import CACHE_LINE
+from fusewright.machines.instructions import TILE
 from fusewright.schedules.common.access import Access
 from fusewright.schedules.common.arguments import Arguments, Context
 from fusewright.schedules.common.gemm import Gemm
@@ -54,6 +58,7 @@ SHORT_ROW = 96  # A matrix with no more columns than this is read in place.
 FEW_WEIGHTS = 6400  # So many words stay in the first-level cache.
 PREFETCHED_WEIGHTS = 16384  # Fewer weights than this are not worth prefetching.
 
+T = TypeVar("T")
 Reader = Callable[[Index, Index], Reg]  # It takes a row and a step along K, or a step and columns.
 
 
@@ -87,9 +92,14 @@ class PackedGemm(CpuGemm):
         one_tile = k_steps * self.step_slots() + costs.store_slots * self.m0 * self.vectors + costs.tile_slots
         return rows / self.m0 * self.panels * one_tile
 
+    @property
+    def row_step(self) -> int:
+        """The rows that are multiplied come in multiples of this."""
+        return 2 if self.has_short_tiles else self.m0
+
     def block_seconds(self) -> float:
         hardware, gemm = self.hardware, self.gemm
-        step = 2 if self.has_short_tiles else self.m0
+        step = self.row_step
         line, rows = 4 * size_hint(gemm.k_steps), min(self.block_m, -(-size_hint(gemm.m) // step) * step)
         lhs_bytes, rhs_bytes = rows * line, self.panels * self.n0 * line // gemm.steps_per_word
         lhs_reads = 1 if lhs_bytes + 2 * self.n0 * line <= hardware.shared_bytes * 0.75 else self.panels / 2 + 0.5
@@ -155,7 +165,7 @@ class PackedGemm(CpuGemm):
         self.multiply(k, access, block, *self.lhs_reader(k, access, block))
 
     def multiply(self, k: Builder, access: Access, block: Block, lhs: Reader, k_shape: Shape) -> None:
-        for column, rhs, tile, top, height in self.walk(k, access, block):
+        for column, rhs, tile, top, height in self.walk(k, block, partial(self.rhs_reader, k, access, block)):
             self.prefetch_results(access, block, [top + i for i in range(height)], column)
             # Steps alternate between two tiles where one's few accumulators would each wait for their last result.
             copies = 2 if height == 2 < self.m0 else 1
@@ -173,20 +183,27 @@ class PackedGemm(CpuGemm):
                 k, access, block, top, column, [[total.value for total in row] for row in tiles[0].accumulators]
             )
 
-    def walk(self, k: Builder, access: Access, block: Block) -> Iterator[tuple[Index, Reader, Index, Index, int]]:
-        """Loop over the block, giving a panel's first column and its reader, and what `row_tiles` gives.
+    def walk(
+        self, k: Builder, block: Block, read: Callable[[Index], T]
+    ) -> Iterator[tuple[Index, T, Index, Index, int]]:
+        """Loop over the block, giving what `each_panel` and `row_tiles` give.
 
         A panel usually stays in the first-level cache while the rows pass by. If all the weights fit there, it is the
         other way round, and the results are written in order."""
+        if self.goes_along_rows:
+            return ((*panel, *rows) for rows in self.row_tiles(k, block) for panel in self.each_panel(k, block, read))
+        return ((*panel, *rows) for panel in self.each_panel(k, block, read) for rows in self.row_tiles(k, block))
+
+    def each_panel(self, k: Builder, block: Block, read: Callable[[Index], T]) -> Iterator[tuple[Index, T]]:
+        """Give each panel's first column, and `read` of that."""
         first, count = self.panel_range(block)
+        for column in ((first + panel) * self.n0 for panel in k.loop(count)):
+            yield column, read(column)
 
-        def panels() -> Iterator[tuple[Index, Reader]]:
-            for column in ((first + panel) * self.n0 for panel in k.loop(count)):
-                yield column, self.rhs_reader(k, access, block, column)
-
-        if self.gemm.packed and size_hint(self.gemm.k_steps * self.gemm.n) < FEW_WEIGHTS:
-            return ((*panel, *rows) for rows in self.row_tiles(k, block) for panel in panels())
-        return ((*panel, *rows) for panel in panels() for rows in self.row_tiles(k, block))
+    @property
+    def goes_along_rows(self) -> bool:
+        """Whether one tile of rows meets all the panels before the next does."""
+        return self.gemm.packed and size_hint(self.gemm.k_steps * self.gemm.n) < FEW_WEIGHTS
 
     @property
     def has_short_tiles(self) -> bool:
@@ -237,7 +254,7 @@ class PackedGemm(CpuGemm):
             return
         if gemm.packed:
             weight, packing = packed_panels(gemm, self.n0)
-            buffer, length = access.arguments.buffer(weight), packing.k
+            buffer, length = access.arguments.buffer(weight), packing.padded_k
             panel = packing.address(block.batch, 0, column + self.n0)
         elif gemm.stored_rhs and gemm.k_order and isinstance(gemm.k, int):
             buffer, length = access.arguments.buffer(gemm.stored_rhs), gemm.k
@@ -247,20 +264,20 @@ class PackedGemm(CpuGemm):
         # An open M may well be less than is typical, and the panel must still arrive within its tiles.
         typical = size_hint(gemm.m) // self.m0
         fewest = min(self.tiles, max(2, min(4, typical), typical // 2)) if isinstance(gemm.m, Expr) else self.tiles
-        pace = -(-self.n0 * -(-length // gemm.k_pack) // (fewest * specialise(gemm.k_steps))) * gemm.k_pack
+        pace = -(-self.n0 * -(-length // gemm.k_pack) // (fewest * specialise(gemm.padded_steps))) * gemm.k_pack
         for offset in range(0, size * pace, CACHE_LINE // buffer.dtype.itemsize):
-            memory.prefetch(k, buffer, panel + (tile * gemm.k_steps + step) * pace + offset)
+            memory.prefetch(k, buffer, panel + (tile * gemm.padded_steps + step) * pace + offset)
 
     def prefetch_results(self, access: Access, block: Block, rows: list[Index], first: Index) -> None:
         """A tile's results, and what is added to them, lie rows apart, so a core would not fetch them by itself."""
-        for number, j in product(rows, range(0, self.n0, CACHE_LINE // self.gemm.accumulator_type.itemsize)):
+        widest = max(self.context.stored_type(x).itemsize for x in self.region.stored)
+        for number, j in product(rows, range(0, self.n0, CACHE_LINE // widest)):
             access.prefetch(block.row(number, self.m0)[0] + unflatten(first + j, self.gemm.n_shape))
 
     def is_plain(self, side: int) -> bool:
         """Whether an operand can be read in place: in one load, at addresses that advance evenly along K."""
-        gemm, k = self.gemm, Builder(self.hardware)
-        probe = Access(Arguments(k, self.context), self.region)
-        row = tuple(k.symbol(k.here(Op.WORKGROUP, (), k.index_type), extent) for extent in gemm.batch + gemm.m_shape)
+        probe, row = self.probe()
+        gemm, k = self.gemm, probe.k
         for outer in nest(k, gemm.k_shape[:-1]):
             for start, _ in steps(k, gemm.k_shape[-1] * K_UNROLL + K_UNROLL, K_UNROLL):
                 kk, columns = (
@@ -271,7 +288,9 @@ class PackedGemm(CpuGemm):
                     row + kk if side == 0 else row[: len(gemm.batch)] + kk + columns,
                     gemm.anchor.operands[side],
                 )
-                element = self.operand(probe, operand, where, (), operand.dtype if gemm.dot else gemm.accumulator_type)
+                element = self.operand(
+                    probe, operand, where, (), gemm.operand_type if side and gemm.dot else self.lhs_type
+                )
                 divides = any(reg.op in (Fn.DIV, Fn.REM) for reg in k.scope.code)
                 return element.kind is Load and len(element.args) == 1 and not divides
         return False
@@ -291,41 +310,58 @@ class PackedGemm(CpuGemm):
         return lambda number, kk: memory.load(k, staged, number * pitch + kk), (self.gemm.k,)
 
     def rhs_reader(self, k: Builder, access: Access, block: Block, first: Index) -> Reader:
-        gemm, dtype = self.gemm, self.gemm.accumulator_type
-        if gemm.packed:
-            return self.packed_reader(k, access, block, first)
-        ragged, gathered = gemm.n % self.n0 != 0, self.context.layouts.innermost(gemm.rhs) != gemm.rhs.rank - 1
-
-        def in_place(kk: Index, j: Index) -> Reg:
-            # Repeating the last column is cheaper than masking where the lanes are fetched one by one anyway.
-            column = minimum(first + j, gemm.n - 1) if ragged and gathered else first + j
-            return self.rhs(
-                access, block.batch, kk, column, predicate(not ragged or gathered or column < gemm.n), dtype
-            )
-
-        once = self.tiles <= 2 and block.iteration is None
-        if (once or self.stays_cached) and not ragged and self.is_plain(1):
-            return in_place
-        size = room_for(gemm.k, self.hardware) * self.n0
-        kept = block.iteration is not None  # A task's later blocks reuse all the panels of its first.
-        staged = k.shared(dtype, size * (ceil_div(room_for(gemm.n, self.hardware), self.n0) if kept else 1))
-        start = first // self.n0 * size * kept
-        with k.when((block.iteration or 0) < 1):
-            for vectors in self.panel_vectors(k, in_place):
-                memory.store_all(k, [Write(staged, start + address, vector) for address, vector in vectors])
-        return lambda kk, j: memory.load(k, staged, start + kk * self.n0 + j)
-
-    def packed_reader(self, k: Builder, access: Access, block: Block, first: Index) -> Reader:
-        """Block-quantized weights are dequantized once for all the rows of a task."""
         gemm, lanes = self.gemm, self.lanes
-        packed = PackedWeights(access.arguments, gemm, self.n0, lanes, block.batch)
-        if not gemm.quantized:
+        if gemm.packed and not gemm.quantized:
+            packed = PackedWeights(access.arguments, gemm, self.n0, lanes, block.batch)
             return lambda step, j: packed.weights(step, first + j - lane(lanes))
-        staged = k.shared(U32 if gemm.dot else gemm.accumulator_type, specialise(gemm.k_steps) * self.n0)
-        for start, size in steps(k, gemm.k_steps, gemm.steps_per_word):
-            for i, j in product(k.loop(size, unroll=True), range(0, self.n0, lanes)):
-                memory.store(k, staged, (start + i) * self.n0 + j + lane(lanes), packed.weights(start + i, first + j))
-        return lambda step, j: memory.load(k, staged, step * self.n0 + j)
+        if not gemm.packed and self.reads_rhs_in_place(block):
+            return lambda step, j: self.unpacked(access, block, step, first + j)
+        staged, start, _ = self.panel(k, access, block, first)
+        return lambda step, j: memory.load(k, staged, start + step * self.n0 + j)
+
+    def reads_rhs_in_place(self, block: Block) -> bool:
+        once = self.tiles <= 2 and block.iteration is None
+        return (once or self.stays_cached) and self.gemm.n % self.n0 == 0 and self.is_plain(1)
+
+    def unpacked(self, access: Access, block: Block, step: Index, column: Index) -> Reg:
+        """Read a right operand that is not constant, with the lanes on either the steps or the columns."""
+        gemm = self.gemm
+        ragged, gathered = gemm.n % self.n0 != 0, self.context.layouts.innermost(gemm.rhs) != gemm.rhs.rank - 1
+        # Repeating the last column is cheaper than masking where the lanes are fetched one by one anyway.
+        column = minimum(column, gemm.n - 1) if ragged and gathered else column
+        mask = predicate(not ragged or gathered or column < gemm.n)
+        return self.rhs(access, block.batch, step, column, mask, gemm.accumulator_type)
+
+    def panel(self, k: Builder, access: Access, block: Block, first: Index) -> Matrix:
+        """Give the panel from column `first` on, with a row for each step. What is not packed yet is packed now, and
+        block-quantized weights are dequantized, once for all the rows of a task."""
+        gemm, lanes = self.gemm, self.lanes
+        if gemm.packed and not gemm.quantized:
+            weight, packing = packed_panels(gemm, self.n0)
+            return Matrix(
+                access.arguments.buffer(weight), packing.address(block.batch, 0, first), self.n0 * gemm.k_pack
+            )
+        size = room_for(gemm.padded_steps, self.hardware) * self.n0
+        kept = block.iteration is not None and not gemm.packed  # A task's later blocks reuse the panels of its first.
+        count = ceil_div(room_for(gemm.n, self.hardware), self.n0) if kept else 1
+        staged, start = (
+            k.shared(U32 if gemm.dot else gemm.accumulator_type, size * count),
+            first // self.n0 * size * kept,
+        )
+        if gemm.packed:
+            packed = PackedWeights(access.arguments, gemm, self.n0, lanes, block.batch)
+            for top, height in steps(k, gemm.k_steps, gemm.steps_per_word):
+                for i, j in product(k.loop(height, unroll=True), range(0, self.n0, lanes)):
+                    memory.store(k, staged, (top + i) * self.n0 + j + lane(lanes), packed.weights(top + i, first + j))
+        else:
+            with k.when((block.iteration or 0) < 1):
+                for vectors in self.panel_vectors(k, lambda step, j: self.unpacked(access, block, step, first + j)):
+                    memory.store_all(k, [Write(staged, start + address, vector) for address, vector in vectors])
+        return Matrix(staged, start, self.n0)
+
+    @property
+    def transposes(self) -> bool:
+        return bool(self.gemm.k_order)
 
     def panel_vectors(self, k: Builder, rhs: Reader) -> Iterator[list[tuple[Index, Reg]]]:
         """Loop over a panel, giving vectors with their places in it. A right operand that lies along K is read that
@@ -333,18 +369,18 @@ class PackedGemm(CpuGemm):
         gemm, lanes = self.gemm, self.lanes
         order = gemm.k_order or range(len(gemm.k_shape))
 
-        def kk_at(place: Index) -> Index:
+        def step_at(place: Index) -> Index:
             """A convolution's filters may have their axes in another order than its windows have."""
             point = dict(zip(order, unflatten(place, tuple(gemm.k_shape[axis] for axis in order))))
-            return flatten([point.get(axis, 0) for axis in range(len(gemm.k_shape))], gemm.k_shape)
+            return place if gemm.dot else flatten([point.get(i, 0) for i in range(len(gemm.k_shape))], gemm.k_shape)
 
-        squares = gemm.k // lanes if gemm.k_order else 0
-        for vector in k.loop(self.vectors if gemm.k_order else 0):
-            for kk in (kk_at(square * lanes + lane(lanes)) for square in k.loop(squares)):
-                yield [(kk * self.n0 + j, rhs(kk, j)) for j in (vector * lanes + i for i in range(lanes))]
-        for kk in (kk_at(squares * lanes + i) for i in k.loop(gemm.k - squares * lanes)):
+        squares = gemm.padded_steps // lanes if self.transposes else 0
+        for vector in k.loop(self.vectors if self.transposes else 0):
+            for step in (step_at(square * lanes + lane(lanes)) for square in k.loop(squares)):
+                yield [(step * self.n0 + j, rhs(step, j)) for j in (vector * lanes + i for i in range(lanes))]
+        for step in (step_at(squares * lanes + i) for i in k.loop(gemm.padded_steps - squares * lanes)):
             for j in (vector * lanes + lane(lanes) for vector in range(self.vectors)):
-                yield [(kk * self.n0 + j, rhs(kk, j))]
+                yield [(step * self.n0 + j, rhs(step, j))]
 
 
 @dataclass(frozen=True)
@@ -366,10 +402,14 @@ def register_tiles(gemm: Gemm) -> Iterator[tuple[int, int]]:
     """List each M0 and vector count that fit the registers. N0 depends on N alone, so all sizes share a packing."""
     hardware = gemm.hardware
     lanes, n = hardware.lanes(gemm.accumulator_type), size_hint(gemm.n)
+    if gemm.in_tiles:
+        yield from ((TILE * down, min(MOST_TILES, -(-n // TILE) or 1)) for down in range(1, MOST_TILES + 1))
+        return
+    rows = gemm.matrix.shape[0] if gemm.matrix else 1  # One instruction takes so many, and so many vectors of weights.
     spare = 1 + (gemm.k_pack // 2 if gemm.dot and not gemm.dot.accumulates else 0)  # They hold unadded products.
 
     def tallest(vectors: int) -> int:
-        return min(8, (hardware.registers - vectors - spare) // vectors)
+        return min(8, (hardware.registers - rows * vectors - spare) // (rows * vectors) * rows)
 
     def cost(vectors: int) -> float:
         loads_per_fma = 1 / vectors + 1 / tallest(vectors)
@@ -380,7 +420,11 @@ def register_tiles(gemm: Gemm) -> Iterator[tuple[int, int]]:
     # With 16 registers a third vector leaves none to spare, so it is only for a few columns that two would not suit.
     vectors = min(range(1, 1 + (4 if hardware.registers > 16 else 3 if n < SHORT_ROW else 2)), key=cost)
     for m0 in range(1, tallest(vectors) + 1):
-        if m0 <= bounds(gemm.m)[1] and (m0 >= min(4, tallest(vectors)) or size_hint(gemm.m) < 8):
+        if (
+            m0 % rows == 0
+            and m0 < bounds(gemm.m)[1] + rows
+            and (m0 >= min(4, tallest(vectors)) or size_hint(gemm.m) < 8)
+        ):
             yield m0, vectors
 
 

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from fusewright.dtypes import DType
-from fusewright.index import Index, Mask, Point, ceil_div, flatten, predicate
+from fusewright.index import Index, Mask, Point, ceil_div, flatten, predicate, specialise, unflatten, volume
 from fusewright.kernel import memory
 from fusewright.kernel.builder import Builder, lane, room_for
-from fusewright.kernel.ops import Buffer
+from fusewright.kernel.ops import Buffer, Load, Op
 from fusewright.machines.hardware import CACHE_LINE
 from fusewright.schedules.common.access import Access
+from fusewright.schedules.common.arguments import Arguments
 from fusewright.schedules.common.gemm import GemmSchedule
 from fusewright.schedules.common.schedule import Block, nest, steps
 
@@ -42,7 +43,7 @@ class CpuGemm(GemmSchedule):
 
     @property
     def lhs_type(self) -> DType:
-        return self.gemm.lhs.dtype if self.gemm.dot else self.gemm.accumulator_type
+        return self.context.operand_type(self.gemm.lhs) if self.gemm.dot else self.gemm.accumulator_type
 
     def seconds_of(self, slots: float) -> float:
         """Convert issue slots to seconds of the whole processor."""
@@ -50,10 +51,30 @@ class CpuGemm(GemmSchedule):
 
     def along_k(self, k: Builder, lanes: int, short: bool = False) -> Iterator[tuple[Point, Mask]]:
         """Loop over K a vector at a time. The taps of a window with `short` runs of channels are unrolled."""
-        for outer in nest(k, self.gemm.k_shape[:-1], unroll=9 if short else 1):
-            for start, size in steps(k, self.gemm.k_shape[-1], lanes):
+        k_shape = self.gemm.k_shape or (1,)
+        axes = 2 if short and self.has_rows_of_taps else 1
+        for outer in nest(k, k_shape[:-axes], unroll=9 if short else 1):
+            for start, size in steps(k, volume(k_shape[-axes:]), lanes, unroll=short):
                 width = size if isinstance(size, int) else lanes
-                yield (*outer, start + lane(width)), predicate(lane(width) < size)
+                point = *outer, *unflatten(start + lane(width), k_shape[-axes:])
+                yield point[: len(self.gemm.k_shape)], predicate(lane(width) < size)
+
+    def probe(self) -> tuple[Access, Point]:
+        """Give an access and any row, to find out what reading an operand would take."""
+        k, shape = Builder(self.hardware), self.gemm.batch + self.gemm.m_shape
+        row = tuple(k.symbol(k.here(Op.WORKGROUP, (), k.index_type), extent) for extent in shape)
+        return Access(Arguments(k, self.context), self.region), row
+
+    @property
+    def has_rows_of_taps(self) -> bool:
+        """Whether one load takes the channels of several neighbouring taps."""
+        *outer, taps, channels = (1, 1, *self.gemm.k_shape)[-max(2, len(self.gemm.k_shape)) :]
+        if not self.gemm.dot or taps not in range(2, SHORT_RUN) or channels not in range(1, SHORT_RUN):
+            return False
+        access, row = self.probe()
+        point = *row, *(0 for _ in outer), *unflatten(lane(specialise(taps * channels)), (taps, channels))
+        element = self.operand(access, self.gemm.lhs, point, (), self.lhs_type)
+        return element.kind is Load and len(element.args) == 1
 
     def stage_lhs(
         self, k: Builder, access: Access, block: Block, lanes: int, short: bool = False, padding: int | None = None
@@ -65,15 +86,20 @@ class CpuGemm(GemmSchedule):
         gemm, dtype = self.gemm, self.lhs_type
         pitch = ceil_div(room_for(gemm.k, self.hardware), lanes) * lanes + (padding or CACHE_LINE // dtype.itemsize)
         staged = k.shared(dtype, self.block_m * pitch)
-        for number in k.loop(ceil_div(block.count, self.m0) * self.m0):
-            self.pad_row(k, staged, number * pitch)
+        for number in k.loop(self.staged_rows(block)):
+            with k.when(gemm.k % gemm.k_multiple > 0):  # An instruction reads past the end of the row.
+                end = gemm.k // gemm.k_multiple * gemm.k_multiple + lane(gemm.k_multiple)
+                memory.store(k, staged, self.staged_address(number, end, pitch), k.const(0, dtype))
             for point, mask in self.along_k(k, lanes, short):
                 element = self.operand(access, gemm.lhs, block.row(number, self.m0)[0] + point, mask, dtype)
-                memory.store(k, staged, number * pitch + flatten(point, gemm.k_shape), element)
+                memory.store(k, staged, self.staged_address(number, flatten(point, gemm.k_shape), pitch), element)
         return staged, pitch
 
-    def pad_row(self, k: Builder, staged: Buffer, start: Index) -> None:
-        """Fill what an instruction reads past the end of a staged row."""
+    def staged_rows(self, block: Block) -> Index:
+        return ceil_div(block.count, self.m0) * self.m0
+
+    def staged_address(self, number: Index, kk: Index, pitch: Index) -> Index:
+        return number * pitch + kk
 
 
 def even_parts(total: int) -> list[int]:

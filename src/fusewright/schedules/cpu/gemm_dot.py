@@ -1,19 +1,20 @@
-"""The packed GEMM for narrow integers, on a CPU with a dot-product instruction.
+"""The packed GEMM for narrow integers and bfloat16, on a CPU with a dot-product instruction.
 
-Two or four neighbours along K make a 32-bit word, and the instruction multiplies two words into one 32-bit sum,
-exactly. Counted in words, the GEMM then has the shape of a float32 one.
+Two or four neighbours along K make a 32-bit word, and the instruction multiplies two words into one 32-bit sum.
+Counted in words, the GEMM then has the shape of a float32 one.
 """
 
-from fusewright.dtypes import U32
 from fusewright.index import Index, Shape, bounds, predicate
 from fusewright.kernel import memory
-from fusewright.kernel.builder import Builder, lane, room_for
+from fusewright.kernel.builder import Builder, lane, lanes_of
 from fusewright.kernel.ir import Reg
 from fusewright.kernel.ops import Buffer
 from fusewright.schedules.common.access import Access
 from fusewright.schedules.common.gemm import as_words, words_of_columns
 from fusewright.schedules.common.schedule import Block
 from fusewright.schedules.cpu.gemm import PackedGemm, Reader
+
+UNROLLED_VECTORS = 4  # Staging a window has no loops if a pixel takes no more than these.
 
 
 class DotGemm(PackedGemm):
@@ -22,7 +23,7 @@ class DotGemm(PackedGemm):
         return super().unroll(length) if self.gemm.dot and self.gemm.dot.accumulates else 2
 
     def lhs_reader(self, k: Builder, access: Access, block: Block) -> tuple[Reader, Shape]:
-        k_pack, (*outer, inner) = self.gemm.k_pack, self.gemm.k_shape
+        k_pack, (*outer, inner) = self.gemm.k_pack, self.gemm.k_shape or (1,)
         if inner % k_pack == 0 and self.is_plain(0):
 
             def in_place(number: Index, step: Index) -> Reg:
@@ -30,29 +31,34 @@ class DotGemm(PackedGemm):
                 return as_words(self.lhs(access, row, step * k_pack + lane(k_pack), (), self.lhs_type), k_pack)
 
             return in_place, (*(extent for extent in outer if extent != 1), inner // k_pack)
-        staged, pitch = self.stage_lhs(k, access, block, 2 * self.lanes, bounds(inner)[1] <= 2 * self.lanes)
+        staged, pitch = self.stage_words(k, access, block)
 
         def from_staged(number: Index, step: Index) -> Reg:
             return as_words(memory.load(k, staged, number * pitch + step * k_pack + lane(k_pack)), k_pack)
 
         return from_staged, (self.gemm.k_steps,)
 
-    def pad_row(self, k: Builder, staged: Buffer, start: Index) -> None:
-        k_pack = self.gemm.k_pack
-        with k.when(self.gemm.k % k_pack > 0):
-            memory.store(k, staged, start + self.gemm.k // k_pack * k_pack + lane(k_pack), k.const(0, staged.dtype))
+    def stage_words(self, k: Builder, access: Access, block: Block) -> tuple[Buffer, Index]:
+        lanes = self.lanes * (self.gemm.k_pack if self.gemm.in_tiles else 2)
+        return self.stage_lhs(
+            k, access, block, lanes, bounds((self.gemm.k_shape or (1,))[-1])[1] <= UNROLLED_VECTORS * lanes
+        )
 
-    def rhs_reader(self, k: Builder, access: Access, block: Block, first: Index) -> Reader:
-        gemm, lanes = self.gemm, self.lanes
-        if gemm.packed:
-            return self.packed_reader(k, access, block, first)
+    def reads_rhs_in_place(self, block: Block) -> bool:
+        return False
 
-        def row(kk: Index, column: Index) -> Reg:
-            return self.rhs(access, block.batch, kk, column, predicate(kk < gemm.k, column < gemm.n), gemm.rhs.dtype)
+    @property
+    def transposes(self) -> bool:
+        """Words can be transposed if they lie in order."""
+        return self.gemm.k_order == tuple(axis for axis, extent in enumerate(self.gemm.k_shape) if extent != 1) != ()
 
-        staged = k.shared(U32, room_for(gemm.k_steps, self.hardware) * self.n0)
-        for step in k.loop(gemm.k_steps):
-            for j in (vector * lanes + lane(lanes) for vector in range(self.vectors)):
-                rows = [row(step * gemm.k_pack + i, first + j) for i in range(gemm.k_pack)]
-                memory.store(k, staged, step * self.n0 + j, words_of_columns(rows, lanes))
-        return lambda step, j: memory.load(k, staged, step * self.n0 + j)
+    def unpacked(self, access: Access, block: Block, step: Index, column: Index) -> Reg:
+        gemm, count = self.gemm, lanes_of(step)
+
+        def elements(kk: Index) -> Reg:
+            return self.rhs(access, block.batch, kk, column, predicate(kk < gemm.k, column < gemm.n), gemm.operand_type)
+
+        if count > 1:
+            count *= gemm.k_pack
+            return as_words(elements((step - lane(lanes_of(step))) * gemm.k_pack + lane(count)), count)
+        return words_of_columns([elements(step * gemm.k_pack + i) for i in range(gemm.k_pack)], self.lanes)

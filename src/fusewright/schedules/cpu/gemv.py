@@ -11,7 +11,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from fusewright.dtypes import U32
+from fusewright.dtypes import F32, U32
 from fusewright.fusion.region import Region
 from fusewright.index import Index, Mask, Point, bounds, ceil_div, flatten, minimum, predicate, size_hint, unflatten
 from fusewright.kernel import math, memory
@@ -70,7 +70,7 @@ class Gemv(CpuGemm):
                 yield (*point, start + lane(lanes)), predicate(lane(lanes) < size)
 
     def staged_lhs(self, k: Builder, access: Access, block: Block) -> Staged:
-        staged, pitch = self.stage_lhs(k, access, block, self.lanes, padding=self.lanes)
+        staged, pitch = self.stage_lhs(k, access, block, self.lanes, padding=max(self.lanes, self.gemm.k_multiple))
         return lambda number, kk, mask: memory.load(k, staged, number * pitch + kk, mask)
 
 
@@ -124,7 +124,8 @@ class AxpyGemv(Gemv):
 
     def step_slots(self) -> float:
         vectors, dequantizing = self.n0 // self.lanes, self.hardware.cpu_costs.gemv_dequantize_slots
-        return max((self.m0 + dequantizing * bool(self.gemm.quantized)) * vectors, self.m0 + vectors, 8)
+        multiplying = self.m0 * (self.gemm.dot.slots if self.gemm.dot else 1)
+        return max((multiplying + dequantizing * bool(self.gemm.quantized)) * vectors, self.m0 + vectors, 8)
 
     def tile_slots(self) -> float:
         costs, vectors, k_steps = self.hardware.cpu_costs, self.n0 // self.lanes, size_hint(self.gemm.k_steps)
@@ -183,13 +184,14 @@ class AxpyGemv(Gemv):
             element = lhs(number, step * gemm.k_pack + lane(gemm.k_pack), ())
             return element.bitcast(U32) if gemm.dot else element
 
-        span = gemm.steps_per_scale or gemm.k_steps
-        for top in (number * span for number in k.loop(gemm.k_steps // span)):
+        length, together = ceil_div(gemm.k_steps, packed.together) * packed.together, packed.together
+        span = gemm.steps_per_scale or length
+        for top in (number * span for number in k.loop(length // span)):
             part = RegisterTile(k, gemm, self.m0, len(columns), self.lanes) if gemm.steps_per_scale else tile
-            for first in (top + word * gemm.steps_per_word for word in k.loop(span // gemm.steps_per_word)):
+            for first in (top + word * together for word in k.loop(span // together)):
                 for column in columns[:: max(1, CACHE_LINE // self.hardware.vector_bytes)]:
                     packed.prefetch(first, column)
-                for step in (first + i for i in range(gemm.steps_per_word)):
+                for step in (first + i for i in range(together)):
                     part.add_outer_product(partial(factor, step), [packed.unscaled(step, column) for column in columns])
             if gemm.steps_per_scale:
                 tile.add(part, [packed.scales(top, column) for column in columns])
@@ -203,6 +205,8 @@ def _panel_width(gemm: Gemm) -> int:
 def gemvs(region: Region, context: Context, axpy: type[AxpyGemv] = AxpyGemv) -> Iterator[Gemv]:
     gemm, layouts = Gemm(region, context), context.layouts
     lanes, m, n = context.hardware.lanes(gemm.accumulator_type), max(1, size_hint(gemm.m)), max(1, size_hint(gemm.n))
+    if gemm.accumulator_type == F32 and (n <= FEW or not gemm.packed):
+        gemm = Gemm(region, context, with_dot=False)
     most_rows = FEW if gemm.packed else 2 * FEW  # A GEMM would first have to pack the matrix.
     if (m > most_rows and n > FEW) or not gemm.k_shape or (gemm.dot and not gemm.packed):
         return

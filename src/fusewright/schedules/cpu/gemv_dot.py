@@ -15,8 +15,9 @@ from fusewright.index import Index
 from fusewright.kernel import math, memory
 from fusewright.kernel.builder import Builder, lane
 from fusewright.kernel.collective import across_lanes
+from fusewright.kernel.dots import dot
 from fusewright.kernel.ir import Reg, fma
-from fusewright.kernel.ops import Buffer, Dot, Permute
+from fusewright.kernel.ops import Buffer, Permute
 from fusewright.machines.hardware import CACHE_LINE
 from fusewright.machines.instructions import Instruction
 from fusewright.schedules.common.access import Access
@@ -85,8 +86,8 @@ class DotGemv(AxpyGemv):
         self, k: Builder, packed: PackedWeights, lhs: _Rounded, tile: RegisterTile, columns: list[Index]
     ) -> None:
         """Each block's sum starts as what its zero point takes off. Flipping their signs adds 8 to signed codes."""
-        form, lanes, dot = self.form, self.lanes, byte_dot(self.gemm)
-        assert dot
+        form, lanes, instruction = self.form, self.lanes, byte_dot(self.gemm)
+        assert instruction
         for number in k.loop(self.blocks):
             top, places = number * form.block, [row * self.blocks + number for row in range(self.m0)]
             zeros = [packed.word(form.zero_word(top), x) if form.has_zeros else k.const(8, I32) for x in columns]
@@ -100,7 +101,7 @@ class DotGemv(AxpyGemv):
                         codes = (word if form.has_zeros else word ^ SIGNS) >> 4 * half & NIBBLES
                         for own, at in zip(sums, places):
                             x: Reg = memory.load(k, lhs.words, (at * form.block + offset) // 4 + half)
-                            own[j] = k.emit(Dot(dot), (codes, x.splat(lanes), own[j]), I32, lanes)
+                            own[j] = dot(instruction, codes, x.splat(lanes), own[j])
             for totals, own, at in zip(tile.accumulators, sums, places):
                 for total, part, column in zip(totals, own, columns):
                     scales = packed.scales(top, column) * memory.load(k, lhs.scales, at)

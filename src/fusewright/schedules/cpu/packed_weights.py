@@ -7,15 +7,21 @@ from fusewright.index import Index, Point, specialise
 from fusewright.kernel import math, memory
 from fusewright.kernel.builder import lane
 from fusewright.kernel.ir import Reg
+from fusewright.kernel.ops import Permute
 from fusewright.schedules.common.arguments import Arguments, Packing, Weight
 from fusewright.schedules.common.gemm import Gemm
 
 PREFETCH_BYTES = 1024  # On Zen 3, a distance of 512 does as well, and 4096 worse.
 
 
+def steps_side_by_side(gemm: Gemm) -> int:
+    """A column has so many words in one piece."""
+    return 1 if gemm.in_tiles else gemm.k_multiple // gemm.k_pack
+
+
 def packed_panels(gemm: Gemm, panel: int) -> tuple[Weight, Packing]:
     if not (form := gemm.quantized):
-        return gemm.weight(panel, gemm.k_pack)
+        return gemm.weight(panel, gemm.k_pack * steps_side_by_side(gemm))
     k, n = specialise(gemm.k), specialise(gemm.n)
     packing = Packing((), k // form.block * form.block_words * gemm.k_pack, n, panel, gemm.k_pack)
     return Weight(gemm.rhs, form.lane_type, packing, quantized=(k, n)), packing
@@ -31,12 +37,17 @@ class PackedWeights:
     lanes: int
     batch: Point
 
+    @property
+    def together(self) -> int:
+        """So many steps are read by the same loads."""
+        return self.gemm.steps_per_word * steps_side_by_side(self.gemm)
+
     def weights(self, step: Index, column: Index) -> Reg:
         unscaled = self.unscaled(step, column)
         return unscaled * self.scales(step, column) if self.gemm.steps_per_scale else unscaled
 
     def unscaled(self, step: Index, column: Index) -> Reg:
-        """The loop over the steps must be unrolled `gemm.steps_per_word` times."""
+        """The loop over the steps must be unrolled `together` times."""
         if form := self.gemm.quantized:
             word, below = self.word(form.code_word(step), column), form.bits * specialise(step % form.fields)
             if form.has_zeros:
@@ -62,5 +73,10 @@ class PackedWeights:
 
     def word(self, number: Index, column: Index) -> Reg:
         k_pack, (weight, packing) = self.gemm.k_pack, packed_panels(self.gemm, self.panel)
-        address = packing.address(self.batch, number * k_pack, column) + lane(self.lanes * k_pack)
-        return memory.load(self.arguments.k, self.arguments.buffer(weight), address)
+        k, buffer, count = self.arguments.k, self.arguments.buffer(weight), steps_side_by_side(self.gemm)
+        start, size = packing.address(self.batch, number // count * count * k_pack, column), self.lanes * k_pack
+        first, *rest = (memory.load(k, buffer, start + i * size + lane(size)) for i in range(count))
+        if not rest:
+            return first
+        picks = tuple(range(specialise(number % count), count * self.lanes, count))
+        return k.emit(Permute(picks), (first.bitcast(U32), rest[0].bitcast(U32)), U32, self.lanes)

@@ -22,7 +22,7 @@ from fusewright.schedules.common.arguments import Arguments, Context
 from fusewright.schedules.common.gemm import Gemm
 from fusewright.schedules.common.schedule import Block, Schedule, nest
 from fusewright.schedules.cpu.gemm import PackedGemm, register_tiles
-from fusewright.schedules.cpu.gemm_dot import DotGemm
+from fusewright.schedules.cpu.gemm_matrix import packed_kind
 from fusewright.schedules.cpu.pointwise import TASKS_PER_CORE
 from fusewright.schedules.cpu.winograd_tile import Energies, Tile, tile_axes
 
@@ -132,7 +132,7 @@ class WinogradTransform(Schedule):
 
 def winograds(chain: Chain, context: Context) -> Iterator[Winograd]:
     gemm = Gemm(chain.stages[1], context)
-    kind = DotGemm if gemm.dot else PackedGemm
+    kind = packed_kind(gemm)
     for m0, vectors in register_tiles(gemm):
         panels = size_hint(ceil_div(gemm.n, vectors * context.hardware.lanes(gemm.accumulator_type)))
         for tiles in (1, 2, 3, 4, 5, 6, 8, 12, 16):

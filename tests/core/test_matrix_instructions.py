@@ -1,0 +1,146 @@
+"""GEMMs with each kind of dot-product and matrix instruction. AMX's are emulated where the processor lacks them."""
+
+import re
+from random import Random
+
+import numpy as np
+import pytest
+from core.differential import build, compare, run, with_emulated_amx
+from core.error_bounds import reference
+from portability.test_processors import ARM, AVX512, NEON, Emulated, needs_qemu
+from references import BF16
+
+from fusewright.codegen.native import Processor
+from fusewright.compiler.pipeline import Partition, compile_graph
+from fusewright.devices import open_device
+from fusewright.devices.cache import Cache
+from fusewright.devices.cpu.device import CpuDevice
+from fusewright.dtypes import I32
+from fusewright.fusion.target import Target
+from fusewright.graph import cast, constant, placeholder
+from fusewright.graph.views import move_axis
+from fusewright.index import variable
+from fusewright.operators.activations import relu
+from fusewright.operators.linear import channels_last, convolve, matmul
+from fusewright.operators.reductions import softmax
+from fusewright.runtime.loader import Loader
+
+WITHOUT_AMX = AVX512 | {"avx512vnni", "avx512bf16"}
+AMX = WITHOUT_AMX | {"amx-tile", "amx-bf16", "amx-int8"}
+RNG = np.random.default_rng(0)
+
+
+def normal(*shape):
+    return RNG.standard_normal(shape, np.float32)
+
+
+def whole(*shape, dtype=np.int8):
+    return RNG.integers(0, 256, shape).astype(dtype)
+
+
+def product(x, w):
+    return matmul(cast(x, I32), cast(w, I32))
+
+
+def convolution(x, w, stride=1):
+    return relu(convolve(x, w, stride=(stride, stride), padding=[(1, 1), (2, 1)], dilation=(1, 1)))
+
+
+def with_infinite_row(x):
+    x[1] = np.inf  # The padding of its neighbours must not see it.
+    return x
+
+
+CASES = {  # Each has a function, its inputs, and its constants.
+    "weights": (
+        lambda x, y, w: relu(matmul(x, w) + y),
+        [with_infinite_row(normal(77, 67)), normal(77, 53)],
+        [normal(67, 53)],
+    ),
+    "many weights": (matmul, [normal(41, 300)], [normal(300, 130)]),
+    "few rows": (matmul, [with_infinite_row(normal(3, 37))], [normal(37, 70)]),
+    "first layer": (lambda x, w: convolution(channels_last(x), w, 2), [normal(1, 3, 45, 39)], [normal(24, 5, 5, 3)]),
+    "changing filters": (lambda x, w: convolution(x, channels_last(w)), [normal(2, 5, 6, 34), normal(9, 34, 3, 3)], []),
+    "attention": (
+        lambda q, k, v: matmul(softmax(matmul(q, move_axis(k, 1, 2)), 2), v),
+        [normal(2, 50, 21), normal(2, 45, 21), normal(2, 45, 19)],
+        [],
+    ),
+    "bytes": (product, [whole(49, 131, dtype=np.uint8)], [whole(131, 45)]),
+    "signed bytes": (product, [whole(31, 133)], [whole(133, 29)]),
+    "few signed bytes": (product, [whole(1, 35)], [whole(35, 45)]),
+    "few rows of bytes": (product, [whole(2, 35, dtype=np.uint8)], [whole(35, 45)]),
+}  # fmt: skip
+
+
+def graph_of(name, rows=None):
+    function, arrays, constants = CASES[name]
+    shapes = [(rows or len(x), *x.shape[1:]) for x in arrays]
+    inputs = {placeholder(f"x{i}", shape, x.dtype): x for i, (shape, x) in enumerate(zip(shapes, arrays))}
+    return inputs, {"y": function(*inputs, *map(constant, constants))}
+
+
+@pytest.fixture(params=["own", "emulated AMX"])
+def target(request):
+    hardware = open_device("cpu").hardware
+    if request.param != "own":
+        hardware = with_emulated_amx(hardware)
+    return Target(hardware, BF16)
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if "signed" not in name])
+def test_products(target, name):
+    (inputs, outputs), device = graph_of(name), open_device("cpu")
+    expected = reference(list(outputs.values()), inputs, BF16)
+    for random in (None, Random(0)):
+        loaded = build(inputs, outputs, device, target, random)
+        compare(outputs, run(loaded.job({}), device, inputs.values(), Random(1)), expected, loaded.plan.steps)
+
+
+@needs_qemu
+@pytest.mark.parametrize(
+    ("name", "wanted"),
+    [
+        ("weights", "bfmmla"),
+        ("first layer", "bfmmla"),
+        ("few rows", "bf(mmla|dot)"),
+        ("attention", "bfdot"),
+        ("signed bytes", "smmla"),
+        ("few signed bytes", "sdot"),
+    ],
+)
+def test_arms_instructions(tmp_path, name, wanted):
+    device = Emulated(Processor(ARM, "neoverse-v1", NEON | {"dotprod", "i8mm", "bf16"}), tmp_path)
+    inputs, outputs = graph_of(name)
+    plan, recipes = compile_graph(list(inputs), Partition(outputs, Target(device.hardware, BF16)), device)
+    assert re.search(wanted, "".join(map(device.processor.assembly, plan.sources.values())))
+    found = device.run(Loader(device, Cache(off=True)).load(plan, recipes).job({}), list(inputs.values()))
+    compare(outputs, found, reference(list(outputs.values()), inputs, BF16), plan.steps)
+
+
+def test_an_open_number_of_rows(target):
+    device, (function, arrays, constants) = open_device("cpu"), CASES["weights"]
+    loaded = build(*graph_of("weights", variable("rows", 1, 1 << 20, example=77)), device, target)
+    for rows in (2, 16, 17, 33, 77):
+        inputs = {placeholder(f"x{i}", x[:rows].shape, x.dtype): x[:rows] for i, x in enumerate(arrays)}
+        outputs = {"y": function(*inputs, *map(constant, constants))}
+        found = run(loaded.job({"rows": rows}), device, inputs.values(), Random(rows))
+        compare(outputs, found, reference(list(outputs.values()), inputs, BF16), rows)
+
+
+@pytest.mark.parametrize(
+    ("name", "features", "for_floats", "for_bytes"),
+    [
+        ("sapphirerapids", AMX, "tdpbf16ps", "tdpbusd"),
+        ("sapphirerapids", WITHOUT_AMX, None, "vpdpbusd"),
+        ("znver4", WITHOUT_AMX, "vdpbf16ps", "vpdpbusd"),
+    ],
+)
+def test_each_processor_gets_its_fastest_instructions(name, features, for_floats, for_bytes):
+    device = CpuDevice(Processor("x86_64-unknown-linux-gnu", name, features), 2)
+    for case, wanted in ("many weights", for_floats), ("bytes", for_bytes):
+        inputs, outputs = graph_of(case)
+        plan, _ = compile_graph(list(inputs), Partition(outputs, Target(device.hardware, BF16)), device)
+        text = "".join(map(device.processor.assembly, plan.sources.values()))
+        assert set(re.findall(r"tdp\w+|vdp\w+|vpdp\w+", text)) == {wanted} - {None}
+        assert ("ldtilecfg" in text) == ("tilerelease" in text) == (features == AMX)
