@@ -174,3 +174,32 @@ def test_an_integer_division_by_zero_is_an_error():
     assert ours(x, torch.tensor([3, 5])).tolist() == [1, 1]
     with pytest.raises(fw.InputError, match="by zero"):
         ours(x, torch.tensor([3, 1]))
+    by_number = compiled(lambda a, n: a // n, dynamic=True)
+    assert by_number(x, 3).tolist() == [2, 3]
+    with pytest.raises(fw.InputError, match="by zero"):
+        by_number(x, 0)
+
+
+def test_a_histogram_of_halves_does_not_overflow_and_needs_a_finite_range():
+    ours, x = compiled(lambda x: torch.histc(x, 100)), torch.arange(0, 1000, 37).half()
+    assert torch.equal(ours(x), torch.histc(x.float(), 100).half())
+    with pytest.raises(RuntimeError, match="not finite"):
+        ours(x / 0)
+
+
+def test_repeats_must_add_up_to_the_output_size():
+    ours, x = compiled(lambda x, repeats: x.repeat_interleave(repeats, output_size=4)), torch.arange(3)
+    assert ours(x, torch.tensor([1, 0, 3])).tolist() == [0, 2, 2, 2]
+    with pytest.raises(RuntimeError, match="do not add up"):
+        ours(x, torch.tensor([1, 1, 3]))
+
+
+def test_a_result_may_be_a_view_of_arguments_that_overlap():
+    def function(a, b):
+        a.add_(10)
+        return b[:2], a.view(2, 3)[1]
+
+    x, y = torch.arange(8.0), torch.arange(8.0)
+    results, expected = compiled(function)(x[1:7], x[4:]), function(y[1:7], y[4:])
+    torch.testing.assert_close((results, x), (expected, y))
+    assert [r.data_ptr() - x.data_ptr() for r in results] == [e.data_ptr() - y.data_ptr() for e in expected]

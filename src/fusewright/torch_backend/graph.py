@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node, map_arg
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fusewright.errors import InputError, UnsupportedError
 from fusewright.frontends.torch.aliases import base_of, owners
@@ -32,7 +33,7 @@ class CompiledGraph:
         self.returns_arguments = any(base_of(x).op == "placeholder" for x in nodes)
         self._assertions = [x for x in module.graph.nodes if x.target in ASSERTIONS]
         self._divisions = list(filter(_may_divide_by_zero, module.graph.nodes))
-        divisors = [x.args[1] for x in self._divisions]
+        divisors = [x.args[1] for x in self._divisions if isinstance(x.args[1], Node)]
         self._computed = computed = owners([*nodes, *divisors, *(x.args[0] for x in self._assertions)])
         memory_offsets(module)  # PyTorch takes guards only now
         used = set(ancestry(module, computed))
@@ -42,7 +43,7 @@ class CompiledGraph:
         self._frozen = {x: self._places[x] for x in weights if freezing and x in used and is_fixed(example(x))}
         self._module, self._weights, self._options = module, weights, options
         self._gapped = [x for x in computed if _has_gaps(example(x))]
-        further_work = self._views or self._assertions or divisors or self._gapped
+        further_work = self._views or self._assertions or self._divisions or self._gapped
         self._is_plain = bool(computed) and computed == list(self._results) and not further_work
 
     @cached_property
@@ -69,7 +70,7 @@ class CompiledGraph:
         for assertion in self._assertions:
             value_of(assertion)
         for division in self._divisions:
-            if not value_of(division.args[1]).all():
+            if not torch.as_tensor(map_arg(division.args[1], value_of)).all():
                 raise InputError(f"{division.target} divides an integer by zero")
         return [value_of(x) if isinstance(x, Node) else x for x in self._results]
 
@@ -96,11 +97,12 @@ def _spread(x: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
 
 def _may_divide_by_zero(node: Node) -> bool:
     """Eager PyTorch reports that for integers, and only on the CPU."""
-    if getattr(node.target, "overloadpacket", None) not in _DIVISIONS or not isinstance(node.args[1], Node):
+    if getattr(node.target, "overloadpacket", None) not in _DIVISIONS:
         return False
-    result = example(node)
+    result, divisor = example(node), map_arg(node.args[1], example)
     whole = not (result.is_floating_point() or result.is_complex())
-    return whole and result.is_cpu and torch.is_tensor(example(node.args[1])) and 0 not in hints(result.shape)
+    may_be_zero = torch.is_tensor(divisor) or not statically_known_true(divisor != 0)
+    return whole and result.is_cpu and may_be_zero and 0 not in hints(result.shape)
 
 
 def _device_of(module: GraphModule) -> str:

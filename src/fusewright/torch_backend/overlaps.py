@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from fusewright.frontends.torch.internals import after_tracing, storage_of, was_written
+from fusewright.frontends.torch.internals import after_tracing, storage_of, views_from_strides, was_written
 from fusewright.runtime.recent import Recent
 
 MOST_LOWERINGS = 32  # of one graph, which are kept
@@ -45,7 +45,10 @@ class Overlaps:
         plain = [x.detach() if place in overlapping else x for place, x in enumerate(arguments)]
         layouts = tuple((x.shape, x.stride()) if isinstance(x, torch.Tensor) else x for x in plain)
         key = layouts, tuple(overlapping.items())
-        return (self._others.get(key) or self._others.put(key, self._lower(plain)))(*plain)
+        if (forward := self._others.get(key)) is None:
+            with views_from_strides():
+                forward = self._others.put(key, self._lower(plain))
+        return forward(*plain)
 
     def _overlapping(self, arguments: Sequence[Any]) -> dict[int, tuple[int, ...]]:
         """Where each argument lies, if a write reaches another argument in its storage: the storage's number and size,

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusewright.frontends.torch.internals import assert_elements
 from fusewright.frontends.torch.registry import F, Implementation
 
 DEFINITIONS: dict[Any, Implementation] = {}
@@ -44,18 +45,15 @@ def distances_of_pairs(x: Tensor, p: float = 2) -> Tensor:
 
 def _owners(starts: Tensor, count: int) -> Tensor:
     """For each of `count` places, the number of the last run that starts at or before it."""
-    return (
-        torch.searchsorted(
-            starts, torch.arange(count, device=starts.device).expand(*starts.shape[:-1], count), right=True
-        )
-        - 1
-    )
+    places = torch.arange(count, device=starts.device).expand(*starts.shape[:-1], count)
+    return torch.searchsorted(starts, places, right=True) - 1
 
 
 @_defines("repeat_interleave.Tensor")
 def repeated_numbers(repeats: Tensor, *, output_size: int | None = None) -> Tensor:
     if output_size is None:
         return NotImplemented
+    assert_elements(repeats.sum() == output_size, "the repeats do not add up to output_size")
     return _owners(repeats.cumsum(0) - repeats, output_size).to(repeats.dtype)
 
 
@@ -119,9 +117,11 @@ def renormalized(table: Tensor, indices: Tensor, most: float, p: float) -> Tenso
 
 def _range_of(x: Tensor, given: Sequence[float] | None) -> tuple[Tensor, Tensor]:
     if given is None and x.numel():
-        return x.min(), x.max()
-    low, high = given or (0, 1)
-    return x.new_full((), low), x.new_full((), high)
+        low, high = x.min(), x.max()
+        assert_elements(low.isfinite() & high.isfinite(), "the range of a histogram is not finite")
+        return low, high
+    first, last = given or (0, 1)
+    return x.new_full((), first), x.new_full((), last)
 
 
 def _counts(bins: Tensor, inside: Tensor, weights: Tensor, count: int) -> Tensor:
@@ -132,9 +132,11 @@ def _counts(bins: Tensor, inside: Tensor, weights: Tensor, count: int) -> Tensor
 
 @_defines("histc")
 def counts_in_even_bins(x: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
-    low, high = _range_of(x, None if min == max else (min, max))
+    wide = x.to(torch.promote_types(x.dtype, torch.float32)) if x.is_floating_point() else x
+    low, high = _range_of(wide, None if min == max else (min, max))
     low, high = low - (low == high).int(), high + (low == high).int()
-    return _counts(((x - low) * bins / (high - low)).long(), (x >= low) & (x <= high), torch.ones_like(x), bins)
+    places = ((wide - low) * bins / (high - low)).long()
+    return _counts(places, (wide >= low) & (wide <= high), torch.ones_like(wide), bins).to(x.dtype)
 
 
 @_defines("histogram.bins_tensor")

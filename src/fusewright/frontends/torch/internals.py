@@ -10,6 +10,7 @@ import torch.compiler.config
 from torch._decomp import core_aten_decompositions, decomposition_table
 from torch._dispatch.python import no_python_dispatcher
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch import config as aot_config
 from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput, PlainAOTInput
 from torch._ops import OperatorBase, OpOverload
 from torch._subclasses.fake_tensor import unset_fake_temporarily
@@ -22,7 +23,8 @@ __all__ = ["OpOverload", "OperatorBase", "tree_leaves", "tree_map_only"]
 _C: Any = torch._C
 _SKIPS_GUARDS = getattr(torch.compiler.config, "skip_tensor_guards_with_matching_dict_tags", False)
 set_grad_enabled = _C._set_grad_enabled  # as the target of a node
-ASSERTIONS = torch.ops.aten._assert_async.default, torch.ops.aten._assert_async.msg  # on the elements of a tensor
+assert_elements = torch.ops.aten._assert_async.msg
+ASSERTIONS = torch.ops.aten._assert_async.default, assert_elements
 TRANSFORMS = torch.ops.aten._fft_r2c.default, torch.ops.aten._fft_c2c.default, torch.ops.aten._fft_c2r.default
 UNDECLARED_VIEW = torch.ops.aten._unsafe_view.default
 storage_of: Callable[[torch.Tensor], int] = _C._storage_id
@@ -62,6 +64,12 @@ def lowered(
     lower = aot_autograd(fw_compiler=lambda graph, _: compiler(graph), decompositions=decompositions)
     forward: Callable[..., Any] = lower(module, examples)
     return forward
+
+
+def views_from_strides() -> Any:
+    """For lowering a graph whose arguments overlap. PyTorch would otherwise make a result that is a view of one by
+    repeating the view's operators on their common storage, which gives other elements."""
+    return aot_config.patch(view_replay_for_aliased_outputs=False)
 
 
 def argument_behind(placeholder: Node) -> int | None:
