@@ -196,3 +196,18 @@ def test_a_long_sketch_needs_no_recursion():
 def test_importing_is_light():
     heavy = "{'onnx', 'tflite', 'pyopencl', 'cuda', 'torch', 'llvmlite'}"
     subprocess.run([sys.executable, "-c", f"import sys, fusewright; assert not {heavy} & set(sys.modules)"], check=True)
+
+
+def test_the_order_and_the_size_names_of_a_model_that_is_cut_do_not_matter(tmp_path):
+    text = """(float[n] a, float[n] b) => (float[n] y, float[n] z) {
+        joined = Concat<axis = 0>(a, b)  mask = Cast<to = 9>(joined)  y = Compress(joined, mask)  z = Neg(y)
+    }"""
+    onnx.save(parsed(text), path := tmp_path / "cut.onnx")
+
+    @fw.jit(device="cpu")
+    def picked(a, b):
+        y, z = fw.call(path, {"b": b, "a": a}).values()
+        return y, y, y.sum() / y.shape[0], y[z < -1].sum()
+
+    first, second, mean, total = picked(np.float32([1, 0]), np.float32([2, 0, 6]))
+    assert (first.tolist(), mean, total) == ([1, 2, 6], 3, 8) and not np.shares_memory(first, second)

@@ -82,7 +82,8 @@ np.take_along_axis(x, x.argsort(kind="stable")[:, :2], 1); x[[0, 2], 1:]; x[np.a
 x[x > 1].sum(); x[x > 1].mean(); np.max(x[x > 1]); (x[x > 1] * y[x > 1]).sum(); x[x[:, 0] > 0].std(axis=0); divmod(x, 2)
 x.flat[3:9]; x.imag; np.insert(v, -1, 2); np.insert(x, 1, v[:4], 1); np.insert(x, 4, y, 0); np.block([[x, y], [v, v]])
 np.choose(x.argmax(0) % 2, [v, 1]); np.unravel_index(x.argmax(), x.shape); np.nanargmin(np.where(x < 1, np.nan, x))
-np.trapezoid(x, axis=0); np.trapezoid(x, v); np.linalg.matrix_power(x[:, :4], 3)
+np.trapezoid(x, axis=0); np.trapezoid(x, v); np.linalg.matrix_power(x[:, :4], 3); np.cov(x[0], v)
+np.corrcoef(x, y, rowvar=False); np.tensordot(x, y, np.int64(2)); x[x[:, 0] > 0].size; divmod(7, x * x + 1)
 """
 
 
@@ -120,7 +121,7 @@ r = np.split(x, 2); r[1] += 1 | r = [row.fill(n) or row for n, row in enumerate(
 np.add(x, y, out=x) | np.maximum(x, y, out=y, where=x > 1) | np.clip(x, 1, 2, out=x) | np.sum(y, 0, out=v) | x.sort()
 np.add.at(v, [0, 0, 1], 1) | np.maximum.at(x, (y.argmax(0), 1), v) | np.copyto(x, v, where=y > 1)
 np.fill_diagonal(x, 5) | np.put_along_axis(x, y.argmax(1, keepdims=True), 8, 1) | r = copy.copy(x); r += 1
-r = +x; r += 1 | x[2:2] = 1
+r = +x; r += 1 | x[2:2] = 1 | np.add.at(v, np.arange(6) > 2, 1)
 x.T.flat[::5] += 1 | r = x.flat[:2]; x += 1
 """
 
@@ -194,6 +195,10 @@ def test_any_mix_of_views_and_changes_agrees_or_is_refused(data, shape, order):
         ("r = np.zeros(6); r[0] = v.sum()", "fw.zeros"),
         ("r = x if x.sum() > 0 else y", "fw.where"),
         ("r = x.item()", "no elements"),
+        ("r = ['cat', 'dog'][x.argmax()]", "use it outside"),
+        ("r = range(x.argmax())", "a count"),
+        ("r = f'{x.sum():.2f}'", "no elements"),
+        ("r = x[np.array(True)]", "fw.where"),
         ("r = v[x.argmax() :]", "fw.crop"),
         ("r = np.pad(x, 1, 'median')", "reflect"),
         ("r = np.sort(x, order='a')", "takes only"),
@@ -207,6 +212,11 @@ def test_any_mix_of_views_and_changes_agrees_or_is_refused(data, shape, order):
 def test_what_cannot_be_traced_says_what_to_write(statement, advice):
     with pytest.raises(fw.Error, match=advice):
         fw.jit(as_function(statement), device="cpu")(*(sample(shape, "float32") for shape in ((4, 6), (4, 6), 6)))
+
+
+def test_squeezing_needs_to_know_the_sizes():
+    with pytest.raises(fw.ModelError, match="give `axis`"):
+        fw.Sketch().input("x", ("n", 1)).squeeze()
 
 
 def test_operators_keep_their_types_on_either_side_of_an_array():

@@ -14,7 +14,8 @@ from fusewright.dtypes import DType, as_dtype
 from fusewright.errors import Error, InputError, ModelError
 from fusewright.frontends.sketch.calls import Term, blaming
 from fusewright.frontends.sketch.ops import models
-from fusewright.frontends.sketch.recording import Recording, open_input
+from fusewright.frontends.sketch.recording import Recording
+from fusewright.frontends.sketch.script import open_input
 from fusewright.frontends.sketch.tensor import Tensor, as_tensor
 from fusewright.fusion.target import Target
 from fusewright.index.guards import TYPICAL_SIZE
@@ -124,7 +125,7 @@ def call(
 ) -> dict[str, Tensor]:
     """A model file as an operator, which fuses with its neighbours: a dict of values in, a dict of values out.
 
-    A model whose sizes depend on data, as after non-maximum suppression, runs between its neighbours. Those sizes of
+    A model whose sizes depend on data, as after non-maximum suppression, runs between its neighbours. The open sizes of
     its outputs are symbolic. `signature` and `operators` are those of `load`.
     """
     model = open_model(path, signature=signature, operators=operators).source
@@ -133,7 +134,7 @@ def call(
     except InputError as error:
         raise ModelError(f"call: {error}") from None
     typed = {name: _operand(name, x, model.inputs[name].dtype) for name, x in inputs.items()}
-    if model.steps(lambda _: dict) is None:
+    if model.is_one_graph(()):
         return dict(models.call(model, typed))
     owner = next((x.term.owner for x in typed.values() if isinstance(x.term.owner, Sketch)), Sketch())
     return dict(models.call_apart(model, typed, f"call{next(owner._calls)}"))

@@ -22,8 +22,9 @@ from fusewright.frontends.onnx.survey import Survey
 from fusewright.frontends.onnx.tensors import StoredTensor
 from fusewright.frontends.sketch import recording
 from fusewright.frontends.sketch.calls import Term
-from fusewright.frontends.sketch.ops.models import fitted_sizes
-from fusewright.frontends.sketch.recording import Recording, open_input
+from fusewright.frontends.sketch.ops.models import check_inputs
+from fusewright.frontends.sketch.recording import Recording, parts_under
+from fusewright.frontends.sketch.script import open_input
 from fusewright.frontends.sketch.tensor import Tensor, as_tensor
 from fusewright.graph import Stage, Value, constant, known_numbers, topological
 from fusewright.index import Expr, Index
@@ -53,7 +54,7 @@ class _Case:
         if call != self.call or not self.lists.keys() <= inputs.keys():
             return None
         try:
-            fitted_sizes(self.recording, tensors)
+            check_inputs(self.recording, tensors)
         except ModelError:
             return None
         return tensors if all(known_numbers(inputs[key]).tolist() == x for key, x in self.lists.items()) else None
@@ -143,7 +144,7 @@ class CustomOperators:
             index = json.loads(bytes(parts["custom"])) if "custom" in parts else {"names": [], "cases": []}
             restored.names = list(map(str, index["names"]))
             for number, (call, lists) in enumerate(index["cases"]):
-                own = {key.partition(".")[2]: x for key, x in parts.items() if key.startswith(f"custom{number}.")}
+                own = parts_under(f"custom{number}.", parts)
                 restored._cases.append(_Case(call, dict(lists), recording.restore(own, restore_model)))
         except (KeyError, TypeError, ValueError) as error:
             raise ModelError(f"the saved custom operators are damaged: {error!r}") from None

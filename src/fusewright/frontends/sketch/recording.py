@@ -1,48 +1,27 @@
-"""A sketch, frozen: its calls to the public operators as JSON, beside its arrays and the models that it calls.
+"""A sketch, frozen: the script of the calls behind its outputs, as the runtime takes it and as a file holds it."""
 
-Values are numbered in the order they appear: inputs, constants, then each call's results.
-"""
-
-import itertools
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import astuple
 from typing import Any, Self
 
 import numpy as np
-import xxhash
 
 from fusewright.dtypes import U8, Array, as_dtype
 from fusewright.errors import ModelError, UnsupportedError
 from fusewright.frontends.sketch.arguments import leaves
 from fusewright.frontends.sketch.calls import OPERATORS, Call, KernelRequest, Term, blaming
-from fusewright.frontends.sketch.ops.models import APART  # importing any of the operators fills their table
+from fusewright.frontends.sketch.ops.models import APART  # Importing any of the operators fills their table.
 from fusewright.frontends.sketch.pipeline import Pipeline
-from fusewright.frontends.sketch.sizes import named_size
-from fusewright.graph import Origin, Value, originating, placeholder
+from fusewright.frontends.sketch.script import Script
 from fusewright.graph.primitives import Constant
 from fusewright.graph.requests import TileSettings
-from fusewright.index import Expr, Index, substitute, variables
-from fusewright.index.expr import from_json, to_json
-from fusewright.runtime.source import Run, Source, Steps, TensorInfo
+from fusewright.index import Expr, variables
+from fusewright.index.expr import to_json
+from fusewright.runtime.source import Run, Source, Steps
 
 
-class Recording(Source):
-    def __init__(self, script: dict[str, Any], constants: Sequence[Constant], models: Sequence[Source]) -> None:
-        self.script, self.constants, self.models = script, constants, models
-        self.inputs, self.outputs = (
-            {
-                name: TensorInfo(None if shape is None else tuple(shape), as_dtype(dtype))
-                for name, shape, dtype, *_ in script[side]
-            }
-            for side in ("inputs", "outputs")
-        )
-        self.digest = xxhash.xxh3_128_hexdigest(json.dumps([script, self.parts_digests]).encode())
-
-    @property
-    def parts_digests(self) -> list[str]:
-        return [op.digest for op in self.constants] + [model.digest for model in self.models]
-
+class Recording(Script):
     @classmethod
     def of(cls, inputs: Mapping[str, Term], outputs: Mapping[str, Term]) -> Self:
         """Everything that the outputs depend on."""
@@ -98,66 +77,9 @@ class Recording(Source):
         }
         return cls(script, constants, models)
 
-    def trace(self, inputs: Mapping[str, Value]) -> dict[str, Value]:
-        values = self.replay({n: inputs[name] for n, name in enumerate(self.inputs)}, range(len(self.script["steps"])))
-        return {name: values[source["value"]] for name, _, _, source in self.script["outputs"]}
-
-    def replay(
-        self, given: Mapping[int, Value], steps: range, declared: Mapping[int, TensorInfo] = {}, first: int = 0
-    ) -> dict[int, Value]:
-        """The values by number after some steps, whose first result has the number `first` unless they open the script.
-
-        The shapes in `declared` name sizes of the given values, as those of the inputs do.
-        """
-        constants = enumerate(self.constants, len(self.inputs))
-        values = {**given, **{n: Value(op, (), op.array.shape, op.array.dtype) for n, op in constants}}
-        numbers, sizes = itertools.count(first or len(self.inputs) + len(self.constants)), dict[str, Index]()
-        for number, info in [*enumerate(self.inputs.values()), *declared.items()]:
-            if number in given:
-                sizes |= {name: n for name, n in zip(info.shape or (), given[number].shape) if isinstance(name, str)}
-
-        def decode(x: Any) -> Any:
-            match x:
-                case {"value": number}:
-                    return values[number]
-                case {"size": expression}:
-                    return substitute([from_json(expression)], sizes)[0]
-                case {"model": number}:
-                    return self.models[number]
-                case {"dict": items}:
-                    return {key: decode(item) for key, item in items.items()}
-                case {"slice": ends}:
-                    return slice(*decode(ends))
-                case {"tile": fields}:
-                    return TileSettings(*fields)
-                case {"ellipsis": _}:
-                    return ...
-            return [decode(item) for item in x] if isinstance(x, list) else x
-
-        for number in steps:
-            step = self.script["steps"][number]
-            operator = OPERATORS[step["op"]]
-            arguments = operator.convert(decode(step["arguments"]), _already_a_value)
-            kernel, tile = "", arguments.get("settings")
-            if "kernel" in step:
-                kernel, tile = f"one_kernel {step['kernel']}", tile or decode(self.script["kernels"][step["kernel"]])
-            origin = Origin(operator.name, f"{operator.name}_{number}", kernel, tile)
-            with originating(origin), blaming(f"{origin.op} {origin.name!r}"):
-                values.update((next(numbers), x) for x in leaves(operator.function(**arguments)))
-        return values
-
     def steps(self, compile: Callable[[Source], Run], stops_loops: bool = False) -> Steps | None:
         apart = any(step["op"] == APART for step in self.script["steps"])
         return Pipeline(self, compile, stops_loops) if apart else None
-
-    def check(self) -> None:
-        """Raise what making its calls in a sketch would, where symbolic sizes have no values yet."""
-        self.trace({name: open_input(name, info) for name, info in self.inputs.items()})
-
-    def open_values(self, steps: int | None = None) -> dict[int, Value]:
-        """The values by number, after all steps or the first few, where symbolic sizes have no values yet."""
-        inputs = {n: open_input(name, info) for n, (name, info) in enumerate(self.inputs.items())}
-        return self.replay(inputs, range(len(self.script["steps"]) if steps is None else steps))
 
     def serialised(self) -> dict[str, Array]:
         """The whole model as arrays of bytes, from which `restore` makes it again."""
@@ -178,10 +100,7 @@ def restore(parts: Mapping[str, Array], restore_model: Callable[[Mapping[str, Ar
             Constant(parts[f"constant{n}"].view(as_dtype(dtype)).reshape(shape))
             for n, (shape, dtype) in enumerate(script["constants"])
         ]
-        models = [
-            restore_model({key.split(".", 1)[1]: part for key, part in parts.items() if key.startswith(f"model{n}.")})
-            for n in range(script["models"])
-        ]
+        models = [restore_model(parts_under(f"model{n}.", parts)) for n in range(script["models"])]
         recording = Recording(script, constants, models)
         recording.check()
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
@@ -189,19 +108,12 @@ def restore(parts: Mapping[str, Array], restore_model: Callable[[Mapping[str, Ar
     return recording
 
 
-def open_input(name: str, info: TensorInfo) -> Value:
-    """An input whose symbolic sizes have no values."""
-    return placeholder(name, tuple(named_size(n) if isinstance(n, str) else n for n in info.shape or ()), info.dtype)
+def parts_under(prefix: str, parts: Mapping[str, Array]) -> dict[str, Array]:
+    return {key.removeprefix(prefix): part for key, part in parts.items() if key.startswith(prefix)}
 
 
 def _plain(shape: Sequence[int | str]) -> list[int | str]:
     return [str(size) if isinstance(size, str) else size for size in shape]
-
-
-def _already_a_value(x: Any, _: bool) -> Value:
-    if not isinstance(x, Value):
-        raise TypeError
-    return x
 
 
 def _ancestry(outputs: list[Term]) -> tuple[list[Call], list[Constant]]:

@@ -104,6 +104,10 @@ def _operators(name: str) -> tuple[Callable[..., Tensor], ...]:
     return _operator(name), _operator(name, reflected=True), in_place
 
 
+class _NoIntegerError(ModelError, TypeError):
+    """Code that tries whether something is an integer expects a TypeError."""
+
+
 class Tensor:
     """A value in a sketch. It has a shape and a type but no elements, and takes memory only between kernels."""
 
@@ -261,11 +265,21 @@ class Tensor:
             "x.astype(...) for float() or int(). To fill an array with such values, make it with fw.zeros"
         )
 
+    def __index__(self) -> NoReturn:
+        raise _NoIntegerError(
+            f"{self} has no elements until the model runs, so it cannot be a size, a count or the index of a list. "
+            "Write fw.asarray(table)[x] for table[x] and fw.crop for a slice, or return it and use it outside"
+        )
+
+    def __format__(self, specification: str) -> str:
+        return self._has_no_elements() if specification else repr(self)
+
     def __array__(self, *_: Any, **__: Any) -> NoReturn:
         raise ModelError(
             f"{self} has no elements until the model runs, so it cannot become a NumPy array. Write x.astype(...) or "
-            "fw.asarray(x) for np.asarray(x), np.stack([a, b]) for np.array([a, b]), and fw.asarray(table)[x] for "
-            "table[x]. To fill an array with such values, make it with fw.zeros or np.zeros_like(x, shape=...)"
+            "fw.asarray(x) for np.asarray(x) and np.ascontiguousarray(x), np.stack([a, b]) for np.array([a, b]), and "
+            "fw.asarray(table)[x] for table[x]. To fill an array with such values, make it with fw.zeros or "
+            "np.zeros_like(x, shape=...)"
         )
 
     if not TYPE_CHECKING:
@@ -293,3 +307,6 @@ class Tensor:
 
     def __divmod__(self, other: Any) -> tuple[Tensor, Tensor]:
         return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> tuple[Tensor, Tensor]:
+        return other // self, other % self

@@ -16,15 +16,16 @@ from fusewright.frontends.sketch.storage import Lens, Order
 from fusewright.frontends.sketch.tensor import NUMPY, Tensor
 from fusewright.graph import digest
 from fusewright.graph.views import normalize_axis
+from fusewright.index import Shape, equal
 
 ALL = slice(None)
 
 
-def normalized(key: Any) -> list[Any]:
-    """The items of a subscript, with lists as values."""
+def _normalized(key: Any) -> list[Any]:
+    """Lists and arrays become values."""
     items = []
     for item in key if isinstance(key, tuple) else (key,):
-        if isinstance(item, bool | np.bool_):
+        if isinstance(item, bool | np.bool_ | np.ndarray) and np.ndim(item) == 0 and np.result_type(item) == BOOL:
             raise ModelError("cannot index with a boolean; use fw.where")
         if isinstance(item, slice) and any(isinstance(end, Tensor) for end in leaves(item)):
             raise UnsupportedError("the ends of a slice cannot depend on the data; write fw.crop(x, start, size)")
@@ -40,28 +41,32 @@ def _is_mask(item: Any) -> bool:
     return isinstance(item, Tensor) and item.dtype == BOOL
 
 
+def _have_sizes(first: Shape, second: Shape) -> bool:
+    return len(first) == len(second) and all(map(equal, first, second))
+
+
 def _spelled_out(x: Tensor, items: list[Any]) -> list[tuple[Any, int]]:
     """Each item and the first axis that it applies to."""
     widths = [0 if item is None or item is ... else item.ndim if _is_mask(item) else 1 for item in items]
     widths = [x.ndim - sum(widths) if item is ... else width for item, width in zip(items, widths)]
     placed = [(item, sum(widths[:n])) for n, item in enumerate(items)]
     for item, axis in placed:
-        if _is_mask(item) and item.shape != x.shape[axis : axis + item.ndim]:
+        if _is_mask(item) and not _have_sizes(item.value.shape, x.value.shape[axis : axis + item.ndim]):
             raise ModelError(f"the mask {item} does not match {x} from axis {axis} on")
     return placed
 
 
-def _items(x: Tensor, key: Any) -> list[Any]:
-    """A constant mask stands for the places where it holds."""
+def items_of(x: Tensor, key: Any) -> list[Any]:
+    """The items of a subscript. A constant mask stands for the places where it holds."""
     given, items = key if isinstance(key, tuple) else (key,), list[Any]()
-    for original, (item, _) in zip(given, _spelled_out(x, normalized(key))):
+    for original, (item, _) in zip(given, _spelled_out(x, _normalized(key))):
         is_constant = _is_mask(item) and not any(isinstance(part, Tensor) for part in leaves(original))
         items += map(tensor, np.nonzero(original)) if is_constant else [item]
     return items
 
 
 def get_item(x: Tensor, key: Any) -> Any:
-    items = _items(x, key)
+    items = items_of(x, key)
     if any(map(_is_mask, items)):
         region, mask, inner = _masked(x, items)
         return Selection(region.copy(), mask.copy(), inner)
@@ -78,14 +83,14 @@ def get_item(x: Tensor, key: Any) -> Any:
 
 
 def set_item(x: Tensor, key: Any, update: Any) -> None:
-    items = _items(x, key)
+    items = items_of(x, key)
     if any(map(_is_mask, items)):
         region, mask, inner = _masked(x, items)
         region.overwrite(ops.where(mask, tensor(Selection(region, mask, inner).aligned(update), x.dtype), region))
-    elif any(isinstance(item, Tensor) for item in items) or not (
-        isinstance(update, Tensor) and update.is_item(x, items)
-    ):
-        x.overwrite(assign(x, items, tensor(update, x.dtype)))  # else it ends `x[key] += y`, which has written already
+        return
+    is_view = isinstance(update, Tensor) and not any(isinstance(item, Tensor) for item in items)
+    if not (is_view and update.is_item(x, items)):  # `x[key] += y` has written through that view already.
+        x.overwrite(assign(x, items, tensor(update, x.dtype)))
 
 
 NUMPY[np.ndarray.__getitem__], NUMPY[np.ndarray.__setitem__] = get_item, set_item
@@ -118,6 +123,10 @@ class Selection(np.lib.mixins.NDArrayOperatorsMixin):
         elif is_number(other) or tensor(other).ndim <= self.inner:
             return other
         self.refuse()
+
+    @property
+    def size(self) -> Any:
+        return ops.count_nonzero(ops.broadcast_to(self.mask, self.values.shape))
 
     def refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise UnsupportedError(

@@ -43,7 +43,7 @@ def outer(a: Any, b: Any) -> Any:
 
 @implements(np.tensordot, np.linalg.tensordot)
 def tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
-    return ops.tensordot(*_arrays(a, b), axes if isinstance(axes, int) else [np.ravel(side) for side in axes])
+    return ops.tensordot(*_arrays(a, b), axes if np.isscalar(axes) else [np.ravel(side) for side in axes])
 
 
 implements(np.vdot)(lambda a, b: ops.vecdot(*(ops.reshape(x, -1) for x in _arrays(a, b))))

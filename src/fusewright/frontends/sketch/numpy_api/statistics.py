@@ -243,14 +243,15 @@ def trapezoid(y: Any, x: Any = None, dx: float = 1.0, axis: int = -1) -> Any:
 
 
 @implements(np.cov)
-def covariance(m: Any, *, rowvar: bool = True, bias: bool = False, ddof: int | None = None) -> Any:
-    rows = np.atleast_2d(tensor(m if rowvar else m.T, F64))
+def covariance(m: Any, y: Any = None, *, rowvar: bool = True, bias: bool = False, ddof: int | None = None) -> Any:
+    parts = (tensor(x, F64) for x in (m, y) if x is not None)
+    rows = np.vstack([x if rowvar else x.T for x in parts])
     centred = rows - ops.mean(rows, 1, keepdims=True)
     return np.squeeze(centred @ centred.T / (rows.shape[1] - (int(not bias) if ddof is None else ddof)))
 
 
 @implements(np.corrcoef)
-def correlation(x: Any, *, rowvar: bool = True) -> Any:
-    matrix = covariance(x, rowvar=rowvar)
+def correlation(x: Any, y: Any = None, *, rowvar: bool = True) -> Any:
+    matrix = covariance(x, y, rowvar=rowvar)
     spread = ops.sqrt(np.diagonal(matrix) if matrix.ndim else matrix)
     return ops.clip(matrix / np.multiply.outer(spread, spread), -1, 1)

@@ -11,7 +11,7 @@ from fusewright.errors import ModelError, UnsupportedError
 from fusewright.frontends.sketch import ops
 from fusewright.frontends.sketch.calls import blaming
 from fusewright.frontends.sketch.numpy_api.dispatch import is_number, tensor, writable
-from fusewright.frontends.sketch.numpy_api.indexing import Selection, normalized
+from fusewright.frontends.sketch.numpy_api.indexing import Selection, items_of
 from fusewright.frontends.sketch.ops.elementwise import fmod
 from fusewright.frontends.sketch.ops.shapes import assign
 from fusewright.frontends.sketch.refusals import refuse
@@ -112,7 +112,7 @@ def _method(ufunc: Any, method: str, x: Any, *others: Any, **options: Any) -> An
     key, update = others
     if is_float(tensor(update).dtype) and not is_float(writable(x).dtype):
         raise UnsupportedError(f"its method at cannot put floats into {x}; convert them first")
-    return writable(x).overwrite(assign(x, normalized(key), tensor(update, x.dtype), combine))
+    return writable(x).overwrite(assign(x, items_of(x, key), tensor(update, x.dtype), combine))
 
 
 def _accumulate(ufunc: Any, x: Any, axis: int = 0, dtype: Any = None) -> Any:

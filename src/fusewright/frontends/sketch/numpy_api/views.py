@@ -105,6 +105,8 @@ def expand_dims(a: Any, axis: Any) -> Any:
 
 @implements(np.squeeze, np.ndarray.squeeze)
 def squeeze(a: Any, axis: Any = None) -> Any:
+    if axis is None and isinstance(a.size, str):
+        raise ModelError(f"which axes of {a} have one element is not known until the model runs; give `axis`")
     axes = [n for n, size in enumerate(a.shape) if size == 1] if axis is None else axis
     return _reshaped(a, lambda x: ops.squeeze(x, axes))
 
