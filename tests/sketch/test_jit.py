@@ -1,6 +1,9 @@
 import pickle
+import random
+from collections import deque
 from dataclasses import make_dataclass
 from fractions import Fraction
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -195,3 +198,69 @@ def test_state_cannot_be_kept_outside_the_function():
 
     with pytest.raises(fw.ModelError, match="return the value"):
         Counter().add(np.float32([1, 2]))
+
+
+@pytest.mark.parametrize(
+    "keep",
+    [
+        lambda state, x: state.table.update(h=x),
+        lambda state, x: state.rows.append(x),
+        lambda state, x: state.recent.append(x),
+        lambda state, x: state.table.update(pair=(x, x)),
+    ],
+)
+def test_state_cannot_be_kept_in_a_container_either(keep):
+    state = SimpleNamespace(table={}, rows=[], recent=deque())
+    with pytest.raises(fw.ModelError, match="return the value"):
+        fw.jit(lambda x: keep(state, x + 1) or x, device="cpu")(np.ones(2))
+
+
+def test_a_list_that_is_read_is_state_and_no_log():
+    rows = []
+    with pytest.raises(fw.ModelError, match="return the value"):
+        fw.jit(lambda x: rows.append(x) or sum(rows), device="cpu")(np.ones(2))
+
+
+def test_state_that_needs_no_sketch_values_advances():
+    def oscillator():
+        state = SimpleNamespace(time=0.0, phase=np.zeros(2), gain=np.ones(2))
+
+        def step(x):
+            state.time += 0.5
+            state.phase = state.phase + 1
+            state.gain *= 2
+            return x * state.gain + state.phase + state.time
+
+        return step
+
+    plain, compiled = oscillator(), fw.jit(oscillator(), device="cpu")
+    for _ in range(3):
+        assert_array_equal(compiled(np.ones(2)), plain(np.ones(2)))
+
+
+def test_changes_to_a_deque_or_a_set_are_seen():
+    gains, names, x = deque([2]), {"a"}, np.ones(2)
+    scaled = fw.jit(lambda x: x * gains[-1] + len(names), device="cpu")
+    assert scaled(x)[0] == 3
+    gains.append(5)
+    assert scaled(x)[0] == 6
+    names.add("b")
+    assert scaled(x)[0] == 7
+
+
+def test_pythons_random_numbers_are_refused():
+    with pytest.raises(fw.ModelError, match="random numbers"):
+        fw.jit(lambda x: x * random.random(), device="cpu")(np.ones(2))
+
+
+def test_a_constant_result_is_new_in_each_call():
+    pair = fw.jit(lambda x: (x + 1, np.zeros(2)), device="cpu")
+    pair(np.ones(2))[1][:] = 7
+    assert not pair(np.ones(2))[1].any()
+
+
+@pytest.mark.parametrize("slots", [False, True])
+def test_values_cannot_be_returned_inside_an_object(slots):
+    Result = make_dataclass("Result", ["y"], slots=slots)
+    with pytest.raises(fw.ModelError, match="inside a Result"):
+        fw.jit(lambda x: (x, int, "name", Result(x * 2)), device="cpu")(np.ones(2))

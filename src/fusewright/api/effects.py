@@ -8,7 +8,7 @@ import numpy as np
 from fusewright.api.sketch import Sketch
 from fusewright.devices import dlpack
 from fusewright.errors import Error, InputError, ModelError
-from fusewright.frontends.sketch.arguments import mapped
+from fusewright.frontends.sketch.arguments import leaves, mapped
 from fusewright.frontends.sketch.numpy_api.indexing import Selection
 from fusewright.frontends.sketch.storage import Order
 from fusewright.frontends.sketch.tensor import Tensor
@@ -43,7 +43,7 @@ class Effects:
             if isinstance(x, Selection):
                 x.refuse()
             if not isinstance(x, Tensor):
-                return x
+                return _constant(x)
             sketch.output(name := f"y{len(outputs)}", x)
             outputs.append(_Output(name))
             return outputs[-1]
@@ -70,6 +70,8 @@ class Effects:
             return outputs[self._results]
 
         def real(x: Any) -> Any:
+            if isinstance(x, np.ndarray):
+                return x.copy()  # The caller may change it, and the next call must not see that.
             return outputs[x] if type(x) is _Output else arrays[x] if type(x) is _Argument else x
 
         if self._refilled:
@@ -100,6 +102,16 @@ def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str,
         if isinstance(error.__cause__, Error):
             raise error.__cause__ from None
         raise
+
+
+def _constant(result: Any) -> Any:
+    """A result that every call gives as it is."""
+    if any(isinstance(x, Tensor) for x in leaves(object.__getstate__(result))):
+        raise ModelError(
+            f"the function returns sketch values inside a {type(result).__name__}; return them in a tuple, a named "
+            "tuple, a list or a dict"
+        )
+    return result
 
 
 def _containers(structure: Any) -> Iterator[Any]:

@@ -10,7 +10,9 @@ import inspect
 import itertools
 import operator
 import pickle
+import random
 import sys
+from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -39,6 +41,7 @@ class Captured:
         self._contents: dict[Hashable, tuple[Callable[[], Any], Any]] = {}  # the same for the elements of arrays
         self._containers: dict[Hashable, tuple[Any, list[Any]]] = {}
         self._generators: dict[int, tuple[Any, bytes]] = {}
+        self._tensors: list[Tensor] = []
         roots, count = [function, *arguments], 0
         while count < len(self._names):  # a function found late may name more attributes of an object found early
             count, pending, seen = len(self._names), list(roots), dict[int, Any]()
@@ -59,23 +62,26 @@ class Captured:
 
     def settle(self, before: "Captured", sketch: object) -> None:
         """Compare with the state before the trace."""
-        if any(isinstance(x, Tensor) and x.term.owner is sketch for _, x in self._variables.values()):
+        if any(x.term.owner is sketch for x in self._tensors):
             raise ModelError(
-                "the function keeps a value in an attribute or a variable outside it, which later calls would not "
-                "update; return the value, and pass it to the next call"
+                "the function keeps a value in an attribute, a container or a variable outside it, which later calls "
+                "would not update; return the value, and pass it to the next call"
             )
         if any(_random_state(source) != then for source, then in before._generators.values()):
             raise ModelError(
                 "the function draws random numbers, which every later call would repeat; draw them outside, and pass "
                 "them as an argument"
             )
-        # What tracing itself changes, such as a counter or a log, would otherwise make each trace outdate the others.
+        # Arrays and floats that tracing has changed are state, so the next call must trace again with their new values.
+        self._contents |= {key: entry for key, entry in before._contents.items() if key in self._contents}
         for key, (read, then) in before._variables.items():
-            if isinstance(now := read(), int | float) and now is not then:
-                self._variables.pop(key, None)
+            if isinstance(then, float | np.floating | np.ndarray):
+                self._variables[key] = read, then
+            elif isinstance(now := read(), int | float) and now is not then:
+                self._variables.pop(key, None)  # A counter of traces would make each one outdate the others.
         for key, entry in before._containers.items():
             if not _holds(*entry):
-                self._containers.pop(key, None)
+                self._containers.pop(key, None)  # So would a log.
 
     def _variable(self, key: Hashable, read: Callable[[], Any]) -> Iterator[Any]:
         if not (isinstance(x := read(), ModuleType) and self._is_library(x.__name__)):
@@ -84,7 +90,7 @@ class Captured:
 
     def _visit(self, x: Any) -> Iterator[Any]:
         """Note the state that an object has itself, and give the objects that it leads to."""
-        if isinstance(x, list | dict):
+        if isinstance(x, list | dict | set | deque):
             self._containers[id(x)] = x, _items(x)
             yield from _items(x)
         elif isinstance(x, tuple):
@@ -99,6 +105,7 @@ class Captured:
             if not x.dtype.hasobject:
                 self._watch(x, functools.partial(_array_state, x))
         elif isinstance(x, Tensor):
+            self._tensors.append(x)
             self._watch(x, lambda: x.term)
         elif hasattr(type(x), "__dlpack_device__"):
             if x.__dlpack_device__()[0] == dlpack.CPU:
@@ -106,6 +113,8 @@ class Captured:
         elif type(x).__module__.startswith("numpy.random") or (x is np and "random" in self._names):
             source = x.random.get_bit_generator() if isinstance(x, ModuleType) else getattr(x, "_bit_generator", x)
             self._generators[id(source)] = source, _random_state(source)
+        elif x is random or type(x) is random.Random:
+            self._generators[id(x)] = x, _random_state(x)
         elif not (isinstance(x, ModuleType | type) and self._is_library(getattr(x, "__module__", x.__name__))):
             yield from self._visit_attributes(x)
 
@@ -115,11 +124,13 @@ class Captured:
             return
         variables, attributes = _names_in(function.__code__)
         self._names |= attributes
-        scope = function.__globals__
+        scope, cells = function.__globals__, zip(function.__code__.co_freevars, function.__closure__ or ())
+        readers: dict[str, tuple[Hashable, Any]] = {n: (id(x), functools.partial(_content, x)) for n, x in cells}
         for name in variables & scope.keys():
-            yield from self._variable((id(scope), name), functools.partial(scope.get, name, _MISSING))
-        for cell in function.__closure__ or ():
-            yield from self._variable(id(cell), functools.partial(_content, cell))
+            readers[name] = (id(scope), name), functools.partial(scope.get, name, _MISSING)
+        for name, (key, read) in readers.items():
+            if not (isinstance(read(), list) and _only_appends_to(name, function.__code__)):  # A log is no state.
+                yield from self._variable(key, read)
         yield from (function.__defaults__, function.__kwdefaults__)
 
     def _visit_attributes(self, x: Any) -> Iterator[Any]:
@@ -157,6 +168,13 @@ def _names_in(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
     return frozenset(variables).union(*(a for a, _ in inner)), frozenset(code.co_names).union(*(b for _, b in inner))
 
 
+def _only_appends_to(name: str, code: CodeType) -> bool:
+    steps = itertools.pairwise(step.argval for step in dis.get_instructions(code))
+    inner = (part for part in code.co_consts if isinstance(part, CodeType))
+    is_read = any(first == name and second != "append" for first, second in steps)
+    return not is_read and all(_only_appends_to(name, part) for part in inner)
+
+
 def _content(cell: Any) -> Any:
     try:
         return cell.cell_contents
@@ -177,7 +195,7 @@ def _holds(container: Any, items: list[Any]) -> bool:
 
 
 def _fingerprint(array: Array) -> Hashable:
-    return array.shape, array.dtype, array.strides, xxhash.xxh3_64_intdigest(array.ravel("K").view(np.uint8))
+    return array.shape, array.dtype, array.strides, xxhash.xxh3_64_intdigest(array.ravel("K").view(np.uint8).data)
 
 
 def _array_state(array: Array) -> Hashable:
@@ -194,4 +212,4 @@ def _tensor_state(tensor: Any) -> Hashable:
 
 
 def _random_state(source: Any) -> bytes:
-    return pickle.dumps(getattr(source, "state", None))
+    return pickle.dumps(source.getstate() if hasattr(source, "getstate") else getattr(source, "state", None))
