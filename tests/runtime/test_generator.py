@@ -1,7 +1,9 @@
 """Generating tokens and chatting, with onnxruntime over whole sequences as the reference."""
 
+import contextlib
 import io
 import json
+import os
 import shutil
 from collections import Counter
 from functools import cache
@@ -110,6 +112,14 @@ def test_the_command_chats_through_the_template(folders, monkeypatch, capsys):
     monkeypatch.setattr("sys.stdin", io.StringIO("w10 w11\n\nw12\n"))
     assert main(["chat", str(folders[1]), "-d", "cpu", "--max-tokens", "5", "--capacity", str(CAPACITY)]) == 0
     assert capsys.readouterr().out.splitlines() == [" ".join(f"w{n}" for n in answer) for answer in (first, second)]
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+def test_the_command_says_when_it_cannot_print(folders, monkeypatch, capsys):
+    monkeypatch.setattr("sys.stdin", io.StringIO("w10 w11\n"))
+    with open("/dev/full", "w") as full, contextlib.redirect_stdout(full):
+        assert main(["chat", str(folders[1]), "-d", "cpu", "--max-tokens", "1", "--capacity", str(CAPACITY)]) == 2
+    assert "cannot write to standard output" in capsys.readouterr().err
 
 
 def test_mistakes_are_named(folders):

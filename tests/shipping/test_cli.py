@@ -151,6 +151,17 @@ def test_bench(cli, layers, device):
     assert all(kernel["ms"] > 0 and kernel["floor_ms"] > 0 for kernel in result["kernels"])
 
 
+def test_bench_takes_ranges_of_sizes(cli, layers):
+    assert "latency" in cli("bench", layers, "--size", "rows=2..8", "--seconds", "0").out
+
+
+def test_check_takes_the_kernels_of_a_trusted_file(cli, layers, monkeypatch, tmp_path):
+    cli("compile", layers, "-o", "model.fw")
+    monkeypatch.setenv("FUSEWRIGHT_CACHE", str(tmp_path / "empty"))
+    status, _, log = cli("check", "model.fw", "--trusted", "--verbose")
+    assert status == 0 and "compiling" not in log
+
+
 def test_bench_can_check_too(cli, layers):
     assert json.loads(cli("bench", layers, "--check", "--json", "--seconds", 0).out)["check"].startswith("ok")
 

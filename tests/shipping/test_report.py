@@ -111,6 +111,8 @@ def test_every_node_input_and_output_is_found(report, attention):
     assert page.locator("section.selected tr.marked").inner_text().split() == ["Add", "query_bias"]
     page.fill("input", "kb")
     assert "query_bias_2" in page.inner_text("#results")
+    page.fill("input", "nothing")
+    assert "idle" in page.inner_text("#results") and page.inner_text("output") == "1 found; Enter shows it"
 
 
 def test_the_overview_gives_time_and_memory_and_the_details_name_things(report, attention):

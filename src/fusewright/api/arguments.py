@@ -137,18 +137,18 @@ def on_host_as(given: Any, dtype: DType) -> Array:
 def _from_lists(given: Any, dtype: DType) -> Array:
     try:
         array = np.asarray(given)
-    except (RuntimeError, TypeError, ValueError) as error:  # PyTorch raises the first
+    except (RuntimeError, TypeError, ValueError) as error:  # PyTorch raises a RuntimeError.
         raise InputError(f"it is not an array: {error}") from None
     if array.dtype == object and all(type(element) is int for element in array.flat):
         raise InputError(f"its values do not fit {dtype}")
     # In Python, [1, 2] is as good a list of floats as [1, 2.5] is.
     if is_float(dtype) and is_integer(array.dtype) and not isinstance(given, np.generic):
         return array.astype(F64)
-    return array if array.size else array.astype(dtype)  # an empty list has no kind of its own
+    return array if array.size else array.astype(dtype)  # An empty list has no kind of its own.
 
 
 def _converted(array: Array, dtype: DType) -> Array:
-    if type(array) is np.ndarray and array.dtype == dtype and array.flags.c_contiguous:
+    if type(array) is np.ndarray and array.dtype == dtype and array.flags.c_contiguous and array.flags.aligned:
         return array
     if type(array) is not np.ndarray and np.ma.is_masked(array):
         raise InputError("it has masked elements; fill them first")

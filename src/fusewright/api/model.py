@@ -41,7 +41,8 @@ class Model:
         self.device: str = self._device.name
         self.inputs: dict[str, TensorInfo] = dict(source.inputs)
         self.outputs: dict[str, TensorInfo] = dict(source.outputs)
-        self._dispatcher = Dispatcher(source, open_session(self._device, options, cache))
+        self.session = open_session(self._device, options, cache)
+        self._dispatcher = Dispatcher(source, self.session)
         self._runner = runner_for(self._dispatcher)
         self._runners = {self._device: self._runner}  # also in the contexts of callers' arrays
         self._checked: Recent[object, Program] = Recent(MAX_PROGRAMS)  # by fast-path key
@@ -55,8 +56,8 @@ class Model:
 
     def _prepare(self, runner: Runner) -> None:
         if self.options.sizes is not None:
-            for name in (name for name, info in self.inputs.items() if info.shape is None):
-                raise UnsupportedError(f"sizes= needs the rank of every input, and the model gives none for {name!r}")
+            if unranked := [name for name, info in self.inputs.items() if info.shape is None]:
+                raise UnsupportedError(f"sizes= needs the rank of every input, and the model gives none for {unranked}")
             runner.prepare(open_inputs(self.source, self._ranges))
 
     def __repr__(self) -> str:
@@ -120,9 +121,7 @@ class Model:
 
     def _runner_in(self, home: Device) -> Runner:
         if home not in self._runners:
-            runner = runner_for(
-                Dispatcher(self.source, open_session(home, self.options, self._dispatcher.session.cache))
-            )
+            runner = runner_for(Dispatcher(self.source, open_session(home, self.options, self.session.cache)))
             self._prepare(runner)
             self._runners.setdefault(home, runner)
         return self._runners[home]
@@ -160,7 +159,7 @@ class Model:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one .fw file: the model, its tuning, and the kernels for all sizes that it has run or planned."""
-        saving.save(Path(path), self.source, self._dispatcher.session)
+        saving.save(Path(path), self.source, self.session)
 
     def export(
         self,
@@ -177,7 +176,7 @@ class Model:
         """
         from fusewright.export import exported  # It brings LLVM's compiler and much else.
 
-        return write_all(Path(folder), exported(self.source, self._dispatcher.session, name, state or {}, host))
+        return write_all(Path(folder), exported(self.source, self.session, name, state or {}, host))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle holds the model and its options. Whoever loads it compiles for their own device."""
@@ -189,7 +188,7 @@ class Model:
 
     def timed_plan(self, inputs: Mapping[str, Any]) -> tuple[PlanInfo, list[float]]:
         """`plan` and `profile` of one and the same run, which matters where random numbers decide sizes."""
-        executor, seen = self._dispatcher.session.executor, self._observe(inputs)
+        executor, seen = self.session.executor, self._observe(inputs)
         seconds = [t for binding, arrays in seen for t in executor.time(binding.job, arrays)]
         plan = describe([binding for binding, _ in seen], self._device)
         return plan, [one_turn * kernel.turns for one_turn, kernel in zip(seconds, plan.kernels)]

@@ -9,9 +9,8 @@ from contextlib import nullcontext
 
 from fusewright.cli.parser import parse
 from fusewright.cli.progress import reporting
-from fusewright.cli.text import complain, printable, silence
+from fusewright.cli.text import complain, say
 from fusewright.errors import DeviceError, Error, InputError
-from fusewright.system import is_broken_pipe
 
 BAD_REQUEST, DEVICE_FAILED, OWN_FAULT, INTERRUPTED, BROKEN_PIPE = 2, 3, 70, 130, 141
 
@@ -30,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if not has_stdout:
             raise InputError("cannot write to standard output: it is closed")
         if text := "\n".join([*arguments.notes, outcome.text]):
-            _print(text)
+            say(text)
         return int(outcome.status)
     except KeyboardInterrupt:
         return INTERRUPTED
@@ -38,7 +37,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return BROKEN_PIPE
     except Exception as error:
         status, message = _explained(error)
-        complain("\n".join([*arguments.notes, *traceback.format_exception(error) * arguments.verbose, message]))
+        where = traceback.format_exception(error) if arguments.verbose else []
+        complain("\n".join([*arguments.notes, *where, message]))
         return status
 
 
@@ -48,13 +48,3 @@ def _explained(error: Exception) -> tuple[int, str]:
     if isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM:
         return DEVICE_FAILED, f"error: the host is out of memory; use smaller sizes. {error}".rstrip()
     return OWN_FAULT, f"error: {type(error).__name__}: {error}\nPlease report this, with the output of --verbose."
-
-
-def _print(text: str) -> None:
-    try:
-        print(printable(text), flush=True)
-    except OSError as error:
-        silence(sys.stdout)
-        if is_broken_pipe(error):
-            raise BrokenPipeError from None
-        raise InputError(f"cannot write to standard output: {error.strerror}") from None

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from fusewright.cli.progress import reporting
 from fusewright.cli.request import given_options
-from fusewright.cli.text import Outcome, complain, printable
+from fusewright.cli.text import Outcome, complain, say
 from fusewright.errors import InputError
 
 SETTINGS = "max_tokens", "temperature", "top_k", "top_p", "seed"
@@ -19,7 +19,7 @@ def chat(arguments: Namespace) -> Outcome:
     with reporting(arguments.verbose):
         generator = Generator(arguments.model, capacity=arguments.capacity, **given_options(arguments))
     settings = {name: getattr(arguments, name) for name in SETTINGS if name in arguments}
-    messages = [{"role": "system", "content": arguments.system}] * bool(arguments.system)
+    messages = [{"role": "system", "content": arguments.system}] if arguments.system else []
     for line in _lines():
         question, answer = {"role": "user", "content": line}, ""
         try:
@@ -30,9 +30,9 @@ def chat(arguments: Namespace) -> Outcome:
             complain(f"error: {error}")
             continue
         for piece in pieces:
-            print(printable(piece.expandtabs(4)), end="", flush=True)
+            say(piece.expandtabs(4), end="")
             answer += piece
-        print(flush=True)
+        say("")
         messages += question, {"role": "assistant", "content": answer}
     return Outcome("")
 
@@ -40,7 +40,8 @@ def chat(arguments: Namespace) -> Outcome:
 def _lines() -> Iterator[str]:
     while sys.stdin:
         try:
-            line = input("> " * sys.stdin.isatty()).strip()
+            line = input("> " if sys.stdin.isatty() else "").strip()
         except EOFError:
             return
-        yield from filter(None, [line])
+        if line:
+            yield line

@@ -11,11 +11,9 @@ import numpy as np
 
 from fusewright.api.arguments import check_names
 from fusewright.api.model import Model
-from fusewright.api.sessions import open_session
 from fusewright.cli.arrays import read_arrays
 from fusewright.cli.request import by_name, model_and_inputs
 from fusewright.cli.text import Outcome, table, typed
-from fusewright.devices import open_device
 from fusewright.devices.cache import key_of
 from fusewright.dtypes import F64, Array, is_float
 from fusewright.errors import InputError
@@ -46,8 +44,8 @@ def checked(
     model: Model, inputs: Mapping[str, Array], expected: Path | None = None, tolerance: float | None = None
 ) -> "Checker":
     """The comparison with the outputs in the file `expected`, or else with the float64 reference."""
-    checker = Checker(open_session(open_device(model.options.device, model.options.threads), model.options), tolerance)
-    found = model.run(inputs)  # which also finds any fault in the inputs
+    checker = Checker(model.session, tolerance)
+    found = model.run(inputs)  # This also finds any fault in the inputs.
     if expected:
         checker.compare(found, _expected_outputs(expected, model), checker.tolerance_for([]))
     else:

@@ -32,12 +32,11 @@ def explain(arguments: Namespace) -> Outcome:
         model, inputs = model_and_inputs(arguments)
     if arguments.html:
         plan, timings, doubts = timed_plan(model, inputs)
-        random = bool(inputs) and not (arguments.input or arguments.inputs)
-        notes = [RANDOM_INPUTS] * random + doubts
+        notes = [RANDOM_INPUTS, *doubts] if inputs and not (arguments.input or arguments.inputs) else doubts
         html = page(Path(arguments.model).name, model, inputs, plan, timings, notes)
         arguments.notes += doubts
         with replacing(arguments.html, streams=True) as file:
-            file.write(html.encode("utf-8", "backslashreplace"))  # a file's name need not be valid text
+            file.write(html.encode("utf-8", "backslashreplace"))  # A file's name need not be valid text.
         parts = [f"wrote {arguments.html}"]
     else:
         plan = model.plan(inputs=inputs)
@@ -60,7 +59,7 @@ def _kernel(model: Model, plan: PlanInfo, number: int) -> str:
         "fuses": " ".join(kernel.ops),
         "nodes": " to ".join(dict.fromkeys(kernel.nodes[:1] + kernel.nodes[-1:])),
         "writes": ", ".join(f"{x.name} ({kind_of(x, model)} {type_of(x)})" for x in written),
-        "repeats": f"{kernel.turns} times" * (kernel.turns > 1),
+        "repeats": f"{kernel.turns} times" if kernel.turns > 1 else "",
         "boundary": plan.boundary(number),
     }
     lines = [f"{number:>4}  {kernel.name}"]

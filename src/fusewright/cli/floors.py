@@ -46,7 +46,7 @@ def timed_plan(model: Model, inputs: Mapping[str, Array]) -> tuple[PlanInfo, lis
     running, start = time.thread_time(), time.perf_counter()
     (plan, first), *others = (model.timed_plan(inputs) for _ in range(ROUNDS))
     share = (time.thread_time() - running) / (time.perf_counter() - start)
-    rounds = [first, *(seconds for other, seconds in others if other == plan)]  # random sizes make plans differ
+    rounds = [first, *(seconds for other, seconds in others if other == plan)]  # Random sizes make plans differ.
     samples = list(map(Sample, plan.kernels, map(float, np.min(rounds, axis=0))))
     log.info("measuring the device")
     known = [*_probes(model.options), *(x for x in samples if not _skips_zeros(x.kernel))]
@@ -69,16 +69,21 @@ def timing_of(sample: Sample, known: Sequence[Sample]) -> Timing:
         return Timing(seconds, None, "it skips the zeros among its inputs, so its work depends on the data")
     # Narrow types multiply at least as fast as wide ones, and fewer bytes move at least as fast as more.
     wider = [x for x in known if _width(x.kernel) >= min(_width(kernel), F32.itemsize) and x.seconds]
-    smaller = max((8 * n for n in COPIED_ELEMENTS if 8 * n <= kernel.bytes // max(kernel.turns, 1)), default=0)
-    larger = [x for x in known if x.kernel.bytes // max(x.kernel.turns, 1) >= smaller and x.seconds]
+    copied = (2 * F32.itemsize * count for count in COPIED_ELEMENTS)
+    nearest_copy = max((size for size in copied if size <= _bytes_of_one_turn(kernel)), default=0)
+    larger = [x for x in known if _bytes_of_one_turn(x.kernel) >= nearest_copy and x.seconds]
     arithmetic = kernel.flops / max(x.kernel.flops / x.seconds for x in wider)
     memory = kernel.bytes / max(x.kernel.bytes / x.seconds for x in larger)
     floor, bound = max((arithmetic, "arithmetic"), (memory, "memory traffic"))
-    return Timing(seconds, min(floor, seconds), bound)  # they differ by rounding alone
+    return Timing(seconds, min(floor, seconds), bound)  # Only rounding could put the floor above the time.
 
 
 def _skips_zeros(kernel: KernelInfo) -> bool:
     return "sparse" in kernel.name
+
+
+def _bytes_of_one_turn(kernel: KernelInfo) -> int:
+    return kernel.bytes // max(kernel.turns, 1)
 
 
 def _width(kernel: KernelInfo) -> int:
@@ -89,7 +94,7 @@ def _probes(options: Options) -> Iterator[Sample]:
     def probe(shape: tuple[int, ...], function: Callable[[Tensor], Tensor]) -> Sample:
         sketch, inputs = Sketch(), {"x": np.ones(shape, F32)}
         sketch.output("y", function(sketch.input("x", shape)))
-        model = Model(sketch.record(), replace(options, fuse=True, tune=False))
+        model = Model(sketch.record(), replace(options, fuse=True, tune=False, sizes=None))
         kernel = max(model.plan().kernels, key=lambda kernel: kernel.flops)
         return Sample(replace(kernel, dtypes=(F32,)), min(sum(model.profile(inputs)) for _ in range(ROUNDS)))
 

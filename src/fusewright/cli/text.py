@@ -7,7 +7,9 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TextIO
 
 from fusewright.dtypes import DType
+from fusewright.errors import InputError
 from fusewright.runtime.source import TensorInfo
+from fusewright.system import is_broken_pipe
 
 
 class Outcome(NamedTuple):
@@ -24,15 +26,25 @@ def printable(text: str) -> str:
     return "\n".join(lines).encode(encoding, "backslashreplace").decode(encoding)
 
 
+def say(text: str, end: str = "\n") -> None:
+    try:
+        print(printable(text), end=end, flush=True)
+    except OSError as error:
+        _silence(sys.stdout)
+        if is_broken_pipe(error):
+            raise BrokenPipeError from None
+        raise InputError(f"cannot write to standard output: {error.strerror}") from None
+
+
 def complain(text: str) -> None:
     """Print to standard error. If that fails there is nobody to tell, and the exit status still says what happened."""
     try:
         print(printable(text), file=sys.stderr, flush=True)
     except OSError:
-        silence(sys.stderr)
+        _silence(sys.stderr)
 
 
-def silence(stream: TextIO) -> None:
+def _silence(stream: TextIO) -> None:
     """Python would fail again when it flushes a broken stream at exit, and change the status."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 

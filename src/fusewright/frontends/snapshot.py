@@ -58,7 +58,7 @@ class Snapshot:
     def part(self, view: Array) -> Callable[[], Array]:
         """A way to get some bytes again. If they are a part of the content, it does not keep that in memory."""
         start, size = view.ctypes.data - self.content().ctypes.data, view.size
-        return (lambda: self.content()[start : start + size]) if 0 <= start <= self.size else lambda: view
+        return (lambda: self.content()[start : start + size]) if 0 <= start <= self.size - size else lambda: view
 
     def release(self) -> None:
         if self._reread and self.digest:  # Asking for the hash here makes sure that it is of the first copy.

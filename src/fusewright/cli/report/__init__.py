@@ -27,8 +27,9 @@ def page(
     timings: Sequence[Timing],
     notes: Sequence[str],
 ) -> str:
-    sources = {kernel.name: kernel.source for kernel in plan.kernels}  # repeated layers share one
-    nodes, more = node_entries(model, plan), len(inputs) - INPUTS_IN_TITLE
+    sources = {kernel.name: kernel.source for kernel in plan.kernels}  # Repeated layers share one.
+    nodes = node_entries(model, plan)
+    first, more = listed(dict(islice(inputs.items(), INPUTS_IN_TITLE))), len(inputs) - INPUTS_IN_TITLE
     figures = {
         "device": model.device,
         "precision": model.options.precision or "the model's own",
@@ -41,7 +42,7 @@ def page(
         style=_part("page.css"),
         script=_part("page.js"),
         title=Markup.of(title),
-        inputs=Markup.of(listed(dict(islice(inputs.items(), INPUTS_IN_TITLE))), f" and {more} more" * (more > 0)),
+        inputs=Markup.of(f"{first} and {more} more" if more > 0 else first),
         figures=Markup.of(*(tag("div", tag("dt", name), tag("dd", text)) for name, text in figures.items())),
         times=charts.times(plan, timings),
         workspace=charts.workspace(plan),

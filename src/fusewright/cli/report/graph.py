@@ -41,7 +41,8 @@ def draw(plan: PlanInfo, timings: Sequence[Timing], inputs: Sequence[str], outpu
         return tag("path", d=path, class_="flow", data_kernels=" ".join(str(n) for n in kernels if n is not None))
 
     def box(row: Row) -> Markup:
-        labels = tag("span", *(Markup.of(tag("span", label), " ") for label in row.labels), class_="labels")
+        chips = (Markup.of(tag("span", label), " ") for label in row.labels)
+        labels = tag("span", *chips, class_="labels", title=" ".join(row.labels))  # A narrow box cuts them off.
         if row.kernel is None:
             return tag("div", tag("span", labels, class_="box"), tag("span", class_="timing"), class_="row edge")
         content = tag("span", tag("span", str(row.kernel), class_="number"), labels, class_="box")

@@ -40,8 +40,9 @@ function show() {
 // An exact name is best, then an exact type or tensor, then any part of them.
 function rank({ name, kind, results }, words) {
   const [own, ...others] = [name, kind, ...results].map((text) => text.toLowerCase());
-  const tests = [name === words, own === (words = words.toLowerCase()), others.includes(words), own.includes(words)];
-  return [...tests, others.some((text) => text.includes(words))].indexOf(true);
+  const lower = words.toLowerCase();
+  const tests = [name === words, own === lower, others.includes(lower), own.includes(lower)];
+  return [...tests, others.some((text) => text.includes(lower))].indexOf(true);
 }
 
 function result({ name, kind, fate, kernels, results, place }, words) {
@@ -64,7 +65,8 @@ function search() {
   const found = new Set(matches.flatMap((x) => x.kernels));
   all(".kernel").forEach((box, number) => box.classList.toggle("unmatched", words !== "" && !found.has(number)));
   const more = matches.length > MOST_RESULTS ? `, the first ${MOST_RESULTS} listed` : "";
-  output.value = words && `${matches.length} found${more}${matches.length ? "; Enter goes to the next" : ""}`;
+  const hint = matches.length > 1 ? "; Enter goes to the next" : "; Enter shows it";
+  output.value = words && `${matches.length} found${more}${matches.length ? hint : ""}`;
   byId("results").replaceChildren(...matches.slice(0, MOST_RESULTS).map((x) => result(x, words)));
 }
 

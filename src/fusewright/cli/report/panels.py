@@ -69,23 +69,28 @@ def _slowest(plan: PlanInfo, timings: Sequence[Timing]) -> Markup:
             duration(timing.seconds),
             _share(timing, timings),
             "none" if timing.floor is None else duration(timing.floor),
-            summary(plan.kernels[n].ops),
+            summary(plan.kernels[n].ops).replace(" x", "\N{NO-BREAK SPACE}x"),
         )
         for n, timing in sorted(enumerate(timings), key=lambda item: -item[1].seconds)[:LISTED]
     )
     return _table(("kernel", "time", "share", "floor", "operators"), rows, id="slowest")
 
 
-def _about_floors(timings: Sequence[Timing]) -> str:
+def _unbroken(text: str) -> Markup:
+    return tag("span", text, class_="unbroken")
+
+
+def _about_floors(timings: Sequence[Timing]) -> Markup:
     bounded = [timing for timing in timings if timing.floor is not None]
     floor, seconds = sum(x.floor or 0 for x in bounded), sum(x.seconds for x in bounded)
     text = (
         "A floor is the time that a kernel's arithmetic or memory traffic takes at the best rate measured on this "
-        f"device, in test kernels or this model's. They add up to {duration(floor)}, against {duration(seconds)}."
+        "device, in test kernels or this model's. They add up to "
     )
+    totals = [_unbroken(duration(floor)), ", against ", _unbroken(duration(seconds)), "."]
     if unbounded := len(timings) - len(bounded):
-        text += f" That leaves out {counted(unbounded, 'kernel')} whose work depends on the zeros in the data."
-    return text
+        totals.append(f" That leaves out {counted(unbounded, 'kernel')} whose work depends on the zeros in the data.")
+    return Markup.of(text, *totals)
 
 
 def details(model: Model, plan: PlanInfo, timings: Sequence[Timing]) -> Iterator[Markup]:

@@ -31,7 +31,7 @@ class Cuts:
         self.timing = {name: Timing(outer.get(name, Stage.RUN)) for name in graph.captures}
         self.timing |= dict.fromkeys(graph.inputs, Timing(Stage.RUN))
         self.piece: dict[OnnxNode, int] = {}
-        self.on_host: set[OnnxNode] = set()  # these run after the kernels of their piece
+        self.on_host: set[OnnxNode] = set()  # These run after the kernels of their piece.
         self.read: dict[int, set[str]] = defaultdict(set)  # by each piece
         for node in graph.nodes:
             self._place(node)
@@ -39,6 +39,11 @@ class Cuts:
     @property
     def is_one_piece(self) -> bool:
         return not self.on_host and not any(self.piece.values())
+
+    @property
+    def needs_no_steps(self) -> bool:
+        """Random numbers take a step too, in which the host draws the seed."""
+        return self.is_one_piece and SEED not in self.graph.captures
 
     def stages(self, names: Iterable[str]) -> dict[str, Stage]:
         return {name: self.timing[name].stage for name in names}
@@ -50,7 +55,7 @@ class Cuts:
             yield NodeInfo(node.op, node.name, tuple(node.uses), node.outputs, stage, node in self.on_host, parent)
             for graph in node.subgraphs:
                 yield from Cuts(graph, self.stages(graph.captures)).nodes(node.name)
-        yield from (NodeInfo(op, name, (), (), None) for op, name in self.graph.unused)
+        yield from (NodeInfo(node.op, node.name, (), node.outputs, None) for node in self.graph.unused)
 
     def _place(self, node: OnnxNode) -> None:
         implementation = operator_for(node)
@@ -79,11 +84,11 @@ class Cuts:
         self.timing |= dict.fromkeys(node.outputs, timing)
 
     def _needs_host(self, node: OnnxNode, inner: list["Cuts"]) -> bool:
-        if node.op == "SequenceInsert":  # a piece that took the list of a loop would compile again for each length
+        if node.op == "SequenceInsert":  # A piece that took a loop's list would compile again for each length.
             return len(node.inputs) == 2 and all(node.inputs) and node.inputs[0] in self.graph.inputs
-        if node.op == "Loop" and node.function:  # counted, so its body is traced once if nothing differs between turns
+        if node.op == "Loop" and node.function:  # It is counted, so like turns can share one trace of its body.
             (body,) = inner
-            return not body.is_one_piece or SEED in body.graph.captures or bool(body.read[0] & {*body.graph.inputs})
+            return not body.needs_no_steps or bool(body.read[0] & {*body.graph.inputs})
         return node.op == "Loop" or (node.op == "If" and not all(cuts.is_one_piece for cuts in inner))
 
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any, TypeAlias
 
-from fusewright.errors import ModelError, UnsupportedError
-from fusewright.frontends.onnx.registry import Size, stage
+from fusewright.errors import ModelError
+from fusewright.frontends.onnx.registry import Size, check_attributes, stage
 from fusewright.frontends.onnx.structure import OnnxGraph, OnnxNode, blaming, with_subgraphs
 from fusewright.graph import Value
 from fusewright.graph.views import normalize_axis, section
@@ -85,8 +85,7 @@ def expanded(graph: OnnxGraph) -> OnnxGraph:
 def _stages_of(node: OnnxNode, is_last: bool) -> list[OnnxNode]:
     with blaming(node):
         results = EXPANSIONS[node.op](stages := Stages(node, is_last))
-        for name in node.attributes.keys() - stages.understood:
-            raise UnsupportedError(f"the attribute {name!r} is not implemented")
+        check_attributes(node.attributes, stages.understood)
         if any(node.outputs[len(results) :]):
             raise ModelError(f"it lists {len(node.outputs)} outputs, but has only {len(results)}")
     final = {result: output for result, output in zip(results, node.outputs) if output}

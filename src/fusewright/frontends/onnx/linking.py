@@ -115,7 +115,7 @@ def ordered(graph: OnnxGraph) -> OnnxGraph:
     needed = _depth_first([producers.get(name) for name in graph.outputs], producers)
     # The file's own order wherever it is valid: it is the one in which people look for the first wrong value.
     kept = list(_depth_first([node for node in nodes if node in needed], producers))
-    return replace(graph, nodes=kept, unused=graph.unused + tuple((x.op, x.name) for x in nodes if x not in needed))
+    return replace(graph, nodes=kept, unused=[*graph.unused, *(x for x in nodes if x not in needed)])
 
 
 def _depth_first(roots: Sequence[OnnxNode | None], producers: Mapping[str, OnnxNode | None]) -> dict[OnnxNode, None]:

@@ -34,8 +34,8 @@ def with_nibbles(graph: OnnxGraph, outer: dict[str, StoredTensor | None] | None 
         return with_subgraphs(node, lambda subgraph: with_nibbles(subgraph, narrow))
 
     nodes = list(map(fitted, graph.nodes))
-    for name in narrow.keys() & graph.outputs:
-        raise _refusal(name)
+    if returned := [name for name in graph.outputs if name in narrow]:
+        raise _refusal(returned[0])
     return replace(graph, nodes=nodes)
 
 

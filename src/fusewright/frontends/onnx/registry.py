@@ -18,7 +18,7 @@ which it has none is refused, unless the function is marked with `moot` or `only
 """
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Annotated, Any, TypeAlias, TypeVar, get_args
@@ -157,7 +157,7 @@ class OnnxOperator:
         variadic = []
         for position, item in enumerate(inputs):
             if (parameter := self._parameter(position)) is None:
-                if item is not None and "." in node.op:  # other domains add inputs without a new version
+                if item is not None and "." in node.op:  # Other domains add inputs without a new version.
                     raise UnsupportedError(f"its input {position}, counted from 0, is not implemented")
                 if item is not None:
                     raise ModelError(f"it has {len(inputs)} inputs, but takes at most {len(self._positional)}")
@@ -193,16 +193,14 @@ class OnnxOperator:
             if given[name] != (default := self.only_at[name]):
                 raise UnsupportedError(f"the attribute {name!r} is implemented for {default!r}, not {given[name]!r}")
         needed = [name for name in given if name not in self.moot and name not in self.only_at]
+        check_attributes(needed, self.parameters)
         return {name: self._attribute(name, given[name]) for name in needed}
 
     def _attribute(self, name: str, attribute: Any) -> Any:
-        if name not in self.parameters:
-            raise UnsupportedError(f"the attribute {name!r} is not implemented")
         kind = self.parameters[name].annotation
         if kind in _LIST_TYPES:
-            fits = isinstance(attribute, tuple) and all(
-                issubclass(x, _LIST_TYPES[kind]) for x in {*map(type, attribute)}
-            )
+            types = set(map(type, attribute)) if isinstance(attribute, tuple) else {object}
+            fits = all(issubclass(x, _LIST_TYPES[kind]) for x in types)
         else:
             fits = kind is Any or isinstance(attribute, _ATTRIBUTE_TYPES.get(kind, ()))
         if not fits:
@@ -210,6 +208,12 @@ class OnnxOperator:
         if kind in (Value, Value | None):
             return attribute.value if isinstance(attribute, StoredTensor) else numbers_as_value(attribute)
         return bool(attribute) if kind is bool else attribute
+
+
+def check_attributes(given: Iterable[str], implemented: Container[str]) -> None:
+    for name in given:
+        if name not in implemented:
+            raise UnsupportedError(f"the attribute {name!r} is not implemented")
 
 
 def numbers_as_value(numbers: float | Sequence[float]) -> Value:

@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -68,14 +67,14 @@ class GraphSource(Source):
 
     def steps(self, compile: Callable[[Source], Run], stops_loops: bool = False) -> Steps | None:
         cuts = Cuts(self._graph, {})
-        if cuts.is_one_piece and SEED not in self._graph.captures:
+        if cuts.needs_no_steps:
             return None
         return Program(cuts, StepContext(compile, self.digest, self._reading, dict, stops_loops))
 
     def is_one_graph(self, known: Collection[str]) -> bool:
         early = {own: Stage.SIZES for own, name in zip(self._graph.inputs, self.inputs) if name in known}
         graph = replace(self._graph, inputs=tuple(name for name in self._graph.inputs if name not in early))
-        return Cuts(graph, early).is_one_piece and SEED not in graph.captures
+        return Cuts(graph, early).needs_no_steps
 
     def nodes(self) -> list[NodeInfo]:
         return list(Cuts(self._graph, {}).nodes())
@@ -84,25 +83,27 @@ class GraphSource(Source):
         """One that `bounded` can do without comes last."""
         for cuts in (Cuts(graph, {}) for graph in (before_trimming(self._graph)[0], self._graph)):
             later = [node for node, piece in cuts.piece.items() if piece or node in cuts.on_host]
-            for node in (*self.random_nodes, *later):
-                return f"{node.op} {node.name!r}"
+            if culprits := [*self.random_nodes, *later]:
+                return str(culprits[0])
         return None
 
     def bounded(self) -> tuple[Source, Trims] | None:
         graph, trims = before_trimming(self._graph)
         source = GraphSource(graph, self.inputs, {}, f"{self.digest} bounded", self._files)
-        return (source, trims) if Cuts(graph, {}).is_one_piece and SEED not in graph.captures else None
+        return (source, trims) if Cuts(graph, {}).needs_no_steps else None
 
 
 class OnnxSource(GraphSource):
-    names_bind = False  # exporters give one name to different sizes, and onnxruntime runs such files
+    names_bind = False  # Exporters give one name to different sizes, and onnxruntime runs such files.
 
     def __init__(self, files: Files, extra_outputs: Sequence[str], custom: CustomOperators) -> None:
         self._model, self._extra_outputs, self._custom = files.model, list(extra_outputs), custom
-        external: dict[str, Snapshot] = {}
-        fetch = cache(lambda location: external.setdefault(location, files.external(location)))
+        self._external = external = dict[str, Snapshot]()
+
+        def fetch(location: str) -> Snapshot:
+            return external.get(location) or external.setdefault(location, files.external(location))
+
         graph, functions = parse_model(Files(files.model, fetch))
-        self._external = external
         functions = {name: replace(own, body=custom.marked(own.body)) for name, own in functions.items()}
         graph = custom.bound(link(with_outputs(custom.marked(graph), extra_outputs), functions))
         _check_implemented(graph)

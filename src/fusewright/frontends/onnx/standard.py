@@ -14,7 +14,7 @@ from fusewright.frontends.onnx.expansion import expanded
 from fusewright.frontends.onnx.files import Files
 from fusewright.frontends.onnx.linking import instantiate
 from fusewright.frontends.onnx.parsing import Parser
-from fusewright.frontends.onnx.registry import Item, operator_for
+from fusewright.frontends.onnx.registry import Item, check_attributes, operator_for
 from fusewright.frontends.onnx.structure import LocalFunction, OnnxGraph, OnnxNode
 from fusewright.frontends.onnx.tensors import ELEMENT_TYPES
 from fusewright.frontends.onnx.wire import Message
@@ -54,8 +54,7 @@ def standard_body(node: OnnxNode, inputs: Sequence[Item]) -> OnnxGraph:
     if not is_implemented(node):
         raise UnsupportedError("this operator is not implemented")
     schema = _schema(node)
-    for name in node.attributes.keys() - schema.attributes.keys():
-        raise UnsupportedError(f"the attribute {name!r} is not implemented")
+    check_attributes(node.attributes, schema.attributes)
     if schema.has_function:
         encoded = schema.get_function_with_opset_version(_version_for(schema.function_opset_versions, node))
     else:
@@ -65,7 +64,7 @@ def standard_body(node: OnnxNode, inputs: Sequence[Item]) -> OnnxGraph:
         build = schema.get_context_dependent_function_with_opset_version
         try:
             encoded = build(version, described.SerializeToString(), [type_of(item) for item in inputs])
-        except Exception as error:  # its exceptions have no common base
+        except Exception as error:  # Its exceptions have no common base.
             raise ModelError(str(error)) from None
     if not encoded:
         raise UnsupportedError("it is not implemented for these attributes and input types")
@@ -90,10 +89,10 @@ def inferred_types(model: memoryview) -> dict[str, int]:
 
     try:
         graph = shape_inference.infer_shapes(bytes(model)).graph
-    except Exception:  # they have no common base, and tracing will say what is wrong
+    except Exception:  # They have no common base, and tracing will say what is wrong.
         return {}
     types, graphs = dict[str, int](), [graph]
-    for graph in graphs:  # the list grows as subgraphs are found
+    for graph in graphs:  # The list grows as subgraphs are found.
         types |= {info.name: info.type.tensor_type.elem_type for info in (*graph.value_info, *graph.output)}
         types |= {tensor.name: tensor.data_type for tensor in graph.initializer}
         graphs += [attribute.g for node in graph.node for attribute in node.attribute if attribute.HasField("g")]

@@ -53,9 +53,7 @@ class OnnxGraph:
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     declared: Mapping[str, Declared]
-    unused: tuple[
-        tuple[str, str], ...
-    ] = ()  # the type and name of each node that was dropped, since no output needs it
+    unused: Sequence[OnnxNode] = ()  # No output needs these, so they were dropped.
 
     @cached_property
     def captures(self) -> list[str]:
