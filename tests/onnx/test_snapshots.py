@@ -77,7 +77,7 @@ def test_a_file_that_changes_while_it_is_read(tmp_path, external, overwritten, m
     read_at, events = system.read_at, [others.read_bytes() if overwritten else weights.read_bytes()]
 
     def interrupted(file, memory, offset):
-        if offset and events:
+        if offset and memory.nbytes and events:
             weights.write_bytes(events.pop())
         return read_at(file, memory[:100_000], offset)
 
