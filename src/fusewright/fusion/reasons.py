@@ -8,7 +8,7 @@ from fusewright.graph import primitives as p
 
 UNFUSED = "fusion is turned off, so {} has kernels of its own"
 
-_WORK = {
+_ACTIONS = {
     p.Scan: "keeps a running total of",
     p.Sort: "sorts whole rows of",
     p.Scatter: "writes at places that depend on data, and needs all of",
@@ -24,19 +24,19 @@ def _slides(value: Value) -> bool:
     return any(isinstance(x.op, p.Windows) for x in views)
 
 
-def _work_of(anchor: Value) -> str:
+def _action_of(anchor: Value) -> str:
     if isinstance(anchor.op, p.Transform) or _slides(anchor):
         return "reads a window of pixels, or all channels of one, from"
     if isinstance(anchor.op, p.Contract):
         return "is a GEMM over whole rows of"
     if isinstance(anchor.op, p.Reduce):
         return f"reduces {'axes' if len(anchor.op.axes) > 1 else 'axis'} {', '.join(map(str, anchor.op.axes))} of"
-    return _WORK.get(type(anchor.op), "needs many elements at once of")
+    return _ACTIONS.get(type(anchor.op), "needs many elements at once of")
 
 
 def why_anchored(anchor: Value, read: Value | None, producer: Region | None) -> str:
     """`read` is what the anchor takes from the latest region that it depends on, which is `producer`."""
-    start = f"{anchor.origin} {_work_of(anchor)}"
+    start = f"{anchor.origin} {_action_of(anchor)}"
     if read is None or producer is None:
         return f"{start} what is in memory from the start, so there is no earlier kernel for it to continue"
     start += " an earlier step of its own" if read.origin == anchor.origin else f" the result of {read.origin}"

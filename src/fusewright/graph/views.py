@@ -150,6 +150,12 @@ def pad(x: Value, widths: Sequence[tuple[Index, Index]], fill: float = 0) -> Val
     return Value(p.View(source, inside(source, x.shape), fill), (x,), shape, x.dtype)
 
 
+def in_pieces(x: Value, axis: int, count: Index, length: Index, fill: float = 0) -> Value:
+    """Replace an axis by two, of `count` pieces and their `length`. The last piece is filled up."""
+    widths = [(0, count * length - extent if own == axis else 0) for own, extent in enumerate(x.shape)]
+    return reshape(pad(x, widths, fill), (*x.shape[:axis], count, length, *x.shape[axis + 1 :]))
+
+
 def windows(x: Value, size: Sequence[Index], stride: Sequence[int], dilation: Sequence[int]) -> Value:
     """See [N, *spatial, C] as [N, *positions, *taps, C], with every window that fits whole."""
     spans = [(k - 1) * d + 1 for k, d in zip(size, dilation)]

@@ -64,7 +64,7 @@ def celu(x: Value, alpha: float = 1.0) -> Value:
 def mish(x: Value) -> Value:
     """x * tanh(softplus(x)), which is x * n / (n + 2) for n = exp(x) * (exp(x) + 2)."""
     wide = widened(x)
-    grown = apply(Fn.EXP, apply(Fn.MIN, wide, 20))  # from there on the ratio is 1, even in float64
+    grown = apply(Fn.EXP, apply(Fn.MIN, wide, 20))  # From there on the ratio is 1, even in float64.
     n = grown * (grown + 2)
     return cast(wide * (n / (n + 2)), to_float(x).dtype)
 

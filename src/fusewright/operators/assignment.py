@@ -11,7 +11,7 @@ from fusewright.graph import views as v
 from fusewright.index import Index, at_most, axes_of, flatten, volume
 from fusewright.operators.elementwise import full, where
 from fusewright.operators.indexing import counting_type, flip, repeat, slice_range, subscript
-from fusewright.operators.scatter import scatter_along_axis
+from fusewright.operators.scatter import scatter_flat
 
 
 def assign(x: Value, key: Sequence[Any], update: Value, fn: Fn | None = None) -> Value:
@@ -26,8 +26,7 @@ def assign(x: Value, key: Sequence[Any], update: Value, fn: Fn | None = None) ->
         return x
     if fn or any(isinstance(item, Value) for item in key):
         places = iota(x.shape, flatten(axes_of(x.shape), x.shape), counting_type(volume(x.shape)))
-        flat, chosen, parts = map(v.flattened, (x, subscript(places, tuple(key)), update))
-        return v.reshape(scatter_along_axis(flat, chosen, parts, 0, fn), x.shape)
+        return scatter_flat(x, subscript(places, tuple(key)), update, fn)
     ranges = _ranges(x, [item for item in key if item is not None])
     update = v.reshape(update, [count for _, count, _ in ranges])
     if update.shape == x.shape:

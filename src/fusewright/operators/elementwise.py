@@ -7,7 +7,7 @@ from fusewright.functions import Fn
 from fusewright.graph import Operand, Value, apply, as_value, bitcast, broadcast_to, cast, result_type, scalar
 from fusewright.index import Expr, Shape
 
-LONGEST_PRODUCT = 8  # a power up to this one is a few multiplications, which beats exp(y * log(x))
+LONGEST_PRODUCT = 8  # A power up to this one is a few multiplications, which beats exp(y * log(x)).
 
 
 def where(condition: Operand, a: Operand, b: Operand) -> Value:
@@ -193,7 +193,7 @@ def saturating(fn: Fn, a: Operand, b: Operand) -> Value:
 
 def log_add_exp(a: Operand, b: Operand) -> Value:
     """log(exp(a) + exp(b)), without overflow."""
-    gap = where(apply(Fn.EQ, a, b), 0, apply(Fn.MIN, a, b) - apply(Fn.MAX, a, b))  # equal infinities have no gap
+    gap = where(apply(Fn.EQ, a, b), 0, apply(Fn.MIN, a, b) - apply(Fn.MAX, a, b))  # Equal infinities have no gap.
     return apply(Fn.MAX, a, b) + apply(Fn.LOG1P, apply(Fn.EXP, gap))
 
 

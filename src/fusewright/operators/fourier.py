@@ -16,10 +16,10 @@ from fusewright.index import Index, Shape, at_most, axes_of, ceil_div, maximum, 
 from fusewright.operators.elementwise import where
 from fusewright.operators.linear import contract
 
-ONE_PASS = 128  # up to this length a single product is as quick as two passes
-RADIX = 32  # is about the greatest that a pass takes, unless the length has a larger prime factor
-WIDE_PASS = 64  # from so many finished points on, they fill a product's vectors and the data need no transposing
-LARGEST_PRIME = 256  # a pass of a larger radix takes longer than Bluestein's two transforms
+ONE_PASS = 128  # Up to this length a single product is as quick as two passes.
+RADIX = 32  # No pass takes much more, unless the length has a larger prime factor.
+WIDE_PASS = 64  # From so many finished points on, they fill a product's vectors and the data need no transposing.
+LARGEST_PRIME = 256  # A pass of a larger radix takes longer than Bluestein's two transforms.
 
 
 def fft(x: Value, axis: int, length: Index | None = None, *, inverse: bool = False) -> Value:
@@ -40,7 +40,7 @@ def irfft(x: Value, axis: int, length: Index | None = None) -> Value:
     length = 2 * (x.shape[axis] - 1) if length is None else length
     x = _fitted(to_float(x), axis, minimum(x.shape[axis], length // 2 + 1))
     shape = v.replaced((1,) * x.rank, axis, x.shape[axis])
-    mirrored = iota(shape, 2 * axes_of(shape)[axis] % maximum(length, 1)) > 0  # it stands for its mirror image too
+    mirrored = iota(shape, 2 * axes_of(shape)[axis] % maximum(length, 1)) > 0  # It stands for its mirror image too.
     return _along(where(mirrored, 2 * x, x), axis, length, length, 1, True)
 
 

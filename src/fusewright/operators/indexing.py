@@ -177,7 +177,7 @@ def tile(x: Value, repeats: Sequence[Index]) -> Value:
     repeated = broadcast_to(spaced, [n for pair in zip(repeats, x.shape) for n in pair])
     ragged = x.rank and repeats[-1] != 1 and isinstance(x.shape[-1], int) and x.shape[-1] > 8 and x.shape[-1] % 8
     if ragged and x.stage is Stage.RUN and not current_origin().demands:
-        repeated = v.copy(repeated)  # a reader's vectors would straddle the seams, and be fetched lane by lane
+        repeated = v.copy(repeated)  # A reader's vectors would straddle the seams, and be fetched lane by lane.
     return v.reshape(repeated, [count * extent for count, extent in zip(repeats, x.shape)])
 
 
@@ -239,7 +239,7 @@ def _extend(x: Value, axis: int, before: Index, after: Index, mode: str) -> Valu
             return i % extent
         if mode not in ("reflect", "symmetric"):
             raise UnsupportedError(f"padding mode {mode!r} is not implemented; use constant, edge, reflect or wrap")
-        twice = int(mode == "symmetric")  # whether the edge itself is mirrored
+        twice = int(mode == "symmetric")  # It is 1 if the edge itself is mirrored.
         period = 2 * (extent - 1 + twice)
         once = at_most(before, extent - 1) and at_most(after, extent - 1)
         i = maximum(i, -i - twice) if once else i % period

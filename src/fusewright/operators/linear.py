@@ -19,7 +19,7 @@ def contract(a: Value, b: Value, batch: int, depth: int, dtype: DType | None = N
     8- and 16-bit integers stay as they are, so that a kernel can use dot-product instructions on them.
     """
     narrow = dtype or result_type(a, b)
-    if is_integer(narrow) and narrow.itemsize < 4:  # wrapping commutes with sums and products
+    if is_integer(narrow) and narrow.itemsize < 4:  # Wrapping commutes with sums and products.
         return cast(contract(cast(a, narrow), cast(b, narrow), batch, depth, I32), narrow)
     if not (dtype == I32 and all(is_integer(x.dtype) for x in (a, b)) and a.dtype.itemsize == b.dtype.itemsize < 4):
         common = result_type(a, b)

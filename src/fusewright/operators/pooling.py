@@ -39,7 +39,7 @@ class Window:
     padding: Padding
     dilation: Sequence[int]
     ceil: bool = False
-    at_least_one: bool = False  # it rounds up, as `ceil` does, along an axis that holds no whole window
+    at_least_one: bool = False  # It rounds up, as `ceil` does, along an axis that holds no whole window.
 
     def __post_init__(self) -> None:
         if not len(self.size) == len(self.stride) == len(self.padding) == len(self.dilation):

@@ -1,4 +1,4 @@
-"""real = scale * (stored - zero_point). `passes.quantized` recognises the graphs made here."""
+"""real = scale * (stored - zero_point). `passes.quantize.integers` recognises the graphs made here."""
 
 from fusewright.dtypes import I32, DType, is_float, is_integer
 from fusewright.errors import ModelError

@@ -4,7 +4,7 @@ from fusewright.dtypes import arithmetic, is_float
 from fusewright.functions import Fn, identity
 from fusewright.graph import Value, apply, cast
 from fusewright.graph.primitives import Scan
-from fusewright.graph.views import normalize_axis, pad, reshape, section
+from fusewright.graph.views import in_pieces, normalize_axis, pad, reshape, section
 from fusewright.index import ceil_div, size_hint, volume
 from fusewright.operators.indexing import flip
 
@@ -42,8 +42,8 @@ def _scan(fn: Fn, rows: Value) -> Value:
     ):
         return Value(Scan(fn), (rows,), rows.shape, rows.dtype)
     count = ceil_div(length, BLOCK)
-    padded = pad(rows, [(0, 0), (0, count * BLOCK - length), (0, 0)], identity(fn, rows.dtype))
-    blocks = reshape(_scan(fn, reshape(padded, (outer * count, BLOCK, inner))), (outer, count, BLOCK, inner))
+    padded = in_pieces(rows, 1, count, BLOCK, identity(fn, rows.dtype))
+    blocks = reshape(_scan(fn, reshape(padded, (outer * count, BLOCK, inner))), padded.shape)
     before = _delayed(fn, _scan(fn, reshape(section(blocks, 2, BLOCK - 1, 1), (outer, count, inner))))
     whole = apply(fn, blocks, reshape(before, (outer, count, 1, inner)))
-    return section(reshape(whole, padded.shape), 1, 0, length)
+    return section(reshape(whole, (outer, count * BLOCK, inner)), 1, 0, length)

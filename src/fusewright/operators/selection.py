@@ -67,7 +67,7 @@ def unique(x: Value, axis: int, *, sorted: bool) -> tuple[Value, ...]:
         groups = take(_numbered(leads), take(compact(order, opens, 0), groups))
     inverse = scatter_along_axis(groups, order, groups, 0)
     count = count_true(opens)
-    if sorted:  # a group ends where the next one starts
+    if sorted:  # A group ends where the next one starts.
         starts = cast(_kept_places(opens), I64)
         counts = where(positions(order, 0) + 1 < count, v.pad(starts, [(-1, 1)]), order.shape[0]) - starts
     else:

@@ -17,10 +17,10 @@ from fusewright.graph.views import copy, expand_dims
 from fusewright.operators.elementwise import clip, is_infinite, is_nan, where
 from fusewright.operators.reductions import reduce
 
-NODES = 96  # of Gauss-Legendre quadrature
-NEGLIGIBLE = 38  # an integral ends where its integrand has fallen by a factor of e to this power
-SHIFT = 10  # a recurrence takes an argument this far up, where the asymptotic series in BERNOULLI are accurate
-BERNOULLI = 1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510  # the numbers B2, B4, ...
+NODES = 96  # Gauss-Legendre quadrature takes so many.
+NEGLIGIBLE = 38  # An integral ends where its integrand has fallen by a factor of e to this power.
+SHIFT = 10  # A recurrence takes an argument this far up, where the asymptotic series in BERNOULLI are accurate.
+BERNOULLI = 1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510  # These are B2, B4 and so on.
 HANKEL_FROM, HANKEL_TERMS = 25, 16
 
 

@@ -22,12 +22,12 @@ from fusewright.operators.indexing import take
 from fusewright.operators.reductions import reduce
 from fusewright.operators.sorting import ordered_integers
 
-LANES = 16  # of the widest vectors
+LANES = 16  # The widest vectors have so many.
 FEW_ROWS, SOME_ROWS = 7, 63  # So many rows leave half of the lanes idle, or up to a quarter.
 BANDS = 3  # Trees are sorted by depth into so many bands, so that one deep tree does not hold up all.
 BAND_TESTS = 64  # A further band has to save so many tests for each row.
-UNROLLED_LEVELS = 32  # deeper trees are descended in a loop
-LEVELS_IN_A_STEP = 8  # of that loop
+UNROLLED_LEVELS = 32  # Deeper trees are descended in a loop.
+LEVELS_IN_A_STEP = 8  # Each iteration of that loop descends so many.
 
 
 @dataclass(frozen=True)
@@ -35,9 +35,9 @@ class Forest:
     """Each array but `roots` has an entry for every node. A leaf is a node whose children are itself."""
 
     features: Array
-    falling: Array  # whether the node tests the falling key
+    falling: Array  # It says whether the node tests the falling key.
     bounds: Array
-    passed: Array  # the child to go to if the key is at most the bound
+    passed: Array  # A row goes to this child if its key is at most the bound.
     failed: Array
     roots: Array
 

@@ -21,8 +21,8 @@ INTERLEAVES = {1: (1, 2, 4, 8, 16, 32, 64, 128), 2: (4, 8, 16, 32, 64), 4: (4, 8
 
 @dataclass(frozen=True)
 class WeightFormat:
-    interleave: int = 1  # output channels that lie side by side
-    block: int = 1  # input channels that each of them takes at a time
+    interleave: int = 1  # So many output channels lie side by side.
+    block: int = 1  # Each of them takes so many input channels at a time.
     bfloat16: bool = False
 
     @classmethod

@@ -19,7 +19,8 @@ from fusewright.graph import Value
 from fusewright.graph.primitives import Constant
 from fusewright.torch_backend.launcher import Launcher, address_of, picker
 
-_snapshots = weakref.WeakValueDictionary[str, Constant]()  # by digest: PyTorch traces a module into several graphs
+# PyTorch traces a module into several graphs, which share these by digest.
+_snapshots = weakref.WeakValueDictionary[str, Constant]()
 
 
 class _Version(NamedTuple):

@@ -56,7 +56,7 @@ class _Checked(NamedTuple):
     """What is the same for all calls with like arguments."""
 
     binding: Binding
-    allocators: list[Any]  # of the results, with None for an argument that is updated in place
+    allocators: list[Any]  # Each result has one, or None if it is an argument that is updated in place.
 
 
 class Launcher:
@@ -87,7 +87,7 @@ class Launcher:
     def run(self, arguments: Sequence[Any], frozen: Sequence[torch.Tensor] = ()) -> list[Any]:
         if self._gpu is None:
             return self._run(arguments, None, False)
-        self._dispatcher.session.executor.raise_fault()  # nothing else reports an earlier call's bad index
+        self._dispatcher.session.executor.raise_fault()  # Nothing else reports an earlier call's bad index.
         if capturing := torch.cuda.is_current_stream_capturing():
             for owner in [x.untyped_storage() for x in frozen] or [torch]:
                 _captured.setdefault(owner, set()).add(self)
@@ -104,7 +104,7 @@ class Launcher:
             inputs.insert(number, self._described(given, number, stream))
         key: list[object] = [(x.shape, x.stride()) for x in self._pick_varying(arguments)]
         key += [on_host(self._described(given, number, stream), stream).tobytes() for number in read]
-        if device.is_gpu and reduce(or_, addresses, 0) % device.alignment:  # its kernels are written for the offsets
+        if device.is_gpu and reduce(or_, addresses, 0) % device.alignment:  # Its kernels are written for the offsets.
             key += [address % device.alignment for address in addresses]
         if (checked := self._checked.get(tuple(key))) is None:
             if capturing:
@@ -177,10 +177,10 @@ def _is_read_in_place(node: Node, place: torch.device) -> bool:
 
 
 class _Layout(NamedTuple):
-    """Of a result."""
+    """It says how a result lies in memory."""
 
-    axes: tuple[int, ...]  # for each of its axes, that of the array which the kernels write
-    order: tuple[int, ...]  # of its strides
+    axes: tuple[int, ...]  # Each of its axes is this one of the array that the kernels write.
+    order: tuple[int, ...]  # Its strides descend in this order.
     dtype: torch.dtype | None  # None for a number
 
 
@@ -190,7 +190,7 @@ def _layout_of(node: Node) -> _Layout:
     return _Layout(inverse(order_of(node))[: like.ndim], stride_order(like), like.dtype)
 
 
-@lru_cache(maxsize=1024)  # a decoder has dozens of caches alike, in new sizes on each call
+@lru_cache(maxsize=1024)  # A decoder has dozens of caches alike, in new sizes on each call.
 def _allocator(spec: Spec, place: torch.device, layout: _Layout) -> Callable[[], torch.Tensor]:
     shape, empty = tuple(spec.shape[axis] for axis in layout.axes), empty_on_host if place == _HOST else empty_on_gpu
     return partial(empty, shape, packed_strides(shape, layout.order), layout.dtype or torch_type(spec.dtype))

@@ -13,7 +13,7 @@ from torch.fx import GraphModule
 from fusewright.frontends.torch.internals import after_tracing, storage_of, views_from_strides, was_written
 from fusewright.runtime.recent import Recent
 
-MOST_LOWERINGS = 32  # of one graph, which are kept
+MOST_LOWERINGS = 32  # So many lowerings of one graph are kept.
 
 
 def written_arguments(module: GraphModule) -> list[int]:
@@ -34,7 +34,7 @@ class Overlaps:
     ) -> None:
         self._lower, self._written = lower, written
         self._tensors = [place for place, x in enumerate(examples) if _has_memory(x)]
-        self._apart = None if self._overlapping(examples) else lower(examples)  # only this one keeps sizes symbolic
+        self._apart = None if self._overlapping(examples) else lower(examples)  # Only this one keeps sizes symbolic.
         self._others: Recent[object, Callable[..., Any]] = Recent(MOST_LOWERINGS)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]

@@ -12,7 +12,7 @@ except ImportError:
         "CUDA needs NVIDIA's Python bindings; install them with: pip install 'fusewright[cuda]'"
     ) from None
 
-OLDEST_RELEASE = 13  # of CUDA. Several calls on graphs took other arguments before it.
+OLDEST_RELEASE = 13  # Several calls on graphs took other arguments before this release of CUDA.
 if int(bindings_version.partition(".")[0]) < OLDEST_RELEASE:
     raise DeviceError(
         f"CUDA needs cuda-bindings {OLDEST_RELEASE}, but {bindings_version} is installed, perhaps by PyTorch; "
@@ -21,7 +21,7 @@ if int(bindings_version.partition(".")[0]) < OLDEST_RELEASE:
 
 __all__ = ["LEGACY_STREAM", "OLDEST_RELEASE", "check", "cu", "is_capturing", "stream_handle"]
 
-LEGACY_STREAM = 1  # the default stream, to the driver and to DLPack alike
+LEGACY_STREAM = 1  # It means the default stream, to the driver and to DLPack alike.
 PER_THREAD_STREAM = 2
 
 

@@ -19,22 +19,8 @@ class Turns:
 
     def launch(self, addresses: Addresses, stream: int) -> None:
         with self.lock:
-            calls = [
-                (
-                    x.function.handle,
-                    x.workgroups,
-                    1,
-                    1,
-                    x.threads,
-                    1,
-                    1,
-                    x.shared_bytes,
-                    stream,
-                    node.arguments(addresses),
-                    0,
-                )
-                for x, node in zip(self.launches, self.nodes)
-            ]
+            kernels = [(x.function.handle, x.workgroups, 1, 1, x.threads, 1, 1, x.shared_bytes) for x in self.launches]
+            calls = [(*kernel, stream, node.arguments(addresses), 0) for kernel, node in zip(kernels, self.nodes)]
             for number, turns in each_turn(self.launches):
                 for position, turn in turns:
                     self.nodes[number].values[position] = turn

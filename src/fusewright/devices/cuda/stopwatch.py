@@ -27,7 +27,7 @@ class Stopwatch:
         return [fmean(sorted(own)[: max(1, rounds // 2)]) for own in samples]
 
     def replay(self, graph: GraphExec) -> float:
-        check(cu.cuGraphLaunch(graph.executable, LEGACY_STREAM))  # keeps the GPU busy while the rest is queued
+        check(cu.cuGraphLaunch(graph.executable, LEGACY_STREAM))  # This keeps the GPU busy while the rest is queued.
         check(cu.cuEventRecord(self.start, LEGACY_STREAM))
         check(cu.cuGraphLaunch(graph.executable, LEGACY_STREAM))
         check(cu.cuEventRecord(self.end, LEGACY_STREAM))

@@ -20,10 +20,11 @@ class StreamState:
 
     def __init__(self, context: PrimaryContext, stream: Any) -> None:
         self.context, self.stream, self.handle, self.lock = context, stream, stream_handle(stream), threading.Lock()
-        self.blocks: dict[int, Block] = {}  # by slot: the workspace, and the device's copies of host arrays
-        self.spare: dict[int, deque[Block]] = defaultdict(lambda: deque(maxlen=2))  # by output: its earlier results
-        self.held: list[Any] = []  # jobs and callers' arrays, until the runs that use them have ended
-        self.marked: deque[tuple[Any, list[Any]]] = deque()  # more of them, each lot with an event that follows it
+        self.blocks: dict[int, Block] = {}  # The workspace and the copies of host arrays each have a slot.
+        # An output reuses its earlier results.
+        self.spare: dict[int, deque[Block]] = defaultdict(lambda: deque(maxlen=2))
+        self.held: list[Any] = []  # Jobs and callers' arrays stay here until the runs that use them have ended.
+        self.marked: deque[tuple[Any, list[Any]]] = deque()  # Older ones wait here, with an event that follows them.
         # Host memory that kernels can write, so that checking it needs no copy.
         self.faults_address = int(check(cu.cuMemHostAlloc(4, cu.CU_MEMHOSTALLOC_DEVICEMAP)))
         self.faults = ctypes.c_int32.from_address(self.faults_address)
@@ -52,7 +53,7 @@ class StreamState:
 
     def hold(self, arrays: Any) -> None:
         self.held.append(arrays)
-        if len(self.held) > 1:  # a caller who synchronizes after each run never pays for an event
+        if len(self.held) > 1:  # A caller who synchronizes after each run never pays for an event.
             self.mark()
 
     def wait(self) -> None:

@@ -21,7 +21,8 @@ class DeviceContext:
     @cached_property
     def context(self) -> Any:
         with reporting("create a context"):
-            return cl.Context([self.device])
+            # From Python 3.12 on, two threads can get here at once, and they must end up with the same context.
+            return vars(self).setdefault("context", cl.Context([self.device]))
 
     @cached_property
     def queue(self) -> Any:

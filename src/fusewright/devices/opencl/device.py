@@ -51,8 +51,8 @@ class OpenCLDevice(DeviceContext, Device):
         self.fingerprint = " ".join([self.actual.name, *versions, *self.options])
         apart = "cl_nv_compiler_options" in self.actual.extensions  # NVIDIA's driver builds one program at a time.
         self.builders = self.new_builders() if apart else None
-        self._written = 0  # kernels since the last build
-        self.kernels_per_module = building.KERNELS_PER_BUILD if apart else 16  # drivers take long to start each build
+        self._written = 0  # This counts the kernels since the last build.
+        self.kernels_per_module = building.KERNELS_PER_BUILD if apart else 16  # Drivers take long to start each build.
         self._in_other_contexts: dict[Any, OpenCLDevice] = {}
 
     @staticmethod
@@ -152,7 +152,7 @@ class OpenCLDevice(DeviceContext, Device):
         context = stream.context if type(stream) is cl.CommandQueue else type(stream)
         try:
             return (context, *map(_PLACE if located else _LAYOUT, arrays)), arrays
-        except AttributeError:  # an empty array has no buffer
+        except AttributeError:  # An empty array has no buffer.
             return None
 
     def adopt(self, array: Any, stream: Any) -> DeviceArray:

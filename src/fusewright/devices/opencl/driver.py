@@ -24,7 +24,7 @@ __all__ = ["cl", "devices", "entry_point", "flush_others", "reporting", "traits_
 # Some drivers log something for every build. This notice only says so; a log that was asked for still shows.
 warnings.filterwarnings("ignore", "Non-empty compiler output", cl.CompilerWarning)
 
-_forked: list[bool] = []  # not empty in a child of the process that started OpenCL
+_forked: list[bool] = []  # It has an item in a child of the process that started OpenCL.
 
 
 class reporting:
@@ -32,7 +32,7 @@ class reporting:
         self.action = action
 
     def __enter__(self) -> None:
-        if _forked:  # the driver would wait for threads that only the parent has
+        if _forked:  # The driver would wait for threads that only the parent has.
             raise DeviceError("OpenCL cannot be used in a process forked after it was started; use the 'spawn' method")
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:

@@ -29,7 +29,7 @@ class OpenCLExecutor(Executor):
         sharing = Borrowing if device.traits.core_vector_bytes else Mapping
         self.sharing = (sharing if device.traits.unified_memory else Staging)(self.store)
         self.last_queue: Any = None
-        self.followed: list[Any] = []  # events that it need not wait for again
+        self.followed: list[Any] = []  # The last queue need not wait for these events again.
         self.messages: dict[int, str] = {}  # They are for the faults of runs that nobody has checked yet.
 
     def prepare(self, job: Job) -> Program:
@@ -39,7 +39,7 @@ class OpenCLExecutor(Executor):
         return _Program(self, job, self.sharing, earlier.launches if earlier.launches.resizable else None)
 
     def time(self, job: Job, inputs: Sequence[Array]) -> list[float]:
-        program = _Program(self, job, self.copying)  # whose buffers outlast the run
+        program = _Program(self, job, self.copying)  # Its buffers outlast the run.
         program(inputs, None, None, None)
         rounds, profiling = [], cl.command_queue_properties.PROFILING_ENABLE
         with self.lock, reporting("time the kernels"):
@@ -129,7 +129,7 @@ class _Program:
                 self.launches.memory = memory if all_on_device else None
                 return outputs
             except BaseException:
-                queue.finish()  # kernels may be at work on host arrays that are about to be freed
+                queue.finish()  # Kernels may be at work on host arrays that are about to be freed.
                 raise
             finally:
                 if type(self.sharing) is Borrowing:
@@ -151,9 +151,9 @@ class _Program:
         launches.enqueue(queue)
         for number, y in on_host:
             if y.size:
-                self.way(y).fetch(queue, launches.bound[Role.OUTPUT, number][0], y)
+                self.way(y).fetch(queue, launches.bound[Role.OUTPUT, number].buffer, y)
         self.executor.finish()
-        del transfers  # held until now
+        del transfers  # The queue has finished with them.
         return outputs
 
     def start(self, queue: Any, outputs: Sequence[Any]) -> None:
@@ -161,7 +161,7 @@ class _Program:
         done = self.launches.enqueue(queue)
         queue.flush()
         for output in outputs:
-            output.events[:] = [done]  # which follows those that were there
+            output.events[:] = [done]  # This event follows those that were there.
 
     def way(self, array: Array) -> Copying:
         return self.sharing if self.sharing.suits(array) else self.executor.copying
@@ -170,7 +170,7 @@ class _Program:
         slot = Role.INPUT, number
         if not isinstance(x, np.ndarray):
             return self.launches.bind(slot, x.base_data)
-        way = self.executor.copying if stays else self.way(x)  # the caller may change x as soon as the call returns
+        way = self.executor.copying if stays else self.way(x)  # The caller may change x as soon as the call returns.
         buffer = way.buffer_for(slot, x, cl.mem_flags.READ_ONLY)
         self.launches.bind(slot, buffer)
         transfer = way.send(queue, buffer, x) if x.size else None

@@ -15,7 +15,7 @@ from fusewright.devices.opencl.driver import cl, entry_point
 from fusewright.devices.opencl.memory import Store, image_of, sharers
 from fusewright.errors import DeviceError
 
-Slot = tuple[Role, int]  # an input, an output or a group of the workspace's pieces
+Slot = tuple[Role, int]  # A slot is an input, an output or a group of the workspace's pieces.
 
 
 @cache
@@ -32,8 +32,14 @@ class _Use(NamedTuple):
 
     kernel: Any
     position: int
-    piece: tuple[int, int] | None  # offset and size within the workspace
+    piece: tuple[int, int] | None  # These are its offset and size within the workspace.
     image: tuple[str, int] | None
+
+
+class _Bound(NamedTuple):
+    buffer: Any
+    start: int | None
+    views: list[Any]  # These sub-buffers and images were made of it.
 
 
 class Launches:
@@ -45,17 +51,15 @@ class Launches:
         self.repeats = any(launch.loops for launch in job.launches)
         self.resize(job)
         self.uses: dict[Slot, list[_Use]] = {}
-        self.bound: dict[
-            Slot, tuple[Any, int | None, list[Any]]
-        ] = {}  # the buffer, where it starts, and what was made of it
-        self.held: list[Any] = []  # a kernel does not keep its arguments alive
+        self.bound: dict[Slot, _Bound] = {}
+        self.held: list[Any] = []  # A kernel does not keep its arguments alive.
 
         # Not every driver lays an image over a sub-buffer, so a tensor that is read as one has a buffer to itself.
         pieces = {x for launch in job.launches for x in launch.buffers if x.role is Role.WORKSPACE}
         imaged = pieces & {launch.buffers[position] for launch in job.launches for position, *_ in launch.images}
         self.apart = {x: store.buffer(("image", number), x.size) for number, x in enumerate(sorted(imaged))}
         groups = sharers((x.where, x.size) for x in pieces - imaged if x.size)
-        self.scratch = {(Role.WORKSPACE, number): group[0][1] for number, group in enumerate(groups)}  # bytes of each
+        self.scratch = {(Role.WORKSPACE, number): group[0][1] for number, group in enumerate(groups)}
         self.slots = {piece: slot for slot, group in zip(self.scratch, groups) for piece in group}
 
         # A kernel whose shared memory lies in a buffer takes that, and each group's share of it, as two more arguments.
@@ -63,7 +67,7 @@ class Launches:
             max(1, x.workgroups * x.shared_bytes) * (kernel.num_args > len(x.buffers) + len(x.sizes))
             for kernel, x in zip(self.kernels, job.launches)
         ]
-        self.resizable = not any(spills)  # their buffer grows with the number of groups
+        self.resizable = not any(spills)  # The buffer for spills grows with the number of workgroups.
         for kernel, launch, spill in zip(self.kernels, job.launches, spills):
             images = {position: (dtype, width) for position, dtype, width in launch.images}
             for position, operand in enumerate(launch.buffers):
@@ -74,8 +78,9 @@ class Launches:
 
     def resize(self, job: Job) -> None:
         """Take the sizes of a job that resembles the first."""
-        before, self.job = self.job, None  # until the arguments are all set
-        self.memory: list[Any] | None = None  # of the last run, if it was all the caller's: the kernels still have it
+        before, self.job = self.job, None  # It has no job until the arguments are all set.
+        # The kernels still have the last run's buffers, if those were all the caller's.
+        self.memory: list[Any] | None = None
         for number, (kernel, launch) in enumerate(zip(self.kernels, job.launches)):
             if not before or launch.sizes != before.launches[number].sizes:
                 for position, size in enumerate(launch.sizes, len(launch.buffers)):
@@ -92,7 +97,7 @@ class Launches:
         if role is Role.WEIGHT:
             self._set(kernel, position, self.store.weight_image(where, *image) if image else where)
         elif role is Role.FAULTS or (role is Role.WORKSPACE and not size):
-            self._set(kernel, position, self.store.faults)  # for an empty tensor, any buffer will do
+            self._set(kernel, position, self.store.faults)  # For an empty tensor, any buffer will do.
         elif operand in self.apart:
             buffer = self.apart[operand]
             self._set(kernel, position, image_of(self.device, buffer, *image) if image else buffer)
@@ -107,7 +112,7 @@ class Launches:
 
     def bind(self, slot: Slot, buffer: Any, start: int | None = None) -> None:
         """With `start`, the buffer holds a caller's workspace from that byte on."""
-        if slot in self.bound and self.bound[slot][0] is buffer and self.bound[slot][1] == start:
+        if (bound := self.bound.get(slot)) and bound.buffer is buffer and bound.start == start:
             return
         views: dict[object, Any] = {(None, None): buffer}
         for kernel, position, piece, image in self.uses.get(slot, ()):
@@ -116,10 +121,10 @@ class Launches:
             elif image and (piece, image) not in views:
                 views[piece, image] = image_of(self.device, buffer, *image)
             kernel.set_arg(position, views[piece, image])
-        self.bound[slot] = buffer, start, list(views.values())
+        self.bound[slot] = _Bound(buffer, start, list(views.values()))
 
     def release_host_arrays(self) -> None:
-        self.bound = {slot: own for slot, own in self.bound.items() if getattr(own[0], "hostbuf", None) is None}
+        self.bound = {slot: own for slot, own in self.bound.items() if getattr(own.buffer, "hostbuf", None) is None}
 
     def enqueue(self, queue: Any) -> Any:
         """Returns the last kernel's event, which costs the driver less than a marker after it."""

@@ -12,8 +12,8 @@ from fusewright.dtypes import F16, U8, Array, as_dtype
 from fusewright.kernel.memory import BUFFER_ALIGNMENT
 from fusewright.kernel.ops import PIXEL
 
-LEAST_SHARED_BYTES = 64 * 1024  # less is copied sooner than the driver can map it
-MOST_PINNED_BYTES = 8 * 2**20  # for more, the driver's own staging overlaps its two copies
+LEAST_SHARED_BYTES = 64 * 1024  # Less is copied sooner than the driver can map it.
+MOST_PINNED_BYTES = 8 * 2**20  # For more, the driver's own staging overlaps its two copies.
 
 
 def sharers(pieces: Iterable[tuple[int, int]]) -> list[list[tuple[int, int]]]:
@@ -44,7 +44,7 @@ def image_of(device: DeviceContext, buffer: Any, dtype: str, width: int) -> Any:
     elif alignment and width % alignment == 0:
         description.image_type = cl.mem_object_type.IMAGE2D
         description.shape, description.pitches = (width, pixels // width), (width * pixel_bytes,)
-    else:  # only weights come in rows, so one copy serves every run
+    else:  # Only weights come in rows, so one copy serves every run.
         image = cl.create_image(*made_as, (width, pixels // width))
         cl.enqueue_copy(device.queue, image, buffer, offset=0, origin=(0, 0), region=image.shape).wait()
         return image
@@ -102,10 +102,11 @@ class Staging(Copying):
 
     def __init__(self, store: Store) -> None:
         super().__init__(store)
-        self.pinned: dict[Any, Array] = {}  # for each buffer
+        self.pinned: dict[Any, Array] = {}  # Each buffer has its own.
 
     def buffer_for(self, purpose: object, array: Array, access: int) -> Any:
-        return super().buffer_for(("staged", purpose), array, access)  # never one that has grown beyond the limit
+        # It must not be one that has grown beyond the limit.
+        return super().buffer_for(("staged", purpose), array, access)
 
     def stage(self, queue: Any, buffer: Any, size: int) -> Array:
         if buffer not in self.pinned:
@@ -138,7 +139,7 @@ class Mapping(Copying):
 
     def fetch(self, queue: Any, buffer: Any, array: Array) -> None:
         view, _ = cl.enqueue_map_buffer(queue, buffer, cl.map_flags.READ, 0, array.nbytes, U8)
-        np.copyto(as_bytes(array), view)  # costs nothing if they are the same memory
+        np.copyto(as_bytes(array), view)  # This costs nothing if they are the same memory.
         view.base.release(queue)
 
 

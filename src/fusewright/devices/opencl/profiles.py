@@ -35,7 +35,7 @@ PROFILES = {
     "rusticl-adreno": replace(
         _ADRENO,
         name="Adreno 643 under rusticl",
-        units=9999,  # as the driver claims
+        units=9999,  # The driver claims so many.
         real_local_memory=False,
         max_allocation=2 * GIB,
         parameter_bytes=4096,

@@ -11,8 +11,8 @@ from fusewright.machines.hardware import Hardware
 from fusewright.machines.instructions import DP4A
 
 ARGUMENT_BYTES = 8
-RESERVED_LOCAL_BYTES = 256  # drivers keep a little for themselves
-LEAST_SUBGROUP = 8  # compilers choose the width kernel by kernel, and none that shuffles goes below this
+RESERVED_LOCAL_BYTES = 256  # Drivers keep a little for themselves.
+LEAST_SUBGROUP = 8  # Compilers choose the width kernel by kernel, and none that shuffles goes below this.
 # Their functions exist only in languages after OpenCL C 1.2.
 LATER_EXTENSIONS = "cl_khr_subgroup_shuffle", "cl_khr_integer_dot_product"
 
@@ -28,17 +28,18 @@ class Traits:
     real_local_memory: bool = False
     max_allocation: int
     parameter_bytes: int = 1024
-    alignment: int = 128  # bytes, of the start of a sub-buffer
-    image_side: int = 0  # pixels; 0 without images
-    image_buffer_pixels: int = 65536  # of a one-dimensional image over a buffer
-    pitch_alignment: int = 0  # pixels, of a two-dimensional image over a buffer; 0 if it cannot have one
+    alignment: int = 128  # A sub-buffer starts at a multiple of so many bytes.
+    image_side: int = 0  # It counts pixels, and is 0 without images.
+    image_buffer_pixels: int = 65536  # A one-dimensional image over a buffer may have so many.
+    # A row of an image over a buffer has a multiple of so many pixels; 0 rules such images out.
+    pitch_alignment: int = 0
     float64: bool = False
     denormals: bool = True
     unified_memory: bool = True
     extensions: frozenset[str] = frozenset()
     subgroup: int = LEAST_SUBGROUP
-    group_registers: int = 0  # of 32 bits, that one work-group may have; 0 if the driver does not say
-    core_vector_bytes: int = 0  # if the device is a CPU
+    group_registers: int = 0  # A workgroup may have so many of 32 bits; it is 0 if the driver does not say.
+    core_vector_bytes: int = 0  # It is 0 unless the device is a CPU.
 
     def imposed_on(self, actual: "Traits") -> "Traits":
         """These limits on top of those of the device that really runs the kernels."""
@@ -68,12 +69,12 @@ class Traits:
 
     @property
     def dialect(self) -> Dialect:
-        flushing = set() if self.denormals else {"cl_khr_fp16"}  # the core functions keep subnormal halves even there
+        flushing = set() if self.denormals else {"cl_khr_fp16"}  # The core functions keep subnormal halves even there.
         return dialect(self.extensions - flushing, bool(self.core_vector_bytes))
 
     @property
     def hardware(self) -> Hardware:
-        units = self.units if self.units < 1024 else 8  # a driver that does not know may claim 9999
+        units = self.units if self.units < 1024 else 8  # A driver that does not know may claim 9999.
         shuffles = not self.extensions.isdisjoint(SHUFFLES)
         gpu = Hardware(
             cores=units,
@@ -103,7 +104,7 @@ class Traits:
             gpu,
             vector_bytes=self.core_vector_bytes,
             registers=32 if self.core_vector_bytes == 64 else 16,
-            shared_bytes=min(self.local_bytes // 2, 512 * 1024),  # on a CPU, schedules take it as a size to aim at
+            shared_bytes=min(self.local_bytes // 2, 512 * 1024),  # On a CPU, schedules take it as a size to aim at.
             flops=units * self.core_vector_bytes * 2.8e9,
             launch_seconds=1e-5,
             max_threads=1,

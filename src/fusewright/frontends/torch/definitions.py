@@ -14,7 +14,7 @@ DEFINITIONS: dict[Any, Implementation] = {}
 _SEGMENT_TOTALS = {
     "sum": ("sum", 0), "mean": ("sum", 0), "prod": ("prod", 1), "max": ("amax", -math.inf), "min": ("amin", math.inf)
 }  # fmt: skip
-_SUM = 0  # the first of a bag's modes
+_SUM = 0  # This is the first of a bag's modes.
 
 
 def _defines(*names: str) -> Callable[[F], F]:

@@ -18,7 +18,7 @@ Implementation: TypeAlias = Callable[..., Any]
 F = TypeVar("F", bound=Implementation)
 
 OPERATORS: dict[str, Implementation] = {}
-COMPLEX_OPERATORS: dict[str, Implementation] = {}  # for where an operand or the result is complex
+COMPLEX_OPERATORS: dict[str, Implementation] = {}  # These apply where an operand or the result is complex.
 
 
 def _register(table: dict[str, Implementation], *names: str) -> Callable[[F], F]:

@@ -213,6 +213,6 @@ def _typed(result: Any, like: Any) -> Any:
         return Complex(real, imag) if is_complex(like) else real
     if not (isinstance(result, Value) and isinstance(like, torch.Tensor)):
         return result
-    if isinstance(like.numel(), int) and like.shape == (0,):  # as a batch norm's statistics are, on the CPU
+    if isinstance(like.numel(), int) and like.shape == (0,):  # A batch norm's statistics are so on the CPU.
         return full((0,), 0, _type(like))
     return cast(result if like.ndim else reshape(result, ()), _type(like))

@@ -1,7 +1,7 @@
 """Convolutions that sum over few channels become window reductions, as depthwise ones are from the start.
 
 As a matrix product, such a convolution spends much of its time gathering windows, and a group has too few columns to
-fill a register tile. See `schedules.sweeps.stencil`.
+fill a register tile. See `schedules.cpu.stencil`.
 """
 
 from collections.abc import Sequence

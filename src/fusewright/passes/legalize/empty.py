@@ -1,7 +1,7 @@
 """Nothing is computed for tensors without elements, so schedules never plan for an extent of 0.
 
-An open size may still be 0 in a run. A kernel with nothing to store is then not launched, and the loops of others take
-no turns. Only the kernels that read an element ahead of their loops need a guard.
+An open size may still be 0 in a run. A kernel with nothing to store is then not launched, and the loops of others run
+zero times. Only the kernels that read an element ahead of their loops need a guard.
 """
 
 from collections.abc import Sequence

@@ -8,7 +8,7 @@ from fusewright.functions import Fn
 from fusewright.fusion.target import Target
 from fusewright.graph import Stage, Value, apply, cast, rewrite
 from fusewright.graph.primitives import Sort
-from fusewright.graph.views import copy, expand_dims, gather, pad, reshape
+from fusewright.graph.views import copy, expand_dims, gather, in_pieces, reshape
 from fusewright.index import Index, ceil_div, minimum, size_hint
 from fusewright.operators.indexing import take_along_axis
 from fusewright.operators.reductions import reduce
@@ -44,7 +44,7 @@ def _shortlisted(keys: Value, count: Index, block: int) -> Value:
     """The least `count` keys lie in the `count` blocks with the least minima, in whatever order the row has them."""
     rows, length = keys.shape
     number = ceil_div(length, block)
-    blocks = reshape(pad(keys, [(0, 0), (0, number * block - length)], limits(keys.dtype)[1]), (rows, number, block))
+    blocks = in_pieces(keys, 1, number, block, limits(keys.dtype)[1])
     wanted = minimum(count, number)
     chosen = _least(reduce(Fn.MIN, blocks, 2), wanted)
     chosen = take_along_axis(chosen, _least(chosen, wanted))  # The row's own order settles ties.

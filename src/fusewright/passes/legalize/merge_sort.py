@@ -12,7 +12,7 @@ from fusewright.functions import Fn
 from fusewright.fusion.target import Target
 from fusewright.graph import Stage, Value, apply, cast, iota, rewrite
 from fusewright.graph.primitives import Sort
-from fusewright.graph.views import copy, expand_dims, gather, pad, reshape
+from fusewright.graph.views import copy, expand_dims, gather, in_pieces, pad, reshape
 from fusewright.index import Index, at_most, axes_of, bounds, ceil_div, maximum, minimum, size_hint
 from fusewright.index.guards import is_within, stays_open
 from fusewright.operators.elementwise import clip, where
@@ -56,9 +56,7 @@ def _shortlisted(numbers: Value, count: Index) -> Value:
 
 
 def _in_blocks(numbers: Value, size: int) -> Value:
-    rows, length = numbers.shape
-    count = ceil_div(length, size)
-    return copy(reshape(pad(numbers, [(0, 0), (0, count * size - length)], LAST), (rows, count, size)))
+    return copy(in_pieces(numbers, 1, ceil_div(numbers.shape[1], size), size, LAST))
 
 
 def _least(numbers: Value, count: Index) -> Value:

@@ -14,12 +14,11 @@ from fusewright.graph import Stage, Value, cast, rewrite
 from fusewright.graph import primitives as p
 from fusewright.graph.block_quantized import BlockQuantized
 from fusewright.graph.exponentials import path_to_weights, shift_of
-from fusewright.graph.views import copy, permute
+from fusewright.graph.views import copy, in_pieces, permute
 from fusewright.index import Index, bounds, ceil_div, maximum, minimum, size_hint, specialise, volume
 from fusewright.index.guards import is_within
 from fusewright.operators.linear import contract
 from fusewright.operators.reductions import reduce
-from fusewright.passes.split.pieces import in_pieces
 
 LONGEST_SUM = 8192  # So many random terms are still within 5e-6 of their sum.
 LONGEST_COARSE_SUM = 65536

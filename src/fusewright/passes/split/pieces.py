@@ -7,15 +7,9 @@ from fusewright.functions import identity
 from fusewright.fusion.layout import Layouts
 from fusewright.graph import Value, cast
 from fusewright.graph.primitives import Reduce
-from fusewright.graph.views import copy_in_order, pad, reshape
+from fusewright.graph.views import copy_in_order, in_pieces, reshape
 from fusewright.index import Index
 from fusewright.operators.reductions import reduce
-
-
-def in_pieces(x: Value, axis: int, count: Index, length: Index, fill: float = 0) -> Value:
-    """Replace an axis by two, of `count` pieces and their `length`. The last piece is filled up."""
-    widths = [(0, count * length - extent if own == axis else 0) for own, extent in enumerate(x.shape)]
-    return reshape(pad(x, widths, fill), (*x.shape[:axis], count, length, *x.shape[axis + 1 :]))
 
 
 def reduce_in_two(

@@ -12,11 +12,10 @@ from fusewright.dtypes import F32, arithmetic
 from fusewright.fusion.target import Target
 from fusewright.graph import Stage, Value, cast, topological, users_of
 from fusewright.graph import primitives as p
-from fusewright.graph.views import copy, move_axis, reshape, section
+from fusewright.graph.views import copy, in_pieces, move_axis, reshape, section
 from fusewright.graph.walk import replace_each
 from fusewright.index import size_hint, volume
 from fusewright.operators.linear import contract
-from fusewright.passes.split.pieces import in_pieces
 
 PARTS = 4
 K_STEP = 64  # Each part is whole steps of a GEMM's main loop.
