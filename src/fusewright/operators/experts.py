@@ -6,7 +6,7 @@ from fusewright.dtypes import I32
 from fusewright.functions import Fn
 from fusewright.graph import Value, apply, cast, iota
 from fusewright.graph import views as v
-from fusewright.index import Index, at_most, axes_of, minimum, size_hint
+from fusewright.index import Index, at_most, axes_of, bounds, minimum, size_hint
 from fusewright.operators.elementwise import full
 from fusewright.operators.indexing import select, take, take_along_axis
 from fusewright.operators.reductions import reduce
@@ -25,7 +25,8 @@ def mixture(x: Value, chosen: Value, shares: Value, count: Index, experts: Calla
     if at_most(tokens * k, 2 * count):  # hardly any two tokens could share the reading of an expert's weights
         results = experts(v.expand_dims(take(x, sources), 1), numbers)
     else:
-        height = 32 if size_hint(tokens * k) >= 32 * size_hint(count) else 8
+        # Each expert's last block is padded, so blocks are low unless the tokens are sure to be many.
+        height = 32 if bounds(tokens * k)[0] >= 128 * size_hint(count) else 8
         slots, blocks = (
             _slots(numbers, count, height),
             minimum((tokens * k + count * (height - 1)) // height, tokens * k),

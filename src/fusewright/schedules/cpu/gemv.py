@@ -11,8 +11,10 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from fusewright.dtypes import F32, U32
+from fusewright.dtypes import F32, U32, is_integer
 from fusewright.fusion.region import Region
+from fusewright.graph import Stage, Value
+from fusewright.graph.primitives import Gather
 from fusewright.index import Index, Mask, Point, bounds, ceil_div, flatten, minimum, predicate, size_hint, unflatten
 from fusewright.kernel import math, memory
 from fusewright.kernel.builder import Builder, lane, room_for
@@ -23,7 +25,7 @@ from fusewright.schedules.common.access import Access
 from fusewright.schedules.common.arguments import Context
 from fusewright.schedules.common.gemm import Gemm
 from fusewright.schedules.common.register_tile import RegisterTile
-from fusewright.schedules.common.schedule import Block, nest, steps
+from fusewright.schedules.common.schedule import Block, nest, power_above, steps
 from fusewright.schedules.cpu.gemm import register_tiles
 from fusewright.schedules.cpu.gemm_base import CpuGemm, even_parts
 from fusewright.schedules.cpu.packed_weights import PackedWeights
@@ -202,6 +204,13 @@ def _panel_width(gemm: Gemm) -> int:
     return next(register_tiles(gemm))[1] * gemm.hardware.lanes(gemm.accumulator_type)
 
 
+def _is_decoded(value: Value, region: Region) -> bool:
+    """Whether floats are made of integers as the kernel loads them."""
+    if value in region.inputs or isinstance(value.op, Gather):
+        return is_integer(value.dtype)
+    return any(_is_decoded(operand, region) for operand in value.operands if operand.stage is Stage.RUN)
+
+
 def gemvs(region: Region, context: Context, axpy: type[AxpyGemv] = AxpyGemv) -> Iterator[Gemv]:
     gemm, layouts = Gemm(region, context), context.layouts
     lanes, m, n = context.hardware.lanes(gemm.accumulator_type), max(1, size_hint(gemm.m)), max(1, size_hint(gemm.n))
@@ -218,7 +227,9 @@ def gemvs(region: Region, context: Context, axpy: type[AxpyGemv] = AxpyGemv) -> 
         for tiles in even_parts(-(-m * n0 // lanes)):
             yield InnerProductGemv(context, region, gemm, lanes // n0, n0, tiles, -(-n // n0))
     elif m <= most_rows and rhs_along_k and not gemm.packed:
-        for m0 in range(1, min(2, m) + 1):
+        # Each tile computes its columns anew, so those that are dequantized on the way get the tallest.
+        decoded = isinstance(gemm.m, int) and _is_decoded(gemm.rhs, region)
+        for m0 in [min(power_above(m), lanes // 2)] if decoded else range(1, min(2, m) + 1):
             for panels in even_parts(-(-n // (lanes // m0))):
                 yield InnerProductGemv(context, region, gemm, m0, lanes // m0, -(-m // m0), panels)
     elif m <= most_rows:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, Any
 
+from fusewright.dtypes import I32, U8, U32
 from fusewright.errors import ModelError, UnsupportedError
 from fusewright.frontends.onnx.registry import choose, moot, only_at, operator, together
 from fusewright.functions import Fn
@@ -55,7 +56,9 @@ class _Layer:
             return take(v.reshape(self.weights, (experts, -1, depth)), numbers)
         if self.bits not in (2, 4, 8):
             raise UnsupportedError(f"codes of {self.bits} bits are not implemented; use 2, 4 or 8")
-        codes = unpacked(take(v.reshape(self.weights, (experts, -1, depth * self.bits // 8)), numbers), self.bits)
+        stored = take(v.reshape(self.weights, (experts, -1, depth * self.bits // 8)), numbers)
+        # Processors shift each lane by its own amount only if the lanes are wide.
+        codes = cast(unpacked(cast(stored, U32) if stored.dtype == U8 else stored, self.bits), I32)
         shape = (blocks, codes.shape[1], volume(self.scales.shape[2:]), 1)
         zeros = self.zeros and unpacked(take(self.zeros, numbers), self.bits)
         zeros = zeros and v.reshape(v.section(zeros, zeros.rank - 1, 0, self.scales.shape[-1]), shape)
