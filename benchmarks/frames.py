@@ -4,7 +4,7 @@ python -m benchmarks.frames [grey blur ...] [--frame 1080 1920] [--device cpu@ha
 """
 
 import argparse
-from functools import partial
+from functools import partial, reduce
 
 import cv2
 import numpy as np
@@ -13,7 +13,6 @@ import fusewright as fw
 from benchmarks.timing import medians
 
 LUMA = np.float32([0.299, 0.587, 0.114])
-FROM_YUV = np.float32([[1.164, 1.164, 1.164], [0, -0.391, 2.018], [1.596, -0.813, 0]])  # BT.601, with a row for each
 GAUSSIAN = np.float32([1, 4, 6, 4, 1]) / 16
 TURN = np.float32([[0.95, 0.17, -40], [-0.17, 0.95, 190]])  # from each pixel of the result to its place in the frame
 SMALL = 450, 800
@@ -32,54 +31,60 @@ def blur(frame):
     return to_bytes(fw.depthwise_conv2d(frame[None].astype(np.float32), filters, padding="same")[0])
 
 
-def from_nv12(planes):
+def from_nv12(rows):
     """The rows of luma come first, and then half as many in which each 2 x 2 pixels have one U and one V."""
-    height = len(planes) * 2 // 3
-    y = np.maximum(planes[:height, :, None].astype(np.float32) - 16, 0)
-    uv = planes[height:].reshape(height // 2, -1, 2).repeat(2, axis=0).repeat(2, axis=1).astype(np.float32) - 128
-    return to_bytes(y * FROM_YUV[0] + uv[..., :1] * FROM_YUV[1] + uv[..., 1:] * FROM_YUV[2])
+    height = len(rows) * 2 // 3
+    y = np.maximum(rows[:height].astype(np.float32) - 16, 0) * 1.164
+    uv = rows[height:].reshape(height // 2, -1, 2).repeat(2, axis=0).repeat(2, axis=1).astype(np.float32) - 128
+    u, v = uv[..., 0], uv[..., 1]
+    return to_bytes(np.stack([y + 1.596 * v, y - (0.391 * u + 0.813 * v), y + 2.018 * u], axis=-1))
 
 
 def resize(frame):
     return fw.resize(frame, SMALL)
 
 
-def warp(frame):
+def warp(frame, turn):
     height, width = frame.shape[:2]
     y, x = fw.arange(height, dtype=np.float32)[:, None], fw.arange(width, dtype=np.float32)
-    places = [(a * x + b * y + c) * (2 / (side - 1)) - 1 for (a, b, c), side in zip(TURN.tolist(), (width, height))]
-    return fw.grid_sample(frame, np.stack(places, axis=-1), align_corners=True)
+    lines = turn * np.float32([[2 / (width - 1)], [2 / (height - 1)]])
+    grid = np.stack([a * x + (b * y + c - 1) for a, b, c in lines], axis=-1)
+    return fw.grid_sample(frame, grid, align_corners=True)
 
 
-def their_warp(frame):
-    return cv2.warpAffine(frame, TURN, frame.shape[1::-1], flags=cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP)
+def planes(frame):
+    return (frame.astype(np.float32) * (1 / 255)).transpose(2, 0, 1)[None]
 
 
-STEPS = {
-    "nv12": (from_nv12, partial(cv2.cvtColor, code=cv2.COLOR_YUV2RGB_NV12)),
-    "resize": (resize, partial(cv2.resize, dsize=SMALL[::-1])),
-    "warp": (warp, their_warp),
-    "blur": (blur, partial(cv2.GaussianBlur, ksize=(5, 5), sigmaX=0, borderType=cv2.BORDER_CONSTANT)),
-    "grey": (grey, partial(cv2.cvtColor, code=cv2.COLOR_RGB2GRAY)),
+USUAL = {
+    grey: partial(cv2.cvtColor, code=cv2.COLOR_RGB2GRAY),
+    blur: partial(cv2.GaussianBlur, ksize=(5, 5), sigmaX=0, borderType=cv2.BORDER_CONSTANT),
+    from_nv12: partial(cv2.cvtColor, code=cv2.COLOR_YUV2RGB_NV12),
+    resize: partial(cv2.resize, dsize=SMALL[::-1]),
+    warp: lambda frame: cv2.warpAffine(frame, TURN, frame.shape[1::-1], flags=cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP),
+    planes: partial(cv2.dnn.blobFromImage, scalefactor=1 / 255),
+}
+CASES = {step.__name__: [step] for step in (grey, blur, from_nv12, resize, warp)} | {
+    "to_network": [from_nv12, resize, planes],
+    "all_five": [from_nv12, resize, warp, blur, grey],
 }
 
 
-def chained(steps):
-    def run(frame):
-        for step in steps:
-            frame = step(frame)
-        return frame
+def contestants(steps, frame, **options):
+    def usual():
+        return reduce(lambda image, step: USUAL[step](image), steps, frame)
 
-    return run
+    @fw.jit(**options)
+    def compiled(frame, turn):
+        return reduce(lambda image, step: warp(image, turn) if step is warp else step(image), steps, frame)
+
+    return usual, partial(compiled, frame, TURN)
 
 
-CASES = STEPS | {"chain": tuple(map(chained, zip(*STEPS.values())))}
-
-
-def input_of(case, height, width):
+def input_of(step, height, width):
     blobs = np.random.default_rng(0).integers(0, 256, (90, 160, 3), np.uint8)
     frame = cv2.resize(blobs, (width, height), interpolation=cv2.INTER_CUBIC)
-    return np.vstack([frame[..., 0], frame[::2, :, 1]]) if case in ("nv12", "chain") else frame
+    return np.vstack([frame[..., 0], frame[::2, :, 1]]) if step is from_nv12 else frame
 
 
 def main():
@@ -93,13 +98,14 @@ def main():
 
     cv2.setNumThreads(options.threads)
     for case in options.cases:
-        frame, (sketch, usual) = input_of(case, *options.frame), CASES[case]
-        compiled = fw.jit(sketch, device=options.device, threads=options.threads)
+        steps = CASES[case]
+        frame = input_of(steps[0], *options.frame)
+        usual, compiled = contestants(steps, frame, device=options.device, threads=options.threads)
         # OpenCV computes in fixed point, so each step may be off by one.
-        if (error := np.abs(compiled(frame) - usual(frame).astype(int)).max()) > 1 + (case == "chain"):
+        if (error := np.abs(compiled() - usual().astype(float)).max()) > len(steps) / (255 if planes in steps else 1):
             raise SystemExit(f"{case}: the results differ by {error}")
-        theirs, ours = medians({run: partial(run, frame) for run in (usual, compiled)}, options.seconds, 0).values()
-        print(f"{case:8}OpenCV {theirs * 1e3:6.3f} ms   Fusewright {ours * 1e3:6.3f} ms   {theirs / ours:.2f}x")
+        theirs, ours = medians({run: run for run in (usual, compiled)}, options.seconds, 0).values()
+        print(f"{case:12}OpenCV {theirs * 1e3:6.3f} ms   Fusewright {ours * 1e3:6.3f} ms   {theirs / ours:.2f}x")
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ that region has at hand. Otherwise it is inlined: its readers compute it, until 
 
 from collections.abc import Iterable, Sequence
 
+from fusewright.dtypes import F32
 from fusewright.fusion.demands import leaving_kernels
 from fusewright.fusion.narrowing import store_narrow
 from fusewright.fusion.reasons import UNFUSED, why_anchored, why_not_repeated, why_stored
@@ -18,7 +19,7 @@ from fusewright.graph.views import MAX_COMPLEXITY
 from fusewright.index import Point, Shape, at, axes_in, axes_of, inside, size_hint, volume
 from fusewright.index.expr import complexity
 from fusewright.index.guards import is_empty
-from fusewright.machines.hardware import Hardware
+from fusewright.machines.hardware import MOST_CHANNELS, Hardware
 
 MAX_DEPTH = 100  # Kernels are written by recursion over an element's expression, so its depth is limited.
 MAX_MEMBERS = 400
@@ -64,15 +65,19 @@ class _Partition:
         if not isinstance(value.op, LIGHT):
             self.visit_heavy(value)
             return
-        if isinstance(value.op, p.Concat):  # Each element computes every part, and keeps one.
+        stacks_channels = value.op == p.Concat(value.rank - 1) and self.has_few_channels(value)
+        if isinstance(value.op, p.Concat) and not stacks_channels:  # Each element computes every part, and keeps one.
             for part in value.operands:
                 self.limit_rereading(value, part, _size(value.shape))
         if isinstance(value.op, p.View) and not must_store:
-            self.limit_rereading(value, value.operands[0], _size(value.shape))
+            shared = self.has_few_channels(value) and value.rank - 1 not in axes_in(*value.op.source)
+            self.limit_rereading(value, value.operands[0], _size(value.shape[:-1] if shared else value.shape))
         elif self.join(value, self.latest(value)):
             return
         operands = dict.fromkeys(value.operands)
         self.work[value] = work_of(value) + sum(self.work.get(operand, 0) for operand in operands)
+        if self.work[value] > MAX_INLINED_WORK and isinstance(value.op, p.Elementwise):
+            self.work[value] = self.distinct_work(value)
         self.depth[value] = 1 + max((self.depth[x] for x in operands if x in self.work), default=0)
         points = (self.hardest[x] if x in self.work else axes_of(x.shape) for x in operands)
         hardest = max(points, key=lambda point: complexity(*point), default=())
@@ -84,6 +89,12 @@ class _Partition:
             self.store_apart(value, f"{value.origin} is too much work to repeat in each of its readers")
         elif complexity(*self.hardest[value]) > MAX_COMPLEXITY:
             self.store_apart(value, f"the addresses of {value.origin} are too intricate to repeat in its readers")
+
+    def has_few_channels(self, value: Value) -> bool:
+        """A CPU computes a pixel's few channels side by side: each from its own part, and what they share once."""
+        if self.hardware.simt or value.rank < 2 or value.shape[-1] not in range(MOST_CHANNELS + 1):
+            return False
+        return size_hint(value.shape[-2]) >= self.hardware.lanes(F32)
 
     def visit_heavy(self, value: Value) -> None:
         domain = value.shape
@@ -119,6 +130,14 @@ class _Partition:
         values = topological(roots, self.work.__contains__)
         return [x for x in values if x not in self.work], [x for x in values if x in self.work]
 
+    def distinct_work(self, value: Value) -> int:
+        """Count an inlined value's work with care: an element that several of its steps use is computed only once."""
+
+        def is_step(x: Value) -> bool:
+            return x in self.work and isinstance(x.op, p.Elementwise)
+
+        return sum(work_of(x) if is_step(x) else self.work.get(x, 0) for x in topological([value], is_step))
+
     def latest(self, value: Value) -> Region | None:
         homes = (self.home[x] for x in self.frontier(value.operands)[0] if x in self.home)
         return max(homes, key=lambda region: region.key, default=None)
@@ -133,7 +152,9 @@ class _Partition:
 
     def limit_rereading(self, reader: Value, value: Value, reads: int) -> None:
         """Give an inlined value a kernel if computing it for each of `reads` costs more than that kernel would."""
+        views = []
         while value in self.work and isinstance(value.op, p.View):
+            views.append(value)
             value = value.operands[0]
         size, hardware = _size(value.shape), self.hardware
         repeated = self.work.get(value, 0) * (reads - size) * 4 / hardware.flops
@@ -141,6 +162,8 @@ class _Partition:
             return
         if repeated > hardware.launch_seconds + 2 * size * value.dtype.itemsize / hardware.bandwidth:
             self.store_apart(value, why_not_repeated(value, reader, reads // max(size, 1)))
+            self.work |= dict.fromkeys(views, 0)
+            self.depth |= {view: len(views) - number for number, view in enumerate(views)}
 
     def store_apart(self, value: Value, reason: str) -> None:
         """The region goes as early as it can, so that it keeps no later value from joining the regions in between."""
@@ -244,9 +267,13 @@ class _Partition:
         return True
 
     def depth_in(self, value: Value, region: Region) -> int:
-        found, inlined = self.frontier(value.operands)
-        members = (self.depth[x] for x in found if x in region.places and x not in region.anchors)
-        return 1 + max(members, default=0) + max((self.depth[x] for x in inlined), default=0)
+        def through(operand: Value) -> int:
+            members = (
+                self.depth[x] for x in self.frontier([operand])[0] if x in region.places and x not in region.anchors
+            )
+            return max(members, default=0) + (self.depth[operand] if operand in self.work else 0)
+
+        return 1 + max(map(through, value.operands), default=0)
 
     def admit(self, value: Value, place: Place, region: Region) -> None:
         if isinstance(value.op, p.Reduce | p.Elementwise | p.Copy):

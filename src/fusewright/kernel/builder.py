@@ -61,6 +61,7 @@ class Builder(Emitter):
         self.shared_bytes: Index = 0
         self.occupancy, self.cluster = 0, 1
         self.exchanges: dict[tuple[DType, int], Buffer] = {}  # Threads exchange all values of one type in one place.
+        self.gathered: dict[tuple[Buffer, Index, Mask], Reg] = {}  # These words were read from those addresses.
         self._symbols: dict[str, Reg] = {}
         self._names: dict[Reg, str] = {}
         self._indices: dict[tuple[Index, DType], Reg] = {}
@@ -167,10 +168,23 @@ class Builder(Emitter):
         self._symbols[name] = reg
         return name
 
-    def _type_for(self, x: Index) -> DType:
+    def lanes(self, *indices: Index) -> int:
+        """Count the lanes of indices that may also mention a vector that was made a `symbol`."""
+        vectors = (self._symbols[var.name].lanes for var in variables(*indices) if var.name in self._symbols)
+        return max(lanes_of(*indices), 1, *vectors)
+
+    @staticmethod
+    def fits_int32(x: Index) -> bool:
         lo, hi = bounds(x)
-        if max(-lo, hi) < 2**31 - 1:
-            return self.index_type
+        return max(-lo, hi) < 2**31 - 1
+
+    def _type_for_both(self, a: Index, b: Index) -> DType:
+        narrow = self.fits_int32(a) and self.fits_int32(b) and self.lanes(a, b) > 1
+        return I32 if narrow else max(self._type_for(a), self._type_for(b))
+
+    def _type_for(self, x: Index) -> DType:
+        if self.fits_int32(x):  # A vector of 32-bit indices takes half the registers.
+            return I32 if isinstance(x, Expr) and self.lanes(x) > 1 else self.index_type
         return I32 if self.index_type == I32 and self._ceilings.may_narrow(x) else I64
 
     def index(self, x: Index, dtype: DType | None = None) -> Reg:
@@ -202,7 +216,7 @@ class Builder(Emitter):
             return join([self.const(n, self._type_for(whole)) for n in numbers])
         left, right = atom.left, atom.right
         if atom.kind in ("min", "max"):
-            dtype = max(self._type_for(left), self._type_for(right))
+            dtype = self._type_for_both(left, right)
             a, b = self.index(left, dtype), self.index(right, dtype)
             return select(a < b, a, b) if atom.kind == "min" else select(a < b, b, a)
         # Machines truncate, which is flooring only for a dividend that is not negative: add whole periods until it is.
@@ -210,14 +224,15 @@ class Builder(Emitter):
         periods = max(0, -(bounds(left)[0] // bounds(right)[0]))
         # Open sizes can make that too many. But ~(~x // d) is x // d as well.
         if periods * bounds(right)[1] > (2**61 if self.index_type == I64 else 2**31):
-            dtype = max(self._type_for(left), self._type_for(right))
+            dtype = self._type_for_both(left, right)
             x, d, unsigned = self.index(left, dtype), self.index(right, dtype), U32 if dtype == I32 else U64
             sign = select(x < 0, self.const(-1, dtype), 0)
             floor = ((x ^ sign).cast(unsigned) / d.cast(unsigned)).cast(dtype) ^ sign
             return floor if atom.kind == "//" else x - floor * d
         left += periods * right
-        dtype = max(self._type_for(left), self._type_for(right))
+        dtype = self._type_for_both(left, right)
         a, b = (self.index(x, dtype).cast(U32 if dtype == I32 else U64) for x in (left, right))
+        b = self.const(right, b.dtype) if isinstance(right, int) and a.lanes > 1 else b  # LLVM multiplies by a literal.
         result = (a / b if atom.kind == "//" else a % b).cast(dtype)
         return result - periods if periods and atom.kind == "//" else result
 
@@ -229,9 +244,7 @@ class Builder(Emitter):
                 flags.append(join([self.const(n >= 0, BOOL) for n in numbers]))
                 continue
             offset = margin.terms.get((), 0) if isinstance(margin, Expr) else 0
-            dtype = max(self._type_for(margin - offset), self._type_for(offset))
-            if lanes_of(margin) > 1 and max(map(abs, (*bounds(margin - offset), offset))) < 2**31 - 1:
-                dtype = I32  # A vector of these takes half the registers, and gives a mask as wide as a float.
+            dtype = self._type_for_both(margin - offset, offset)
             flags.append(self.index(margin - offset, dtype) >= -offset)
         return self._chain(Fn.AND, flags) if flags else self.const(True, BOOL)
 

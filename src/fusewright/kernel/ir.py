@@ -7,7 +7,7 @@ has its operands. Schedules therefore never hoist anything themselves.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import NoReturn
@@ -15,7 +15,7 @@ from typing import NoReturn
 from fusewright.dtypes import BOOL, DType, is_float
 from fusewright.functions import COMPARISONS, Fn
 from fusewright.index import Index
-from fusewright.kernel.ops import COSTS, EFFECTS, Attributed, Buffer, Const, Kind, Loop, Op, Operation, Slice
+from fusewright.kernel.ops import COSTS, EFFECTS, Attributed, Buffer, Const, Kind, Loop, Op, Operation, Permute, Slice
 from fusewright.machines.hardware import Hardware
 
 
@@ -88,6 +88,11 @@ class Reg:
 def join(parts: Sequence[Reg]) -> Reg:
     first = parts[0]
     return first if len(parts) == 1 else first.k.emit(Op.JOIN, parts, first.dtype, sum(part.lanes for part in parts))
+
+
+def permute(a: Reg, b: Reg, picks: Iterable[int]) -> Reg:
+    op = Permute(tuple(picks))
+    return a.k.emit(op, (a, b), a.dtype, len(op.picks))
 
 
 def fma(a: Reg, b: Reg | float, c: Reg | float) -> Reg:

@@ -77,10 +77,23 @@ def convert(x: Reg, dtype: DType) -> Reg:
     if not (is_float(x.dtype) and is_integer(dtype)):
         return x.cast(dtype)
     least, greatest = limits(dtype)
+    if not x.k.hardware.simt and x.dtype == F32 and dtype.itemsize < 4 and least == 0:
+        return _to_unsigned(x, dtype)
     ceiling = float(greatest + 1)
     below = ceiling * (1 - 2.0 ** -(24 if x.dtype == F32 else 53))
     safe = clamp(select(x == x, x, 0), least, min(below, greatest))
     return safe.cast(I32).cast(dtype) if dtype.itemsize < 4 else select(x >= ceiling, greatest, safe.cast(dtype))
+
+
+def _to_unsigned(x: Reg, dtype: DType) -> Reg:
+    """This is how pixels end. One comparison turns both NaN and negative numbers to 0."""
+    greatest = limits(dtype)[1]
+    if x.op is not Fn.RINT:
+        positive = select(x > 0, x, 0)
+        return select(positive < greatest, positive, greatest).cast(I32).cast(dtype)
+    # Adding 2^23 rounds, and leaves the whole number in the last bits. Integer units are then free to cap it.
+    bits = (select(x.args[0] > 0, x.args[0], 0) + 2.0**23).bitcast(I32)
+    return select(bits < 0x4B000000 + greatest, bits, 0x4B000000 + greatest).cast(dtype)
 
 
 def saturate(x: Reg, dtype: DType) -> Reg:

@@ -1,16 +1,17 @@
 """Loads and stores. An address that mentions the lane number is a vector access, as wide as its layout allows."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
 from fusewright.dtypes import BOOL, F32, I32, U8
 from fusewright.functions import Fn
-from fusewright.index import Index, Mask, common_factor, impossible, never_negative, substitute
+from fusewright.index import Index, Mask, common_factor, impossible, never_negative, substitute, variables
 from fusewright.index.expr import terms_of
+from fusewright.kernel import scattered
 from fusewright.kernel.builder import Builder, lane, lanes_of, uniform
-from fusewright.kernel.ir import Reg, join, select
+from fusewright.kernel.ir import Reg, join, permute, select
 from fusewright.kernel.ops import (
     PIXEL,
     Address,
@@ -19,11 +20,11 @@ from fusewright.kernel.ops import (
     BulkCopy,
     Load,
     Op,
-    Permute,
     Prefetch,
     ReadImage,
     Store,
 )
+from fusewright.machines.hardware import MOST_CHANNELS
 
 BUFFER_ALIGNMENT = 16  # The runtime aligns buffers to so many bytes wherever generated code relies on it.
 
@@ -47,9 +48,9 @@ def load(k: Builder, buffer: Buffer, address: Index, mask: Mask = ()) -> Reg:
         return k.const(0, buffer.dtype)
     mask = uniform(mask)
     width = lanes_of(address, *mask)
+    if not k.hardware.simt and (value := _not_in_one_piece(k, buffer, address, mask)) is not None:
+        return value
     if lanes_of(address - lane(width)) > 1:
-        if (picked := _picked(k, buffer, address, mask)) is not None:
-            return picked
         return _by_halves((address, *mask), lambda part: load(k, buffer, part[0], part[1:]))
     if buffer.image_width is not None:
         return _from_image(k, buffer, address, mask)
@@ -69,22 +70,37 @@ def load(k: Builder, buffer: Buffer, address: Index, mask: Mask = ()) -> Reg:
     return value != 0 if buffer.dtype == BOOL else value
 
 
-def _picked(k: Builder, buffer: Buffer, address: Index, mask: Mask) -> Reg | None:
-    """On a CPU, lanes that lie close together, as with a stride of 2 or -1, are picked from whole vectors."""
+def _not_in_one_piece(k: Builder, buffer: Buffer, address: Index, mask: Mask) -> Reg | None:
+    """Read a vector that a CPU cannot load as it is, unless it is best read in halves."""
+    first, *margins = substitute((address, *mask), {"@lane": 0})
+    if k.lanes(first, *margins) > 1:  # The places come from data.
+        return scattered.gathered(k, buffer, address, mask)
     width = lanes_of(address)
-    if k.hardware.simt or buffer.written or buffer.image_width is not None or width < 4 or lanes_of(*mask) > 1:
+    if width < 4 or buffer.written or buffer.image_width is not None:
         return None
-    first, offsets = substitute([address], {"@lane": 0})[0], [0]
-    for number in range(1, width):
-        offset = substitute([address], {"@lane": number})[0] - first
-        if not isinstance(offset, int) or abs(offset) >= 4 * width:
-            return None
-        offsets.append(offset)
-    least, span = min(offsets), max(offsets) - min(offsets) + 1
-    size = min(width, 1 << span.bit_length() - 1)
-    starts = [least + min((offset - least) // size * size, span - size) for offset in offsets]
-    vectors = {start: load(k, buffer, first + start + lane(size), mask) for start in starts}
-    return join([vectors[start].slice(offset - start) for start, offset in zip(starts, offsets)])
+    if lanes_of(address - lane(width)) == 1:
+        return _cut_short(k, buffer, address, mask) if buffer.dtype.itemsize < 4 else None
+    if (places := scattered.distances(address)) is None:
+        has_runs = isinstance(substitute([address], {"@lane": 1})[0] - first, int)
+        return None if has_runs else scattered.gathered(k, buffer, address, mask)
+    if lanes_of(*mask) > 1:
+        return _cut_short(k, buffer, address, mask)
+    return scattered.picked(buffer, first, places, lambda vector: load(k, buffer, vector, mask))
+
+
+def _cut_short(k: Builder, buffer: Buffer, address: Index, mask: Mask) -> Reg | None:
+    """Few processors have masked loads of bytes. If it is known which lanes exist, the others repeat one of those."""
+    fixed = tuple(margin for margin in mask if lanes_of(margin) > 1)
+    if not fixed or len(variables(*fixed)) > 1:
+        return None
+    width, others = lanes_of(*fixed), tuple(margin for margin in mask if margin not in fixed)
+    present = [i for i in range(width) if not impossible(substitute(fixed, {"@lane": i}))]
+    if len(present) < 2 or present[-1] - present[0] >= len(present):
+        return None
+    (run,) = substitute([address], {"@lane": present[0] + lane(len(present))})
+    value = load(k, buffer, run, others).splat(len(present))
+    picks = [present.index(i) if i in present else len(present) for i in range(width)]
+    return permute(value, k.const(0, value.dtype, len(present)), picks)
 
 
 def _from_image(k: Builder, image: Buffer, address: Index, mask: Mask) -> Reg:
@@ -142,6 +158,16 @@ def store_all(k: Builder, writes: Iterable[Write]) -> None:
         if lanes_of(address - lane(width)) > 1 and width.bit_count() == 1:
             while count < width and all((buffer, address + i, mask) in pending for i in range(count, 2 * count)):
                 count *= 2
+        if not k.hardware.simt and (channels := _channels(pending, buffer, address, mask)):
+            planes = [pending.pop((buffer, address + i, mask)).splat(width) for i in range(channels)]
+            store(
+                k,
+                buffer,
+                address - channels * lane(width) + lane(channels * width),
+                scattered.interleaved(planes),
+                uniform(mask),
+            )
+            continue
         values = [pending.pop((buffer, address + i, mask)) for i in range(count)]
         if count == 1:
             store(k, buffer, address, values[0], mask)
@@ -153,8 +179,16 @@ def store_all(k: Builder, writes: Iterable[Write]) -> None:
 
 def interleave(a: Reg, b: Reg, first: int, span: int) -> Reg:
     """Of each `span` lanes of two vectors, take half from the `first` on, from one vector and the other in turn."""
-    picks = tuple(i // span * span + first + i % span // 2 + i % 2 * a.lanes for i in range(a.lanes))
-    return a.k.emit(Permute(picks), (a, b), a.dtype, a.lanes)
+    return permute(a, b, (i // span * span + first + i % span // 2 + i % 2 * a.lanes for i in range(a.lanes)))
+
+
+def _channels(pending: Container[tuple[Buffer, Index, Mask]], buffer: Buffer, address: Index, mask: Mask) -> int:
+    """Count the vectors that are to fill a stretch of memory in turns, as the channels of whole pixels do."""
+    width = lanes_of(address)
+    for count in range(2, MOST_CHANNELS + 1) if width > 1 and lanes_of(*uniform(mask)) == 1 else ():
+        if lanes_of(address - count * lane(width)) == 1:
+            return count * all((buffer, address + i, mask) in pending for i in range(count))
+    return 0
 
 
 def _transposed(rows: list[Reg]) -> list[Reg]:

@@ -26,6 +26,7 @@ class Buffer:
     shared_offset: int | None = None
     image_width: int | None = None  # An image has so many pixels in a row, or 0 if all are in one line.
     start: Index = 0  # It lies so many elements behind `shared_offset`, as far as open sizes decide that.
+    size: Index = 0  # If it is known to hold a tensor without gaps, that has so many elements.
 
     @staticmethod
     def in_shared(dtype: DType, offset: Index) -> "Buffer":
@@ -103,6 +104,10 @@ class Loop(Attributed):  # (count) says how often the body runs, and the value c
 
 
 class Load(Attributed):  # (base, [predicate]) give 0 where the predicate is false.
+    address: Address
+
+
+class Gather(Attributed):  # (base, offsets, [predicates]) give what lies at each offset, which may be several elements.
     address: Address
 
 
@@ -198,13 +203,16 @@ COSTS: dict[Kind, float] = {
     Fn.DIV: 4,
     Fn.REM: 5,
     Store: 2,
+    Gather: 32,
     Wgmma: 50,
 }
 
 
 def buffers_of(op: Operation) -> list[Buffer]:
     match op:
-        case Load(address) | Store(address) | Prefetch(address) | TileLoad(address) | TileStore(address):
+        case Load(address) | Gather(address) | Store(address) | Prefetch(address):
+            return [address.buffer]
+        case TileLoad(address) | TileStore(address):
             return [address.buffer]
         case AsyncCopy(target, source) | BulkCopy(target, source):
             return [target.buffer, source.buffer]

@@ -8,6 +8,7 @@ from fusewright.machines.costs import CpuCosts, GpuCosts
 from fusewright.machines.instructions import WARP, WARPGROUP, Instruction
 
 CACHE_LINE = 64  # bytes
+MOST_CHANNELS = 4  # A CPU takes pixels of at most so many channels apart in its registers.
 
 
 @dataclass(frozen=True)

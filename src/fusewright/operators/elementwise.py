@@ -1,6 +1,7 @@
 """Elementwise operators that take more than one scalar function."""
 
 import math
+from collections.abc import Iterable
 
 from fusewright.dtypes import BOOL, I32, I64, DType, as_dtype, is_float, is_integer, limits
 from fusewright.functions import Fn
@@ -204,3 +205,12 @@ def hypotenuse(a: Operand, b: Operand) -> Value:
     long, short = apply(Fn.MAX, x, y), apply(Fn.MIN, x, y)
     ratio = where(apply(Fn.EQ, short, long), 1, short / long)
     return cast(where(is_infinite(x) | is_infinite(y), math.inf, long * apply(Fn.SQRT, 1 + ratio * ratio)), dtype)
+
+
+def sum_of_products(pairs: Iterable[tuple[Value, Operand]]) -> Value:
+    """Each product joins the sum in one instruction."""
+    (x, weight), *others = pairs
+    total = x * weight
+    for x, weight in others:
+        total = apply(Fn.FMA, x, weight, total)
+    return total

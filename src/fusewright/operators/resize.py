@@ -19,7 +19,7 @@ from fusewright.functions import Fn
 from fusewright.graph import Stage, Value, apply, as_value, cast, iota, known, to_float
 from fusewright.graph.views import copy, expand_dims, replaced, reshape, section, squeeze, view
 from fusewright.index import Index, Shape, at_most, axes_of, bounds, ceil_div, equal, maximum, minimum, specialise
-from fusewright.operators.elementwise import clip, full, round_away, where
+from fusewright.operators.elementwise import clip, full, round_away, sum_of_products, where
 from fusewright.operators.indexing import take
 from fusewright.operators.reductions import reduce, widened
 
@@ -275,10 +275,9 @@ def _weighted_sum(taps: Value, weights: Value, axis: int) -> Value:
     count = specialise(taps.shape[axis])
     if count > MOST_UNROLLED_TAPS:
         return reduce(Fn.ADD, taps * weights, axis)
-    first, *rest = (
-        squeeze(section(taps, axis, k, 1), axis) * squeeze(section(weights, 1, k, 1), 1) for k in range(count)
+    return sum_of_products(
+        (squeeze(section(taps, axis, k, 1), axis), squeeze(section(weights, 1, k, 1), 1)) for k in range(count)
     )
-    return sum(rest, first)
 
 
 def average_areas(x: Value, axis: int, count: Index) -> Value:

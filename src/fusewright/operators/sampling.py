@@ -3,18 +3,28 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
-from fusewright.dtypes import BOOL, I32, I64, U32, U64, is_integer, limits
+from fusewright.dtypes import BOOL, I32, I64, U16, U32, U64, is_integer, limits
 from fusewright.errors import ModelError
 from fusewright.functions import Fn
 from fusewright.graph import Stage, Value, apply, broadcast_shapes, cast, iota
-from fusewright.graph.views import copy, expand_dims, gather, replaced, reshape
-from fusewright.index import Index, Shape, axes_of, equal, size_hint, volume
+from fusewright.graph.views import copy, expand_dims, gather, replaced, reshape, section
+from fusewright.index import Index, Shape, axes_of, equal, flatten, size_hint, volume
 from fusewright.index.guards import is_within
-from fusewright.operators.elementwise import clip, full, modulo, where
+from fusewright.operators.elementwise import clip, full, modulo, sum_of_products, where
 from fusewright.operators.indexing import select
 from fusewright.operators.reductions import widened
 from fusewright.operators.resize import Filter
+
+
+class Tap(NamedTuple):
+    """A pixel that contributes along one axis."""
+
+    place: Value
+    weight: Value | None
+    inside: Value | None  # It is false where the pixel is to count as zero.
+    further: int = 0  # The pixel lies so many behind its `place`.
 
 
 def sample(
@@ -35,7 +45,12 @@ def sample(
     if wide and 4 * size_hint(volume(shape)) >= size_hint(volume(x.shape)):
         x = copy(x)  # with its channels side by side, a pixel is read in vectors
     pixels = reshape(x, (x.shape[0], volume(extents), x.shape[-1]))
-    taps = [_taps(expand_dims(position, -1), extent, kernel, fold) for position, extent in zip(point, extents)]
+    positions = [expand_dims(position, -1) for position in point]
+    if kernel and not (wide or fold) and all(isinstance(n, int) and n >= 2 * kernel.radius for n in extents):
+        taps = [_adjacent_taps(own, n, kernel, is_integer(x.dtype)) for own, n in zip(positions, extents)]
+    else:
+        taps = [_taps(own, n, kernel, fold) for own, n in zip(positions, extents)]
+    furthest = flatten([own[-1].further for own in taps], extents)
 
     def joint(fn: Fn, parts: Iterable[Value | None]) -> Value | None:
         """Of all axes. What many channels share is worked out before any pixel is read."""
@@ -43,16 +58,22 @@ def sample(
         whole = functools.reduce(functools.partial(apply, fn), given) if given else None
         return copy(whole) if whole and wide else whole
 
-    def term(corner: Sequence[tuple[Value, Value | None, Value | None]]) -> Value:
-        places, weights, insides = zip(*corner)
+    def term(corner: Sequence[Tap]) -> tuple[Value, Value | None]:
+        places, weights, insides, further = zip(*corner)
         unsigned = U32 if is_within(volume(extents), limits(U32)[1]) else U64  # they are quicker to check
         place = joint(Fn.ADD, (cast(i, unsigned) * volume(extents[a + 1 :]) for a, i in enumerate(places)))
-        pixel = gather(pixels, shape, lambda p: (expand_dims(images, -1) if images else p[0], place or 0, p[-1]))
+        table = section(pixels, 1, flatten(further, extents), pixels.shape[1] - furthest)
+        pixel = gather(table, shape, lambda p: (expand_dims(images, -1) if images else p[0], place or 0, p[-1]))
         weight, inside = joint(Fn.MUL, weights), joint(Fn.AND, insides)
+        if weight and not inside:
+            return widened(pixel), weight
         pixel = widened(pixel) * weight if weight else pixel
-        return where(inside, pixel, False) if inside else pixel
+        return where(inside, pixel, False) if inside else pixel, None
 
-    return functools.reduce(functools.partial(apply, combine), map(term, itertools.product(*taps)))
+    terms = [term(corner) for corner in itertools.product(*taps)]
+    if combine is Fn.ADD and (weighted := [(pixel, weight) for pixel, weight in terms if weight]):
+        return sum_of_products(weighted)
+    return functools.reduce(functools.partial(apply, combine), (x * weight if weight else x for x, weight in terms))
 
 
 def sample_grid(x: Value, grid: Value, kernel: Filter | None, padding: str, align_corners: bool) -> Value:
@@ -105,12 +126,25 @@ def crop(x: Value, start: Value, size: Shape, axes: Sequence[int], fill: Value |
 
 def _taps(
     position: Value, extent: Index, kernel: Filter | None, fold: Callable[[Value, Index], Value] | None
-) -> list[tuple[Value, Value | None, Value | None]]:
-    """Each pixel that contributes along one axis: its place, its weight, and whether it lies in the image."""
+) -> list[Tap]:
     offsets = range(1 - kernel.radius, 1 + kernel.radius) if kernel else [0]
     base, taps = apply(Fn.FLOOR if kernel else Fn.RINT, position), []
     for pixel in (base + offset for offset in offsets):
         weight = kernel.weight(apply(Fn.ABS, position - pixel)) if kernel else None
         inside = None if fold else (pixel >= 0) & (pixel < extent)
-        taps.append((cast(fold(pixel, extent) if fold else clip(pixel, 0, extent - 1), I32), weight, inside))
+        taps.append(Tap(cast(fold(pixel, extent) if fold else clip(pixel, 0, extent - 1), I32), weight, inside))
+    return taps
+
+
+def _adjacent_taps(position: Value, extent: Index, kernel: Filter, finite: bool) -> list[Tap]:
+    """At an edge these all move into the image together, so one address serves them, and often one load. Those that
+    are then too far get a weight of zero, which is enough to leave them out if the pixels are `finite`."""
+    count, nearest = 2 * kernel.radius, apply(Fn.FLOOR, position)
+    nearest = nearest if kernel.radius == 1 else nearest + (1 - kernel.radius)
+    first, taps = clip(nearest, 0, extent - count), []
+    place = cast(first, U16 if is_within(extent, limits(U16)[1]) else I32)  # A narrow type is quicker to convert to.
+    for further in range(count):
+        pixel = first + further if further else first
+        inside = None if finite else (pixel >= nearest) & (pixel < nearest + count)
+        taps.append(Tap(place, kernel.weight(apply(Fn.ABS, position - pixel)), inside, further))
     return taps

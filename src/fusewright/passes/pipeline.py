@@ -8,6 +8,7 @@ from fusewright.fusion.target import Target
 from fusewright.graph import Value
 from fusewright.passes.conv.batch_norms import fold_batch_norms
 from fusewright.passes.conv.filters import repack_filters
+from fusewright.passes.conv.image_filters import unroll_image_filters
 from fusewright.passes.conv.narrow_convolutions import slide_narrow_convolutions
 from fusewright.passes.conv.winograd import use_winograd
 from fusewright.passes.legalize.compaction import compact_by_scanning
@@ -64,6 +65,7 @@ def passes_for(target: Target) -> list[Pass]:
         Pass(read_diagonals, when=fusing),
         Pass(divide_late, when=fusing),
         Pass(split_k, when=gpu and hardware.has_shared_memory and fusing),
+        Pass(unroll_image_filters, when=cpu and full_precision and fusing),
         # Rounding to 16 bits would ruin the transforms, and a GPU gains less than two further launches cost.
         Pass(use_winograd, when=cpu and full_precision and fusing),
         Pass(slide_narrow_convolutions, when=(gpu or full_precision) and fusing),

@@ -202,6 +202,8 @@ class Access:
             case p.Copy():
                 return self.load(value.operands[0], point, mask, known)
             case p.Elementwise(fn):
+                if fn is Fn.FMA:  # A chain of these then takes its terms in order, and holds only one at a time.
+                    self.load(value.operands[2], point, mask, known)
                 return self._elementwise(value, fn, [self.load(x, point, mask, known) for x in value.operands])
             case p.View(source, valid, fill):
                 if impossible(own := predicate(at(valid, point))):
@@ -217,7 +219,7 @@ class Access:
 
     def _read(self, location: Location, point: Point, mask: Mask, dtype: DType) -> Reg:
         address = location.address(point)
-        if lanes_of(address) == 1 and (width := lanes_of(*mask)) > 1:
+        if self.k.lanes(address) == 1 and (width := lanes_of(*mask)) > 1:
             # All lanes want the same element, so it is there if any lane may read it.
             by_lane = list(zip(*(substitute(uniform(mask), {"@lane": number}) for number in range(width))))
             if all(isinstance(other - first, int) for first, *others in by_lane for other in others):
@@ -251,7 +253,7 @@ class Access:
         first, starts = point[axis] - lane(width), list(accumulate((x.shape[axis] for x in value.operands), initial=0))
         long = [(x, start) for x, start in zip(value.operands, starts) if size_hint(x.shape[axis]) >= 8 * width]
         long = [(x, start) for x, start in long if not isinstance(x.op, p.Concat)]
-        ragged = lanes_of(first) == 1 and lanes_of(*uniform(tuple(point[axis] - start for start in starts[1:-1]))) > 1
+        ragged = k.lanes(first) == 1 and lanes_of(*uniform(tuple(point[axis] - start for start in starts[1:-1]))) > 1
         if k.hardware.simt or not (long and ragged):
             return self._concat(value, axis, point, mask, known)
         result, straddles = Variable(k.const(0, arithmetic(value.dtype), width)), k.const(True, BOOL)
@@ -275,20 +277,22 @@ class Access:
     def _gather(
         self, table: Value, source: Sequence[Index | None], indices: list[Reg], point: Point, mask: Mask
     ) -> Reg:
-        """The indices are checked as whole vectors, and the elements are then read lane by lane."""
+        """The indices are checked as whole vectors. A GPU then reads the elements lane by lane."""
         width = max((index.lanes for index in indices), default=1)
         extents = [extent for coordinate, extent in zip(source, table.shape) if coordinate is None]
         positions = [self._within(index, extent, mask) for index, extent in zip(indices, extents)]
 
-        def element(number: int, point: Point, mask: Mask) -> Reg:
-            given = (self._symbol(position.slice(number), extent) for position, extent in zip(positions, extents))
+        def element(positions: Iterable[Reg], point: Point, mask: Mask) -> Reg:
+            given = map(self._symbol, positions, extents)
             where = tuple(next(given) if coordinate is None else at([coordinate], point)[0] for coordinate in source)
             return self.load(table, where, predicate(mask, *(extent > 0 for extent in table.shape)))
 
-        if width == 1:
-            return element(0, point, mask)
-        lanes = [substitute(point + mask, {"@lane": number}) for number in range(width)]
-        return join([element(i, lane[: len(point)], lane[len(point) :]) for i, lane in enumerate(lanes)])
+        def in_lane(number: int) -> Reg:
+            own = {"@lane": number}
+            return element((x.slice(number) for x in positions), substitute(point, own), substitute(mask, own))
+
+        by_lanes = width > 1 and self.k.hardware.simt
+        return join([in_lane(number) for number in range(width)]) if by_lanes else element(positions, point, mask)
 
     def checked(self, index: Reg, extent: Index) -> Index:
         """Take an index from data, counted from the end if negative. One out of range is reported, and becomes 0."""
@@ -307,4 +311,4 @@ class Access:
         return select(good, position, 0)
 
     def _symbol(self, position: Reg, extent: Index) -> Index:
-        return self.k.symbol(position.cast(self.k.index(extent).dtype), extent)
+        return self.k.symbol(position if position.lanes > 1 else position.cast(self.k.index(extent).dtype), extent)

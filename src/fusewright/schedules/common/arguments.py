@@ -14,7 +14,7 @@ from fusewright.fusion.target import Target
 from fusewright.graph import Stage, Value, digest, topological
 from fusewright.graph.block_quantized import BlockQuantized
 from fusewright.graph.evaluate import evaluate
-from fusewright.graph.primitives import Scatter, View
+from fusewright.graph.primitives import Copy, Input, Scatter, View
 from fusewright.graph.value import is_weight
 from fusewright.index import Index, Point, Shape, flatten, size_hint, specialise, volume
 from fusewright.kernel import memory
@@ -151,6 +151,8 @@ class Arguments:
                 case Value():
                     dtype, width = self.context.stored_type(argument), 0 if as_image else None
                     made = self.k.argument(dtype, constant=is_weight(argument), image_width=width)
+                    if not (isinstance(argument.op, Input | Copy) and argument.op.strides):
+                        made.size = volume(argument.shape)
                 case Weight():
                     made = self.k.argument(argument.dtype, constant=True, image_width=argument.image_width)
                 case Faults():

@@ -20,7 +20,7 @@ from fusewright.schedules.cpu.gemm import given_tile_gemms, packed_gemms
 from fusewright.schedules.cpu.gemm_matrix import packed_kind
 from fusewright.schedules.cpu.gemv import AxpyGemv, gemvs
 from fusewright.schedules.cpu.gemv_dot import DotGemv, byte_dot
-from fusewright.schedules.cpu.pointwise import pointwise, transposition
+from fusewright.schedules.cpu.pointwise import CpuPointwise, planar, pointwise, transposition
 from fusewright.schedules.cpu.row_reduction import row_reduction
 from fusewright.schedules.cpu.serial import CpuScan, CpuScatter, CpuSuppression
 from fusewright.schedules.cpu.sort import sorts
@@ -64,6 +64,11 @@ def _reductions(region: Region, context: Context) -> Sequence[Schedule]:
         lambda span: [row_reduction(region, context, span)],
         lambda span: [pointwise(region, context, axes, span)],
     )
+    if by_planes := planar(region, context, axes):
+        (other,) = fastest(found)  # The count takes no notice of how many registers a vector fills.
+        lanes = other.width if isinstance(other, CpuPointwise) else by_planes.width
+        if by_planes.seconds() * by_planes.width < other.seconds() * lanes:
+            return [by_planes, other]
     if tiled := transposition(region, context, axes):
         # The count takes every tile for a ragged one, and misses that the other ways may fetch a line for each element.
         between = axes.size(axes.kept[axes.kept.index(tiled.axes.kept[-1]) + 1 :])

@@ -2,54 +2,47 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
+from fractions import Fraction
+from functools import cached_property, reduce
+from typing import TypeVar
 
 from fusewright.dtypes import arithmetic
-from fusewright.fusion.region import Region, operand_points
-from fusewright.graph import Value
+from fusewright.fusion.region import Region
 from fusewright.graph import primitives as p
-from fusewright.index import (
-    Expr,
-    Index,
-    Point,
-    at,
-    axes_of,
-    bounds,
-    ceil_div,
-    maximum,
-    minimum,
-    predicate,
-    size_hint,
-    substitute,
-    volume,
-)
-from fusewright.index.expr import terms_of
+from fusewright.index import Index, Point, bounds, ceil_div, maximum, minimum, predicate, size_hint, substitute, volume
 from fusewright.kernel.builder import Builder, lane
+from fusewright.machines.hardware import MOST_CHANNELS
 from fusewright.schedules.common.access import Access
 from fusewright.schedules.common.arguments import Arguments, Context
 from fusewright.schedules.common.pointwise import Pointwise
-from fusewright.schedules.common.reduction import Axes, Coordinates
+from fusewright.schedules.common.reduction import Axes, Coordinates, Masked
 from fusewright.schedules.common.schedule import power_above, steps
+from fusewright.schedules.cpu.neighbourhoods import Neighbourhood, around
 
 TASK_ELEMENTS = 4096  # Less work than this is not worth handing to another core.
 TASKS_PER_CORE = 8
-PIECE_ELEMENTS = 16384  # A longer row is cut if there are too few rows for the cores.
+STRIP_ELEMENTS = 16384  # A longer row is cut if there are too few rows for the cores.
+LARGE = 16384  # So many elements are worth the further code that treats their edges apart, or that shares loads.
+SHARING_ROWS = 12  # A map whose rows read the same elements has so many in a tile.
+MOST_UNROLLED = 16  # A loop holds at most so many rows of tiles.
 CACHE_SET_PITCH = 256  # Rows that lie a multiple of so many elements apart share a few sets of the cache.
+
+P = TypeVar("P", bound="CpuPointwise")
 
 
 class CpuPointwise(Pointwise):
     @cached_property
-    def piece(self) -> Index:
+    def strip_columns(self) -> Index:
         if self.transposed:  # What a task writes should fill whole lines before they leave the cache.
             lines = 32 if self.shares_cache_sets else 512 if self.fetches_ahead else 64
             return lines if size_hint(self.columns) > max(lines, 64) and lines % self.width == 0 else self.columns
-        longest = max(1, PIECE_ELEMENTS // size_hint(self.axes.size(self.axes.reduced) + 1) // self.width) * self.width
-        few_rows = bounds(self.axes.size(self.outer))[0] < 4 * self.hardware.cores
+        longest = max(1, STRIP_ELEMENTS // size_hint(self.axes.size(self.axes.reduced) + 1) // self.width) * self.width
+        few_rows = bounds(self.axes.size(self.row_axes))[0] < 4 * self.hardware.cores
         return longest if few_rows and bounds(self.columns)[1] > longest else self.columns
 
     @property
     def shares_cache_sets(self) -> bool:
-        return self.axes.size(self.outer[-1:]) % CACHE_SET_PITCH == 0
+        return self.axes.size(self.row_axes[-1:]) % CACHE_SET_PITCH == 0
 
     @cached_property
     def fetches_ahead(self) -> bool:
@@ -60,56 +53,120 @@ class CpuPointwise(Pointwise):
 
     def prefetch(self, access: Access, where: Coordinates, rows: Sequence[Index], width: int) -> None:
         for number in range(width) if self.fetches_ahead else ():
-            ahead = self.axes.point(where | {self.outer[-1]: (rows[-1] + 2) * self.repeat})
+            ahead = self.axes.point(where | {self.row_axes[-1]: (rows[-1] + 2) * self.height})
             access.prefetch(substitute(ahead, {"@lane": number}), None)
 
+    @cached_property
+    def neighbourhood(self) -> Neighbourhood:
+        return Neighbourhood(self.region, self.axes.kept)
+
+    @property
+    def is_large(self) -> bool:
+        return size_hint(volume(self.axes.domain)) >= LARGE
+
     def emit(self, k: Builder, arguments: Arguments) -> None:
-        access = Access(arguments, self.region)
-        for place in places_of_task(k, volume(self.grid), self.share):
-            *anywhere, piece = self.place(place)
-            first = piece * self.piece
-            extent = self.piece if self.columns % self.piece == 0 else minimum(self.piece, self.columns - first)
+        """Tiles at the edges get code of their own, so that all the others need no masks."""
+        access, (inner, edges) = Access(arguments, self.region), self.column_runs
+        for number in places_of_task(k, volume(self.grid), self.strips):
+            *anywhere, strip = self.place(number)
             for rows in self.branches(k, anywhere):
-                for column, size in steps(k, extent, self.width):
-                    width = size if isinstance(size, int) else self.width
-                    exists = predicate(isinstance(size, int) or first + column + lane(width) < self.columns)
-                    self.emit_tile(k, access, rows, first + column, width, exists)
+                self.emit_run(k, access, rows, strip, inner)
+            for run in edges:
+                self.emit_run(k, access, anywhere, strip, run)
 
-    def branches(self, k: Builder, rows: Sequence[Index]) -> Iterator[list[Index]]:
-        """Give the same rows in branches that each know more about them, so that most windows need no padding check."""
-        if self.transposed and isinstance(whole := self.axes.domain[self.outer[-1]] // self.repeat, int):
-            for lo, hi in k.cases((rows[-1] < whole, (0, whole - 1)), (rows[-1] >= whole, (whole, whole))):
-                yield [*rows[:-1], k.between(rows[-1], lo, hi)]
-            return
-        if not self.axes.reduced or len(rows) < 2 or self.repeat == 1 or not all(isinstance(n, int) for n in self.grid):
-            yield list(rows)
-            return
-        *others, line, tile = rows
-        (top, bottom), (left, right) = map(self.unpadded, self.outer[-2:])
-        tiles, all_inner = size_hint(self.grid[-2]), (top, bottom) == (0, size_hint(self.grid[-3]) - 1)
-        first, last = -(-left // self.repeat), (right + 1) // self.repeat - 1
-        edges = [number for number in range(tiles) if not first <= number <= last] if tiles - last + first <= 4 else []
-        spans = [(number, number) for number in edges] + [(first, last) if edges else (0, tiles - 1)]
-        margin = 0 if all_inner else minimum(line - top, bottom - line)
-        for lo, hi in k.cases(*((predicate(tile >= lo, tile <= hi), (lo, hi)) for lo, hi in spans if lo <= hi)):
-            for inner in k.cases((margin >= 0, not all_inner), (margin < 0, False)):
-                yield [*others, k.between(line, top, bottom) if inner else line, k.between(tile, lo, hi)]
+    def emit_run(self, k: Builder, access: Access, rows: Sequence[Index], strip: Index, tiles: range | None) -> None:
+        """Compute some of a strip's tiles, or all."""
+        first, extent = strip * self.strip_columns, self.strip_columns
+        if tiles:
+            first, extent = tiles.start * self.width, len(tiles) * self.width
+        if tiles or self.columns % self.strip_columns != 0:
+            extent = minimum(extent, self.columns - first)
+        for start, length in steps(k, extent, self.period * self.width):
+            for column, size in steps(k, length, self.width, unroll=True) if self.period > 1 else [(0, length)]:
+                width = size if isinstance(size, int) else self.width
+                exists = predicate(isinstance(size, int) or first + start + column + lane(width) < self.columns)
+                self.emit_tile(k, access, rows, first + start + column, width, exists)
 
-    def unpadded(self, axis: int) -> tuple[int, int]:
-        """Find the first and the last position along a kept axis whose windows hold no padding."""
-        first, last = 0, size_hint(self.axes.domain[axis]) - 1
-        position = axes_of(self.axes.domain)[axis]
-        pending: list[tuple[Value, Point | None]] = [(self.region.anchors[0].operands[0], axes_of(self.axes.domain))]
-        for value, point in pending:
-            if point is None or value in self.region.inputs or len(pending) > 64:
-                continue
-            for margin in at(value.op.valid, point) if isinstance(value.op, p.View) else ():
-                if isinstance(position, Expr) and (step := terms_of(margin).get(next(iter(position.terms)))):
-                    least = bounds(margin - step * position)[0]
-                    first = max(first, -(least // step)) if step > 0 else first
-                    last = min(last, least // -step) if step < 0 else last
-            pending += operand_points(value, point)
-        return first, last
+    @cached_property
+    def period(self) -> int:
+        """So many tiles are unrolled, so that each finds its lanes at fixed distances in memory."""
+        if not (self.is_large and self.column_axes == 1 and isinstance(self.columns, int) and self.grid[-1] == 1):
+            return 1
+        tiles = Fraction(self.width, self.neighbourhood.period(self.axes.kept[-1])).denominator
+        return tiles if tiles * self.height <= MOST_UNROLLED else 1
+
+    @cached_property
+    def column_runs(self) -> tuple[range | None, list[range]]:
+        """The tiles of a row that are clear of its ends, and the others in runs. None stands for all."""
+        if not (self.is_large and self.column_axes and isinstance(self.columns, int) and self.grid[-1] == 1):
+            return None, []
+        axis, *inner_axes = self.axes.kept[len(self.row_axes) :]
+        interior, channels = self.neighbourhood.interior(axis), size_hint(self.axes.size(inner_axes))
+        if not interior or len(interior) == self.axes.domain[axis]:
+            return None, []
+        columns = range(interior.start * channels, interior.stop * channels)
+        inner, edges = around(columns, self.width, -(-self.columns // self.width))
+        return (inner, edges) if len(inner) >= 4 else (None, [])
+
+    def branches(self, k: Builder, rows: Sequence[Index]) -> Iterator[Point]:
+        """Give the same place in the grid in branches that each know more about it."""
+        if not rows or not (self.height > 1 or self.is_large):
+            yield tuple(rows)
+            return
+        clear = [self.clear_tiles(position) for position in range(len(rows))]
+        if self.transposed or (self.axes.reduced and self.height > 1):  # Edges are much of such a tile's axis.
+            count, inner = self.grid[-2], clear.pop()
+            runs = [inner, *around(inner, 1, count)[1]] if inner is not None and isinstance(count, int) else []
+            for run in k.cases(*((predicate(rows[-1] >= x.start, rows[-1] < x.stop), x) for x in runs if x)):
+                last = k.between(rows[-1], run.start, run.stop - 1)
+                yield from ((*others, last) for others in _within_or_not(k, rows[:-1], clear))
+            if runs:
+                return
+        yield from _within_or_not(k, rows, [*clear, None][: len(rows)])
+
+    def clear_tiles(self, position: int) -> range | None:
+        """Find the places along one axis of the grid whose tiles are whole and clear of its ends."""
+        if position < len(self.row_axes) - 2 or not (interior := self.neighbourhood.interior(self.row_axes[position])):
+            return None
+        size = self.height if position == len(self.row_axes) - 1 else 1
+        return range(-(-interior.start // size), interior.stop // size)
+
+
+def _within_or_not(k: Builder, place: Sequence[Index], ranges: Sequence[range | None]) -> Iterator[Point]:
+    """Give a place twice: with its bounds where it lies within all the given ranges, and as it is elsewhere."""
+    margins = predicate(*(test for i, own in zip(place, ranges) if own for test in (i >= own.start, i < own.stop)))
+    least = reduce(minimum, margins) if margins else 0
+    for within in k.cases((least >= 0, bool(margins)), (least < 0, False)):
+        yield tuple(k.between(i, own.start, own.stop - 1) if own and within else i for i, own in zip(place, ranges))
+
+
+class Planar(CpuPointwise):
+    """For pixels of a few channels, the lanes lie on the pixels, and a tile has a vector for each channel. Loads take
+    the pixels apart, stores put them together, and what the channels have in common is computed once."""
+
+    @cached_property
+    def channel_axis(self) -> int:
+        return channel_axes(self.region, self.context)[0]
+
+    @cached_property
+    def axes(self) -> Axes:
+        return _without(Axes.of(self.region, self.context), self.channel_axis)
+
+    def vectors(self, rows: Sequence[Masked]) -> Sequence[Masked]:
+        channels = range(size_hint(self.axes.domain[self.channel_axis]))
+        return [(where | {self.channel_axis: channel}, exists) for where, exists in rows for channel in channels]
+
+
+def channel_axes(region: Region, context: Context) -> list[int]:
+    """Find short axes that are innermost in the result, in what it is computed from, or as the model lists them."""
+    axes = Axes.of(region, context)
+    orders = [order.kept for order in (axes, axes.transposed(region, context)) if order] + [tuple(sorted(axes.kept))]
+    return [kept[-1] for kept in orders if len(kept) > 1 and axes.domain[kept[-1]] in range(2, MOST_CHANNELS + 1)]
+
+
+def _without(axes: Axes, channel_axis: int) -> Axes:
+    kept = tuple(axis for axis in axes.kept if axis != channel_axis)
+    return replace(axes, kept=kept, innermost=kept[-1])
 
 
 def vector_width(region: Region, context: Context) -> int:
@@ -130,18 +187,37 @@ def places_of_task(k: Builder, total: Index, share: Index) -> Iterator[Index]:
         yield k.opaque(start + i) if isinstance(total, int) else k.symbol(k.index(start + i), total)
 
 
-def pointwise(region: Region, context: Context, axes: Axes, span: int) -> CpuPointwise:
-    hardware, outer = context.hardware, axes.kept[: len(axes.kept) - span]
+def pointwise(region: Region, context: Context, axes: Axes, column_axes: int) -> CpuPointwise:
+    hardware, rows = context.hardware, axes.kept[: len(axes.kept) - column_axes]
     length, width = size_hint(axes.size(axes.reduced)), vector_width(region, context)
-    windowed = bool(outer) and 1 < length <= 64 and len(region.anchors) == 1
-    shortest = max(1, bounds(axes.domain[outer[-1]])[0]) if windowed else 1
-    gathers = sum(isinstance(x.op, p.Gather) for x in (*region.places, *region.inlined))  # Each goes lane by lane.
-    if not windowed and gathers * length < 4:  # Independent vectors hide each step's latency.
-        vectors = power_above(size_hint(axes.size(axes.kept[len(outer) :])) // width + 1) // 2 or 1
+    gathers = sum(isinstance(x.op, p.Gather) for x in (*region.places, *region.inlined))
+    height, large = 1, size_hint(volume(axes.domain)) >= LARGE
+    if rows and 1 < length <= 64 and len(region.anchors) == 1:
+        height = _even_height(axes.domain[rows[-1]], hardware.registers // 2 - 1)
+    elif rows and large and not region.anchors and Neighbourhood(region, axes.kept).is_shared_along(rows[-1]):
+        height = _even_height(axes.domain[rows[-1]], SHARING_ROWS)
+    elif gathers * length < 4:  # Independent vectors hide each step's latency.
+        vectors = power_above(size_hint(axes.size(axes.kept[len(rows) :])) // width + 1) // 2 or 1
         width = min(width * min(4 if axes.reduced else 2, vectors), hardware.max_lanes)
-    waste = {n: -(-shortest // n) * (n + 1) for n in range(1, min(shortest, hardware.registers // 2 - 1) + 1)}
-    single = CpuPointwise(context, region, span, width, min(waste, key=waste.__getitem__, default=1), 1)
-    return _shared_out(single, length)
+    return _shared_out(CpuPointwise(context, region, column_axes, width, height, 1), length)
+
+
+def _even_height(rows: Index, most: int) -> int:
+    """Each tile costs about one row more than it has, and the last one repeats rows."""
+    least = max(1, bounds(rows)[0])
+    return min(range(1, min(least, most) + 1), key=lambda height: -(-least // height) * (height + 1))
+
+
+def planar(region: Region, context: Context, axes: Axes) -> Planar | None:
+    if not (found := channel_axes(region, context)):
+        return None
+    (*rows, pixel), width = _without(axes, found[0]).kept, vector_width(region, context)
+    if size_hint(axes.domain[pixel]) < width:
+        return None
+    shares = rows and Neighbourhood(region, axes.kept).is_shared_along(rows[-1])
+    height = _even_height(axes.domain[rows[-1]], 4) if shares else 1
+    work = size_hint(axes.size((*axes.reduced, found[0])))
+    return _shared_out(Planar(context, region, 1, width, height, 1), work)
 
 
 def transposition(region: Region, context: Context, axes: Axes) -> CpuPointwise | None:
@@ -150,10 +226,10 @@ def transposition(region: Region, context: Context, axes: Axes) -> CpuPointwise 
         return None
     width, rows = vector_width(region, context), transposed.size(transposed.kept[-2:-1])
     line = 16 if rows % CACHE_SET_PITCH == 0 else min(width, 16)  # Otherwise a line would leave the cache half written.
-    repeat = min(line, power_above(bounds(rows)[0] + 1) // 2)
-    return _shared_out(CpuPointwise(context, region, 1, width, repeat, 1, True), 1) if min(width, repeat) > 1 else None
+    height = min(line, power_above(bounds(rows)[0] + 1) // 2)
+    return _shared_out(CpuPointwise(context, region, 1, width, height, 1, True), 1) if min(width, height) > 1 else None
 
 
-def _shared_out(single: CpuPointwise, work: int) -> CpuPointwise:
-    elements = minimum(single.piece, single.columns) * single.repeat * work
-    return replace(single, share=rows_per_task(single.workgroups, elements, single.context))
+def _shared_out(single: P, work: int) -> P:
+    elements = minimum(single.strip_columns, single.columns) * single.height * work
+    return replace(single, strips=rows_per_task(single.workgroups, elements, single.context))
