@@ -1,13 +1,15 @@
 """Fusion as loads and stores. A schedule reaches tensors only through an `Access`: producers are computed inside
-`load` and consumers inside `results`, so no schedule knows what a bias or an activation is."""
+`load` and consumers inside `results`, so no schedule knows what a bias or an activation is.
+
+A mask (see `masks`) travels down with each load. A view that pads adds its own conditions on the way, so that memory is
+read only where it exists, and puts its fill in on the way back."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
-from functools import reduce
 from itertools import accumulate
 from math import inf
 
-from fusewright.dtypes import BOOL, F16, FLOAT16_OVERFLOW, HALVES, I8, I32, I64, U8, U32, U64, DType, arithmetic
+from fusewright.dtypes import BOOL, F16, FLOAT16_OVERFLOW, HALVES, I32, I64, U32, U64, DType, arithmetic
 from fusewright.functions import Fn
 from fusewright.fusion.region import Region, is_folded
 from fusewright.graph import Stage, Value, scalar, topological
@@ -22,7 +24,6 @@ from fusewright.index import (
     bounds,
     impossible,
     inside,
-    maximum,
     predicate,
     size_hint,
     substitute,
@@ -31,9 +32,10 @@ from fusewright.kernel import math, memory
 from fusewright.kernel.builder import lane, lanes_of, uniform
 from fusewright.kernel.ir import Reg, Variable, join, select
 from fusewright.kernel.memory import Write
-from fusewright.kernel.ops import Buffer, Load, Op
+from fusewright.kernel.ops import Buffer
 from fusewright.schedules.common.arguments import Arguments, Fault, Weight
 from fusewright.schedules.common.images import image_operands
+from fusewright.schedules.common.masks import filled, in_any_lane, per_lane
 
 Known = Mapping[Value, Reg]  # These are the anchors' results at the point that is being computed.
 
@@ -52,16 +54,6 @@ class Placement:
     shared: Mapping[Value, Location] = field(default_factory=dict)  # These values are in shared memory.
     private: Set[Value] = frozenset()  # No other kernel needs these, so they are nowhere else.
     writes: Mask = ()  # If several workgroups compute the same values, only one stores them to global memory.
-
-
-def tail_of(mask: Mask) -> Mask:
-    """Return the conditions that cut a vector short."""
-    return tuple(margin for margin in mask if lanes_of(margin) > 1)
-
-
-def _tests(flags: Reg) -> set[Reg]:
-    """Return the comparisons that must all be true for a predicate to hold."""
-    return set().union(*map(_tests, flags.args)) if flags.op in (Fn.AND, Op.SPLAT) else {flags}
 
 
 class Access:
@@ -99,25 +91,26 @@ class Access:
 
     def load_or(self, fill: float, value: Value, point: Point, mask: Mask, known: Known | None = None) -> Reg:
         """Do the same, with `fill` where `mask` fails. Producers never see the fill."""
-        return self._filled(self.load(value, point, mask, known), mask, fill)
+        return filled(self.k, self.load(value, point, mask, known), mask, fill)
 
     def results(
-        self, point: Point, known: Known, mask: Mask, values: Iterable[Value] | None = None, guard: Mask = ()
+        self, point: Point, known: Known, exists: Mask, values: Iterable[Value] | None = None, readable: Mask = ()
     ) -> list[Write]:
         """Compute what the region stores for one point of its domain. A value that is stored all along a reduced axis
         needs a call for each point of the row; `values` can tell those from the ones that are stored once.
 
-        `mask` protects the writes. Reads are protected only by `guard` and by the conditions of `mask` that cut a
-        vector short, so a row past the end must repeat a real one, as `Block.row` makes it.
+        Results are written only where the point `exists`. To keep branches out of the epilogue, reads heed only the
+        part of that which cuts a vector short, and `readable`. So a row past the end must repeat a real one, as
+        `Block.row` makes it.
         """
         ready = []
         for value in self.region.stored if values is None else values:
             place = self.region.places[value]
-            where, valid = at(place.point, point), at(place.valid, point)
-            if not impossible(mask + valid):
-                element = self.load(value, where, predicate(tail_of(mask), guard, valid), known)
+            where, uncropped = at(place.point, point), at(place.valid, point)
+            if not impossible(exists + uncropped):
+                element = self.load(value, where, predicate(per_lane(exists), readable, uncropped), known)
                 for location in self.destinations(value):
-                    wanted = predicate(mask, valid, location.writable)
+                    wanted = predicate(exists, uncropped, location.writable)
                     stored = self.narrowed(value, element, location.buffer.dtype, wanted)
                     ready.append(Write(location.buffer, location.address(where), stored, wanted))
         return ready
@@ -209,7 +202,7 @@ class Access:
                 if impossible(own := predicate(at(valid, point))):
                     return k.const(fill, dtype)
                 element = self.load(value.operands[0], at(source, point), predicate(mask, own), known)
-                return self._filled(element, own, fill)
+                return filled(k, element, own, fill)
             case p.Concat(axis):
                 return self._from_long_parts(value, axis, point, mask, known)
             case p.Gather(source):
@@ -219,22 +212,9 @@ class Access:
 
     def _read(self, location: Location, point: Point, mask: Mask, dtype: DType) -> Reg:
         address = location.address(point)
-        if self.k.lanes(address) == 1 and (width := lanes_of(*mask)) > 1:
-            # All lanes want the same element, so it is there if any lane may read it.
-            by_lane = list(zip(*(substitute(uniform(mask), {"@lane": number}) for number in range(width))))
-            if all(isinstance(other - first, int) for first, *others in by_lane for other in others):
-                mask = tuple(reduce(maximum, margins) for margins in by_lane)
+        if self.k.lanes(address) == 1 and lanes_of(*mask) > 1:  # All lanes want the same element.
+            mask = in_any_lane(mask)
         return math.convert(memory.load(self.k, location.buffer, address, mask), dtype)
-
-    def _filled(self, x: Reg, mask: Mask, fill: float) -> Reg:
-        if not uniform(mask):
-            return x
-        raw, present = math.unwidened(x), self.k.holds(mask)
-        if fill == 0 and raw.kind is Load and _tests(present) <= _tests(raw.args[-1]):
-            return x  # A masked load gives zeros by itself.
-        if x.dtype in (I8, U8) and x.lanes % 4 == 0 and present.lanes == 1:  # Bytes are chosen a word at a time.
-            return select(present, x.bitcast(U32), int(fill) % 256 * 0x01010101).bitcast(x.dtype)
-        return select(present, x, fill)
 
     def _elementwise(self, value: Value, fn: Fn, operands: list[Reg]) -> Reg:
         if fn is Fn.CAST:

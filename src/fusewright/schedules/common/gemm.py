@@ -152,7 +152,7 @@ class GemmSchedule(BlockSchedule):
         self, access: Access, row: Point, column: Index, sums: Reg, mask: Mask, guard: Mask = ()
     ) -> list[Write]:
         point = row + unflatten(column, self.gemm.n_shape)
-        return access.results(point, {self.gemm.anchor: sums}, predicate(mask, guard), guard=predicate(guard))
+        return access.results(point, {self.gemm.anchor: sums}, predicate(mask, guard), readable=predicate(guard))
 
 
 def as_words(x: Reg, elements: int) -> Reg:

@@ -29,9 +29,10 @@ from fusewright.kernel import memory
 from fusewright.kernel.builder import Builder, lanes_of
 from fusewright.kernel.ir import Reg
 from fusewright.kernel.memory import Write
-from fusewright.schedules.common.access import Access, Known, Location, tail_of
+from fusewright.schedules.common.access import Access, Known, Location
 from fusewright.schedules.common.accumulator import Accumulator, in_blocks
 from fusewright.schedules.common.arguments import Arguments, Context
+from fusewright.schedules.common.masks import per_lane
 from fusewright.schedules.common.schedule import Schedule
 
 Coordinates = dict[int, Index]  # They are those of some axes of the domain.
@@ -134,7 +135,7 @@ class Reductions:
         kept: Aside,
     ) -> None:
         """Take one step of a pass, at a point whose row `exists` and which is `present` in it."""
-        k, mask = access.k, predicate(tail_of(exists), present)
+        k, mask = access.k, predicate(per_lane(exists), present)
         for anchor, total in totals.items():
             operand = anchor.operands[0]
             x = access.load(operand, point, mask, known)

@@ -73,7 +73,7 @@ def _reductions(region: Region, context: Context) -> Sequence[Schedule]:
         # The count takes every tile for a ragged one, and misses that the other ways may fetch a line for each element.
         between = axes.size(axes.kept[axes.kept.index(tiled.axes.kept[-1]) + 1 :])
         far = size_hint(between) > 512 or 2 * size_hint(axes.size(axes.kept)) > context.hardware.shared_bytes
-        allowance = 3 if far and min(tiled.repeat, size_hint(tiled.columns)) >= 8 else 1
+        allowance = 3 if far and min(tiled.height, size_hint(tiled.columns)) >= 8 else 1
         if tiled.seconds() < allowance * fastest(found)[0].seconds():
             return [tiled]
     return [*fastest(found), *by_columns]

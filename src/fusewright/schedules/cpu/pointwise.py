@@ -214,8 +214,10 @@ def planar(region: Region, context: Context, axes: Axes) -> Planar | None:
     (*rows, pixel), width = _without(axes, found[0]).kept, vector_width(region, context)
     if size_hint(axes.domain[pixel]) < width:
         return None
-    shares = rows and Neighbourhood(region, axes.kept).is_shared_along(rows[-1])
-    height = _even_height(axes.domain[rows[-1]], 4) if shares else 1
+    neighbourhood = Neighbourhood(region, axes.kept)
+    height = _even_height(axes.domain[rows[-1]], 4) if rows and neighbourhood.is_shared_along(rows[-1]) else 1
+    if width % neighbourhood.period(pixel) == 0 or neighbourhood.period(pixel) > MOST_UNROLLED:
+        width *= 1 + (size_hint(axes.domain[pixel]) >= 8 * width)  # A second vector hides the latency of the first.
     work = size_hint(axes.size((*axes.reduced, found[0])))
     return _shared_out(Planar(context, region, 1, width, height, 1), work)
 
