@@ -169,11 +169,14 @@ def _elementwise(value, fn, centre, operands):
         return radius
     if np.isinf(centre).any() and fn is Fn.MUL:
         radius = np.where(np.isinf(centre) & (operands[0].may_be_zero() | operands[1].may_be_zero()), np.inf, radius)
+    if fn is Fn.FMA:  # The product may be rounded, or not.
+        exact = Ball(operands[0].centre * operands[1].centre, np.zeros(centre.shape))
+        radius = radius + _rounded(exact, arithmetic(value.dtype), 2.02).radius
     ulps = FUNCTION_ULPS if fn in TRANSCENDENTALS else 3 if fn in (Fn.DIV, Fn.SQRT) else 1.01
     return _rounded(Ball(centre, radius), arithmetic(value.dtype), ulps).radius
 
 
-def _jumps(value, fn, a, b=None):
+def _jumps(value, fn, a, b=None, *_):
     """Where the function may have a pole or a step inside the ball that its corners do not show."""
     match fn:
         case Fn.DIV:

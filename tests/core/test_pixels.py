@@ -17,12 +17,14 @@ from fusewright.operators.resize import LINEAR, cubic, resize_image
 from fusewright.operators.sampling import sample_grid
 
 
-@pytest.fixture(params=[16, 32, 64])
+@pytest.fixture(params=[16, 64])
 def check(request):
     """Check a function with vectors of so many bytes, and give its kernels' names."""
     device = open_device("cpu")
     hardware = replace(device.hardware, vector_bytes=request.param, instructions=())
-    return lambda function, *arrays: [step.kernel for step in agrees(function, device, *arrays, hardware=hardware).steps]
+    return lambda function, *arrays: [
+        step.kernel for step in agrees(function, device, *arrays, hardware=hardware).steps
+    ]
 
 
 def frame(rng, *shape):

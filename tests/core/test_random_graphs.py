@@ -37,7 +37,7 @@ def test_any_steps_in_any_order_agree_with_the_reference(recipe):
 
 # A step that can show the fault, to shorten the search; what is replaced; and by what, given the original.
 FAULTS = {
-    "padding is always zero": ("pad", access.Access, "_filled", lambda real: lambda *a: real(*a[:-1], 0)),
+    "padding is always zero": ("pad", access, "filled", lambda real: lambda *a: real(*a[:-1], 0)),
     "a load ignores its mask": ("pad", memory, "load", lambda real: lambda *a: real(*a[:3])),
     "fusion ignores which elements are read": ("rejoin", partition, "operand_points", lambda _: lambda *_: ()),
     "live tensors share memory": ("matmul", jobs, "pack", lambda real: lambda s, n: ([0] * len(n), real(s, n)[1])),

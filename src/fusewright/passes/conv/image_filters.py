@@ -71,7 +71,7 @@ def _common_filter(value: Value) -> tuple[Value, Array] | None:
         or not 0 < specialise(volume(patches.shape[3:5])) <= MOST_TAPS
     ):
         return None
-    weights = known(filters).reshape(*filters.shape[:2], -1)
+    weights = known(filters).reshape(*map(specialise, filters.shape[:2]), -1)
     return (patches.operands[0], weights[..., 0]) if (weights == weights[..., :1]).all() else None
 
 
