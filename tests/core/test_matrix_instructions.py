@@ -8,8 +8,10 @@ import pytest
 from core.differential import build, compare, run, with_emulated_amx
 from core.error_bounds import reference
 from portability.test_processors import ARM, AVX512, NEON, Emulated, needs_qemu
+from portability.workloads import sketched
 from references import BF16
 
+import fusewright as fw
 from fusewright.codegen.native import Processor
 from fusewright.compiler.pipeline import Partition, compile_graph
 from fusewright.devices import open_device
@@ -116,6 +118,18 @@ def test_arms_instructions(tmp_path, name, wanted):
     assert re.search(wanted, "".join(map(device.processor.assembly, plan.sources.values())))
     found = device.run(Loader(device, Cache(off=True)).load(plan, recipes).job({}), list(inputs.values()))
     compare(outputs, found, reference(list(outputs.values()), inputs, BF16), plan.steps)
+
+
+@needs_qemu
+def test_depthwise_bytes_on_arm(tmp_path):
+    device, x, w = Emulated(Processor(ARM, "cortex-a53", NEON), tmp_path), whole(1, 5, 17, 20), whole(3, 3, 20)
+    inputs, outputs = sketched(
+        lambda x: fw.depthwise_conv2d(fw.dequantize(x, 0.5, 3), fw.dequantize(w, 0.25, -9), padding=1), x
+    )
+    loaded = build(inputs, outputs, device, Target(device.hardware))
+    padded = np.pad(x - 3.0, [(0, 0), (1, 1), (1, 1), (0, 0)])
+    expected = sum(padded[:, i : i + 5, j : j + 17] * (w[i, j] + 9.0) for i, j in np.ndindex(3, 3)) / 8
+    np.testing.assert_array_equal(device.run(loaded.job({}), [x])[0], expected)
 
 
 def test_an_open_number_of_rows(target):

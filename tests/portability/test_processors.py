@@ -12,8 +12,8 @@ from portability.workloads import WORKLOADS, check, normal, plans, sketched
 from references import BF16
 
 import fusewright as fw
+from benchmarks import inner_loops
 from fusewright.codegen.native import Processor
-from fusewright.compiler.pipeline import Partition, compile_graph
 from fusewright.devices import open_device
 from fusewright.devices.base import Executor, Role
 from fusewright.devices.cpu.device import CpuDevice
@@ -170,13 +170,11 @@ def test_aarch64(tmp_path, core, name, precision):
     check(name, device, Target(device.hardware, precision))
 
 
-def test_the_inner_loop_on_aarch64_multiplies_by_lane_and_spills_nothing():
-    device = CpuDevice(Processor(ARM, "cortex-a76", NEON), 2)
-    inputs, outputs = sketched(lambda x: fw.relu(x @ normal(256, 96)), normal(96, 256))
-    (source,) = compile_graph(list(inputs), Partition(outputs, Target(device.hardware)), device)[0].sources.values()
-    loop = max(
-        re.split(r"^\.LBB.*|^\tb\..*", device.processor.assembly(source), flags=re.M), key=lambda x: x.count("fmla")
-    )
-    by_lane = len(re.findall(r"fmla\s.*\.s\[\d\]", loop))
-    assert by_lane >= 0.6 * len(re.findall(r"^\t\w", loop, re.M))
-    assert "[sp" not in loop
+@pytest.mark.parametrize(
+    ("layer", "dtype", "instruction"),
+    [("gemm", "float32", r"fmla.*\.s\[\d\]"), ("gemm", "int8", r"sdot.*\.4b\[\d\]"), ("depthwise", "int8", "smlal")],
+)
+def test_inner_loops_on_aarch64_mostly_multiply_and_spill_nothing(layer, dtype, instruction):
+    loop = inner_loops.inner_loop(inner_loops.assembly(getattr(inner_loops, layer), dtype, "cortex-a76"))
+    assert sum(bool(re.search(instruction, line)) for line in loop) >= 0.6 * len(loop)
+    assert not any("[sp" in line for line in loop)

@@ -166,6 +166,7 @@ _PLAIN = {
     "async_copies": False,
     "dependent_launch": False,
     "quick_math": False,
+    "extremes_pass_nan": False,
 }
 _CPU = replace(PROFILES["radeon-7900"], core_vector_bytes=32, units=2).hardware
 _MATRIX_UNITS = replace(describe_nvidia(90, 2, 200 * 1024), instructions=(DP4A, *emulated(F16, BF16, I8)), **_PLAIN)

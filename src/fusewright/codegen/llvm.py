@@ -31,6 +31,7 @@ INSTRUCTIONS = {
     Fn.NEG: ("fneg", "", ""),
 }
 INTRINSICS = {Fn.FMA: "fmuladd", Fn.ABS: "fabs"} | {f: f.value for f in (Fn.SQRT, Fn.FLOOR, Fn.CEIL, Fn.TRUNC, Fn.RINT)}
+INTRINSICS |= {Fn.MAX: "maximum", Fn.MIN: "minimum"}
 FLOAT_TYPES = {F16: "half", F32: "float", F64: "double"}
 # It has the palette's number, then each of eight registers' bytes in a row, as 16 bits, and then each one's rows.
 TILE_SHAPES = f"[{', '.join(f'i8 {n}' for n in [1, *[0] * 15, *[4 * TILE, 0] * 8, *[0] * 16, *[TILE] * 8, *[0] * 8])}]"
@@ -252,6 +253,8 @@ class _Printer:
         element = "bfloat" if dot.lhs == BF16 else _type(as_dtype(dot.lhs))
         narrow, spelling = f"<{reg.lanes * dot.k_pack} x {element}>", dot.spelling
         operands = [(narrow, self.value(f"bitcast {self.typed(words)} to {narrow}")) for words in reg.args[:2]]
+        if dot.shape[0] == 1 and dot.lhs == dot.rhs:  # Only the last operand can be one word that is repeated.
+            operands.reverse()
         if dot.accumulates:
             return self.value(self.call(kind, spelling, (kind, sums), *operands))
         if dot.saturates:  # It gives sums of pairs, which a second instruction widens and adds up.

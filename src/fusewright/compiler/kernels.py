@@ -17,7 +17,7 @@ from fusewright.index import Index, minimum, size_hint, volume
 from fusewright.schedules.common.arguments import Argument, Context, Weight
 from fusewright.schedules.common.gemm import Gemm
 from fusewright.schedules.common.schedule import Schedule
-from fusewright.schedules.common.zeros import constants_keep_zeros, has_idle_terms
+from fusewright.schedules.common.zeros import constants_keep_zeros, has_idle_terms, has_short_factors
 from fusewright.schedules.gpu.flash_attention import causal_offset_of
 
 
@@ -89,7 +89,10 @@ def structure_of(chain: Chain, values: Sequence[Value], context: Context) -> str
         kept = context.layouts.order(value), strides, context.stored_type(value), value in chain.stored
         return value, value.stage, value in context.outputs, roles, how, kept, computed and value.origin.tile
 
-    stages = [(stage.domain, constants_keep_zeros(stage), has_idle_terms(stage)) for stage in chain.stages]
+    stages = [
+        (stage.domain, constants_keep_zeros(stage), has_idle_terms(stage), has_short_factors(stage))
+        for stage in chain.stages
+    ]
     causal = is_flash_attention(chain, context) and causal_offset_of(chain)
     gemms = [Gemm(stage, context) for stage in chain.stages if isinstance(stage.kind, p.Contract)]
     return key_of(stages, causal, [(x.dot, x.quantized) for x in gemms], list(map(describe, values)), context.precision)

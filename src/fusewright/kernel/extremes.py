@@ -9,13 +9,13 @@ from fusewright.kernel.ir import Reg, select
 
 
 def extreme(fn: Fn, *operands: Reg) -> Reg:
-    """A CPU's own instruction passes on a NaN only from its second operand, so the others are tested apart.
+    """x86's own instruction passes on a NaN only from its second operand, so the others are tested apart.
     On a GPU there are just two operands."""
     k, dtype = operands[0].k, operands[0].dtype
     if dtype == BOOL:
         return reduce(partial(k.apply, Fn.OR if fn is Fn.MAX else Fn.AND), operands)
-    if dtype == F32 and k.hardware.quick_math:
-        return k.apply(fn, *operands)
+    if dtype == F32 and k.hardware.extremes_pass_nan:
+        return reduce(partial(k.apply, fn), operands)
     *others, best = sorted(operands, key=lambda x: x.constant is None)
     for x in reversed(others):
         best = select(best < x if fn is Fn.MAX else x < best, x, best)

@@ -27,11 +27,14 @@ class Hardware:
 
     instructions: tuple[Instruction, ...] = ()  # Where several take the same types, the best comes first.
     has_fma: bool = False  # A multiply-add is sure to use its product unrounded.
+    multiplies_by_lane: bool = False  # A factor can be any lane of a register, which spares loading it alone.
+    multiplies_long: bool = False  # An instruction adds the products of 16-bit lanes to 32-bit ones, lane by lane.
+    extremes_pass_nan: bool = False  # There are a max and a min for float32 that NaN passes through.
     converts_half: bool = True  # There are instructions between float16 and float32.
     converts_bfloat16: bool = False  # An instruction rounds float32 to bfloat16, though subnormal numbers may give 0.
     float64: bool = True
     math_library: bool = False  # The device has fast exponentials, logarithms and sines of its own.
-    quick_math: bool = False  # There are instructions for 2^x and 1/x, and for a max and min that NaN passes through.
+    quick_math: bool = False  # There are instructions for 2^x and 1/x.
 
     max_threads: int = 1  # A workgroup has at most so many. On a CPU, it is a task for one thread.
     has_shared_memory: bool = False  # A workgroup's threads exchange data quickly; some mobile GPUs only emulate that.

@@ -24,5 +24,6 @@ def describe_nvidia(capability: int, multiprocessors: int, shared_bytes: int) ->
         max_cluster=16 if capability == 90 else 8 if capability > 90 else 1,  # Every GPU with clusters allows 8.
         math_library=True,
         quick_math=capability >= 80,
+        extremes_pass_nan=capability >= 80,
         max_arguments=256,
     )

@@ -47,7 +47,7 @@ def _rule(hardware: Hardware, value: Value) -> Value | None:
         case p.Contract() if value.dtype == F32:
             return _scaled_product(hardware, value.op, *value.operands)
         case p.Reduce(Fn.ADD, axes) if is_fn(value.operands[0], Fn.MUL):
-            return _window_sum(axes, *value.operands[0].operands)
+            return _window_sum(hardware, axes, *value.operands[0].operands)
         case p.Elementwise(Fn.ADD) if value.dtype == F32:
             return _biased(*value.operands) or _biased(*value.operands[::-1])
         case p.Elementwise(Fn.CAST) if is_integer(value.dtype) and value.dtype.itemsize == 1:
@@ -208,9 +208,9 @@ def _integer_product(hardware: Hardware, op: p.Contract, lhs: Value, rhs: Value)
     return Value(replace(op, zero_point_subtracted=True), (a.widened(I16), b.widened(I16)), shape, I32)
 
 
-def _window_sum(axes: tuple[int, ...], lhs: Value, rhs: Value) -> Value | None:
-    """Rewrite a depthwise convolution. Small sums are exact in float32, whose multiply-add every device does
-    fastest."""
+def _window_sum(hardware: Hardware, axes: tuple[int, ...], lhs: Value, rhs: Value) -> Value | None:
+    """Rewrite a depthwise convolution. Small sums are exact in float32, whose multiply-add a device does fastest
+    unless it has one for 16-bit integers, which need no conversion."""
     a, b = Scaled.of(lhs), Scaled.of(rhs)
     if not a or not b or varies(a.scale, axes) or varies(b.scale, axes):
         return None
@@ -218,7 +218,7 @@ def _window_sum(axes: tuple[int, ...], lhs: Value, rhs: Value) -> Value | None:
     largest = bounds(volume(lhs.shape[axis] for axis in axes))[1] * LARGEST_PRODUCT
     if not x or not w or largest > limits(I32)[1]:
         return None
-    dtype = F32 if largest < ROUNDER_RANGE else I32
+    dtype = F32 if largest < ROUNDER_RANGE and not hardware.multiplies_long else I32
     sums = reduce(Fn.ADD, x.widened(dtype) * w.widened(dtype), axes, keepdims=True)
     return Scaled(sums if dtype == I32 else _rounded_bits(sums) + -ROUNDER_BITS, a.scale * b.scale).value
 

@@ -1,12 +1,16 @@
-"""When a schedule may leave out terms that are zero. Like layers share a kernel only if they agree on it."""
+"""When a schedule may leave out terms that are zero, or bits.
+
+Like layers share a kernel only if they agree on it.
+"""
 
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from fusewright.dtypes import I16, I32, Array
 from fusewright.functions import Fn
 from fusewright.fusion.region import Region
-from fusewright.graph import Stage, Value, topological
+from fusewright.graph import Stage, Value, known, topological
 from fusewright.graph import primitives as p
 from fusewright.graph.evaluate import evaluate
 from fusewright.graph.rectified import is_rectified
@@ -31,6 +35,18 @@ def has_idle_terms(region: Region) -> bool:
         return False
     lhs, rhs = region.anchors[0].operands
     return rhs.stage is Stage.CONSTANT and is_rectified(lhs) and _is_finite(rhs)
+
+
+def has_short_factors(region: Region) -> bool:
+    """Whether it sums products of int32 by constants whose upper 16 bits say nothing."""
+    if not isinstance(region.kind, p.Reduce) or not is_fn(terms := region.anchors[0].operands[0], Fn.MUL):
+        return False
+    factors = beneath_views(terms.operands[1])
+    return terms.dtype == I32 and factors.stage is Stage.CONSTANT and _is_short(known(factors))
+
+
+def _is_short(numbers: Array) -> bool:
+    return bool((numbers == numbers.astype(I16)).all())
 
 
 def _is_finite(value: Value) -> bool:

@@ -172,11 +172,13 @@ class PackedGemm(CpuGemm):
             tiles = [RegisterTile(k, self.gemm, height, self.vectors, self.lanes) for _ in range(copies)]
             for outer in nest(k, k_shape[:-1]):
                 for start, size in steps(k, k_shape[-1], self.unroll(k_shape[-1])):
-                    self.prefetch(k, access, block, tile, column, flatten((*outer, start), k_shape), size)
+                    first = flatten((*outer, start), k_shape)
+                    self.prefetch(k, access, block, tile, column, first, size)
+                    by_lane = self.hardware.multiplies_by_lane and size == self.lanes
+                    lines = [lhs(top + i, first + lane(self.lanes)) for i in range(height * by_lane)]
                     for inner, accumulators in zip(k.loop(size, unroll=True), cycle(tiles)):
-                        step = flatten((*outer, start + inner), k_shape)
-                        row = [rhs(step, j * self.lanes + lane(self.lanes)) for j in range(self.vectors)]
-                        accumulators.add_outer_product(lambda i: lhs(top + i, step), row)  # noqa: B023
+                        row = [rhs(first + inner, j * self.lanes + lane(self.lanes)) for j in range(self.vectors)]
+                        accumulators.add_outer_product(partial(_factor, lhs, lines, top, first, inner), row)
             for other in tiles[1:]:
                 tiles[0].add(other)
             self.finish(
@@ -383,6 +385,11 @@ class PackedGemm(CpuGemm):
                 yield [(step * self.n0 + j, rhs(step, j))]
 
 
+def _factor(lhs: Reader, lines: list[Reg], top: Index, first: Index, step: Index, row: int) -> Reg:
+    """Give a row's element for one step: from the vector that holds several steps', if there is one."""
+    return lines[row].slice(specialise(step)) if lines else lhs(top + row, first + step)
+
+
 @dataclass(frozen=True)
 class GivenTileGemm(PackedGemm):
     """Its M0, N0 and K0 are the user's. Only how the tiles are shared out is left to the cost model."""
@@ -409,7 +416,8 @@ def register_tiles(gemm: Gemm) -> Iterator[tuple[int, int]]:
     spare = 1 + (gemm.k_pack // 2 if gemm.dot and not gemm.dot.accumulates else 0)  # They hold unadded products.
 
     def tallest(vectors: int) -> int:
-        return min(8, (hardware.registers - rows * vectors - spare) // (rows * vectors) * rows)
+        held = rows * vectors + (hardware.multiplies_by_lane and rows == 1)  # A row's own factors may stay too.
+        return min(8, (hardware.registers - rows * vectors - spare) // held * rows)
 
     def cost(vectors: int) -> float:
         loads_per_fma = 1 / vectors + 1 / tallest(vectors)
@@ -419,11 +427,12 @@ def register_tiles(gemm: Gemm) -> Iterator[tuple[int, int]]:
 
     # With 16 registers a third vector leaves none to spare, so it is only for a few columns that two would not suit.
     vectors = min(range(1, 1 + (4 if hardware.registers > 16 else 3 if n < SHORT_ROW else 2)), key=cost)
+    lowest = 4 + hardware.multiplies_by_lane  # Those cores decode few instructions beside their multiply-adds.
     for m0 in range(1, tallest(vectors) + 1):
         if (
             m0 % rows == 0
             and m0 < bounds(gemm.m)[1] + rows
-            and (m0 >= min(4, tallest(vectors)) or size_hint(gemm.m) < 8)
+            and (m0 >= min(lowest, tallest(vectors)) or size_hint(gemm.m) < 8)
         ):
             yield m0, vectors
 

@@ -4,6 +4,7 @@ Two or four neighbours along K make a 32-bit word, and the instruction multiplie
 Counted in words, the GEMM then has the shape of a float32 one.
 """
 
+from fusewright.dtypes import U32
 from fusewright.index import Index, Shape, bounds, predicate
 from fusewright.kernel import memory
 from fusewright.kernel.builder import Builder, lane, lanes_of
@@ -22,19 +23,24 @@ class DotGemm(PackedGemm):
         """Where the additions are instructions of their own, LLVM regroups those of many steps, and spills."""
         return super().unroll(length) if self.gemm.dot and self.gemm.dot.accumulates else 2
 
+    def elements_of(self, step: Index) -> Index:
+        """Give the positions along K that make up a word, or a vector of neighbouring words."""
+        count = lanes_of(step)
+        return (step - lane(count)) * self.gemm.k_pack + lane(count * self.gemm.k_pack)
+
     def lhs_reader(self, k: Builder, access: Access, block: Block) -> tuple[Reader, Shape]:
         k_pack, (*outer, inner) = self.gemm.k_pack, self.gemm.k_shape or (1,)
         if inner % k_pack == 0 and self.is_plain(0):
 
             def in_place(number: Index, step: Index) -> Reg:
-                row = block.row(number, self.m0)[0]
-                return as_words(self.lhs(access, row, step * k_pack + lane(k_pack), (), self.lhs_type), k_pack)
+                row, kk = block.row(number, self.m0)[0], self.elements_of(step)
+                return as_words(self.lhs(access, row, kk, (), self.lhs_type), lanes_of(kk))
 
             return in_place, (*(extent for extent in outer if extent != 1), inner // k_pack)
         staged, pitch = self.stage_words(k, access, block)
 
         def from_staged(number: Index, step: Index) -> Reg:
-            return as_words(memory.load(k, staged, number * pitch + step * k_pack + lane(k_pack)), k_pack)
+            return memory.load(k, staged, number * pitch + self.elements_of(step)).bitcast(U32)
 
         return from_staged, (self.gemm.k_steps,)
 
@@ -53,12 +59,11 @@ class DotGemm(PackedGemm):
         return self.gemm.k_order == tuple(axis for axis, extent in enumerate(self.gemm.k_shape) if extent != 1) != ()
 
     def unpacked(self, access: Access, block: Block, step: Index, column: Index) -> Reg:
-        gemm, count = self.gemm, lanes_of(step)
+        gemm = self.gemm
 
         def elements(kk: Index) -> Reg:
             return self.rhs(access, block.batch, kk, column, predicate(kk < gemm.k, column < gemm.n), gemm.operand_type)
 
-        if count > 1:
-            count *= gemm.k_pack
-            return as_words(elements((step - lane(lanes_of(step))) * gemm.k_pack + lane(count)), count)
+        if lanes_of(step) > 1:
+            return as_words(elements(kk := self.elements_of(step)), lanes_of(kk))
         return words_of_columns([elements(step * gemm.k_pack + i) for i in range(gemm.k_pack)], self.lanes)

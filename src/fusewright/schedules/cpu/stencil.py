@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby, product
 
-from fusewright.dtypes import arithmetic
+from fusewright.dtypes import I16, arithmetic
 from fusewright.functions import Fn, identity
 from fusewright.fusion.region import Region, is_folded
 from fusewright.graph import Stage, Value
@@ -50,7 +50,7 @@ from fusewright.schedules.common.accumulator import Accumulator
 from fusewright.schedules.common.arguments import Arguments, Context, Packing, Weight
 from fusewright.schedules.common.reduction import Axes, Coordinates
 from fusewright.schedules.common.schedule import Schedule, nest, steps
-from fusewright.schedules.common.zeros import constants_keep_zeros
+from fusewright.schedules.common.zeros import constants_keep_zeros, has_short_factors
 from fusewright.schedules.cpu.pointwise import TASKS_PER_CORE, places_of_task, rows_per_task
 
 MOST_TERMS = 8192  # A window is summed in one go, as a GEMM of no greater K is.
@@ -103,8 +103,15 @@ class Stencil(Schedule):
     pixels: int  # A tile has so many.
     parts: int  # The channels are cut into so many, which different tasks may take.
 
+    @cached_property
+    def in_16_bits(self) -> bool:
+        """Whether the filters are kept so. A vector of them then makes two of accumulators."""
+        return self.hardware.multiplies_long and has_short_factors(self.region)
+
     @property
     def lanes(self) -> int:
+        if self.in_16_bits:
+            return self.hardware.lanes(I16)
         return self.hardware.vector_bytes // max(4, arithmetic(self.region.anchors[0].dtype).itemsize)
 
     @property
@@ -213,7 +220,10 @@ class Stencil(Schedule):
         """The taps of one vector of channels lie together. A row apart, they would compete for a few cache sets."""
         taps = filters.shape[:-1]
         packing = Packing((), specialise(volume(taps)), self.channels, self.lanes)
-        buffer = arguments.buffer(Weight(filters, filters.dtype, packing))
+        short = self.in_16_bits and beneath_views(filters) is beneath_views(
+            self.region.anchors[0].operands[0].operands[1]
+        )
+        buffer = arguments.buffer(Weight(filters, I16 if short else filters.dtype, packing))
         return Location(buffer, lambda point: packing.address((), flatten(point[:-1], taps), point[-1]))
 
     def rows(self, k: Builder, where: Coordinates) -> Iterator[Coordinates]:
