@@ -28,6 +28,7 @@ def load_and_run(model):
         (parsed(GOOD, w=floats(2)).SerializeToString()[:40], "truncated"),
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n", "LFS"),
         (b"\n<!DOCTYPE html><html></html>", "web page"),
+        (b'{\n  "architectures": []}', "JSON file"),
         (b"\x89PNG\r\n\x1a\n" + bytes(64), "not an ONNX model"),
         (b"\x14\0\0\0ORTM" + bytes(64), "onnxruntime's own format"),
         (b"\x89HDF\r\n\x1a\n" + bytes(64), "Keras"),

@@ -151,6 +151,14 @@ def test_bench(cli, layers, device):
     assert all(kernel["ms"] > 0 and kernel["floor_ms"] > 0 for kernel in result["kernels"])
 
 
+def test_sizes_that_were_guessed_are_named_beside_an_error(cli):
+    text = "(float[batch, width] x) => (float[batch, 2] y) { y = MatMul(x, w) }"
+    onnx.save(parsed(text, w=np.ones((5, 2), np.float32)), "open.onnx")
+    status, _, err = cli("run", "open.onnx", "--shape", "batch=3")
+    assert status == 2 and "as if given --shape width=128\n" in err
+    assert "guessing" not in cli("run", "open.onnx", "--shape", "3x5").out
+
+
 def test_bench_takes_ranges_of_sizes(cli, layers):
     assert "latency" in cli("bench", layers, "--size", "rows=2..8", "--seconds", "0").out
 

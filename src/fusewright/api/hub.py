@@ -18,9 +18,9 @@ class HubFile:
         """The file that `hf://OWNER/REPO[@REVISION]/PATH` names; None for any other kind of location."""
         if not (isinstance(location, str) and location.startswith(("hf://", "http://", "https://"))):
             return None
-        mistake = f"{location!r} names no file on the Hugging Face Hub; download it, or write hf://OWNER/REPO/PATH"
         if not location.startswith("hf://"):
-            raise ModelError(mistake)
+            raise ModelError(f"{location!r} is a web address; download it, or write hf://OWNER/REPO/PATH")
+        mistake = f"{location!r} names no file on the Hugging Face Hub; write hf://OWNER/REPO/PATH"
         try:
             from huggingface_hub import parse_hf_uri
         except ImportError:

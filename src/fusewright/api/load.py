@@ -31,6 +31,7 @@ _EXPORT = "export the model to ONNX, or use torch.compile with backend='fusewrig
 _MISTAKES = {  # by how a file starts
     rb"version https://git-lfs": "a Git LFS pointer, not the model; fetch it with `git lfs pull`",
     rb'[\s<{]*"?ir_version': "ONNX as text; read it with onnx.load, and pass the result",
+    rb'\s*{\s*"': "a JSON file, not the model; pass the ONNX or TFLite file that goes with it",
     rb"(\xef\xbb\xbf)?\s*<": "a web page, not the model; download the raw file",
     rb'.{4}\0{4}{"': f"a safetensors file, which holds only weights; {_EXPORT}",
     rb"PK\x03\x04": f"a zip archive, as PyTorch and Keras save; {_EXPORT}",

@@ -66,12 +66,7 @@ def model_and_inputs(arguments: Namespace, cache: Cache | None = None) -> tuple[
 def inputs_for(expected: Mapping[str, TensorInfo], arguments: Namespace, options: Options) -> dict[str, Array]:
     """Those in the files that the flags name, or else random ones."""
     if not (arguments.input or arguments.inputs):
-        random, ranges = np.random.default_rng(arguments.seed), by_own_names(options.sizes or {}, expected)
-        shapes = _shapes(expected, [_named_shape(text, list(expected)) for text in arguments.shape], ranges)
-        inputs = {name: _random(random, shapes[name], info.dtype) for name, info in expected.items()}
-        if inputs:
-            arguments.notes.append(f"using random inputs (seed {arguments.seed}): {listed(inputs)}")
-        return inputs
+        return _random_inputs(expected, arguments, by_own_names(options.sizes or {}, expected))
     if arguments.shape:
         raise InputError("--shape is for random inputs; those in files have their own shapes")
     files = dict(_named_file(text, list(expected)) for text in arguments.input)
@@ -81,6 +76,18 @@ def inputs_for(expected: Mapping[str, TensorInfo], arguments: Namespace, options
     check_names(inputs, expected)
     check_shapes([inputs[name].shape for name in expected], expected)
     return {name: inputs[name] for name in expected}
+
+
+def _random_inputs(expected: Mapping[str, TensorInfo], arguments: Namespace, ranges: Ranges) -> dict[str, Array]:
+    shapes, guessed = _shapes(expected, [_named_shape(text, list(expected)) for text in arguments.shape], ranges)
+    random = np.random.default_rng(arguments.seed)
+    inputs = {name: _random(random, shapes[name], info.dtype) for name, info in expected.items()}
+    if inputs:
+        arguments.notes.append(f"using random inputs (seed {arguments.seed}): {listed(inputs)}")
+    if guessed:
+        flags = " ".join(f"{name}={size}" for name, size in guessed.items())
+        arguments.notes.append(f"guessing the open sizes, as if given --shape {flags}")
+    return inputs
 
 
 def listed(arrays: Mapping[str, Array]) -> str:
@@ -124,8 +131,11 @@ def _named_shape(text: str, names: Sequence[str]) -> tuple[str, tuple[int, ...]]
 
 def _shapes(
     expected: Mapping[str, TensorInfo], requests: Sequence[tuple[str, tuple[int, ...]]], ranges: Ranges
-) -> dict[str, tuple[int, ...]]:
-    """The shape of every input. A request names an input and its shape, or an open size and its value."""
+) -> tuple[dict[str, tuple[int, ...]], dict[str, int]]:
+    """The shape of every input, and the sizes that were guessed for them.
+
+    A request names an input and its shape, or an open size and its value.
+    """
     symbols = list(dict.fromkeys(n for info in expected.values() for n in info.shape or () if isinstance(n, str)))
     shapes: dict[str, tuple[int, ...]] = {}
     sizes: dict[int | str, int] = {}
@@ -142,6 +152,7 @@ def _shapes(
             sizes[name] = shape[0]
         else:
             raise InputError(f"--shape {name!r} is neither an input {list(expected)} nor one named size {symbols}")
+    unknown = [symbol for symbol in symbols if symbol not in sizes]
     for name, info in expected.items():
         if name not in shapes:
             if info.shape is None:
@@ -150,7 +161,7 @@ def _shapes(
                 sizes.setdefault(n, usual(n, axis)) if isinstance(n, str) else n for axis, n in enumerate(info.shape)
             )
     check_shapes([shapes[name] for name in expected], expected)
-    return shapes
+    return shapes, {symbol: sizes[symbol] for symbol in unknown if symbol in sizes}
 
 
 def _random(random: np.random.Generator, shape: tuple[int, ...], dtype: DType) -> Array:
