@@ -223,19 +223,32 @@ def test_a_list_that_is_read_is_state_and_no_log():
 
 def test_state_that_needs_no_sketch_values_advances():
     def oscillator():
-        state = SimpleNamespace(time=0.0, phase=np.zeros(2), gain=np.ones(2))
+        state = SimpleNamespace(steps=0, time=0.0, phase=np.zeros(2), gain=np.ones(2))
 
         def step(x):
+            state.steps += 1
             state.time += 0.5
             state.phase = state.phase + 1
             state.gain *= 2
-            return x * state.gain + state.phase + state.time
+            return x * state.gain + state.phase + state.time * state.steps
 
         return step
 
     plain, compiled = oscillator(), fw.jit(oscillator(), device="cpu")
     for _ in range(3):
         assert_array_equal(compiled(np.ones(2)), plain(np.ones(2)))
+
+
+def test_a_counter_that_only_counts_costs_no_trace():
+    traces = 0
+
+    @fw.jit(device="cpu")
+    def double(x):
+        nonlocal traces
+        traces += 1
+        return x * 2
+
+    assert [double(np.ones(n)).sum() for n in (1, 2, 1, 2)] == [2, 4, 2, 4] and traces == 2
 
 
 def test_changes_to_a_deque_or_a_set_are_seen():

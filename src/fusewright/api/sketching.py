@@ -10,5 +10,5 @@ from fusewright.frontends.sketch.ops import __all__ as _operators
 from fusewright.frontends.sketch.tensor import Tensor
 from fusewright.graph.requests import TileSettings
 
-__all__ = ["Sketch", "Tensor", "TileSettings", "call", "jit", "one_kernel", "pack_weights", "weight_format"]
+__all__: list[str] = ["Sketch", "Tensor", "TileSettings", "call", "jit", "one_kernel", "pack_weights", "weight_format"]
 __all__ += _operators

@@ -29,6 +29,7 @@ ALWAYS_HASHED_BYTES = 65536  # So few take about a microsecond.
 
 _PLAIN = bool, int, float, complex, str, bytes, np.generic, np.dtype, type(None)
 _MISSING = object()
+_Key = tuple[int, str]  # of a variable or an attribute: the identity of what holds it, and its name
 
 
 class Captured:
@@ -37,7 +38,8 @@ class Captured:
     def __init__(self, function: Callable[..., Any], arguments: Iterable[Any]) -> None:
         self._home = str(getattr(function, "__module__", "")).partition(".")[0]
         self._names = {"__call__", "__getitem__", "__wrapped__"}
-        self._variables: dict[Hashable, tuple[Callable[[], Any], Any]] = {}  # how to read each, and what it held
+        self._consulted: set[str] = set()
+        self._variables: dict[_Key, tuple[Callable[[], Any], Any]] = {}  # how to read each, and what it held
         self._contents: dict[Hashable, tuple[Callable[[], Any], Any]] = {}  # the same for the elements of arrays
         self._containers: dict[Hashable, tuple[Any, list[Any]]] = {}
         self._generators: dict[int, tuple[Any, bytes]] = {}
@@ -72,18 +74,18 @@ class Captured:
                 "the function draws random numbers, which every later call would repeat; draw them outside, and pass "
                 "them as an argument"
             )
-        # Arrays and floats that tracing has changed are state, so the next call must trace again with their new values.
+        # State that tracing has changed keeps its old value here, so that the next call traces again with the new one.
         self._contents |= {key: entry for key, entry in before._contents.items() if key in self._contents}
         for key, (read, then) in before._variables.items():
-            if isinstance(then, float | np.floating | np.ndarray):
+            if key[1] in self._consulted:
                 self._variables[key] = read, then
-            elif isinstance(now := read(), int | float) and now is not then:
+            elif read() is not then:
                 self._variables.pop(key, None)  # A counter of traces would make each one outdate the others.
-        for key, entry in before._containers.items():
+        for identity, entry in before._containers.items():
             if not _holds(*entry):
-                self._containers.pop(key, None)  # So would a log.
+                self._containers.pop(identity, None)  # So would a log.
 
-    def _variable(self, key: Hashable, read: Callable[[], Any]) -> Iterator[Any]:
+    def _variable(self, key: _Key, read: Callable[[], Any]) -> Iterator[Any]:
         if not (isinstance(x := read(), ModuleType) and self._is_library(x.__name__)):
             self._variables[key] = read, x
         yield x
@@ -124,12 +126,14 @@ class Captured:
             return
         variables, attributes = _names_in(function.__code__)
         self._names |= attributes
+        self._consulted |= (consulted := _consulted_in(function.__code__))
         scope, cells = function.__globals__, zip(function.__code__.co_freevars, function.__closure__ or ())
-        readers: dict[str, tuple[Hashable, Any]] = {n: (id(x), functools.partial(_content, x)) for n, x in cells}
-        for name in variables & scope.keys():
-            readers[name] = (id(scope), name), functools.partial(scope.get, name, _MISSING)
-        for name, (key, read) in readers.items():
-            if not (isinstance(read(), list) and _only_appends_to(name, function.__code__)):  # A log is no state.
+        readers = {(id(cell), name): functools.partial(_content, cell) for name, cell in cells}
+        readers |= {
+            (id(scope), name): functools.partial(scope.get, name, _MISSING) for name in variables & scope.keys()
+        }
+        for key, read in readers.items():
+            if key[1] in consulted or not isinstance(read(), list):  # A log is no state.
                 yield from self._variable(key, read)
         yield from (function.__defaults__, function.__kwdefaults__)
 
@@ -168,11 +172,17 @@ def _names_in(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
     return frozenset(variables).union(*(a for a, _ in inner)), frozenset(code.co_names).union(*(b for _, b in inner))
 
 
-def _only_appends_to(name: str, code: CodeType) -> bool:
-    steps = itertools.pairwise(step.argval for step in dis.get_instructions(code))
-    inner = (part for part in code.co_consts if isinstance(part, CodeType))
-    is_read = any(first == name and second != "append" for first, second in steps)
-    return not is_read and all(_only_appends_to(name, part) for part in inner)
+@functools.lru_cache(maxsize=1024)
+def _consulted_in(code: CodeType) -> frozenset[str]:
+    """The names that code reads for more than `name.append(...)` or `name += 1`."""
+    steps = list(dis.get_instructions(code))
+    names = {
+        step.argval
+        for step, second, third in itertools.zip_longest(steps, steps[1:], steps[2:], fillvalue=steps[-1])
+        if "LOAD" in step.opname and isinstance(step.argval, str)
+        if second.argval != "append" and not ("LOAD" in second.opname and third.argrepr == "+=")
+    }
+    return frozenset(names).union(*(_consulted_in(part) for part in code.co_consts if isinstance(part, CodeType)))
 
 
 def _content(cell: Any) -> Any:
