@@ -203,3 +203,49 @@ def test_a_result_may_be_a_view_of_arguments_that_overlap():
     results, expected = compiled(function)(x[1:7], x[4:]), function(y[1:7], y[4:])
     torch.testing.assert_close((results, x), (expected, y))
     assert [r.data_ptr() - x.data_ptr() for r in results] == [e.data_ptr() - y.data_ptr() for e in expected]
+
+
+@pytest.mark.parametrize("outer", [False, True])
+def test_results_of_a_block_have_its_inference_mode(outer):
+    def function(x):
+        with torch.inference_mode(not outer):
+            y, row = x * 2, x[0]
+        return y, y[1], row, x + 1
+
+    x = torch.randn(2, 3)
+    with torch.inference_mode(outer):
+        found, expected = compiled(function)(x), function(x)
+    assert [y.is_inference() for y in found] == [y.is_inference() for y in expected]
+    assert layouts(found) == layouts(expected) and all(map(torch.equal, found, expected))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_single_number_is_rounded_where_eager_rounds_it(place, dtype):
+    def function(x, near, far):
+        return x - near, near - x, x - far, x - 1.0042, 1.0042 - x, x % near
+
+    x, number = torch.linspace(0.98, 1.02, 9, device=place).to(dtype), torch.tensor(1.0042)
+    arguments = x, number.to(place, copy=True), number
+    torch.testing.assert_close(compiled(function)(*arguments), function(*arguments), rtol=0.01, atol=0)
+
+
+def test_distances_in_an_empty_batch(place):
+    a, b = torch.ones(1, 4, 5, device=place), torch.ones(0, 3, 5, device=place)
+    assert compiled(lambda a, b: torch.cdist(a, b, torch.inf))(a, b).shape == (0, 4, 3)
+
+
+def test_a_block_in_inference_mode_may_be_broken_and_have_parameters():
+    layer, x = nn.Linear(3, 2), torch.randn(2, 3)
+
+    def function(x):
+        with torch.inference_mode():
+            y = layer(x)
+            torch._dynamo.graph_break()
+            z = y + layer(x)
+        return y, z, layer(x)
+
+    found, expected = torch.compile(function, backend="fusewright")(x), function(x)
+    assert [(y.is_inference(), y.requires_grad) for y in found] == [
+        (y.is_inference(), y.requires_grad) for y in expected
+    ]
+    torch.testing.assert_close(found, expected)

@@ -15,6 +15,7 @@ from fusewright.frontends.torch.tensors import is_fixed
 from fusewright.runtime.options import Options
 from fusewright.torch_backend.gradients import Gradients
 from fusewright.torch_backend.graph import CompiledGraph
+from fusewright.torch_backend.inference_mode import InferenceModes
 from fusewright.torch_backend.overlaps import Overlaps, written_arguments
 
 # The device is no option, since the tensors say where the work is done.
@@ -37,10 +38,11 @@ def compile_graph(
     kept = [(place, internals.after_tracing(node)) for place, node in tensors if not internals.is_passed_anew(node)]
     # Frozen weights are checked once, when they are packed, which spares each call hundreds of guards.
     internals.guard_kept_tensors(not all(freezing and place in weights and is_fixed(x) for place, x in kept))
-    gradients = Gradients(module, examples, written)
+    gradients, modes = Gradients(module, examples, written), InferenceModes(module)
     keep_eager_memory(module)
     lower = partial(_lower, module, weights, freezing, Options(**chosen))
-    return gradients.around(Overlaps(lower, examples, written).run if written else lower(examples))
+    forward = Overlaps(lower, examples, written).run if written else lower(examples)
+    return gradients.around(modes.around(forward))
 
 
 def _lower(

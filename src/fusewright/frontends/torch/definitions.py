@@ -34,7 +34,7 @@ def sum_of_products(c: Tensor, a: Tensor, b: Tensor, **factors: float) -> Tensor
 @_defines("_cdist_forward")
 def distances(a: Tensor, b: Tensor, p: float, mode: int | None) -> Tensor:
     differences = a.unsqueeze(-2) - b.unsqueeze(-3)
-    return torch.linalg.vector_norm(differences, p, -1) if a.shape[-1] else differences.sum(-1)
+    return torch.linalg.vector_norm(differences, p, -1) if differences.numel() else differences.sum(-1)
 
 
 @_defines("_pdist_forward")

@@ -11,9 +11,9 @@ from torch.fx import GraphModule, Node, map_arg
 
 import fusewright.frontends.torch.ops  # noqa: F401 (fills the table of operators)
 from fusewright.devices.cache import key_of
-from fusewright.dtypes import BOOL, F64, I64, DType
+from fusewright.dtypes import BOOL, F32, F64, I64, DType
 from fusewright.errors import ModelError, UnsupportedError
-from fusewright.frontends.torch.internals import OperatorBase, tree_leaves
+from fusewright.frontends.torch.internals import OperatorBase, tree_leaves, untraced
 from fusewright.frontends.torch.ops.complex_numbers import Complex
 from fusewright.frontends.torch.products import whole_product
 from fusewright.frontends.torch.registry import COMPLEX_OPERATORS, OPERATORS, Implementation, call, implementation_of
@@ -34,6 +34,9 @@ from fusewright.operators.elementwise import full
 from fusewright.runtime.source import Source, TensorInfo
 
 _NUMBER_TYPES = {torch.SymInt: I64, torch.SymFloat: F64, torch.SymBool: BOOL}
+_HALVES = torch.float16, torch.bfloat16
+# In these, whether an operand was rounded can show in more than the last bit.
+_SENSITIVE = {getattr(torch.ops.aten, name) for name in ("add", "sub", "rsub", "pow", "remainder", "fmod")}
 _DESCRIBE_RESULT = frozenset({"dtype", "layout", "device", "pin_memory", "memory_format"})
 _ON_SIZES: dict[Any, Callable[..., Any]] = {
     **{op: op for op in (operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod, operator.neg)},
@@ -193,7 +196,20 @@ def _compute(node: Node, values: Mapping[Node, Any]) -> Any:
     if not _involves_complex(node) and (result := whole_product(node, values)):
         return result
     options = {key: item for key, item in keywords.items() if key not in _DESCRIBE_RESULT}
+    if getattr(node.target, "overloadpacket", None) in _SENSITIVE and example(node).dtype in _HALVES:
+        arguments = [_rounded(x, given, example(node)) for x, given in zip(arguments, node.args)]
     return call(implementation, arguments, options, _type(tree_leaves(example(node))[0]))
+
+
+def _rounded(x: Any, given: Any, result: torch.Tensor) -> Any:
+    """Eager PyTorch rounds a single number to the type of the result, unless it goes from the host to a GPU."""
+    place = getattr(example(given) if isinstance(given, Node) else given, "device", torch.device("cpu"))
+    if place != result.device or isinstance(x, Expr) or (isinstance(x, Value) and x.rank):
+        return x
+    if isinstance(x, Value):
+        return cast(cast(x, F32), _type(result))
+    with untraced():
+        return torch.tensor(x, dtype=torch.float64, device="cpu").to(result.dtype).item()
 
 
 def _on_numbers(function: Callable[..., Any], numbers: Sequence[Any]) -> Any:
