@@ -73,7 +73,8 @@ def test_what_float16_would_flush_to_zero_keeps_its_digits(device, rng, function
 
 def test_an_infinity_stays_one_in_a_product_of_small_weights():
     x, w = np.float32([[np.inf, 1], [2, 3]]), np.full((2, 2), 2.0**-30, F32)
-    np.testing.assert_array_equal(fw.jit(lambda x: x @ w, device="cpu", precision="float16")(x), x @ w)
+    expected = [[np.inf] * 2, [5 * 2.0**-30] * 2]
+    np.testing.assert_array_equal(fw.jit(lambda x: x @ w, device="cpu", precision="float16")(x), expected)
 
 
 def test_an_overflow_of_float16_names_its_operator(device):
