@@ -383,3 +383,14 @@ def test_a_cache_keeps_what_is_still_to_be_read_and_survives_a_bad_index():
     with pytest.raises(fw.InputError, match="out of range"):
         compiled(lambda cache, where: cache.index_copy_(0, where, torch.ones(1)))(cache, torch.tensor([3]))
     assert cache.tolist() == [0, 10, 2]
+
+
+def test_an_offset_into_a_written_slice_is_refused(place):
+    def function(x):
+        x.add_(100)
+        return x.as_strided((2,), (1,), 3) * 2
+
+    ours, x = compiled(function), torch.arange(10.0, device=place)
+    assert ours(x[:6]).tolist() == [206, 208]
+    with pytest.raises(fw.UnsupportedError, match="pass the whole tensor"):
+        ours(x[2:8])

@@ -41,7 +41,7 @@ def compile_graph(
     gradients, modes = Gradients(module, examples, written), InferenceModes(module)
     keep_eager_memory(module)
     lower = partial(_lower, module, weights, freezing, Options(**chosen))
-    forward = Overlaps(lower, examples, written).run if written else lower(examples)
+    forward = Overlaps(module, lower, examples).run if written else lower(examples)
     return gradients.around(modes.around(forward))
 
 

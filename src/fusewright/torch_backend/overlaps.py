@@ -4,12 +4,13 @@ PyTorch traces the write for the way in which the first call's arguments overlap
 call is checked here, and the graph is lowered again for every other way.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch.fx import GraphModule
 
+from fusewright.errors import UnsupportedError
 from fusewright.frontends.torch.internals import after_tracing, storage_of, views_from_strides, was_written
 from fusewright.runtime.recent import Recent
 
@@ -18,10 +19,21 @@ MOST_LOWERINGS = 32  # So many lowerings of one graph are kept.
 
 def written_arguments(module: GraphModule) -> list[int]:
     """The places of the arguments whose memory a graph of Dynamo's writes to."""
-    fakes = {node: fake for node in module.graph.nodes if _has_memory(fake := after_tracing(node))}
-    written = {storage_of(fake) for fake in fakes.values() if was_written(fake)}
-    placeholders = enumerate(module.graph.find_nodes(op="placeholder"))
-    return [place for place, node in placeholders if node in fakes and storage_of(fakes[node]) in written]
+    fakes = filter(_has_memory, map(after_tracing, module.graph.nodes))
+    return _arguments_beneath(module, filter(was_written, fakes))
+
+
+def _addressed_arguments(module: GraphModule) -> list[int]:
+    """The places of those that `as_strided` is given an offset into."""
+    views = (node for node in module.graph.nodes if getattr(node.target, "__name__", node.target) == "as_strided")
+    with_offset = (node for node in views if len(node.args) > 3 or "storage_offset" in node.kwargs)
+    return _arguments_beneath(module, map(after_tracing, with_offset))
+
+
+def _arguments_beneath(module: GraphModule, fakes: Iterable[torch.Tensor]) -> list[int]:
+    storages = set(map(storage_of, fakes))
+    arguments = enumerate(map(after_tracing, module.graph.find_nodes(op="placeholder")))
+    return [place for place, x in arguments if _has_memory(x) and storage_of(x) in storages]
 
 
 def _has_memory(x: Any) -> bool:
@@ -30,16 +42,23 @@ def _has_memory(x: Any) -> bool:
 
 class Overlaps:
     def __init__(
-        self, lower: Callable[[Sequence[Any]], Callable[..., Any]], examples: Sequence[Any], written: Sequence[int]
+        self, module: GraphModule, lower: Callable[[Sequence[Any]], Callable[..., Any]], examples: Sequence[Any]
     ) -> None:
-        self._lower, self._written = lower, written
+        self._lower, self._written = lower, written_arguments(module)
+        self._addressed = [place for place in _addressed_arguments(module) if place in self._written]
         self._tensors = [place for place, x in enumerate(examples) if _has_memory(x)]
         self._apart = None if self._overlapping(examples) else lower(examples)  # Only this one keeps sizes symbolic.
         self._others: Recent[object, Callable[..., Any]] = Recent(MOST_LOWERINGS)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def run(self, *arguments: Any) -> Any:
-        if not (overlapping := self._overlapping(arguments)) and self._apart:
+        overlapping = self._overlapping(arguments)
+        if any(arguments[place].storage_offset() and place not in overlapping for place in self._addressed):
+            raise UnsupportedError(
+                "as_strided gives an offset into a written argument that does not start its storage, which PyTorch "
+                "traces as if it did; pass the whole tensor, and slice it inside"
+            )
+        if not overlapping and self._apart:
             return self._apart(*arguments)
         # Once detached, tensors are views of nothing but their storage, from which PyTorch then makes them again.
         plain = [x.detach() if place in overlapping else x for place, x in enumerate(arguments)]
