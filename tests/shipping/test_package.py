@@ -110,3 +110,14 @@ def test_a_model_loads_from_bytes_and_describes_itself(layers, feed):
     model = fw.load(layers.read_bytes(), device="cpu")
     assert model.run(feed())["y"].shape == (3, 4)
     assert repr(model) == "<Model on cpu: (x: float32[rows, 8], c: float32[rows, 4]) -> (y: float32[rows, 4])>"
+
+
+def test_a_file_that_cannot_be_reached_does_not_count_as_absent(monkeypatch):
+    hub = pytest.importorskip("huggingface_hub")
+
+    def download(*_, **__):
+        raise hub.errors.LocalEntryNotFoundError("no connection")
+
+    monkeypatch.setattr(hub, "hf_hub_download", download)
+    with pytest.raises(fw.ModelError, match=r"cannot download genai_config\.json .* no connection"):
+        fw.Generator("hf://owner/decoder", device="cpu")

@@ -277,3 +277,10 @@ def test_values_cannot_be_returned_inside_an_object(slots):
     Result = make_dataclass("Result", ["y"], slots=slots)
     with pytest.raises(fw.ModelError, match="inside a Result"):
         fw.jit(lambda x: (x, int, "name", Result(x * 2)), device="cpu")(np.ones(2))
+
+
+def test_a_generator_made_inside_needs_a_seed():
+    noisy, x = fw.jit(lambda x, seed: x + np.random.default_rng(seed).random(2), device="cpu"), np.zeros(2)
+    np.testing.assert_array_equal(noisy(x, 1), np.random.default_rng(1).random(2))
+    with pytest.raises(fw.ModelError, match="draws random numbers"):
+        noisy(x, None)

@@ -45,12 +45,15 @@ class HubFile:
             raise ModelError(f"cannot download {self.path} from {self.repository}: {error}") from None
 
     def download_if_there(self) -> Path | None:
-        from huggingface_hub.errors import EntryNotFoundError
+        """Without a network, a file counts as absent only if the Hub has said so before."""
+        from huggingface_hub import _CACHED_NO_EXIST, try_to_load_from_cache
+        from huggingface_hub.errors import RemoteEntryNotFoundError
 
         try:
             return self.download()
         except ModelError as error:
-            if isinstance(error.__context__, EntryNotFoundError):
+            cached = try_to_load_from_cache(self.repository, self.path, revision=self.revision, repo_type=self.kind)
+            if isinstance(error.__context__, RemoteEntryNotFoundError) or cached is _CACHED_NO_EXIST:
                 return None
             raise
 

@@ -14,7 +14,7 @@ from fusewright.api.model import Model
 from fusewright.api.sketch import Sketch
 from fusewright.errors import InputError, ModelError, UnsupportedError
 from fusewright.frontends.sketch.arguments import leaves
-from fusewright.frontends.sketch.captured import Captured
+from fusewright.frontends.sketch.captured import DRAWS, Captured
 from fusewright.frontends.sketch.generalize import Numbers, Pattern, dissect
 from fusewright.frontends.sketch.recording import Recording
 from fusewright.frontends.sketch.tensor import Tensor
@@ -115,6 +115,10 @@ class Jitted:
             effects = Effects(sketch, self._function, args, kwargs)
             captured, recording = Captured(self._function, objects), sketch.record()
             captured.settle(before, sketch)
+            if captured.may_make_generators:  # Only a second trace shows whether they have a seed.
+                Effects(again := Sketch(), self._function, args, kwargs)
+                if again.record().digest != recording.digest:
+                    raise ModelError(DRAWS)
             form, numbers = dissect(recording)
             if old and old.form != form:
                 self._families.pop(old.form, None)  # with its copy of the outdated constants

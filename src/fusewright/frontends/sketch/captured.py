@@ -26,6 +26,10 @@ from fusewright.errors import ModelError
 from fusewright.frontends.sketch.tensor import Tensor
 
 ALWAYS_HASHED_BYTES = 65536  # So few take about a microsecond.
+DRAWS = (
+    "the function draws random numbers, which every later call would repeat; draw them outside, and pass them as an "
+    "argument"
+)
 
 _PLAIN = bool, int, float, complex, str, bytes, np.generic, np.dtype, type(None)
 _MISSING = object()
@@ -52,6 +56,10 @@ class Captured:
                     seen[id(x)] = x
                     pending += self._visit(x)
 
+    @property
+    def may_make_generators(self) -> bool:
+        return not self._names.isdisjoint({"default_rng", "RandomState", "Random"})
+
     def is_unchanged(self) -> bool:
         """Every call asks, so these are plain loops: generators would take twice as long."""
         for read, then in self._variables.values():
@@ -70,10 +78,7 @@ class Captured:
                 "would not update; return the value, and pass it to the next call"
             )
         if any(_random_state(source) != then for source, then in before._generators.values()):
-            raise ModelError(
-                "the function draws random numbers, which every later call would repeat; draw them outside, and pass "
-                "them as an argument"
-            )
+            raise ModelError(DRAWS)
         # State that tracing has changed keeps its old value here, so that the next call traces again with the new one.
         self._contents |= {key: entry for key, entry in before._contents.items() if key in self._contents}
         for key, (read, then) in before._variables.items():
