@@ -1,5 +1,6 @@
 """Element types. They are NumPy's, with bfloat16 from ml_dtypes."""
 
+from functools import cache
 from typing import Any, Final, TypeAlias, TypeVar
 
 import numpy as np
@@ -45,8 +46,14 @@ def as_dtype(spec: Any) -> DType:
     return np.dtype(SUPPORTED[SUPPORTED.index(dtype)])  # the very object that arrays have, for quick checks with `is`
 
 
+@cache
+def name_of(dtype: DType) -> str:
+    """NumPy works it out in Python each time."""
+    return str(dtype)
+
+
 def is_float(dtype: DType) -> bool:
-    return dtype in FLOATS
+    return dtype.kind == "f" or (dtype.kind not in "iub" and dtype == BF16)
 
 
 def is_integer(dtype: DType) -> bool:

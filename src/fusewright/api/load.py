@@ -14,6 +14,7 @@ from fusewright.api.hub import HubFile
 from fusewright.api.model import Model
 from fusewright.api.remembered import remembered
 from fusewright.api.saving import Opened, open_saved
+from fusewright.collecting import collecting_seldom
 from fusewright.devices import open_device
 from fusewright.errors import InputError, ModelError, UnsupportedError
 from fusewright.forking import no_fork
@@ -42,6 +43,7 @@ _MISTAKES = {  # by how a file starts
 
 
 @no_fork()
+@collecting_seldom()
 def load(
     model: Location,
     *,

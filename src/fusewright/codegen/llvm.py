@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
 
@@ -41,6 +42,7 @@ def print_kernel(kernel: Kernel) -> str:
     return _Printer(kernel).text()
 
 
+@cache
 def _type(dtype: DType, lanes: int = 1) -> str:
     element = FLOAT_TYPES.get(dtype, "i1" if dtype == BOOL else f"i{8 * dtype.itemsize}")
     return element if lanes == 1 else f"<{lanes} x {element}>"

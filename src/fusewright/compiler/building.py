@@ -1,12 +1,11 @@
 """From a source to its plans. A warm start never imports this."""
 
-import gc
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 
+from fusewright.collecting import collecting_seldom
 from fusewright.compiler.coverage import Coverage
 from fusewright.compiler.kernels import write
 from fusewright.compiler.loops import Compiled, compile_loops
@@ -30,7 +29,6 @@ log = logging.getLogger(__name__)
 
 # A graph of so few values may have this many plans with simple addresses before a branchless one takes what is left.
 SMALL_GRAPH, PLANS_OF_A_SMALL_GRAPH = 200, 2
-OBJECTS_PER_COLLECTION = 200_000
 
 
 def compile(source: Source, signature: Signature, target: Target, device: Device) -> Compiled:
@@ -63,22 +61,6 @@ class _Case:
     traced: Trace | None  # if tightening has changed nothing
 
 
-@contextmanager
-def _collecting_seldom() -> Iterator[None]:
-    """Compiling makes millions of small objects. At its usual pace, the collector would take a sixth of the time.
-    They are collected at the end instead, with the weights that they hold, so that no later run pauses for that."""
-    usual, before = gc.get_threshold(), gc.get_stats()[0]["collections"]
-    if rare := 0 < usual[0] < OBJECTS_PER_COLLECTION:
-        gc.set_threshold(OBJECTS_PER_COLLECTION)
-    try:
-        yield
-    finally:
-        if rare:
-            gc.set_threshold(*usual)
-            # What a long compilation leaves behind would soon set off a full collection.
-            gc.collect(1 if gc.get_stats()[0]["collections"] == before else 2)
-
-
 class Builder:
     """Compiles with the schedules that the tuner has found, as far as the driver accepts them, and loads the result."""
 
@@ -88,7 +70,7 @@ class Builder:
         self._tuner = Tuner(loader.device, loader.cache)
         self._refused: dict[str, int] = {}  # by name: the most threads of kernels that were too large
 
-    @_collecting_seldom()
+    @collecting_seldom()
     def build(self, source: Source, request: Request) -> list[Loaded]:
         log.info("compiling for %s", [list(shape) for shape in request.signature.shapes])
         if not request.whole:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from fusewright.compiler.observers import show
 from fusewright.devices.base import Device
 from fusewright.devices.cache import digest_of, key_of
-from fusewright.dtypes import F64
+from fusewright.dtypes import F64, name_of
 from fusewright.errors import UnsupportedError
 from fusewright.fusion.chains import Chain, is_flash_attention
 from fusewright.graph import Stage, Value, scalar, topological
@@ -86,7 +86,7 @@ def structure_of(chain: Chain, values: Sequence[Value], context: Context) -> str
         else:
             how = scalar(value), sorted(varying_axes(value)), is_weight(value)
         strides = value.op.strides if isinstance(value.op, p.Input | p.Copy) else None
-        kept = context.layouts.order(value), strides, context.stored_type(value), value in chain.stored
+        kept = context.layouts.order(value), strides, name_of(context.stored_type(value)), value in chain.stored
         return value, value.stage, value in context.outputs, roles, how, kept, computed and value.origin.tile
 
     stages = [

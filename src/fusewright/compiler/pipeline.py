@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
+from fusewright.collecting import collect_young
 from fusewright.compiler.alternatives import Ladder, alternatives
 from fusewright.compiler.faults import fault_messages
 from fusewright.compiler.kernels import (
@@ -114,6 +115,7 @@ class Partition:
         if chain not in self._tasks:
             if (key := structure_of(chain, self._values(chain), self.context)) not in self._tasks:
                 self._tasks[key] = TuningTask(key, chain, candidates(chain, self.context))
+                collect_young()
             self._tasks[chain] = self._tasks[key]
         return self._tasks[chain]
 
@@ -162,6 +164,7 @@ def compile_graph(
         for schedule, hints, runs in alternatives(task.chain, usual, wanted) if with_alternatives else [(usual, {}, 1)]:
             with hinting(hints):
                 kernel = write(schedule, device)
+            collect_young()
             on_written(kernel.source)
             yield kernel, runs
 

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from enum import IntEnum
@@ -11,7 +10,19 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from fusewright.dtypes import BOOL, F32, I64, DType, arithmetic, as_dtype, is_float, is_integer, limits, promote
+from fusewright.dtypes import (
+    BOOL,
+    F32,
+    I64,
+    DType,
+    arithmetic,
+    as_dtype,
+    is_float,
+    is_integer,
+    limits,
+    name_of,
+    promote,
+)
 from fusewright.errors import ModelError
 from fusewright.functions import COMPARISONS, ROUNDINGS, TRANSCENDENTALS, Fn
 from fusewright.graph.primitives import Constant, Elementwise, Input, Iota, Primitive, View
@@ -66,15 +77,19 @@ def current_origin() -> Origin:
     return _origin.get()
 
 
-@contextmanager
-def originating(origin: Origin) -> Iterator[None]:
-    """Credit the values made inside the block to one source operator."""
-    outer = _origin.get()  # A demand on an operator holds for the operators that it is made of.
-    token = _origin.set(replace(origin, kernel=outer.kernel, tile=outer.tile) if outer.kernel else origin)
-    try:
-        yield
-    finally:
-        _origin.reset(token)
+class originating:
+    """Credit the values made inside the block to one source operator. Every pass enters one for every value, which a
+    generator would make three times as slow."""
+
+    def __init__(self, origin: Origin) -> None:
+        outer = _origin.get()  # A demand on an operator holds for the operators that it is made of.
+        self._origin = replace(origin, kernel=outer.kernel, tile=outer.tile) if outer.kernel else origin
+
+    def __enter__(self) -> None:
+        self._token = _origin.set(self._origin)
+
+    def __exit__(self, *_: object) -> None:
+        _origin.reset(self._token)
 
 
 class Value:
@@ -97,7 +112,7 @@ class Value:
         return len(self.shape)
 
     def __repr__(self) -> str:
-        return f"{self.dtype}{list(self.shape)}"
+        return f"{name_of(self.dtype)}{list(self.shape)}"
 
     def __add__(self, other: Operand) -> Value:
         return apply(Fn.ADD, self, other)

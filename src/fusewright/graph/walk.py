@@ -1,26 +1,29 @@
 """Graphs are visited and rebuilt without recursion, since real ones are deeper than Python's stack."""
 
+import operator
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import xxhash
 
 from fusewright.graph.value import Value, originating
 
 
-def topological(roots: Iterable[Value], enter: Callable[[Value], bool] = lambda _: True) -> list[Value]:
+def topological(roots: Iterable[Value], enter: Callable[[Value], bool] | None = None) -> list[Value]:
     """List values with operands before users. Those for which `enter` is false are listed, but not their operands."""
     order: dict[Value, None] = {}
-    stack = [(root, False) for root in reversed(list(roots))]
+    stack: list[tuple[Value | None, Iterator[Value]]] = [(None, iter(roots))]
     while stack:
-        value, ready = stack.pop()
-        if value in order:
-            continue
-        if ready or not enter(value):
+        for value in stack[-1][1]:
+            if value in order:
+                continue
+            if value.operands and (enter is None or enter(value)):
+                stack.append((value, iter(value.operands)))
+                break
             order[value] = None
         else:
-            stack.append((value, True))
-            stack.extend((operand, False) for operand in reversed(value.operands))
+            if (user := stack.pop()[0]) is not None:
+                order[user] = None
     return list(order)
 
 
@@ -33,7 +36,7 @@ def users_of(values: Iterable[Value]) -> dict[Value, list[Value]]:
 
 
 def with_operands(value: Value, operands: Sequence[Value]) -> Value:
-    if all(new is old for new, old in zip(operands, value.operands)):
+    if all(map(operator.is_, operands, value.operands)):
         return value
     with originating(value.origin):
         return Value(value.op, operands, value.shape, value.dtype)

@@ -9,11 +9,13 @@ from __future__ import annotations
 import math
 import operator
 import threading
+import weakref
+from _weakref import _remove_dead_weakref  # type: ignore[attr-defined]
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any, NoReturn, TypeAlias
-from weakref import WeakValueDictionary
+
+from fusewright.collecting import memoised
 
 ITERATION = "iteration"  # The name of a loop's variable begins with this. Unlike a size, it changes during a run.
 
@@ -28,6 +30,9 @@ class Atom:
     top: Expr | None = None  # an inclusive upper bound in terms of sizes, tighter than `hi`
     variables: frozenset[Var]
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickled, (type(self), {name: x for name, x in vars(self).items() if name != "variables"})
+
 
 class Var(Atom):
     name: str
@@ -40,27 +45,56 @@ class Operation(Atom):
     right: Index
 
 
-_atoms: WeakValueDictionary[str, Any] = WeakValueDictionary()
+_atoms: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 _atoms_lock = threading.Lock()
 _KEY = operator.attrgetter("key")
 
 
-def _interned(atom: Atom) -> Expr:
+def _unpickled(kind: type[Atom], fields: dict[str, Any]) -> Atom | None:
+    vars(atom := kind()).update(fields)
+    return _interned(atom).atom
+
+
+def _interned(atom: Any) -> Expr:
+    atom.variables = frozenset({atom}) if isinstance(atom, Var) else variables(atom.left, atom.right)
     with _atoms_lock:
         return Expr({(_atoms.setdefault(atom.key, atom),): 1})
 
 
+class _Entry(weakref.ref["Expr"]):
+    __slots__ = ("key",)
+    key: frozenset[tuple[Monomial, int]]
+
+
+_expressions: dict[frozenset[tuple[Monomial, int]], _Entry] = {}
+
+
+def _forget(entry: _Entry, table: Any = _expressions, remove: Any = _remove_dead_weakref) -> None:
+    remove(table, entry.key)
+
+
 class Expr:
-    """A sum of monomials with integer coefficients. `==` compares structure; see `guards` for questions of value."""
+    """A sum of monomials with integer coefficients. Equal ones are one object, so `==` compares structure, and results
+    can be remembered cheaply. See `guards` for questions of value."""
 
     # Writing a kernel makes these by the hundred thousand, and `cached_property` would take a lock for each answer.
-    __slots__ = ("_bounds", "_hash", "_ordered", "_variables", "terms")
+    __slots__ = ("__weakref__", "_bounds", "_ordered", "_variables", "terms")
 
-    def __init__(self, terms: dict[Monomial, int]) -> None:
-        self.terms, self._hash = terms, 0
-        self._ordered: list[tuple[Monomial, int]] | None = None
-        self._variables: frozenset[Var] | None = None
-        self._bounds: tuple[int, int] | None = None
+    terms: dict[Monomial, int]
+    _ordered: list[tuple[Monomial, int]] | None
+    _variables: frozenset[Var] | None
+    _bounds: tuple[int, int] | None
+
+    def __new__(cls, terms: dict[Monomial, int]) -> Expr:
+        """A `WeakValueDictionary` would take three times as long, and need a lock. Each step here is atomic."""
+        if (entry := _expressions.get(key := frozenset(terms.items()))) and (x := entry()):
+            return x
+        made = object.__new__(cls)
+        made.terms, made._ordered, made._variables, made._bounds = terms, None, None, None
+        (entry := _Entry(made, _forget)).key = key
+        while not (x := _expressions.setdefault(key, entry)()):
+            _remove_dead_weakref(_expressions, key)
+        return x
 
     @property
     def ordered(self) -> list[tuple[Monomial, int]]:
@@ -92,15 +126,8 @@ class Expr:
         (monomial, coefficient), *others = self.terms.items()
         return monomial[0] if not others and coefficient == 1 and len(monomial) == 1 else None
 
-    def __deepcopy__(self, memo: object) -> Expr:
-        return self  # immutable, and its atoms are interned
-
-    def __hash__(self) -> int:
-        self._hash = self._hash or hash(frozenset(self.terms.items()))
-        return self._hash
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Expr) and self.terms == other.terms
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Expr, (self.terms,)
 
     def __repr__(self) -> str:
         def show(monomial: Monomial, coefficient: int) -> str:
@@ -110,38 +137,14 @@ class Expr:
         return " + ".join(show(*term) for term in self.ordered).replace("+ -", "- ")
 
     def __add__(self, other: Index) -> Index:
-        return self._plus(other, 1)
-
-    def _plus(self, other: Index, sign: int) -> Index:
-        if isinstance(other, Expr):
-            added = other.terms
-        elif not hasattr(other, "__index__"):
-            return NotImplemented  # type: ignore[no-any-return]
-        elif other:
-            added = {(): int(other)}
-        else:
-            return self
-        terms = self.terms.copy()
-        for monomial, coefficient in added.items():
-            if total := terms.get(monomial, 0) + sign * coefficient:
-                terms[monomial] = total
-            else:
-                del terms[monomial]
-        return Expr(terms) if len(terms) > (() in terms) else terms.get((), 0)
+        if type(other) is int or type(other) is Expr:
+            return _sum(self, other, 1)
+        return _sum(self, int(other), 1) if hasattr(other, "__index__") else NotImplemented
 
     def __mul__(self, other: Index) -> Index:
-        if not isinstance(other, Expr):
-            if not hasattr(other, "__index__"):
-                return NotImplemented
-            if (factor := int(other)) == 1:
-                return self
-            return Expr({monomial: c * factor for monomial, c in self.terms.items()}) if factor else 0
-        terms: dict[Monomial, int] = {}
-        for left, a in self.terms.items():
-            for right, b in other.terms.items():
-                monomial = tuple(sorted(left + right, key=_KEY)) if left and right else left or right
-                terms[monomial] = terms.get(monomial, 0) + a * b
-        return from_terms(terms)
+        if type(other) is int or type(other) is Expr:
+            return _product(self, other)
+        return _product(self, int(other)) if hasattr(other, "__index__") else NotImplemented
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -150,7 +153,9 @@ class Expr:
         return self * -1
 
     def __sub__(self, other: Index) -> Index:
-        return self._plus(other, -1)
+        if type(other) is int or type(other) is Expr:
+            return _sum(self, other, -1)
+        return _sum(self, int(other), -1) if hasattr(other, "__index__") else NotImplemented
 
     def __rsub__(self, other: Index) -> Index:
         return -self + other
@@ -180,6 +185,29 @@ class Expr:
         return Condition(self - other)
 
 
+@memoised
+def _sum(x: Expr, other: Index, sign: int) -> Index:
+    terms = x.terms.copy()
+    for monomial, coefficient in terms_of(other).items():
+        if total := terms.get(monomial, 0) + sign * coefficient:
+            terms[monomial] = total
+        else:
+            terms.pop(monomial, 0)
+    return Expr(terms) if len(terms) > (() in terms) else terms.get((), 0)
+
+
+@memoised
+def _product(x: Expr, other: Index) -> Index:
+    if not isinstance(other, Expr):
+        return Expr({monomial: c * other for monomial, c in x.terms.items()}) if other else 0
+    terms: dict[Monomial, int] = {}
+    for left, a in x.terms.items():
+        for right, b in other.terms.items():
+            monomial = tuple(sorted(left + right, key=_KEY)) if left and right else left or right
+            terms[monomial] = terms.get(monomial, 0) + a * b
+    return from_terms(terms)
+
+
 @dataclass(frozen=True)
 class Condition:
     """A comparison of indices, for a kernel to make. It holds where its margin is not negative."""
@@ -194,7 +222,7 @@ Index: TypeAlias = int | Expr
 Monomial: TypeAlias = tuple[Atom, ...]
 
 
-@lru_cache(maxsize=1 << 14)
+@memoised
 def _range_of(monomial: Monomial) -> tuple[int, int]:
     least = greatest = 1
     for atom in monomial:
@@ -225,7 +253,8 @@ def bounds(x: Index) -> tuple[int, int]:
 
 
 def variables(*indices: Index) -> frozenset[Var]:
-    return frozenset().union(*[x.variables for x in indices if isinstance(x, Expr)])
+    found = [x.variables for x in indices if isinstance(x, Expr)]
+    return found[0] if len(found) == 1 else frozenset().union(*found)
 
 
 def complexity(*indices: Index) -> int:
@@ -243,11 +272,11 @@ def variable(name: str, lo: int, hi: int, *, example: int | None = None, top: Ex
     """A variable in [lo, hi]. Two with the same name and range are the same variable."""
     var = Var()
     var.key = f"{name!r}[{lo},{hi},{example},{_key(top)}]"
-    var.name, var.lo, var.hi, var.example, var.top, var.variables = name, lo, hi, example, top, frozenset({var})
+    var.name, var.lo, var.hi, var.example, var.top = name, lo, hi, example, top
     return _interned(var)
 
 
-@lru_cache(maxsize=4096)
+@memoised
 def counter(name: str, extent: Index) -> Index:
     """A variable that counts from 0 to extent - 1."""
     last = extent - 1
@@ -256,7 +285,7 @@ def counter(name: str, extent: Index) -> Index:
     return variable(name, 0, bounds(last)[1], top=last if isinstance(last, Expr) else None)
 
 
-@lru_cache(maxsize=1 << 14)
+@memoised
 def _operation(kind: str, left: Index, right: Index, lo: int, hi: int, top: Index = 0) -> Index:
     if lo == hi:
         return lo
@@ -264,7 +293,7 @@ def _operation(kind: str, left: Index, right: Index, lo: int, hi: int, top: Inde
     atom.key = f"{kind}({_key(left)},{_key(right)})"
     atom.kind, atom.left, atom.right, atom.lo, atom.hi = kind, left, right, lo, hi
     atom.complexity = 1 + complexity(left, right)
-    atom.top, atom.variables = top if isinstance(top, Expr) else None, variables(left, right)
+    atom.top = top if isinstance(top, Expr) else None
     return _interned(atom)
 
 
@@ -274,7 +303,7 @@ def never_negative(x: Index) -> bool:
     return lo >= 0 or (hi >= 0 and _never_negative_below_tops(x))
 
 
-@lru_cache(maxsize=1 << 15)
+@memoised
 def _never_negative_below_tops(x: Expr) -> bool:
     atoms = [atom for monomial in x.terms for atom in monomial]
     if not any(atom.top for atom in atoms):
@@ -286,7 +315,7 @@ def _never_negative_below_tops(x: Expr) -> bool:
     return bounds(from_terms(least))[0] >= 0
 
 
-@lru_cache(maxsize=1 << 14)
+@memoised
 def _extreme(monomial: Monomial, greatest: bool) -> Index:
     """A monomial with each of its counters at one end."""
     monotonic = all(atom.lo >= 0 for atom in monomial)
@@ -319,7 +348,7 @@ def common_factor(x: Index) -> int:
     return math.gcd(*terms_of(x).values())
 
 
-@lru_cache(maxsize=1 << 15)
+@memoised
 def _divide(x: Index, divisor: Index) -> tuple[Index, Index]:
     """Floor quotient and remainder. A symbolic divisor is taken to be positive."""
     if isinstance(divisor, int) and (isinstance(x, int) or divisor == 0):
@@ -404,7 +433,7 @@ def _merge_nested(x: Index, divisor: Index) -> tuple[Index, Index] | None:
     return None
 
 
-@lru_cache(maxsize=1 << 14)
+@memoised
 def recombine(x: Index) -> Index:
     """(y // d)*d + y % d is y: undo the splitting of an index into digits."""
     for monomial, coefficient in x.ordered if isinstance(x, Expr) else ():
@@ -452,7 +481,7 @@ def substitute(indices: Iterable[Index], values: Mapping[str, Index]) -> tuple[I
     return tuple(map(replaced, indices))
 
 
-@lru_cache(maxsize=1 << 14)
+@memoised
 def _substituted(x: Index, pairs: tuple[tuple[str, Index], ...]) -> Index:
     total: dict[Monomial, int] = {}
     for monomial, coefficient in terms_of(x).items():
@@ -461,7 +490,7 @@ def _substituted(x: Index, pairs: tuple[tuple[str, Index], ...]) -> Index:
     return recombine(from_terms(total))
 
 
-@lru_cache(maxsize=1 << 15)
+@memoised
 def _substituted_in(monomial: Monomial, pairs: tuple[tuple[str, Index], ...]) -> Index:
     """Atoms without any of the variables, as sizes mostly are, stay as they are."""
     values = dict(pairs)

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from enum import Enum, auto
-from functools import lru_cache
 from typing import NamedTuple, TypeVar
 
+from fusewright.collecting import memoised
 from fusewright.index.expr import Expr, Index, Var, fold, maximum, never_negative, variables
 
 TYPICAL_SIZE = 64  # stands in for a size that no run has given a value yet
@@ -76,7 +76,7 @@ def traced(x: Index) -> int:
     return _value(x, ()) if isinstance(x, Expr) else int(x)
 
 
-@lru_cache(maxsize=1 << 14)
+@memoised
 def _value(x: Expr, hints: tuple[tuple[str, int], ...]) -> int:
     given = dict(hints)
     return int(fold(x, lambda var: given[var.name] if var.name in given else _example(var)))

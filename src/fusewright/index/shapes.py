@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
+from fusewright.collecting import memoised
 from fusewright.index.expr import Condition, Index, Var, counter, never_negative, recombine, substitute, variables
 
 Shape: TypeAlias = tuple[Index, ...]
@@ -27,6 +28,11 @@ def volume(shape: Iterable[Index]) -> Index:
 
 def axes_of(shape: Shape) -> Point:
     """A point that stands for any position in `shape`. Index maps are written in terms of it."""
+    return _axes_of(tuple(shape))
+
+
+@memoised
+def _axes_of(shape: Shape) -> Point:
     return tuple(counter(f"#{axis}", extent) for axis, extent in enumerate(shape))
 
 
@@ -42,6 +48,11 @@ def axes_in(*indices: Index) -> set[int]:
 
 def at(indices: Iterable[Index], point: Point) -> Point:
     """Expressions over `axes_of(shape)`, at one point of that shape."""
+    return _at(tuple(indices), tuple(point))
+
+
+@memoised
+def _at(indices: Point, point: Point) -> Point:
     return substitute(indices, {f"#{axis}": coordinate for axis, coordinate in enumerate(point)})
 
 

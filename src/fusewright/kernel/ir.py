@@ -171,7 +171,10 @@ class Emitter:
 
     def emit(self, op: Operation, args: Sequence[Reg], dtype: DType, lanes: int = 1, outermost: int = 0) -> Reg:
         """Add a pure instruction, no further out than scope number `outermost`."""
-        key, depth = (op, dtype, lanes, *map(id, args)), max((arg.scope.depth for arg in args), default=0)
+        key, depth = (op, dtype, lanes, *map(id, args)), 0
+        for arg in args:
+            if arg.scope.depth > depth:
+                depth = arg.scope.depth
         for scope in self.open[depth:] if outermost else self.open[depth : depth + 1]:
             if (found := scope.numbered.get(key)) is not None:
                 return found
@@ -196,10 +199,13 @@ class Emitter:
         return self._constants[key]
 
     def apply(self, fn: Fn, *args: Reg | float) -> Reg:
-        dtype = next(arg.dtype for arg in args[fn is Fn.WHERE :] if isinstance(arg, Reg))
-        lanes = max(arg.lanes for arg in args if isinstance(arg, Reg))
+        dtype, lanes = None, args[0].lanes if isinstance(args[0], Reg) else 1
+        for arg in args[1:] if fn is Fn.WHERE else args:
+            if isinstance(arg, Reg):
+                assert dtype is None or arg.dtype == dtype, f"{fn} needs operands of one type; cast them"
+                dtype, lanes = arg.dtype, max(lanes, arg.lanes)
+        assert dtype is not None
         regs = [arg.splat(lanes) if isinstance(arg, Reg) else self.const(arg, dtype, lanes) for arg in args]
-        assert all(reg.dtype == dtype for reg in regs[fn is Fn.WHERE :]), f"{fn} needs operands of one type; cast them"
         return self.emit(fn, regs, BOOL if fn in COMPARISONS else dtype, lanes)
 
     @contextmanager

@@ -1,10 +1,15 @@
 """Loads and stores. An address that mentions the lane number is a vector access, as wide as its layout allows."""
 
 import math
+<<<<<<< HEAD
 from collections.abc import Callable, Container, Iterable
 from functools import lru_cache
+=======
+from collections.abc import Callable, Iterable
+>>>>>>> 7908272 (Intern index expressions, and collect garbage only while it is young)
 from typing import NamedTuple
 
+from fusewright.collecting import memoised
 from fusewright.dtypes import BOOL, F32, I32, U8
 from fusewright.functions import Fn
 from fusewright.index import Index, Mask, common_factor, impossible, never_negative, substitute, variables
@@ -29,7 +34,7 @@ from fusewright.machines.hardware import MOST_CHANNELS
 BUFFER_ALIGNMENT = 16  # The runtime aligns buffers to so many bytes wherever generated code relies on it.
 
 
-@lru_cache(maxsize=4096)
+@memoised
 def _halves(indices: tuple[Index, ...]) -> list[tuple[int, int, tuple[Index, ...]]]:
     """Cut a vector of indices in two, and give the first lane, the width and the indices of each part."""
     width = lanes_of(*indices)

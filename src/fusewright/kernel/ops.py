@@ -44,6 +44,8 @@ class Address:
 
 
 class Op(Enum):
+    __hash__ = object.__hash__  # An Enum's own is written in Python.
+
     WORKGROUP = auto()  # It gives this workgroup's number.
     THREAD = auto()  # It gives this thread's number within its workgroup.
     SPLAT = auto()  # (scalar) is repeated in every lane.

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from fusewright.collecting import collecting_seldom
 from fusewright.devices.base import DeviceArray, Program, Spec
 from fusewright.dtypes import Array
 from fusewright.errors import ModelError, UnsupportedError
@@ -90,6 +91,7 @@ class _InSteps(Runner):
         self._rehearse(inputs)
         self._ready = True
 
+    @collecting_seldom()
     def _rehearse(self, inputs: Sequence[SymbolicArray]) -> None:
         """However many pieces it compiles, a caller waits once."""
         workshop = self.session.workshop
