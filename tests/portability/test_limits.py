@@ -79,10 +79,9 @@ def test_other_processes_build_while_this_one_is_busy(limited, monkeypatch):
     builders = device.new_builders()
     monkeypatch.setattr(device, "builders", builders)
     monkeypatch.setattr(device, "loads_source", False)
-    busy = builders.idle.get()
-    assert_array_equal(run(compiled(lambda x: x + 1, x, device=name), x), x + 1)
-    builders.idle.put(busy)  # behind the other process, whose failure must still be explained
-    with pytest.raises(fw.DeviceError, match="failed to build"):
+    with builders._busy_here:
+        assert_array_equal(run(compiled(lambda x: x + 1, x, device=name), x), x + 1)
+    with pytest.raises(fw.DeviceError, match="failed to build"):  # The other process's failure must be explained.
         device.compile(["not OpenCL C"])
 
 

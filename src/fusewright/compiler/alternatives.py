@@ -113,10 +113,10 @@ def _at(rung: Rung, x: Index) -> int:
 
 def _estimates(pool: dict[str, tuple[Schedule, Sizes]], rung: Rung) -> dict[str, float]:
     with hinting(rung.sizes):
-        return {name: _afresh(schedule).seconds() + 1e-6 for name, (schedule, _) in pool.items()}
+        return {name: afresh(schedule).seconds() + 1e-6 for name, (schedule, _) in pool.items()}
 
 
-def _afresh(schedule: Schedule) -> Schedule:
+def afresh(schedule: Schedule) -> Schedule:
     """A copy that has not remembered anything that it worked out under other hints."""
     if isinstance(schedule, ChainSchedule):
         return replace(schedule, stages=tuple(map(replace, schedule.stages)))

@@ -6,9 +6,11 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from fusewright.collecting import collecting_seldom
+from fusewright.compiler import writers
 from fusewright.compiler.coverage import Coverage
 from fusewright.compiler.kernels import write
 from fusewright.compiler.loops import Compiled, compile_loops
+from fusewright.compiler.observers import is_observed
 from fusewright.compiler.pipeline import Partition, TuningTask, compile_graph
 from fusewright.compiler.tracing import SizeError, Trace, tightened, trace
 from fusewright.compiler.tuner import Tuner
@@ -136,6 +138,8 @@ def _case(
     source: Source, signature: Signature, point: Sizes, branchless: bool, made: guards.Guards
 ) -> tuple[_Case, Trace]:
     traced = trace(source, signature.traced_at(point), branchless, made)
+    if not is_observed() and len(topological(traced.results.values())) > SMALL_GRAPH:
+        writers.start()  # They take about as long as the passes.
     tight = tightened(traced.signature, made)
     return _Case(point, made, tight, branchless, traced if tight == traced.signature else None), traced
 

@@ -1,7 +1,8 @@
 """From a chain and its schedule to kernel source."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 from fusewright.compiler.observers import show
 from fusewright.devices.base import Device
@@ -14,6 +15,7 @@ from fusewright.graph import primitives as p
 from fusewright.graph.value import is_weight
 from fusewright.graph.views import varying_axes
 from fusewright.index import Index, minimum, size_hint, volume
+from fusewright.kernel.ir import Kernel
 from fusewright.schedules.common.arguments import Argument, Context, Weight
 from fusewright.schedules.common.gemm import Gemm
 from fusewright.schedules.common.schedule import Schedule
@@ -32,21 +34,28 @@ class KernelSource:
     sizes: tuple[str, ...]
     images: tuple[tuple[int, str, int], ...]  # as in `Launch`
 
-    def moved(self, values: dict[Value, Value]) -> "KernelSource":
-        """The same kernel on the values of an identical chain."""
+    def moved(self, values: Mapping[Any, Any]) -> "KernelSource":
+        """The same kernel on the values of an identical chain, or on their positions in it."""
 
-        def move(argument: Argument) -> Argument:
+        def move(argument: Argument) -> Any:
             if isinstance(argument, Weight):
                 return replace(argument, value=values[argument.value])
-            return values[argument] if isinstance(argument, Value) else argument
+            return values[argument] if isinstance(argument, Value | int) else argument
 
         return replace(self, arguments=tuple(map(move, self.arguments)))
 
 
-def write(schedule: Schedule, device: Device) -> KernelSource:
+class Printer(NamedTuple):
+    """All that writing needs of a device."""
+
+    description: str
+    print: Callable[[Kernel], str]
+
+
+def write(schedule: Schedule, device: Device | Printer) -> KernelSource:
     arguments = schedule.trace()
     kernel = arguments.k.finish(schedule.name)
-    if not device.hardware.float64 and any(reg.dtype == F64 for reg in kernel.body.walk()):
+    if not schedule.hardware.float64 and any(reg.dtype == F64 for reg in kernel.body.walk()):
         raise UnsupportedError(f"{device.description} has no float64; pass float32 instead")
     source = device.print(kernel)
     name = f"{kernel.name}_{digest_of(source)[:10]}"

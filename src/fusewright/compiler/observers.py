@@ -23,6 +23,10 @@ def observing(observer: Callable[[str, IR], None]) -> Iterator[None]:
         _observers.remove(observer)
 
 
+def is_observed() -> bool:
+    return bool(_observers)
+
+
 def show(title: str, ir: IR) -> None:
     for observer in _observers:
         observer(title, ir)

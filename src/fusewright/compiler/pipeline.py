@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from fusewright.collecting import collect_young
-from fusewright.compiler.alternatives import Ladder, alternatives
+from fusewright.compiler.alternatives import Ladder
 from fusewright.compiler.faults import fault_messages
 from fusewright.compiler.kernels import (
     KernelSource,
@@ -20,6 +20,7 @@ from fusewright.compiler.kernels import (
     write,
 )
 from fusewright.compiler.observers import show
+from fusewright.compiler.writing import Assignment, write_all
 from fusewright.devices.base import Device, Role
 from fusewright.errors import UnsupportedError
 from fusewright.fusion.chains import Chain, link
@@ -31,7 +32,6 @@ from fusewright.fusion.target import Target
 from fusewright.graph import Value, originating, topological
 from fusewright.graph.primitives import Copy, Scatter
 from fusewright.index import Index, Strides, minimum, size_hint, volume
-from fusewright.index.guards import hinting
 from fusewright.passes.pipeline import optimize
 from fusewright.runtime.loader import module_key
 from fusewright.runtime.plan import Plan, Step, TensorType
@@ -159,22 +159,15 @@ def compile_graph(
             spans = ladder.spans([answer if rung.sizes else apart for rung, answer in zip(ladder.rungs, answers)])
         return ((part, runs) for cut, runs in spans for part in (chain.apart if cut else [chain]))
 
-    def sources(task: TuningTask, usual: Schedule) -> Iterator[tuple[KernelSource, Index]]:
-        wanted = sum(uses[task.key])
-        for schedule, hints, runs in alternatives(task.chain, usual, wanted) if with_alternatives else [(usual, {}, 1)]:
-            with hinting(hints):
-                kernel = write(schedule, device)
-            collect_young()
-            on_written(kernel.source)
-            yield kernel, runs
-
     chains = [form for chain in partition.chains for form in forms(chain)]
     uses: dict[str, set[Index]] = defaultdict(set)
     for chain, in_form in chains:
         uses[task_of(chain).key].add(in_form)
     tasks = list({task.key: task for task in (task_of(chain) for chain, _ in chains)}.values())
     chosen = {task.key: usual for task, usual in zip(tasks, choose(tasks))}
-    written = {task.key: list(sources(task, chosen[task.key])) for task in tasks}
+    wanted = {key: sum(spans) if with_alternatives else None for key, spans in uses.items()}
+    assignments = [Assignment(task.key, task.chain, chosen[task.key], wanted[task.key]) for task in tasks]
+    written = dict(zip(chosen, write_all(assignments, device, on_written)))
     for chain, _ in chains if os.environ.get("FUSEWRIGHT_CHECK_SHARING") else ():
         partition.check_sharing(chain, chosen[task_of(chain).key], device)
     kernels = [

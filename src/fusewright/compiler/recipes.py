@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+from fusewright.devices.memory import aligned_copy
 from fusewright.dtypes import Array, as_dtype
 from fusewright.functions import Fn
 from fusewright.graph import Value, topological
@@ -86,4 +87,4 @@ def follow(recipe: Array, source: Mapping[str, Array]) -> Array:
     steps, form = json.loads(bytes(recipe))
     for step in steps:
         values.append(Value(*decode(step)))
-    return Weight(values[-1], *decode(form)).array()
+    return aligned_copy(Weight(values[-1], *decode(form)).array())

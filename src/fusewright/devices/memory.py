@@ -36,6 +36,13 @@ def aligned_bytes(size: int) -> Array:
     return raw[start : start + size]
 
 
+def aligned_copy(array: Array) -> Array:
+    """The bytes of its elements, in row-major order."""
+    data = aligned_bytes(array.nbytes)
+    data.view(array.dtype).reshape(array.shape)[...] = array
+    return data
+
+
 def zero_bytes(size: int) -> Array:
     """Zeros of which only the pages that are written take memory. NumPy would ask for huge ones."""
     try:

@@ -63,6 +63,30 @@ def hinting(sizes: Mapping[str, int]) -> Iterator[None]:
         yield
 
 
+class Settings(NamedTuple):
+    """All that the answers depend on, besides the questions."""
+
+    asker: str
+    branchless: bool
+    hints: tuple[tuple[str, int], ...]
+
+
+def settings() -> Settings:
+    return Settings(recorder[1]() if (recorder := _recorder.get()) else "", _branchless.get(), _hints.get())
+
+
+@contextmanager
+def recording_under(settings: Settings) -> Iterator[Guards]:
+    """For work that is done elsewhere, or is used again. Its guards are then for `assume_all`."""
+    with recording(lambda: settings.asker, settings.branchless) as guards, _setting(_hints, settings.hints):
+        yield guards
+
+
+def assume_all(guards: Guards) -> None:
+    if recorder := _recorder.get():
+        recorder[0].update(guards | recorder[0])
+
+
 def size_hint(x: Index) -> int:
     """A representative value, for estimating costs. It promises nothing about any run."""
     if not isinstance(x, Expr):

@@ -12,7 +12,7 @@ from weakref import WeakValueDictionary
 
 from fusewright.devices.base import Device
 from fusewright.devices.cache import Cache, compiler_digest, digest_of, key_of
-from fusewright.devices.memory import require_room
+from fusewright.devices.memory import aligned_copy, require_room
 from fusewright.dtypes import Array
 from fusewright.errors import DeviceError
 from fusewright.index.evaluator import evaluator
@@ -90,7 +90,7 @@ class Loader:
     def _packed(self, key: str, recipes: Mapping[str, Weight]) -> Array | None:
         if (array := self.cache.get("weights", entry_of(key))) is None and key in recipes:
             require_room(recipes[key].peak_bytes, f"computing the constant {recipes[key].value}")
-            self.cache.put("weights", entry_of(key), array := recipes[key].array())
+            self.cache.put("weights", entry_of(key), array := aligned_copy(recipes[key].array()))
         return array
 
 

@@ -19,7 +19,7 @@ from fusewright.devices.base import Device, Executor, Job, Program, fault_error
 from fusewright.devices.builders import Builders
 from fusewright.devices.cpu.pool import Pool, driver
 from fusewright.devices.cpu.records import Records
-from fusewright.devices.memory import HOST_BYTES, HUGE_PAGE, Recycler, aligned_bytes, as_bytes, require_room
+from fusewright.devices.memory import HOST_BYTES, HUGE_PAGE, Recycler, aligned_bytes, aligned_copy, as_bytes, require_room
 from fusewright.dtypes import Array
 from fusewright.errors import DeviceError
 from fusewright.machines.cpu import describe_cpu
@@ -34,7 +34,7 @@ KEPT_BYTES = 32 << 20  # beyond what the latest run needed, so that runs of mixe
 
 @cache
 def _builders(processor: Processor) -> Builders:
-    builders = Builders(processor.compile, object_code.__file__, processor.llvm_target, system.usable_cores() - 1)
+    builders = Builders(processor.compile, object_code.__file__, processor.llvm_target, system.usable_cores())
     system.after_fork(builders.forget)
     return builders
 
@@ -54,7 +54,8 @@ class CpuDevice(Device):
     def open(threads: int | None) -> "CpuDevice":
         return CpuDevice(Processor.host(), threads or system.usable_cores())
 
-    def print(self, kernel: "Kernel") -> str:
+    @staticmethod
+    def print(kernel: "Kernel") -> str:
         from fusewright.codegen.llvm import print_kernel  # A warm start does without it.
 
         return print_kernel(kernel)
@@ -69,11 +70,7 @@ class CpuDevice(Device):
 
     def upload(self, array: Array) -> Array:
         data = as_bytes(array)
-        if data.ctypes.data % CACHE_LINE == 0 and data.flags.writeable:
-            return data
-        aligned = aligned_bytes(data.size)
-        aligned[:] = data
-        return aligned
+        return data if data.ctypes.data % CACHE_LINE == 0 and data.flags.writeable else aligned_copy(data)
 
     def arrays_at(self, addresses: Iterable[int]) -> list[Any]:
         """The driver reads only an array's data pointer, and a ctypes object has its own in the same place."""

@@ -114,7 +114,8 @@ class CudaDevice(Device):
         with self.context:
             return max(1, int(check(cu.cuOccupancyMaxPotentialClusterSize(kernel.handle, launch))))
 
-    def print(self, kernel: Kernel) -> str:
+    @staticmethod
+    def print(kernel: Kernel) -> str:
         return print_kernel(kernel, CUDA)
 
     def compile(self, sources: Sequence[str]) -> bytes:

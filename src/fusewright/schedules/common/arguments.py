@@ -114,8 +114,9 @@ class Weight:
         return max(size_hint(volume(x.shape)) * x.dtype.itemsize for x in held)
 
     def array(self) -> Array:
+        """It may be a view of any strides, so that the one copy is made where the device wants it."""
         array = narrow(evaluate([self.stored])[0], self.dtype, f"the weights of {self.value.origin}")
-        array = np.ascontiguousarray(self.packing.arrange(array) if self.packing else array)
+        array = self.packing.arrange(array) if self.packing else array
         return np.pad(array.ravel(), (0, -array.size % (self.image_width * PIXEL))) if self.image_width else array
 
 

@@ -237,7 +237,8 @@ class PackedGemm(CpuGemm):
         for ragged in k.cases((even or first + self.n0 <= n, False), (not even and first + self.n0 > n, True)):
             start = n // self.n0 * self.n0 if ragged else first
             # Whole rows make one wide vector, whose parts hide each other's latency in a long epilogue.
-            count = 1 if ragged or self.n0 > self.hardware.max_lanes else self.vectors
+            # LLVM takes one of three parts apart into single lanes wherever it crosses a branch.
+            count = 1 if ragged or self.n0 > self.hardware.max_lanes or self.vectors == 3 else self.vectors
             for i, j in product(range(len(sums)), range(0, self.vectors, count)):
                 row, exists = block.row(top + i, self.m0)
                 left, totals = n - start - j * self.lanes, join(sums[i][j : j + count])
