@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+from numpy.testing import assert_allclose  # If a thread were still importing it, a forked child would wait for good.
 
 import fusewright as fw
 
@@ -31,7 +32,7 @@ def feed(rows, seed=0):
 
 def assert_answer(found, inputs, weights=WEIGHTS):
     hidden = np.maximum(inputs["x"].astype(np.float64) @ weights + inputs["c"], 0)
-    np.testing.assert_allclose(found, hidden - hidden[::-1] * 2, rtol=1e-5, atol=1e-5)
+    assert_allclose(found, hidden - hidden[::-1] * 2, rtol=1e-5, atol=1e-5)
 
 
 def assert_works(model, rows=300, seed=0, weights=WEIGHTS):

@@ -2,6 +2,7 @@
 
 import pickle
 import time
+from functools import cache
 
 import numpy as np
 import onnx
@@ -37,7 +38,7 @@ def test_other_processes_write_the_same_kernels(monkeypatch):
     at_home = plans(tower(weights))
     monkeypatch.setattr(writers, "FEW_KERNELS", 0)
     monkeypatch.setattr(writers, "count", lambda: 2)
-    monkeypatch.setattr(writers, "_processes", lambda processes=writers._processes.__wrapped__(): processes)
+    monkeypatch.setattr(writers, "_processes", cache(writers._processes.__wrapped__))
     monkeypatch.setattr(writing, "write", None)  # This process cannot write any longer.
 
     def start_and_wait(start=writers.start):
@@ -45,7 +46,8 @@ def test_other_processes_write_the_same_kernels(monkeypatch):
         return True
 
     monkeypatch.setattr(writers, "start", start_and_wait)
-    assert plans(model := tower(weights)) == at_home
+    model = tower(weights)
+    assert plans(model) == at_home
     expected = x = floats(7, 3)
     for w in weights:
         expected = np.tanh(expected @ w)

@@ -1,12 +1,7 @@
 """Loads and stores. An address that mentions the lane number is a vector access, as wide as its layout allows."""
 
 import math
-<<<<<<< HEAD
 from collections.abc import Callable, Container, Iterable
-from functools import lru_cache
-=======
-from collections.abc import Callable, Iterable
->>>>>>> 7908272 (Intern index expressions, and collect garbage only while it is young)
 from typing import NamedTuple
 
 from fusewright.collecting import memoised

@@ -19,7 +19,15 @@ from fusewright.devices.base import Device, Executor, Job, Program, fault_error
 from fusewright.devices.builders import Builders
 from fusewright.devices.cpu.pool import Pool, driver
 from fusewright.devices.cpu.records import Records
-from fusewright.devices.memory import HOST_BYTES, HUGE_PAGE, Recycler, aligned_bytes, aligned_copy, as_bytes, require_room
+from fusewright.devices.memory import (
+    HOST_BYTES,
+    HUGE_PAGE,
+    Recycler,
+    aligned_bytes,
+    aligned_copy,
+    as_bytes,
+    require_room,
+)
 from fusewright.dtypes import Array
 from fusewright.errors import DeviceError
 from fusewright.machines.cpu import describe_cpu
