@@ -210,7 +210,7 @@ def count_and_branch(f, x):
 
 @step
 def count_and_loop(f, x):
-    turn, going, state = f.name(), f.name(), Operand(f.name(), 1)
+    iteration, going, state = f.name(), f.name(), Operand(f.name(), 1)
     how, stops = f.random.choice(["arithmetic", "count_by_mask", "join"]), f.random.randrange(2)
 
     def body():
@@ -218,7 +218,11 @@ def count_and_loop(f, x):
         more = f.add("Squeeze", f.add("Greater", f.count(new, 4), [0])) if stops else going
         return [(more, TensorProto.BOOL), (new.name, TensorProto.FLOAT)]
 
-    inputs = [_declared(turn, TensorProto.INT64, []), _declared(going, TensorProto.BOOL, []), _declared(state.name)]
+    inputs = [
+        _declared(iteration, TensorProto.INT64, []),
+        _declared(going, TensorProto.BOOL, []),
+        _declared(state.name),
+    ]
     trips = f.add("Squeeze", f.count(x, 4))
     return f.add("Loop", trips, np.True_, f.flat(x), body=f.subgraph(inputs, body)), 1
 

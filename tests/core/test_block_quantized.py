@@ -15,7 +15,7 @@ from fusewright.fusion.target import Target
 from fusewright.graph import constant, placeholder
 from fusewright.graph.views import move_axis
 from fusewright.operators.linear import matmul
-from fusewright.operators.quantization import centred, dequantize
+from fusewright.operators.quantization import dequantize, minus_zero_point
 
 K, N = 192, 376
 ROWS = [{"x": floats(rows, K)} for rows in (1, 3, 41)]
@@ -128,8 +128,8 @@ def test_any_schedule_on_any_vectors(seed):
     else:
         array, lhs, weights = (
             integers(0, 256, rows, K, dtype="u1"),
-            lambda x: centred(x, None),
-            centred(codes, zeros, 1, block),
+            lambda x: minus_zero_point(x, None),
+            minus_zero_point(codes, zeros, 1, block),
         )
     x = placeholder("x", array.shape, array.dtype)
     outputs = {"y": matmul(lhs(x), move_axis(weights, 0, 1))}

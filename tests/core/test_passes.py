@@ -156,8 +156,8 @@ def test_half_precision_stores_no_square(device, rng, scale):
 def test_shifted_rows_are_read_along_diagonals(cpu, rng, length):
     def shifted(n):
         x = placeholder("x", (3, n, 2 * n - 1), F32)
-        turned = views.reshape(views.pad(x, [(0, 0), (0, 0), (1, 0)]), (3, 2 * n, n))
-        return x, views.section(views.reshape(views.section(turned, 1, 1, 2 * n - 1), x.shape), 2, 0, n)
+        skewed = views.reshape(views.pad(x, [(0, 0), (0, 0), (1, 0)]), (3, 2 * n, n))
+        return x, views.section(views.reshape(views.section(skewed, 1, 1, 2 * n - 1), x.shape), 2, 0, n)
 
     n = variable("n", 1, 2**31 - 1, example=37) if length == "open" else length
     x, y = shifted(n)

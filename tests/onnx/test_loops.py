@@ -105,7 +105,7 @@ def test_a_loop_whose_state_grows_despite_its_declaration_is_unrolled():
     assert_same(fw.load(model, device="cpu").run({"x": x, "trips": np.array(3)})["y"], np.tile(x, 4))
 
 
-def test_a_state_may_take_its_shape_in_the_first_turn():
+def test_a_state_may_take_its_shape_in_the_first_iteration():
     model = parsed(
         """(float[n] x, int64 trips) => (float[k] y, float[t, k] all) {
             y, all = Loop(trips, "", zero) <body = g (int64 i, bool going, float[m] old)
@@ -144,8 +144,8 @@ def test_a_sketch_can_call_a_recurrent_model(tmp_path):
 
 
 @pytest.mark.parametrize("trips", ['""', "most"])
-def test_a_loop_stops_at_the_turn_that_its_data_say(device, trips):
-    """A further turn would look past the end of the table."""
+def test_a_loop_stops_at_the_iteration_that_its_data_say(device, trips):
+    """A further iteration would look past the end of the table."""
     model = parsed(
         f"""(float[n] x, float[m] table, int64 most) => (float[n] last, float[k, n] all) {{
             size = Size(table)
@@ -163,11 +163,11 @@ def test_a_loop_stops_at_the_turn_that_its_data_say(device, trips):
 
 def test_a_counted_loop_can_lie_within_one_that_stops():
     model = parsed(
-        """(float[3] start, float[m, 3] x) => (float[3] end, int64[k] turns) {
-            end, turns = Loop("", yes, start) <body = outer (int64 i, bool going, old) => (more, new, turn) {
+        """(float[3] start, float[m, 3] x) => (float[3] end, int64[k] iterations) {
+            end, iterations = Loop("", yes, start) <body = outer (int64 i, bool going, old) => (more, new, iteration) {
                 new = Scan(old, x) <num_scan_inputs = 1, body = g (float[3] a, float[3] row) => (float[3] b) {
                     c = Abs(row)  b = Add(a, c) }>
-                least = ReduceMin<keepdims = 0>(new)  more = Less(least, limit)  turn = Identity(i) }> }""",
+                least = ReduceMin<keepdims = 0>(new)  more = Less(least, limit)  iteration = Identity(i) }> }""",
         yes=True,
         limit=np.float32(50),
     )

@@ -108,7 +108,7 @@ def test_a_plan_keeps_within_a_profile_without_the_hardware(profile):
     sketches = mobilenet_sketch(35, STAGES[:2]), encoder_sketch()
     kernels = [kernel for sketch in sketches for kernel in sketch.compile(device=profile).plan().kernels]
     source = "".join(kernel.source for kernel in kernels)
-    assert max(kernel.launch.group[0] for kernel in kernels) <= traits.max_group
+    assert max(kernel.launch.group[0] for kernel in kernels) <= traits.max_threads
     assert max(map(int, re.findall(r"fast_words\[(\d+)", source)), default=0) <= traits.local_bytes
     assert "spilled" not in source and "double" not in source
     assert ("shuffle_xor" in source) == (profile == "intel-xe")

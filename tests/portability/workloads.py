@@ -168,7 +168,7 @@ _PLAIN = {
     "quick_math": False,
     "extremes_pass_nan": False,
 }
-_CPU = replace(PROFILES["radeon-7900"], core_vector_bytes=32, units=2).hardware
+_CPU = replace(PROFILES["radeon-7900"], core_vector_bytes=32, cores=2).hardware
 _MATRIX_UNITS = replace(describe_nvidia(90, 2, 200 * 1024), instructions=(DP4A, *emulated(F16, BF16, I8)), **_PLAIN)
 
 # What to compile each workload for, with every instruction that plain OpenCL C lacks spelled out.

@@ -38,8 +38,8 @@ def ahead(folder, monkeypatch):
 
 
 ATTENTION = """(float[b, new, 16] x, float[b, past, 16] cache, float[b, total] mask) => (float[b, new, 16] y) {
-    keys = Concat<axis = 1>(cache, x)  queries = MatMul(x, w)  turned = Transpose<perm = [0, 2, 1]>(keys)
-    scores = MatMul(queries, turned)  wide = Unsqueeze(mask, one)  masked = Add(scores, wide)
+    keys = Concat<axis = 1>(cache, x)  queries = MatMul(x, w)  transposed = Transpose<perm = [0, 2, 1]>(keys)
+    scores = MatMul(queries, transposed)  wide = Unsqueeze(mask, one)  masked = Add(scores, wide)
     weights = Softmax(masked)  y = MatMul(weights, keys) }"""
 ROW_BY_ROW = "(float[n, 2] x) => (float[m, 2] y) { s = SplitToSequence(x) y = ConcatFromSequence<axis = 0>(s) }"
 

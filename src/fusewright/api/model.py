@@ -191,7 +191,7 @@ class Model:
         executor, seen = self.session.executor, self._observe(inputs)
         seconds = [t for binding, arrays in seen for t in executor.time(binding.job, arrays)]
         plan = describe([binding for binding, _ in seen], self._device)
-        return plan, [one_turn * kernel.turns for one_turn, kernel in zip(seconds, plan.kernels)]
+        return plan, [once * kernel.turns for once, kernel in zip(seconds, plan.kernels)]
 
     def _observe(self, inputs: Mapping[str, Any]) -> pieces.Seen:
         arrays = self._checked_arguments(inputs, None, None, None).inputs

@@ -14,7 +14,7 @@ from fusewright.runtime.signature import value_of
 
 
 class LaunchSize(NamedTuple):
-    grid: tuple[int, ...]  # work-groups; on a CPU, tasks
+    grid: tuple[int, ...]  # workgroups; on a CPU, tasks
     group: tuple[int, ...]  # threads in each
 
 
@@ -129,7 +129,7 @@ def _kernel(step: Step, binding: Binding, device: Device, segment: int) -> Kerne
     plan, sizes = binding.plan, binding.sizes
     tensors = {Role.INPUT: plan.inputs, Role.WORKSPACE: plan.auxiliary, Role.OUTPUT: tuple(plan.outputs.values())}
     dtypes = dict.fromkeys(tensors[role][number].dtype for role, number in step.buffers if role in tensors)
-    turns = prod(value_of(loop.trips, sizes) for loop in step.loops if not loop.stops)
+    iterations = prod(value_of(loop.trips, sizes) for loop in step.loops if not loop.stops)
     return KernelInfo(
         name=step.kernel,
         ops=tuple(op for op, _ in step.origins),
@@ -137,9 +137,9 @@ def _kernel(step: Step, binding: Binding, device: Device, segment: int) -> Kerne
         source=device.prelude + plan.sources[step.kernel],
         launch=LaunchSize((value_of(step.workgroups, sizes),), (step.threads,)),
         reason=step.reason,
-        turns=turns,
-        flops=value_of(step.flops, sizes) * turns,
-        bytes=value_of(step.bytes, sizes) * turns,
+        turns=iterations,
+        flops=value_of(step.flops, sizes) * iterations,
+        bytes=value_of(step.bytes, sizes) * iterations,
         inputs=_numbers(step, Role.INPUT),
         outputs=_numbers(step, Role.OUTPUT),
         dtypes=tuple(map(as_dtype, dtypes)),

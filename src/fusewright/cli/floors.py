@@ -70,8 +70,8 @@ def timing_of(sample: Sample, known: Sequence[Sample]) -> Timing:
     # Narrow types multiply at least as fast as wide ones, and fewer bytes move at least as fast as more.
     wider = [x for x in known if _width(x.kernel) >= min(_width(kernel), F32.itemsize) and x.seconds]
     copied = (2 * F32.itemsize * count for count in COPIED_ELEMENTS)
-    nearest_copy = max((size for size in copied if size <= _bytes_of_one_turn(kernel)), default=0)
-    larger = [x for x in known if _bytes_of_one_turn(x.kernel) >= nearest_copy and x.seconds]
+    nearest_copy = max((size for size in copied if size <= _bytes_per_iteration(kernel)), default=0)
+    larger = [x for x in known if _bytes_per_iteration(x.kernel) >= nearest_copy and x.seconds]
     arithmetic = kernel.flops / max(x.kernel.flops / x.seconds for x in wider)
     memory = kernel.bytes / max(x.kernel.bytes / x.seconds for x in larger)
     floor, bound = max((arithmetic, "arithmetic"), (memory, "memory traffic"))
@@ -82,7 +82,7 @@ def _skips_zeros(kernel: KernelInfo) -> bool:
     return "sparse" in kernel.name
 
 
-def _bytes_of_one_turn(kernel: KernelInfo) -> int:
+def _bytes_per_iteration(kernel: KernelInfo) -> int:
     return kernel.bytes // max(kernel.turns, 1)
 
 

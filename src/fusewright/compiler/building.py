@@ -96,7 +96,7 @@ class Builder:
     def _load(self, source: Source, case: _Case) -> Loaded:
         traced = case.traced or trace(source, case.signature, case.branchless)
         before = set(traced.guards)
-        # Only once a kernel is built does the driver say whether it has the registers for its work-group.
+        # Only once a kernel is built does the driver say whether it has the registers for its workgroup.
         while True:
             with self._loader.loading() as loading:
                 without_loops = partial(self._without_loops, loading, not (case.branchless or self._refused))
@@ -106,7 +106,7 @@ class Builder:
             if not (oversized := loaded.oversized(self._device)):
                 case.guards.update({x: guard for x, guard in traced.guards.items() if x not in before})
                 return loaded
-            log.info("scheduling again with smaller work-groups: %s", oversized)
+            log.info("scheduling again with smaller workgroups: %s", oversized)
             self._refused |= oversized
 
     def _without_loops(

@@ -40,8 +40,8 @@ class Repetition(NamedTuple):
 
     number: int  # tells it from the next loop
     trips: int
-    place: int | None  # of the turn among this launch's sizes
-    flags: int | None  # which of its buffers says after each turn whether to go on, where a device `stops_loops`
+    place: int | None  # of the iteration among this launch's sizes
+    flags: int | None  # which of its buffers says after each iteration whether to go on, where a device `stops_loops`
 
 
 @dataclass(slots=True)  # It is not frozen only because that makes it several times slower to build.
@@ -95,17 +95,17 @@ class Job:
         return len(mine) == len(theirs) and all(a.buffers is b.buffers for a, b in zip(mine, theirs))
 
 
-def each_turn(launches: Sequence[Launch]) -> Iterator[tuple[int, list[tuple[int, int]]]]:
-    """The launches' numbers in the order of a run, each with the positions and values of its turn arguments."""
+def launch_order(launches: Sequence[Launch]) -> Iterator[tuple[int, list[tuple[int, int]]]]:
+    """The launches' numbers in the order of a run, each with the positions and values of its iteration arguments."""
 
-    def walk(numbers: Iterable[int], turns: tuple[int, ...]) -> Iterator[tuple[int, list[tuple[int, int]]]]:
-        for loop, members in groupby(numbers, lambda number: launches[number].loop_at(len(turns))):
+    def walk(numbers: Iterable[int], iterations: tuple[int, ...]) -> Iterator[tuple[int, list[tuple[int, int]]]]:
+        for loop, members in groupby(numbers, lambda number: launches[number].loop_at(len(iterations))):
             body = list(members)
-            for turn in range(loop[1]) if loop else ():
-                yield from walk(body, (*turns, turn))
+            for iteration in range(loop[1]) if loop else ():
+                yield from walk(body, (*iterations, iteration))
             for number in () if loop else body:
                 first, loops = len(launches[number].buffers), launches[number].loops
-                yield number, [(first + x.place, turn) for x, turn in zip(loops, turns) if x.place is not None]
+                yield number, [(first + x.place, i) for x, i in zip(loops, iterations) if x.place is not None]
 
     return walk(range(len(launches)), ())
 
@@ -176,7 +176,7 @@ class Device(ABC):
     def executor(self) -> Executor: ...
 
     def most_threads(self, function: Any) -> int:
-        """The largest work-group of a loaded kernel, which its registers can keep below the device's."""
+        """The largest workgroup of a loaded kernel, which its registers can keep below the device's."""
         return self.hardware.max_threads
 
     def fast_path_key(self, arrays: Sequence[Any], stream: Any, located: bool) -> tuple[object, Sequence[Any]] | None:
@@ -233,7 +233,7 @@ class Executor(ABC):
 
     @abstractmethod
     def time(self, job: Job, inputs: Sequence[Array]) -> list[float]:
-        """Seconds for each launch; in a loop, for one turn."""
+        """Seconds for each launch; in a loop, for one iteration."""
 
     def compare(self, jobs: Sequence[Job], inputs: Sequence[Array]) -> list[float]:
         """Seconds for each of some jobs that share most of their launches. Only the differences mean anything."""

@@ -420,7 +420,7 @@ exit:
 
 ; ---- Running
 
-; The first bases are those of `Base` in tables.py. The caller's inputs and outputs follow, and then the loops' turns.
+; The first bases are those of `Base` in tables.py. The caller's inputs and outputs follow, and then the loops' iterations.
 define internal i1 @take_steps(ptr %net, ptr %steps, i64 %stride, i64 %workspace.bytes, ptr %bases) {
 entry:
   %fields = load %Net, ptr %net

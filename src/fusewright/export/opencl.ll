@@ -195,9 +195,9 @@ exit:
   ret void
 }
 
-; The kernel's own arguments are slots, its sizes, and for one that spills, the slot for that and each group's share.
+; The kernel's own arguments are slots, its sizes, and for one that spills, the slot for that and each workgroup's share.
 %Launch = type { ptr, i64, i64, i64, i64, i64, i64, [0 x i64] }
-; 0: the device, 1: the kernel, 2: threads in all, 3: in a group, 4: its first slots, 5: its sizes, 6: its arguments
+; 0: the device, 1: the kernel, 2: threads in all, 3: in a workgroup, 4: its first slots, 5: its sizes, 6: its arguments
 define internal void @launch(ptr %arguments, i64 %task, ptr %scratch) {
 entry:
   %all = load %Launch, ptr %arguments

@@ -35,8 +35,8 @@ def call(function: str, *arguments: Place | Number, tasks: Number = 1, **others:
     return Launch((function,), tasks, 1, 0, places, **{"sizes": ()} | others)  # type: ignore[arg-type]
 
 
-def words_of(steps: Sequence[Launch], first_turn: int) -> list[Word]:
-    return StepWords(steps, first_turn, lambda place: place).words
+def words_of(steps: Sequence[Launch], first_iteration: int) -> list[Word]:
+    return StepWords(steps, first_iteration, lambda place: place).words
 
 
 class Table(ABC):
@@ -58,7 +58,7 @@ class Table(ABC):
         self.inputs = [arrays.get(name) or Place(Base.STATE, weights.state[name]) for name in contents.all_inputs]
         self.result_types = list(plan.outputs.values())
         first_output = Base.FIRST_ARRAY + len(contents.inputs)
-        self._first_turn = first_output + len(contents.outputs)
+        self._first_iteration = first_output + len(contents.outputs)
         self._deliveries = [
             *((Place(first_output + n), contents.origins[name]) for n, name in enumerate(contents.outputs)),
             *((Place(Base.NEXT_STATE, weights.state[x]), contents.origins[y]) for x, y in contents.state.items()),
@@ -113,10 +113,10 @@ class Table(ABC):
         return slots_for(lives_in(self.plan.steps), sizes)
 
     def sizes_and_loops(self, step: Step, *more: Number) -> dict[str, Any]:
-        """The driver supplies the turns among a step's sizes."""
-        places, turns = {name: n for n, name in enumerate(step.sizes)}, {loop.turn for loop in step.loops}
-        loops = [Repetition(x.number, self.value(x.trips), places.get(x.turn), x.flags) for x in step.loops]  # type: ignore[arg-type]
-        sizes = [0 if name in turns else self._variables[name] for name in step.sizes]
+        """The driver supplies the iterations among a step's sizes."""
+        places, iterations = {name: n for n, name in enumerate(step.sizes)}, {loop.iteration for loop in step.loops}
+        loops = [Repetition(x.number, self.value(x.trips), places.get(x.iteration), x.flags) for x in step.loops]  # type: ignore[arg-type]
+        sizes = [0 if name in iterations else self._variables[name] for name in step.sizes]
         return {"sizes": (*sizes, *more), "loops": tuple(loops)}
 
     def _delivered(self, target: Place, origin: Origin) -> Launch:
@@ -142,7 +142,7 @@ class Table(ABC):
         for name, info in self.contents.outputs.items():
             shape = self.result_types[self.contents.origins[name].result].shape
             words += self._record(list(map(self.value, shape)), info.dtype.itemsize)
-        words += words_of(steps, self._first_turn)
+        words += words_of(steps, self._first_iteration)
         return self.writer.source(words, self._conditions), 8 * len(words)
 
 

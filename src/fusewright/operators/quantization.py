@@ -37,7 +37,7 @@ def unpacked(packed: Value, bits: int) -> Value:
     return reshape(codes, (*packed.shape[:-1], packed.shape[-1] * shape[0]))
 
 
-def centred(q: Value, zero_point: Value | None, axis: int | None = None, block: int = 0) -> Value:
+def minus_zero_point(q: Value, zero_point: Value | None, axis: int | None = None, block: int = 0) -> Value:
     """q - zero_point, in a type that holds it exactly."""
     wide = cast(q, I32) if is_integer(q.dtype) and q.dtype.itemsize < 4 else q
     if zero_point is None or scalar(zero_point) == 0:
@@ -48,7 +48,7 @@ def centred(q: Value, zero_point: Value | None, axis: int | None = None, block: 
 def dequantize(q: Value, scale: Value, zero_point: Value | None, *, axis: int | None = None, block: int = 0) -> Value:
     """The result has the scale's type."""
     factor = widened(spread(scale, q, axis, block))
-    return cast(cast(centred(q, zero_point, axis, block), factor.dtype) * factor, scale.dtype)
+    return cast(cast(minus_zero_point(q, zero_point, axis, block), factor.dtype) * factor, scale.dtype)
 
 
 def quantize(

@@ -172,20 +172,20 @@ def scaled_bessel_k(order: float, x: Value) -> Value:
 def bessel(order: float, x: Value) -> tuple[Value, Value]:
     """J and Y of an order up to 1, of which J needs an x that is not negative, by Schläfli's integrals (10.9) and, far
     out, Hankel's expansions (10.17)."""
-    near, turn = clip(x, hi=HANKEL_FROM), order * math.pi
-    half_turn, end = near * 0 + math.pi, apply(Fn.ASINH, NEGLIGIBLE / near)
+    near, angle = clip(x, hi=HANKEL_FROM), order * math.pi
+    pi, end = near * 0 + math.pi, apply(Fn.ASINH, NEGLIGIBLE / near)
 
     def decay(t: Value, x: Value, rate: float) -> Value:
         return exp(t * rate - x * apply(Fn.SINH, t))
 
-    j = _integral(lambda t, x: cos(x * sin(t) - t * order), half_turn, near)
+    j = _integral(lambda t, x: cos(x * sin(t) - t * order), pi, near)
     if order % 1:
-        j -= _integral(lambda t, x: decay(t, x, -order), end, near) * math.sin(turn)
-    y = _integral(lambda t, x: sin(x * sin(t) - t * order), half_turn, near)
-    y -= _integral(lambda t, x: decay(t, x, order) + decay(t, x, -order) * math.cos(turn), end, near)
+        j -= _integral(lambda t, x: decay(t, x, -order), end, near) * math.sin(angle)
+    y = _integral(lambda t, x: sin(x * sin(t) - t * order), pi, near)
+    y -= _integral(lambda t, x: decay(t, x, order) + decay(t, x, -order) * math.cos(angle), end, near)
     terms = np.cumprod([1, *((4 * order**2 - (2 * k - 1) ** 2) / (8 * k) for k in range(1, HANKEL_TERMS))]).tolist()
     even, odd = _polynomial(-1 / (x * x), terms[::2]), _polynomial(-1 / (x * x), terms[1::2]) / x
-    phase, size = x - (turn / 2 + math.pi / 4), sqrt(2 / math.pi / x)
+    phase, size = x - (angle / 2 + math.pi / 4), sqrt(2 / math.pi / x)
     j = where(x < HANKEL_FROM, j / math.pi, size * (even * cos(phase) - odd * sin(phase)))
     y = where(x < HANKEL_FROM, y / math.pi, size * (even * sin(phase) + odd * cos(phase)))
     series = apply(Fn.POW, x / 2, order) * (1 - x * x / (4 * order + 4)) / math.gamma(order + 1)

@@ -28,7 +28,7 @@ class Jobs:
 
     def __init__(self, plan: Plan, functions: Mapping[str, Any], weights: Sequence[Any]) -> None:
         self._plan, self._functions = plan, functions
-        self._first_turns = {loop.turn: 0 for step in plan.steps for loop in step.loops}
+        self._first_turns = {loop.iteration: 0 for step in plan.steps for loop in step.loops}
         self._workgroups = evaluator(step.workgroups for step in plan.steps)
         rooms = [*(tensor.nbytes for tensor in plan.auxiliary), *(step.shared_bytes for step in plan.steps)]
         self._rooms, self._arguments = _Distinct(rooms), _Distinct(tuple(step.sizes) for step in plan.steps)
@@ -59,7 +59,7 @@ class Jobs:
         for launch, step in zip(launches, map(plan.steps.__getitem__, running)) if self._first_turns else ():
             places = {name: place for place, name in enumerate(step.sizes)}
             launch.loops = tuple(
-                Repetition(x.number, value_of(x.trips, sizes), places.get(x.turn), x.flags) for x in step.loops
+                Repetition(x.number, value_of(x.trips, sizes), places.get(x.iteration), x.flags) for x in step.loops
             )
         extents = iter(self._extents(sizes))
         specs = self._tensors.each([Spec(tuple(islice(extents, len(x.shape))), x.element) for x in self._tensors.items])

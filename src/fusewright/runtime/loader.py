@@ -47,7 +47,7 @@ class Loaded:
         return sizes if sizes is not None and min(self._guards(sizes), default=0) >= 0 else None
 
     def oversized(self, device: Device) -> dict[str, int]:
-        """The kernels whose work-groups the driver would refuse, each with the most threads that it allows."""
+        """The kernels whose workgroups the driver would refuse, each with the most threads that it allows."""
         limits = {name: device.most_threads(function) for name, function in self.functions.items()}
         return {step.kernel: limits[step.kernel] for step in self.plan.steps if step.threads > limits[step.kernel]}
 

@@ -36,15 +36,15 @@ class Around(NamedTuple):
     """A loop around a step."""
 
     number: int  # tells it from the next loop
-    turn: str  # the size that counts its turns
+    iteration: str  # the size that counts its iterations
     trips: Index
     stops: bool  # whether it may end before that
-    flags: int | None  # for the step that decides so: which of its buffers has a boolean for each turn
+    flags: int | None  # for the step that decides so: which of its buffers has a boolean for each iteration
 
 
 @dataclass(frozen=True)
 class Step:
-    """One launch, unless it has no groups. That is how a kernel's alternatives take turns, each for its own sizes."""
+    """A step is one launch. It is skipped where it has no workgroups, which is how sizes choose among alternatives."""
 
     kernel: str
     workgroups: Index

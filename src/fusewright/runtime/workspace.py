@@ -24,7 +24,7 @@ def rounded_up(sizes: Sizes) -> Sizes:
 def lives_in(steps: Sequence[Step]) -> Lives:
     lives, time = Lives(), 0
     for earlier, step in zip([None, *steps], steps):
-        # A loop is one moment, since its next turn needs again what the last one did.
+        # A loop is one moment, since its next iteration needs again what the last one did.
         time += not (earlier and step.loops and earlier.loops and earlier.loops[0].number == step.loops[0].number)
         for number in (number for role, number in step.buffers if role is Role.WORKSPACE):
             lives[number] = _span(lives.get(number, 0) | 1 << time)

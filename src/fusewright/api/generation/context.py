@@ -22,7 +22,7 @@ SHORTEST_PIECE, LONGEST_PIECE = FEW_QUERIES + 1, 256
 GROWTH = 32
 
 
-class Context:
+class ContextWindow:
     def __init__(self, decoder: Decoder, session: Session, sizes: Ranges, capacity: int) -> None:
         stepper = Stepper(decoder, decoder.pairs, runner_for(Dispatcher(decoder, session)), sizes)
         self._decoder, self._stream, self._capacity = decoder, Stream(stepper, capacity), capacity

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fusewright.api.arguments import is_whole
-from fusewright.api.generation.context import Context
+from fusewright.api.generation.context import ContextWindow
 from fusewright.api.generation.folder import Folder
 from fusewright.api.generation.sources import Decoder, Sampler
 from fusewright.api.load import open_model
@@ -54,7 +54,7 @@ class Generator:
         decoder = Decoder(open_model(path, operators=operators).source, path, self._folder.shares_buffers)
         width = self._folder.config.get("head_size")  # onnxruntime-genai leaves it open in the model.
         known = {"kv_cache_dim": (width, width)} if is_whole(width) else {}
-        self._context, self._lock = Context(decoder, session, known, self.capacity), threading.Lock()
+        self._context, self._lock = ContextWindow(decoder, session, known, self.capacity), threading.Lock()
         self._vocabulary = self._context.vocabulary
         sampler = Dispatcher(Sampler(), session).binding_for([(self._vocabulary,), (4,)])
         assert sampler

@@ -35,8 +35,8 @@ def draw(plan: PlanInfo, timings: Sequence[Timing], inputs: Sequence[str], outpu
         """Out of the lower edge of a box's side, down a lane, and into the upper edge of each reader's."""
         x, start = width - LANE - pitch * (lanes[number] + 1), number * (HEIGHT + GAP) + HEIGHT - 12
         ends = [reader * (HEIGHT + GAP) + 12 for reader in sorted(rows[number].readers)]
-        turns = "".join(f"M{x:.1f} {y - 5}q0 5 5 5H{width:.1f}l-4 -2.5v5l4 -2.5" for y in ends)
-        path = f"M{width:.1f} {start}H{x + 5:.1f}q-5 0 -5 5V{ends[-1] - 5}{turns}"
+        bends = "".join(f"M{x:.1f} {y - 5}q0 5 5 5H{width:.1f}l-4 -2.5v5l4 -2.5" for y in ends)
+        path = f"M{width:.1f} {start}H{x + 5:.1f}q-5 0 -5 5V{ends[-1] - 5}{bends}"
         kernels = (rows[n].kernel for n in (number, *rows[number].readers))
         return tag("path", d=path, class_="flow", data_kernels=" ".join(str(n) for n in kernels if n is not None))
 

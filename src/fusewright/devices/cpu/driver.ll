@@ -80,7 +80,7 @@ define internal void @skip(ptr %arguments, i64 %task, ptr %scratch) {
   ret void
 }
 
-; One turn of waiting. Every `period` turns, a power of two, it offers the core to any thread that has none.
+; One round of waiting. Every `period` rounds, a power of two, it offers the core to any thread that has none.
 define internal i64 @relax(i64 %spins, i64 %period) {
 entry:
   $pause
@@ -105,8 +105,8 @@ entry:
   %threads = load i64, ptr %threads.at
   br label %visit
 visit:
-  %turn = phi i64 [0, %entry], [%turn.next, %leave]
-  %shifted = add i64 %self, %turn
+  %iteration = phi i64 [0, %entry], [%iteration.next, %leave]
+  %shifted = add i64 %self, %iteration
   %owner = urem i64 %shifted, %threads
   %seat = getelementptr %Board, ptr %board, i64 0, i32 7, i64 %owner
   br label %look
@@ -155,8 +155,8 @@ tell:
   atomicrmw add ptr %board, i64 %done release
   br label %leave
 leave:
-  %turn.next = add i64 %turn, 1
-  %unvisited = icmp ult i64 %turn.next, %threads
+  %iteration.next = add i64 %iteration, 1
+  %unvisited = icmp ult i64 %iteration.next, %threads
   %more = and i1 %unvisited, %stays
   br i1 %more, label %visit, label %exit
 exit:
@@ -355,8 +355,8 @@ entry:
   %pooled = icmp ne i64 %bit, 0
   br label %next
 next:
-  %step = phi ptr [%steps, %entry], [%following, %together], [%following, %alone], [%following, %launch], [%onward, %count.turn]
-  %stopped = phi i1 [false, %entry], [%stop.together, %together], [%stop.alone, %alone], [false, %launch], [false, %count.turn]
+  %step = phi ptr [%steps, %entry], [%following, %together], [%following, %alone], [%following, %launch], [%onward, %count.iteration]
+  %stopped = phi i1 [false, %entry], [%stop.together, %together], [%stop.alone, %alone], [false, %launch], [false, %count.iteration]
   %kernel = load ptr, ptr %step
   %last = icmp eq ptr %kernel, null
   %over = or i1 %last, %stopped
@@ -385,23 +385,23 @@ bind:
 decide:
   %ends = icmp eq ptr %kernel, inttoptr (i64 1 to ptr)
   br i1 %ends, label %repeat, label %launch
-repeat:  ; the end of a loop of %tasks turns: any flags that can stop it, then the base that counts, and the way back
-  %turn = ptrtoint ptr %base to i64
+repeat:  ; the end of a loop of %tasks iterations: any flags that can stop it, then the base that counts, and the way back
+  %iteration = ptrtoint ptr %base to i64
   %flags = load ptr, ptr %arguments
   %may.stop = icmp ne ptr %flags, null
-  br i1 %may.stop, label %consult, label %count.turn
+  br i1 %may.stop, label %consult, label %count.iteration
 consult:
-  %flag.at = getelementptr i8, ptr %flags, i64 %turn
+  %flag.at = getelementptr i8, ptr %flags, i64 %iteration
   %flag = load i8, ptr %flag.at
   %raised = icmp ne i8 %flag, 0
-  br label %count.turn
-count.turn:
+  br label %count.iteration
+count.iteration:
   %willing = phi i1 [true, %repeat], [%raised, %consult]
-  %turn.next = add i64 %turn, 1
-  %within = icmp ult i64 %turn.next, %tasks
+  %iteration.next = add i64 %iteration, 1
+  %within = icmp ult i64 %iteration.next, %tasks
   %again = and i1 %within, %willing
-  %turn.kept = select i1 %again, i64 %turn.next, i64 0
-  store i64 %turn.kept, ptr %base.at
+  %iteration.kept = select i1 %again, i64 %iteration.next, i64 0
+  store i64 %iteration.kept, ptr %base.at
   %top = getelementptr i8, ptr %step, i64 %offset
   %onward = select i1 %again, ptr %top, ptr %following
   br label %next

@@ -16,23 +16,26 @@ ZERO, PRIVATE, WORKSPACE, FIRST_INPUT = range(4)
 
 class StepWords:
     """Each argument is an offset from a base, both of which `place` gives for a buffer. Base 0 is zero, and those from
-    `first_turn` on count the turns of the loops that are under way."""
+    `first_iteration` on count the iterations of the loops that are under way."""
 
-    def __init__(self, launches: Sequence[Launch], first_turn: int, place: Callable[[Any], tuple[int, Any]]) -> None:
+    def __init__(
+        self, launches: Sequence[Launch], first_iteration: int, place: Callable[[Any], tuple[int, Any]]
+    ) -> None:
         self.words: list[Any] = []
-        self.counts: list[int] = []  # where each launch's count of groups is, and then its sizes
+        self.counts: list[int] = []  # where each launch's count of workgroups is, and then its sizes
         self.trips: list[tuple[int, int, int]] = []  # where those of each loop are, its first launch, and its depth
         self.offsets: list[int] = []  # where those of buffers are, each after its base
-        self._first_turn, self._place = first_turn, place
+        self._first_iteration, self._place = first_iteration, place
         self._add_all(enumerate(launches), 0)
         self.words.append(0)
 
     def _add_all(self, launches: Iterable[tuple[int, Launch]], depth: int) -> None:
         assert depth <= MAX_NESTING, "the driver's table of bases would overflow"
-        words, turn = self.words, self._first_turn + depth
+        words, iteration = self.words, self._first_iteration + depth
         for loop, members in groupby(launches, lambda x: x[1].loop_at(depth)):
             if loop:
-                words += END_OF_LOOP, 0, 2, ZERO, 0, turn, 0  # The end of a loop without turns sets the count to 0.
+                # The end of a loop without iterations sets the count to 0.
+                words += END_OF_LOOP, 0, 2, ZERO, 0, iteration, 0
                 top = len(words)
                 self._add_all(body := list(members), depth + 1)
                 self.trips.append((len(words) + 1, body[0][0], depth))
@@ -40,7 +43,7 @@ class StepWords:
                 words += END_OF_LOOP, loop[1], 2
                 flags = (x.buffers[place] for _, x in body if (place := x.loops[depth].flags) is not None)
                 self._add_buffer(next(flags, None))
-                words += turn, 8 * (top - end)
+                words += iteration, 8 * (top - end)
             else:
                 for _, launch in members:
                     self._add(launch)
@@ -52,9 +55,9 @@ class StepWords:
         assert words[-1] <= MAX_ARGUMENTS, "the driver's table of arguments would overflow"
         for buffer in launch.buffers:
             self._add_buffer(buffer)
-        turns = {loop.place: self._first_turn + depth for depth, loop in enumerate(launch.loops)}
+        iterations = {loop.place: self._first_iteration + depth for depth, loop in enumerate(launch.loops)}
         for place, size in enumerate(launch.sizes):
-            words += turns.get(place, ZERO), size
+            words += iterations.get(place, ZERO), size
             self.counts.append(len(words) - 1)
 
     def _add_buffer(self, buffer: Any) -> None:

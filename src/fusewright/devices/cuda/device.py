@@ -17,7 +17,7 @@ from fusewright.devices.base import Device, DeviceArray, Executor, strides_of
 from fusewright.devices.cuda.context import PrimaryContext
 from fusewright.devices.cuda.driver import LEGACY_STREAM, OLDEST_RELEASE, check, cu, stream_handle
 from fusewright.devices.cuda.executor import CudaExecutor
-from fusewright.devices.cuda.memory import Block, CudaArray
+from fusewright.devices.cuda.memory import Allocation, CudaArray
 from fusewright.devices.drivers import cached_code
 from fusewright.devices.memory import as_bytes
 from fusewright.dtypes import Array
@@ -104,7 +104,7 @@ class CudaDevice(Device):
         return int(check(cu.cuDeviceGetAttribute(attribute, self.handle)))
 
     def _largest_cluster(self) -> int:
-        """Of groups that each fill a multiprocessor. It depends on how the chip was cut, and the driver tells it only
+        """Of workgroups that each fill an SM. It depends on how the chip was cut, and the driver tells it only
         for a kernel."""
         source = 'extern "C" __global__ void probe() {}'
         code = cached_code(self.fingerprint, source, partial(compile_source, capability=self.capability))
@@ -124,17 +124,17 @@ class CudaDevice(Device):
     def load(self, code: bytes, names: Sequence[str]) -> list[Any]:
         return [CudaKernel(self.context, code, name, self._shared_bytes, self._has_clusters) for name in names]
 
-    def upload(self, array: Array) -> Block:
+    def upload(self, array: Array) -> Allocation:
         """Runs on other streams hold their job, and so its weights, until they have ended."""
         return self._filled(array, LEGACY_STREAM)
 
-    def _filled(self, array: Array, stream: Any) -> Block:
+    def _filled(self, array: Array, stream: Any) -> Allocation:
         data = as_bytes(array)
         with self.context:
-            block = Block(self.context, data.size, stream)
-            check(cu.cuMemcpyHtoDAsync(block.address, data.ctypes.data, data.size, block.stream))
-            check(cu.cuStreamSynchronize(block.stream))
-        return block
+            allocation = Allocation(self.context, data.size, stream)
+            check(cu.cuMemcpyHtoDAsync(allocation.address, data.ctypes.data, data.size, allocation.stream))
+            check(cu.cuStreamSynchronize(allocation.stream))
+        return allocation
 
     def executor(self) -> Executor:
         return CudaExecutor(self.context, self.hardware)

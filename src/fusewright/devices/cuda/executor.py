@@ -79,8 +79,8 @@ class CudaExecutor(Executor):
                 if isinstance(own := out[number] if out else None, tuple):
                     address, output = _address_and_owner(own)
                 elif own is None and stays:
-                    address = (block := state.result(number, size)).address
-                    output = CudaArray(block, shape, dtype, context.number, state.spare[number])
+                    address = (allocation := state.result(number, size)).address
+                    output = CudaArray(allocation, shape, dtype, context.number, state.spare[number])
                 else:
                     address, output = (
                         state.address(len(addresses), size),
@@ -145,7 +145,7 @@ class CudaExecutor(Executor):
         self.prepare(job)(inputs, None, None, None)
         with self.context, (state := self.state(None)).lock:
             slots = range(WORKSPACE, WORKSPACE + 1 + len(job.inputs) + len(job.outputs))
-            addresses = state.faults_address, *(state.blocks[slot].address for slot in slots)
+            addresses = state.faults_address, *(state.allocations[slot].address for slot in slots)
             yield Stopwatch(len(job.inputs), addresses, self.hardware)
             state.faults.value = 0
 

@@ -56,7 +56,7 @@ class KernelNode:
         return self._parameters
 
 
-def _add_in_turn(
+def _add_in_order(
     graph: Any, after: list[Any], parameters: Sequence[Any], launches: Sequence[Launch], hardware: Hardware
 ) -> list[Any]:
     """The nodes of launches that follow one another. Where the device can, each starts when the one before says so."""
@@ -78,7 +78,7 @@ def add_to_capture(job: Job, addresses: Addresses, hardware: Hardware, stream: i
     """A stream that is being captured takes no launch of a graph, but the graph it is captured into takes nodes."""
     _, _, graph, after, *_ = check(cu.cuStreamGetCaptureInfo(stream))
     nodes = [KernelNode(launch, len(job.inputs)) for launch in job.launches]
-    if handles := _add_in_turn(graph, list(after), [n.parameters(addresses) for n in nodes], job.launches, hardware):
+    if handles := _add_in_order(graph, list(after), [n.parameters(addresses) for n in nodes], job.launches, hardware):
         instead = cu.CUstreamUpdateCaptureDependencies_flags.CU_STREAM_SET_CAPTURE_DEPENDENCIES
         check(cu.cuStreamUpdateCaptureDependencies(stream, handles[-1:], None, 1, instead))
 
@@ -90,7 +90,7 @@ class GraphExec:
         self.addresses, self.launches = addresses, launches
         self.nodes = [KernelNode(launch, inputs) for launch in launches]
         graph = check(cu.cuGraphCreate(0))
-        self.handles = _add_in_turn(graph, [], [n.parameters(addresses) for n in self.nodes], launches, hardware)
+        self.handles = _add_in_order(graph, [], [n.parameters(addresses) for n in self.nodes], launches, hardware)
         self.users = [[i for i, node in enumerate(self.nodes) if slot in node.slots] for slot in range(len(addresses))]
         self.executable = check(cu.cuGraphInstantiate(graph, 0))
         weakref.finalize(self, _destroy, graph, self.executable).atexit = False
@@ -110,10 +110,10 @@ class GraphExec:
 
 
 def carveouts(launches: Sequence[Launch], hardware: Hardware) -> list[int]:
-    """For each launch, the percentage of a unit's memory that is to be shared memory rather than cache.
+    """For each launch, the percentage of an SM's memory that is to be shared memory rather than cache.
 
-    A unit can change that only while idle. Left to the driver it differs from kernel to kernel, and the groups of one
-    that starts early then crowd onto the few idle units. So all kernels that need little ask for the same.
+    An SM can change that only while idle. Left to the driver it differs from kernel to kernel, and the workgroups of
+    one that starts early then crowd onto the few idle SMs. So all kernels that need little ask for the same.
     """
     if not hardware.dependent_launch:
         return []

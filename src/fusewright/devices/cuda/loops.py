@@ -1,12 +1,12 @@
-"""Jobs with loops. A graph of every turn would have to be made anew for each length, so a loop's kernels are launched
-one by one, and what lies between the loops goes as graphs."""
+"""Jobs with loops. A graph of every iteration would have to be made anew for each length, so a loop's kernels are
+launched one by one, and what lies between the loops goes as graphs."""
 
 import threading
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import groupby
 
-from fusewright.devices.base import Job, each_turn
+from fusewright.devices.base import Job, launch_order
 from fusewright.devices.cuda.driver import check, cu
 from fusewright.devices.cuda.graphs import Addresses, Graphs, KernelNode
 from fusewright.machines.hardware import Hardware
@@ -21,9 +21,9 @@ class Turns:
         with self.lock:
             kernels = [(x.function.handle, x.workgroups, 1, 1, x.threads, 1, 1, x.shared_bytes) for x in self.launches]
             calls = [(*kernel, stream, node.arguments(addresses), 0) for kernel, node in zip(kernels, self.nodes)]
-            for number, turns in each_turn(self.launches):
-                for position, turn in turns:
-                    self.nodes[number].values[position] = turn
+            for number, iterations in launch_order(self.launches):
+                for position, iteration in iterations:
+                    self.nodes[number].values[position] = iteration
                 check(cu.cuLaunchKernel(*calls[number]))
 
 

@@ -11,14 +11,14 @@ from fusewright.devices.cuda.driver import LEGACY_STREAM, check, cu, stream_hand
 from fusewright.dtypes import Array, DType
 
 
-class Block:
-    """An allocation ordered on one stream. The context must be current."""
+class Allocation:
+    """Device memory whose use is ordered on one stream. The context must be current to make it."""
 
     __slots__ = ("address", "context", "owner", "shared", "size", "stream")
 
     def __init__(self, context: PrimaryContext, size: int, stream: Any) -> None:
         self.context, self.size, self.stream = context, size, stream_handle(stream)
-        self.owner = stream  # keeps the stream alive until the block is freed on it
+        self.owner = stream  # keeps the stream alive until the allocation is freed on it
         self.shared = False  # whether another library may be using it on another stream
         self.address = context.allocate(size, self.stream)
 
@@ -36,22 +36,22 @@ class Block:
 class CudaArray:
     """A result that stays on the GPU. Take it with `from_dlpack` of any array library, or copy it with `numpy()`."""
 
-    __slots__ = ("_block", "_device", "_spare", "dtype", "shape")
+    __slots__ = ("_allocation", "_device", "_spare", "dtype", "shape")
 
     def __init__(
         self,
-        block: Block,
+        allocation: Allocation,
         shape: tuple[int, ...],
         dtype: DType,
         device: int,
-        spare: deque[Block] | None = None,
+        spare: deque[Allocation] | None = None,
     ) -> None:
-        self._block, self.shape, self.dtype, self._device = block, shape, dtype, device
-        self._spare = spare  # where the block goes afterwards, for another run on the same stream
+        self._allocation, self.shape, self.dtype, self._device = allocation, shape, dtype, device
+        self._spare = spare  # where the allocation goes afterwards, for another run on the same stream
 
     def __del__(self) -> None:
-        if self._spare is not None and not self._block.shared:
-            self._spare.append(self._block)
+        if self._spare is not None and not self._allocation.shared:
+            self._spare.append(self._allocation)
 
     def __repr__(self) -> str:
         return f"CudaArray({self.dtype}{list(self.shape)} on cuda:{self._device})"
@@ -64,20 +64,20 @@ class CudaArray:
     ) -> Any:
         if copy or (dl_device is not None and tuple(dl_device) != self.__dlpack_device__()):
             raise BufferError("a CudaArray is only shared, on its own device; use numpy() for a copy on the host")
-        block, consumer = self._block, stream or LEGACY_STREAM
-        if consumer != block.stream:
-            block.shared = True
-        if consumer not in (block.stream, -1):
-            with block.context:
+        allocation, consumer = self._allocation, stream or LEGACY_STREAM
+        if consumer != allocation.stream:
+            allocation.shared = True
+        if consumer not in (allocation.stream, -1):
+            with allocation.context:
                 written = check(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
-                check(cu.cuEventRecord(written, block.stream))
+                check(cu.cuEventRecord(written, allocation.stream))
                 check(cu.cuStreamWaitEvent(consumer, written, 0))
                 check(cu.cuEventDestroy(written))
-        return dlpack.capsule_for(block.address, self.shape, self.dtype, self.__dlpack_device__(), self)
+        return dlpack.capsule_for(allocation.address, self.shape, self.dtype, self.__dlpack_device__(), self)
 
     def numpy(self) -> Array:
-        array, block = np.empty(self.shape, self.dtype), self._block
-        with block.context:
-            check(cu.cuMemcpyDtoHAsync(array.ctypes.data, block.address, array.nbytes, block.stream))
-            check(cu.cuStreamSynchronize(block.stream))
+        array, allocation = np.empty(self.shape, self.dtype), self._allocation
+        with allocation.context:
+            check(cu.cuMemcpyDtoHAsync(array.ctypes.data, allocation.address, array.nbytes, allocation.stream))
+            check(cu.cuStreamSynchronize(allocation.stream))
         return array

@@ -11,7 +11,7 @@ from typing import Any
 from fusewright.devices.base import fault_error
 from fusewright.devices.cuda.context import PrimaryContext, beside_captures, touches_capture
 from fusewright.devices.cuda.driver import check, cu, stream_handle
-from fusewright.devices.cuda.memory import Block
+from fusewright.devices.cuda.memory import Allocation
 from fusewright.errors import DeviceError
 
 
@@ -20,9 +20,9 @@ class StreamState:
 
     def __init__(self, context: PrimaryContext, stream: Any) -> None:
         self.context, self.stream, self.handle, self.lock = context, stream, stream_handle(stream), threading.Lock()
-        self.blocks: dict[int, Block] = {}  # The workspace and the copies of host arrays each have a slot.
+        self.allocations: dict[int, Allocation] = {}  # The workspace and the copies of host arrays each have a slot.
         # An output reuses its earlier results.
-        self.spare: dict[int, deque[Block]] = defaultdict(lambda: deque(maxlen=2))
+        self.spare: dict[int, deque[Allocation]] = defaultdict(lambda: deque(maxlen=2))
         self.held: list[Any] = []  # Jobs and callers' arrays stay here until the runs that use them have ended.
         self.marked: deque[tuple[Any, list[Any]]] = deque()  # Older ones wait here, with an event that follows them.
         # Host memory that kernels can write, so that checking it needs no copy.
@@ -33,13 +33,13 @@ class StreamState:
         weakref.finalize(self, _retire, context, stream, self.held, self.marked, self.faults_address).atexit = False
 
     def address(self, slot: int, size: int) -> int:
-        if slot not in self.blocks or self.blocks[slot].size < size:
-            self.blocks[slot] = Block(self.context, size, self.stream)
-        return self.blocks[slot].address
+        if slot not in self.allocations or self.allocations[slot].size < size:
+            self.allocations[slot] = Allocation(self.context, size, self.stream)
+        return self.allocations[slot].address
 
-    def result(self, number: int, size: int) -> Block:
-        block = spare.pop() if (spare := self.spare[number]) else None
-        return block if block and block.size == size else Block(self.context, size, self.stream)
+    def result(self, number: int, size: int) -> Allocation:
+        allocation = spare.pop() if (spare := self.spare[number]) else None
+        return allocation if allocation and allocation.size == size else Allocation(self.context, size, self.stream)
 
     def mark(self) -> Any:
         """An event after all that is queued so far. It is destroyed some time after it has happened."""

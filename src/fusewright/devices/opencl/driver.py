@@ -86,8 +86,8 @@ def traits_of(device: Any) -> Traits:
     is_cpu = device.type & (cl.device_type.CPU | cl.device_type.GPU) == cl.device_type.CPU
     return Traits(
         name=f"{device.name.strip()} ({device.platform.name})",
-        units=device.max_compute_units,
-        max_group=min(device.max_work_group_size, device.max_work_item_sizes[0]),
+        cores=device.max_compute_units,
+        max_threads=min(device.max_work_group_size, device.max_work_item_sizes[0]),
         local_bytes=device.local_mem_size,
         real_local_memory=device.local_mem_type == cl.device_local_mem_type.LOCAL,
         max_allocation=device.max_mem_alloc_size,
@@ -101,6 +101,6 @@ def traits_of(device: Any) -> Traits:
         unified_memory=bool(optional("host_unified_memory", 0)),
         extensions=extensions,
         subgroup=min(LEAST_SUBGROUP, optional("preferred_work_group_size_multiple", LEAST_SUBGROUP)),
-        group_registers=optional("registers_per_block_nv", 0),
+        workgroup_registers=optional("registers_per_block_nv", 0),
         core_vector_bytes=max(16, 4 * device.native_vector_width_float) if is_cpu else 0,
     )

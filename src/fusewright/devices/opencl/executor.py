@@ -46,8 +46,8 @@ class OpenCLExecutor(Executor):
             queue = cl.CommandQueue(self.device.context, self.device.device, profiling)
             for _ in range(TIMED_ROUNDS):
                 events = [
-                    cl.enqueue_nd_range_kernel(queue, kernel, (total,), (group,))
-                    for kernel, (total, group) in zip(program.launches.kernels, program.launches.sizes)
+                    cl.enqueue_nd_range_kernel(queue, kernel, (total,), (threads,))
+                    for kernel, (total, threads) in zip(program.launches.kernels, program.launches.sizes)
                 ]
                 queue.finish()
                 rounds.append([(event.profile.end - event.profile.start) * 1e-9 for event in events])

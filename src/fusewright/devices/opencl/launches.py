@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fusewright.codegen.native import Library
-from fusewright.devices.base import Job, Operand, Role, each_turn
+from fusewright.devices.base import Job, Operand, Role, launch_order
 from fusewright.devices.drivers import load_driver
 from fusewright.devices.opencl.driver import cl, entry_point
 from fusewright.devices.opencl.memory import Store, image_of, sharers
@@ -62,7 +62,7 @@ class Launches:
         self.scratch = {(Role.WORKSPACE, number): group[0][1] for number, group in enumerate(groups)}
         self.slots = {piece: slot for slot, group in zip(self.scratch, groups) for piece in group}
 
-        # A kernel whose shared memory lies in a buffer takes that, and each group's share of it, as two more arguments.
+        # A kernel whose shared memory lies in a buffer also takes that buffer and each workgroup's share of it.
         spills = [
             max(1, x.workgroups * x.shared_bytes) * (kernel.num_args > len(x.buffers) + len(x.sizes))
             for kernel, x in zip(self.kernels, job.launches)
@@ -129,9 +129,9 @@ class Launches:
     def enqueue(self, queue: Any) -> Any:
         """Returns the last kernel's event, which costs the driver less than a marker after it."""
         if self.repeats and self.job:
-            for number, turns in each_turn(self.job.launches):
-                for position, turn in turns:
-                    self.kernels[number].set_arg(position, np.int64(turn))
+            for number, iterations in launch_order(self.job.launches):
+                for position, iteration in iterations:
+                    self.kernels[number].set_arg(position, np.int64(iteration))
                 event = cl.enqueue_nd_range_kernel(queue, self.kernels[number], *zip(self.sizes[number]))
             return event
         if self.all_but_last and (status := self.all_but_last(queue.int_ptr)):

@@ -14,28 +14,30 @@ KIB, MIB, GIB = 2**10, 2**20, 2**30
 FP16 = frozenset({"cl_khr_fp16"})
 DOT = frozenset({"cl_khr_integer_dot_product"})
 
-_MALI = Traits(name="Mali", units=4, max_group=256, max_allocation=GIB, image_side=65536, extensions=FP16)
-_ADRENO = replace(_MALI, max_group=1024, real_local_memory=True, image_side=16384, pitch_alignment=64, denormals=False)
+_MALI = Traits(name="Mali", cores=4, max_threads=256, max_allocation=GIB, image_side=65536, extensions=FP16)
+_ADRENO = replace(
+    _MALI, max_threads=1024, real_local_memory=True, image_side=16384, pitch_alignment=64, denormals=False
+)
 
-# Counts of units are typical of each part, and only guide the cost model. The Mali-G52 stands for a device without
+# Counts of cores are typical of each part, and only guide the cost model. The Mali-G52 stands for a device without
 # images. Where a listing ties the largest allocation to the board's memory, a common size is taken.
 PROFILES = {
     "mali-g610": replace(
         _MALI,
         name="Mali-G610",
-        max_group=1024,
+        max_threads=1024,
         max_allocation=8 * GIB,
         pitch_alignment=64,
         extensions=FP16 | {"cl_arm_integer_dot_product_int8"},
     ),
-    "mali-g52": replace(_MALI, name="Mali-G52", units=2, max_group=384, image_side=0),
+    "mali-g52": replace(_MALI, name="Mali-G52", cores=2, max_threads=384, image_side=0),
     "mali-t860": replace(_MALI, name="Mali-T860", pitch_alignment=16, float64=True),
-    "adreno-650": replace(_ADRENO, name="Adreno 650", units=3, max_allocation=952 * MIB),
-    "adreno-750": replace(_ADRENO, name="Adreno 750", units=6, extensions=FP16 | DOT),
+    "adreno-650": replace(_ADRENO, name="Adreno 650", cores=3, max_allocation=952 * MIB),
+    "adreno-750": replace(_ADRENO, name="Adreno 750", cores=6, extensions=FP16 | DOT),
     "rusticl-adreno": replace(
         _ADRENO,
         name="Adreno 643 under rusticl",
-        units=9999,  # The driver claims so many.
+        cores=9999,  # The driver claims so many.
         real_local_memory=False,
         max_allocation=2 * GIB,
         parameter_bytes=4096,
@@ -45,8 +47,8 @@ PROFILES = {
     ),
     "intel-xe": Traits(
         name="Intel Xe-LP",
-        units=24,
-        max_group=512,
+        cores=24,
+        max_threads=512,
         local_bytes=64 * KIB,
         real_local_memory=True,
         max_allocation=GIB,
@@ -57,8 +59,8 @@ PROFILES = {
     ),
     "radeon-7900": Traits(
         name="Radeon RX 7900 XTX",
-        units=48,
-        max_group=256,
+        cores=48,
+        max_threads=256,
         local_bytes=64 * KIB,
         real_local_memory=True,
         max_allocation=20 * GIB,

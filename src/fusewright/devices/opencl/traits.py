@@ -22,8 +22,8 @@ class Traits:
     """The defaults are those of a plain mobile GPU."""
 
     name: str
-    units: int
-    max_group: int
+    cores: int
+    max_threads: int
     local_bytes: int = 32 * 1024
     real_local_memory: bool = False
     max_allocation: int
@@ -38,7 +38,7 @@ class Traits:
     unified_memory: bool = True
     extensions: frozenset[str] = frozenset()
     subgroup: int = LEAST_SUBGROUP
-    group_registers: int = 0  # A workgroup may have so many of 32 bits; it is 0 if the driver does not say.
+    workgroup_registers: int = 0  # A workgroup may have so many of 32 bits; it is 0 if the driver does not say.
     core_vector_bytes: int = 0  # It is 0 unless the device is a CPU.
 
     def imposed_on(self, actual: "Traits") -> "Traits":
@@ -46,7 +46,7 @@ class Traits:
         return replace(
             self,
             name=f"{self.name} profile on {actual.name}",
-            max_group=min(self.max_group, actual.max_group),
+            max_threads=min(self.max_threads, actual.max_threads),
             local_bytes=min(self.local_bytes, actual.local_bytes),
             max_allocation=min(self.max_allocation, actual.max_allocation),
             parameter_bytes=min(self.parameter_bytes, actual.parameter_bytes),
@@ -74,17 +74,17 @@ class Traits:
 
     @property
     def hardware(self) -> Hardware:
-        units = self.units if self.units < 1024 else 8  # A driver that does not know may claim 9999.
+        cores = self.cores if self.cores < 1024 else 8  # A driver that does not know may claim 9999.
         shuffles = not self.extensions.isdisjoint(SHUFFLES)
         gpu = Hardware(
-            cores=units,
+            cores=cores,
             vector_bytes=16,
-            registers=48 if self.group_registers >= 65536 else 32 if self.real_local_memory else 16,
+            registers=48 if self.workgroup_registers >= 65536 else 32 if self.real_local_memory else 16,
             shared_bytes=min(self.local_bytes, 64 * 1024) - RESERVED_LOCAL_BYTES,
-            flops=units * 3e11,
-            bandwidth=units * 1.5e10,
+            flops=cores * 3e11,
+            bandwidth=cores * 1.5e10,
             launch_seconds=4e-6,
-            max_threads=max(2, 1 << min(256, self.max_group).bit_length() - 1),
+            max_threads=max(2, 1 << min(256, self.max_threads).bit_length() - 1),
             has_shared_memory=self.real_local_memory,
             warp=self.subgroup if shuffles else 1,
             shuffles=shuffles,
@@ -99,13 +99,13 @@ class Traits:
         )
         if not self.core_vector_bytes:
             return gpu
-        # A CPU runs the threads of a group one after another, so it does best with one thread and wide vectors.
+        # A CPU runs the threads of a workgroup one after another, so it does best with one thread and wide vectors.
         return replace(
             gpu,
             vector_bytes=self.core_vector_bytes,
             registers=32 if self.core_vector_bytes == 64 else 16,
             shared_bytes=min(self.local_bytes // 2, 512 * 1024),  # On a CPU, schedules take it as a size to aim at.
-            flops=units * self.core_vector_bytes * 2.8e9,
+            flops=cores * self.core_vector_bytes * 2.8e9,
             launch_seconds=1e-5,
             max_threads=1,
             warp=1,

@@ -86,7 +86,7 @@ class Cuts:
     def _needs_host(self, node: OnnxNode, inner: list["Cuts"]) -> bool:
         if node.op == "SequenceInsert":  # A piece that took a loop's list would compile again for each length.
             return len(node.inputs) == 2 and all(node.inputs) and node.inputs[0] in self.graph.inputs
-        if node.op == "Loop" and node.function:  # It is counted, so like turns can share one trace of its body.
+        if node.op == "Loop" and node.function:  # It is counted, so like iterations can share one trace of its body.
             (body,) = inner
             return not body.needs_no_steps or bool(body.read[0] & {*body.graph.inputs})
         return node.op == "Loop" or (node.op == "If" and not all(cuts.is_one_piece for cuts in inner))

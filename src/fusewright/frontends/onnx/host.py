@@ -10,7 +10,7 @@ import numpy as np
 
 from fusewright.dtypes import BOOL, I64, Array
 from fusewright.errors import ModelError
-from fusewright.frontends.onnx.ops.control import loop_body, repeat, some_turns
+from fusewright.frontends.onnx.ops.control import loop_body, repeat, some_iterations
 from fusewright.frontends.onnx.structure import OnnxGraph, OnnxNode, blaming
 
 Data: TypeAlias = Array | list[Array] | None  # an array may be on a GPU, until `np.asarray` asks for it
@@ -26,29 +26,29 @@ def branch(node: OnnxNode, branches: Sequence[Subgraph], data: Mapping[str, Data
 
 
 def loop(node: OnnxNode, bodies: Sequence[Subgraph], data: Mapping[str, Data]) -> list[Data]:
-    def one_turn(number: int, carried: list[Data]) -> tuple[int, bool, list[Data]]:
+    def one_iteration(number: int, carried: list[Data]) -> tuple[int, bool, list[Data]]:
         going, *results = bodies[0]([np.array(number, I64), np.array(True, BOOL), *carried], data)
         return 1, _number(node, going), results
 
-    return _repeat(node, data, one_turn, np.stack)
+    return _repeat(node, data, one_iteration, np.stack)
 
 
-def with_several_turns(node: OnnxNode) -> OnnxGraph:
+def with_several_iterations(node: OnnxNode) -> OnnxGraph:
     """A body for `loop_in_strides`. It has the inputs of the loop's own, and one more output."""
     body = loop_body(node)
     names = tuple(f"<{number} of {node.outputs}>" for number in range(len(body.inputs) + len(body.outputs) + 1))
     inputs, outputs = names[: len(body.inputs)], names[len(body.inputs) :]
-    return OnnxGraph([replace(node, inputs=inputs, outputs=outputs, function=some_turns)], inputs, outputs, {})
+    return OnnxGraph([replace(node, inputs=inputs, outputs=outputs, function=some_iterations)], inputs, outputs, {})
 
 
 def loop_in_strides(node: OnnxNode, bodies: Sequence[Subgraph], data: Mapping[str, Data]) -> list[Data]:
-    """Python would take longer over each turn than a small body does."""
+    """Python would take longer over each iteration than a small body does."""
     end = np.array(_number(node, data[node.inputs[0]]) if node.inputs[0] else sys.maxsize, I64)
 
     def stride(number: int, carried: list[Data]) -> tuple[int, bool, list[Data]]:
         count, *results, going = bodies[0]([np.array(number, I64), end, *carried], data)
-        turns, states, rows = int(count), results[: len(carried)], results[len(carried) :]
-        return turns, going[turns - 1], [*states, *(x[:turns] for x in rows)]
+        iterations, states, rows = int(count), results[: len(carried)], results[len(carried) :]
+        return iterations, going[iterations - 1], [*states, *(x[:iterations] for x in rows)]
 
     return _repeat(node, data, stride, np.concatenate)
 

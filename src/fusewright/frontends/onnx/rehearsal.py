@@ -1,5 +1,5 @@
 """Going through a model that is cut with symbolic arrays in place of real ones, so that each piece is compiled before a
-run reaches it. Both sides of a branch are taken, and a loop takes turns until its shapes tell nothing new."""
+run reaches it. Both sides of a branch are taken, and a loop repeats until its shapes tell nothing new."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import reduce
@@ -14,7 +14,7 @@ from fusewright.runtime.signature import SymbolicArray, holds_sizes
 from fusewright.runtime.sizes import any_number
 from fusewright.runtime.source import Prepare, Run, Symbolic
 
-MOST_TURNS = 6
+MOST_ITERATIONS = 6
 
 Items = list[Any]  # symbolic arrays, lists of them, and None
 Subgraph = Callable[[Items], list[Items]]  # from its arguments to each of its outcomes
@@ -42,21 +42,21 @@ class Rehearsal:
         return outcomes
 
     def loop(self, node: OnnxNode, body: Subgraph, carried: Items, in_strides: bool) -> list[Items]:
-        """The body gives one result before the carried items: whether to go on, or how many turns it took."""
+        """The body gives one result before the carried items: whether to go on, or how many iterations it took."""
         number = self._with_any_elements(SymbolicArray((), I64))
         second = self._with_any_elements(SymbolicArray((), I64)) if in_strides else SymbolicArray((), BOOL, (1,))
         states, size = [dict(enumerate(carried))], len(carried)
-        for _ in range(MOST_TURNS):
+        for _ in range(MOST_ITERATIONS):
             results = [x[1:] for state in states for x in body([number, second, *state.values()])]
             following = self.merged([*states, *(dict(enumerate(x[:size])) for x in results)])
             if list(map(_pattern, following)) == list(map(_pattern, states)):
-                turns, rows = self._any_size(), results[0][size : len(results[0]) - in_strides]
-                stacked = [SymbolicArray((turns, *x.shape[in_strides:]), x.dtype) for x in rows]
+                iterations, rows = self._any_size(), results[0][size : len(results[0]) - in_strides]
+                stacked = [SymbolicArray((iterations, *x.shape[in_strides:]), x.dtype) for x in rows]
                 return [[*state.values(), *stacked] for state in states]
             states = following
         raise UnsupportedError(
             f"the model cannot be compiled for all its sizes ahead: {node} builds a sequence or a rank that grows with "
-            "each turn; load it without sizes="
+            "each iteration; load it without sizes="
         )
 
     def merged(self, states: Sequence[Mapping[Any, Any]]) -> list[Any]:

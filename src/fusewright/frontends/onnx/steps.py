@@ -154,7 +154,7 @@ class Program:
         action = {"If": host.branch, "Loop": host.loop, "SequenceInsert": host.append}[node.op]
         inner = list(map(self._nested_cuts, graphs))
         if node.op == "Loop" and self._context.stops_loops:
-            strides = self._nested_cuts(host.with_several_turns(node))
+            strides = self._nested_cuts(host.with_several_iterations(node))
             action, inner = (host.loop_in_strides, [strides]) if strides.is_one_piece else (action, inner)
         programs = [self._nested(cuts, self._position[node], action.__name__, n) for n, cuts in enumerate(inner)]
         uses = [*filter(None, node.inputs), *(name for program in programs for name in program.captures)]

@@ -1,7 +1,7 @@
 """Finding the shapes and types inside a graph before it has run, whatever its control flow.
 
 Nodes are traced with sizes that have no values. Where a size depends on data, or differs between branches or between
-the turns of a loop, a new such size stands for it.
+the iterations of a loop, a new such size stands for it.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -69,13 +69,13 @@ class Survey(NameScope):
         return list(map(self._either, found[0], found[-1])) if found else self.call(branch, [])
 
     def _loop(self, node: OnnxNode, inputs: list[Item]) -> list[Item]:
-        def turn(states: Sequence[Item]) -> list[Any]:
+        def once(states: Sequence[Item]) -> list[Any]:
             return self.call(loop_body(node), [placeholder("", (), I64), constant(True, BOOL), *states])[1:]
 
         def fixed_sizes(states: Sequence[Item]) -> list[Index]:
             return [n for x in states if isinstance(x, Value) for n in x.shape if isinstance(n, int)]
 
         states = list(map(self._either, inputs[2:], inputs[2:]))
-        while fixed_sizes(wider := list(map(self._either, states, results := turn(states)))) != fixed_sizes(states):
+        while fixed_sizes(wider := list(map(self._either, states, results := once(states)))) != fixed_sizes(states):
             states = wider
         return [*wider, *(placeholder("", (self._size(), *x.shape), x.dtype) for x in results[len(states) :])]

@@ -17,11 +17,12 @@ class Counting:
 
     counters: Sequence[int]
     limits: Sequence[tuple[int, TfliteTensor]]  # a counter, and a tensor of the condition that it stays below
-    lists: dict[int, tuple[int, TfliteTensor]]  # for each, the counter that indexes it and the item that a turn writes
+    # Each list has a counter that indexes it, and an item that an iteration writes.
+    lists: dict[int, tuple[int, TfliteTensor]]
 
 
 def counting(condition: Subgraph, body: Subgraph) -> Counting | None:
-    """None unless the number of turns is known before the first."""
+    """None unless the number of iterations is known before the first."""
     steps, states = Producers(body), list(zip(body.inputs, body.outputs))
     counters = {old: n for n, (old, new) in enumerate(states) if steps.is_successor(new, old)}
     if (limits := _limits(condition, body, list(counters.values()))) is None:

@@ -1,7 +1,7 @@
 """Recognising what the converter spells out with slices whose ends are computed.
 
-Taken literally, such a slice would have the host read its ends in every turn of a loop. As a gather or a scatter it is
-part of a kernel.
+Taken literally, such a slice would have the host read its ends in every iteration of a loop. As a gather or a scatter
+it is part of a kernel.
 """
 
 from collections import Counter

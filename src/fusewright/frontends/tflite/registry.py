@@ -83,7 +83,7 @@ class BoundOperator(OnnxOperator):
         operation, entry = self.operation, self.entry
         if not entry.takes_complex and any(x and x.is_complex for x in (*operation.inputs, *operation.outputs)):
             raise UnsupportedError("it is not implemented for complex numbers")
-        if entry.batched and (whole := self._for_all_turns(node, inputs)):
+        if entry.batched and (whole := self._for_all_iterations(node, inputs)):
             return [whole]
         tensors = [None] * entry.draws + list(operation.inputs)
         operands = list(map(self._operand, range(len(inputs)), inputs, tensors))
@@ -92,15 +92,15 @@ class BoundOperator(OnnxOperator):
             raise ModelError(f"it lists {len(operation.outputs)} outputs, which is not how many it has")
         return [*map(self._result, results, operation.outputs), *results[len(operation.outputs) :]]
 
-    def _for_all_turns(self, node: OnnxNode, inputs: Sequence[Any]) -> Value | None:
-        """A loop's body that takes one row of a sequence in each turn has the layer applied to all rows beforehand."""
+    def _for_all_iterations(self, node: OnnxNode, inputs: Sequence[Any]) -> Value | None:
+        """Where each iteration of a loop takes one row of a sequence, apply the layer to all rows beforehand."""
         x, *others = inputs
         if not x or x.rank < 2 or any(y and y.stage is Stage.RUN for y in others) or not (found := loops.as_row(x)):
             return None
-        sequence, turn = found
+        sequence, iteration = found
         (rows,) = self(node, [reshape(sequence, (sequence.shape[0] * x.shape[0], *x.shape[1:])), *others])
         assert isinstance(rows, Value)
-        return loops.row(reshape(rows, (sequence.shape[0], -1, *rows.shape[1:])), turn)
+        return loops.row(reshape(rows, (sequence.shape[0], -1, *rows.shape[1:])), iteration)
 
     def _operand(self, position: int, x: Any, tensor: TfliteTensor | None) -> Any:
         annotation = (parameter := self._parameter(position)) and parameter.annotation

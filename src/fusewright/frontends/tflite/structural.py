@@ -94,7 +94,7 @@ def loop(site: Site, *operands: Any, cond_subgraph_index: int = 0, body_subgraph
     if len(condition.outputs) != 1 or len(body.outputs) != len(operands):
         raise TypeError("its subgraphs do not give what they must")
     (going,), tested = outer.inline(condition, operands)
-    trial = outer.inner()  # It only finds out which variables a turn assigns.
+    trial = outer.inner()  # It only finds out which variables an iteration assigns.
     trial.inline(condition, trial.inline(body, operands)[0])
     if counted := counting(condition, body):
         ends = [x for n, limit in counted.limits for x in (operands[n], outer.value(limit, tested))]
@@ -105,16 +105,16 @@ def loop(site: Site, *operands: Any, cond_subgraph_index: int = 0, body_subgraph
 def _repeated(
     site: Site, operands: Sequence[Any], body: Subgraph, variables: list[Variable], bound: str, end: Counting | Subgraph
 ) -> list[Any]:
-    """A Loop node. `bound` is the number of turns if it `end`s by counting, and otherwise whether to take the first."""
+    """Make a Loop node. `bound` counts the iterations if it `end`s by counting, or else says whether there are any."""
     outer, block = site.block, site.block.inner()
     counters, lists = (end.counters, end.lists) if isinstance(end, Counting) else ([], {})
     # What the body only passes on is not carried, so that constants stay constants.
     changing = (n for n, x in enumerate(operands) if isinstance(x, str) and body.inputs[n] is not body.outputs[n])
     carried = [n for n in changing if n not in counters and n not in lists]
 
-    turn, going, *states = inputs = site.fresh(2 + len(carried) + len(variables))
+    iteration, going, *states = inputs = site.fresh(2 + len(carried) + len(variables))
     arguments = dict(enumerate(operands)) | dict(zip(carried, states))
-    arguments |= {n: replace(site, block=block).stage(_counter, operands[n], turn) for n in counters}
+    arguments |= {n: replace(site, block=block).stage(_counter, operands[n], iteration) for n in counters}
     block.assigned |= zip(variables, states[len(carried) :])
     results, names = block.inline(body, list(arguments.values()))
     going = going if isinstance(end, Counting) else block.inline(end, results)[0][0]
@@ -149,13 +149,13 @@ def _trip_count(*ends: Value) -> Value:
     return apply(Fn.MAX, reduce(lambda a, b: apply(Fn.MIN, a, b), distances), 0)
 
 
-def _counter(start: Value, turns: Value) -> Value:
-    steps = v.reshape(cast(turns, start.dtype), start.shape)
+def _counter(start: Value, iterations: Value) -> Value:
+    steps = v.reshape(cast(iterations, start.dtype), start.shape)
     return steps if scalar(start) == 0 else start + steps
 
 
 def _with_rows(items: Value, start: Size, rows: Value) -> Value:
-    """A list after a loop has written these rows, one in each turn."""
+    """A list after a loop has written these rows, one in each iteration."""
     if (count := rows.shape[0]) == 0:
         return items
     before, written, after = v.split(items, 0, [start, count, items.shape[0] - start - count])

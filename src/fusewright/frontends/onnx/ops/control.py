@@ -71,13 +71,13 @@ def repeat(
 ) -> list[_T]:
     """What Loop means, on values and on arrays alike: the last carried items, then all the rows that the body gave.
 
-    `body` takes some turns from a given one on. It gives their number, whether to go on, the items and its rows."""
+    `body` runs some iterations from a given one on. It gives their number, whether to go on, the items and rows."""
     graph, number = node.attributes["body"], 0
     names = graph.outputs[1 + len(carried) :]
     collected: list[list[_T]] = [[] for _ in names]
     while (trips is None or number < trips) and (going is None or going):
-        turns, going, results = body(number, carried)
-        number, carried = number + turns, results[: len(carried)]
+        iterations, going, results = body(number, carried)
+        number, carried = number + iterations, results[: len(carried)]
         for parts, result in zip(collected, results[len(carried) :]):
             parts.append(result)
     return carried + [
@@ -136,8 +136,8 @@ def counted_loop(
     if not going or at_most(trips, 0):
         return loop(0, None, *states, body=body, node=node, scope=scope)
 
-    def once(turn: Index, states: Sequence[Value]) -> list[Any]:
-        results = scope.call(body, [loops.counter(turn), constant(True, BOOL), *states])[1:]
+    def once(iteration: Index, states: Sequence[Value]) -> list[Any]:
+        results = scope.call(body, [loops.counter(iteration), constant(True, BOOL), *states])[1:]
         if not all(isinstance(result, Value) for result in results):
             raise ModelError("its body must give tensors")
         return results
@@ -145,13 +145,13 @@ def counted_loop(
     return tuple(loops.repeat(trips, states, once))
 
 
-def some_turns(first: Value, end: Value, *states: Item, body: OnnxGraph, scope: NameScope) -> tuple[Item, ...]:
-    """As many turns of any other Loop as one run can take: their number, the states, rows of which so many count, and
-    for each turn whether another follows."""
+def some_iterations(first: Value, end: Value, *states: Item, body: OnnxGraph, scope: NameScope) -> tuple[Item, ...]:
+    """Trace as many iterations of any other Loop as one run can take. Return their number, the states, rows of which
+    so many count, and for each iteration whether another follows."""
 
-    def once(turn: Index, states: Sequence[Item]) -> list[Any]:
+    def once(iteration: Index, states: Sequence[Item]) -> list[Any]:
         going: Any
-        going, *results = scope.call(body, [number := first + loops.counter(turn), constant(True, BOOL), *states])
+        going, *results = scope.call(body, [number := first + loops.counter(iteration), constant(True, BOOL), *states])
         if not isinstance(going, Value) or not equal(volume(going.shape), 1):
             raise ModelError("a condition must be one number")
         return [*results, cast(v.reshape(going, ()), BOOL) & (number + 1 < end)]

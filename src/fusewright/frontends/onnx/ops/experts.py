@@ -62,8 +62,8 @@ class _Layer:
         shape = (blocks, codes.shape[1], volume(self.scales.shape[2:]), 1)
         zeros = self.zeros and unpacked(take(self.zeros, numbers), self.bits)
         zeros = zeros and v.reshape(v.section(zeros, zeros.rank - 1, 0, self.scales.shape[-1]), shape)
-        centred = cast(v.reshape(codes, (*shape[:3], depth // shape[2])), rows.dtype) - (zeros or 1 << self.bits - 1)
-        return v.reshape(cast(centred * v.reshape(take(self.scales, numbers), shape), rows.dtype), codes.shape)
+        levels = cast(v.reshape(codes, (*shape[:3], depth // shape[2])), rows.dtype) - (zeros or 1 << self.bits - 1)
+        return v.reshape(cast(levels * v.reshape(take(self.scales, numbers), shape), rows.dtype), codes.shape)
 
 
 def _sparse_mixer(scores: Value, chosen: Value) -> Value:

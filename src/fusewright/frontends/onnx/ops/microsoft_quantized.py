@@ -24,7 +24,7 @@ from fusewright.index import ceil_div
 from fusewright.operators import activations, linear
 from fusewright.operators.elementwise import clip, full, where
 from fusewright.operators.indexing import flip, take
-from fusewright.operators.quantization import centred, dequantize, quantize, spread, unpacked
+from fusewright.operators.quantization import dequantize, minus_zero_point, quantize, spread, unpacked
 from fusewright.operators.reductions import mean
 
 
@@ -358,7 +358,9 @@ def qgemm(
     transA: bool = False,
     transB: bool = False,
 ) -> Value:
-    sums = gemm(centred(a, a_zero), centred(b, b_zero, 0 if transB else 1), transA=transA, transB=transB)
+    sums = gemm(
+        minus_zero_point(a, a_zero), minus_zero_point(b, b_zero, 0 if transB else 1), transA=transA, transB=transB
+    )
     real = cast(sums, F32) * (step := a_scale * b_scale * alpha)
     if bias:  # The compiler adds it to the integers instead, wherever they cannot wrap around.
         real += cast(bias, F32) * step

@@ -167,12 +167,12 @@ def _coupled(wins: Value) -> Value:
     diagonal = v.copy(_among_rivals((1 - wins) * (1 - wins)))
     q = v.copy(where(_is_itself(wins), diagonal, wins * (wins - 1)))
 
-    def step(turn: Index, states: Sequence[Value]) -> list[Value]:
+    def step(iteration: Index, states: Sequence[Value]) -> list[Value]:
         p, going = states
         q_p = reduce(Fn.ADD, q * p, 1)
         excess = reduce(Fn.ADD, p * q_p, 0, keepdims=True) - q_p
         settled = reduce(Fn.MAX, apply(Fn.ABS, excess), 0, keepdims=True) * count < 0.005
-        current = loops.counter(turn % count)
+        current = loops.counter(iteration % count)
         going = where(settled & (current < 1), 0, going)
         change = where(apply(Fn.EQ, positions(p, 0), current), excess / diagonal * going, 0)
         return [(p + change) / (1 + reduce(Fn.ADD, change, 0, keepdims=True)), going]

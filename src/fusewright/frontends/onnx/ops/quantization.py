@@ -11,7 +11,7 @@ from fusewright.graph import Value, apply, cast, constant, to_float
 from fusewright.graph.views import expand_dims
 from fusewright.operators.elementwise import clip, where
 from fusewright.operators.linear import matmul
-from fusewright.operators.quantization import centred, dequantize, quantize, spread
+from fusewright.operators.quantization import dequantize, minus_zero_point, quantize, spread
 from fusewright.operators.reductions import reduce, widened
 
 
@@ -70,15 +70,15 @@ def _per_row(parameter: Value, a: Value) -> Value:
     return expand_dims(parameter, 1) if parameter.rank == 1 and a.rank > 1 else parameter
 
 
-def _centred_operand(q: Value, zero_point: Value | None, axis: int) -> Value:
+def _matmul_operand(q: Value, zero_point: Value | None, axis: int) -> Value:
     if zero_point and zero_point.rank > 1:
         return cast(q, I32) - cast(zero_point, I32)
-    return centred(q, zero_point, axis)
+    return minus_zero_point(q, zero_point, axis)
 
 
 @operator("MatMulInteger")
 def matmul_integer(a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None) -> Value:
-    return matmul(_centred_operand(a, a_zero, -2), _centred_operand(b, b_zero, -1), I32)
+    return matmul(_matmul_operand(a, a_zero, -2), _matmul_operand(b, b_zero, -1), I32)
 
 
 @operator("QLinearMatMul")
@@ -93,7 +93,7 @@ def qlinear_matmul(
 def conv_integer(
     x: Value, w: Value, x_zero: Value | None = None, w_zero: Value | None = None, **attributes: Annotated[Any, conv]
 ) -> Value:
-    return conv(centred(x, x_zero), centred(w, w_zero, 0), **attributes)
+    return conv(minus_zero_point(x, x_zero), minus_zero_point(w, w_zero, 0), **attributes)
 
 
 @operator("QLinearConv")
@@ -109,7 +109,7 @@ def qlinear_conv(
     bias: Value | None = None,
     **attributes: Annotated[Any, conv],
 ) -> Value:
-    sums = conv(centred(x, x_zero), centred(w, w_zero, 0), **attributes)
+    sums = conv(minus_zero_point(x, x_zero), minus_zero_point(w, w_zero, 0), **attributes)
     real = dequantize(sums, x_scale * w_scale, None, axis=1)
     if bias:  # The compiler adds it to the integers instead, wherever they cannot wrap around.
         real += expand_dims(dequantize(bias, x_scale * w_scale, None, axis=0), range(1, x.rank - 1))

@@ -14,7 +14,7 @@ _PACKED = "it only lets the input be longer than the tables"
 
 
 def rotated(x: Value, cos: Value, sin: Value, interleaved: bool) -> Value:
-    """Turn pairs of each head's leading channels by their token's angles, which are given as [batch, time, pairs]."""
+    """Rotate pairs of each head's leading channels by their token's angles, which are given as [batch, time, pairs]."""
     cos, sin, half = v.expand_dims(cos, 1), v.expand_dims(sin, 1), cos.shape[2]
     if not at_most(2 * half, x.shape[3]):
         raise ModelError(f"heads of {x.shape[3]} channels cannot be rotated in {half} pairs")
@@ -57,8 +57,8 @@ def rotary_embedding(
     if places.rank < 2:  # the place of the first token
         places = places + v.reshape(positions(heads, 2), (1, heads.shape[2]))
     cos, sin = (take(table, places) for table in tables)
-    turned = rotated(heads, cos, sin, interleaved)
-    return turned if x.rank == 4 else join_heads(turned)
+    embedded = rotated(heads, cos, sin, interleaved)
+    return embedded if x.rank == 4 else join_heads(embedded)
 
 
 @operator("com.microsoft.MRotaryEmbedding")
@@ -76,7 +76,7 @@ def multimodal_rotary_embedding(
     rotary_embedding_dim: int = 0,
     scale: float = 1.0,
 ) -> Value:
-    """A token has a place in time, in height and in width. Each pair of channels is turned by one of the three."""
+    """A token has a place in time, in height and in width. Each pair of channels is rotated by one of the three."""
     heads, tables = _heads_and_tables(x, [cosines, sines], num_heads, rotary_embedding_dim)
     if len(mrope_section) != 3 or sum(mrope_section) != (pairs := specialise(tables[0].shape[1])):
         raise ModelError(f"its mrope_section {list(mrope_section)} must be three parts of {tables[0].shape[1]} pairs")
@@ -86,5 +86,5 @@ def multimodal_rotary_embedding(
         streams = [stream for stream, count in enumerate(mrope_section) for _ in range(count)]
     chosen = take(v.move_axis(places, 0, 2), constant(streams), 2)
     cos, sin = (v.gather(table, chosen.shape, lambda p: (chosen, p[2])) * scale for table in tables)
-    turned = rotated(heads, cos, sin, interleaved)
-    return turned if x.rank == 4 else join_heads(turned)
+    embedded = rotated(heads, cos, sin, interleaved)
+    return embedded if x.rank == 4 else join_heads(embedded)

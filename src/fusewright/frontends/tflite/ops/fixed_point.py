@@ -15,7 +15,7 @@ from fusewright.graph import views as v
 from fusewright.index import Index, Shape, at_most, axes_of
 from fusewright.operators.elementwise import clip, is_finite, round_away, saturating_cast, where
 from fusewright.operators.indexing import take
-from fusewright.operators.quantization import centred
+from fusewright.operators.quantization import minus_zero_point
 from fusewright.operators.reductions import reduce
 
 MULTIPLIER_BITS = 20  # With 8-bit terms, a sum stays within int32.
@@ -92,7 +92,7 @@ def _shifted(x: Value, bits: int) -> Value:
 def comparable(x: Encoded) -> Value:
     """Quantized numbers are compared in steps of 1/256."""
     assert x.encoding
-    return rescaled(centred(x.stored, constant(x.encoding.zero_point)) * 256, x.encoding.scale.item())
+    return rescaled(minus_zero_point(x.stored, constant(x.encoding.zero_point)) * 256, x.encoding.scale.item())
 
 
 def scale_of_words(x: Encoded, target: TfliteTensor) -> float | None:

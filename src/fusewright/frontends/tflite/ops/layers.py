@@ -20,7 +20,7 @@ from fusewright.graph.views import move_axis, permute, reshape
 from fusewright.index import Index, Shape, specialise, volume
 from fusewright.operators import linear, pooling
 from fusewright.operators.elementwise import round_away
-from fusewright.operators.quantization import centred
+from fusewright.operators.quantization import minus_zero_point
 from fusewright.operators.resize import resize_image
 from fusewright.operators.transposed import convolve_transposed
 
@@ -199,7 +199,9 @@ def batch_matmul(
 ) -> Real:
     """A result of type int32 holds the sums of the integers' products, with no scale applied."""
     if is_exact := operation.outputs[0].dtype == I32:
-        a, b = (centred(own.stored, constant(own.encoding.zero_point) if own.encoding else None) for own in (x, y))
+        a, b = (
+            minus_zero_point(own.stored, constant(own.encoding.zero_point) if own.encoding else None) for own in (x, y)
+        )
     else:
         a, b = factors(x, y, -2 if adj_x else -1, asymmetric=asymmetric_quantize_inputs)
     a, b = move_axis(a, -1, -2) if adj_x else a, move_axis(b, -1, -2) if adj_y else b

@@ -25,14 +25,14 @@ def _forward(indices: Value) -> Value:
     return where(indices < 0, limits(indices.dtype)[1], indices)
 
 
-def _row_of_turn(x: Value, indices: Value, axis: int) -> Value | None:
+def _row_of_iteration(x: Value, indices: Value, axis: int) -> Value | None:
     """What an index picks, if it is a loop's counter that stays within the axis, and so needs no check."""
     while indices.op == Elementwise(Fn.CAST) and indices.dtype.itemsize >= 4 and not is_float(indices.dtype):
         (indices,) = indices.operands
     if indices.rank or not isinstance(indices.op, Iota):
         return None
-    least, greatest = bounds(turn := indices.op.expression)
-    return loops.row(v.move_axis(x, axis, 0), turn) if least >= 0 and greatest < bounds(x.shape[axis])[0] else None
+    least, greatest = bounds(iteration := indices.op.expression)
+    return loops.row(v.move_axis(x, axis, 0), iteration) if least >= 0 and greatest < bounds(x.shape[axis])[0] else None
 
 
 def _element(vector: Value, position: int) -> Value:
@@ -49,7 +49,7 @@ def index(x: Value, begin: Value, end: Like, strides: Ints, *, shrink_axis_mask:
         raise ModelError(f"its ends {begin} and {end} do not fit its {len(strides)} strides")
     for axis, step in reversed(list(enumerate(strides))):
         if shrink_axis_mask >> axis & 1:
-            x = _row_of_turn(x, place := _element(begin, axis), axis) or indexing.take(x, place, axis)
+            x = _row_of_iteration(x, place := _element(begin, axis), axis) or indexing.take(x, place, axis)
         else:
             x = indexing.slice_axis(x, axis, None, None, step)
     return x
@@ -63,7 +63,7 @@ def set_item(items: Value, place: Value, item: Value) -> Value:
 @builtin(takes_complex=True)
 def gather(x: Value, indices: Value, *, axis: int = 0, batch_dims: int = 0) -> Value:
     along = v.normalize_axis(axis, x.rank)
-    if not batch_dims and (row := _row_of_turn(x, indices, along)):
+    if not batch_dims and (row := _row_of_iteration(x, indices, along)):
         return row
     return indexing.take(x, _forward(indices), along, batch_dims + indices.rank if batch_dims < 0 else batch_dims)
 

@@ -94,8 +94,8 @@ def divide(a: Any, b: Any, *, dtype: DType) -> Complex:
     """The divisor is first brought to a size of 1, so that its square cannot overflow."""
     x, y = _promoted(a, dtype), _promoted(b, dtype)
     size = hypotenuse(y.real, y.imag)
-    turned = x * Complex(where(size > 0, y.real / size, 1), where(size > 0, -y.imag / size, 0))
-    return joined(turned.real / size, turned.imag / size)
+    rotated = x * Complex(where(size > 0, y.real / size, 1), where(size > 0, -y.imag / size, 0))
+    return joined(rotated.real / size, rotated.imag / size)
 
 
 @complex_operator("_to_copy", "prims.convert_element_type")
