@@ -246,7 +246,8 @@ class _Printer:
             case ops.Slice(first):
                 self.lanes[reg] = self.lanes[args[0]][first : first + reg.lanes]
             case ops.Permute(picks):
-                self.lanes[reg] = [self.lanes[args[i // reg.lanes]][i % reg.lanes] for i in picks]
+                both = [lane for arg in args for lane in self.lanes[arg]]
+                self.lanes[reg] = [both[i] for i in picks]
             case Op.BITMASK:
                 bits = (f"({self.type(reg.dtype)})({lane} != 0) << {i}" for i, lane in enumerate(self.lanes[args[0]]))
                 self.define(reg, [" | ".join(bits)])
