@@ -43,7 +43,7 @@ def as_dtype(spec: Any) -> DType:
         raise ModelError(f"{spec!r} is not an element type; use a name such as 'float32'") from None
     if dtype not in SUPPORTED:
         raise UnsupportedError(f"element type {dtype} is not implemented; use one of {sorted(map(str, SUPPORTED))}")
-    return np.dtype(SUPPORTED[SUPPORTED.index(dtype)])  # the very object that arrays have, for quick checks with `is`
+    return np.dtype(SUPPORTED[SUPPORTED.index(dtype)])  # Arrays have this very object, so `is` can check them quickly.
 
 
 @cache

@@ -9,22 +9,22 @@ from fusewright.dtypes import BOOL, DType, is_float, limits
 class Fn(StrEnum):
     """All operands have one type, except WHERE's condition. Math functions carry their C names."""
 
-    ADD = auto()  # integers wrap, here and in SUB, MUL and NEG
+    ADD = auto()  # Integers wrap, here and in SUB, MUL and NEG.
     SUB = auto()
     MUL = auto()
-    DIV = auto()  # integers truncate, and give 0 for a zero divisor
-    REM = auto()  # takes the sign of the dividend; integers give 0 for a zero divisor
-    FMA = auto()  # a * b + c, rounded once or twice
-    MAX = auto()  # NaN wins, here and in MIN
+    DIV = auto()  # Integers truncate, and give 0 for a zero divisor.
+    REM = auto()  # The result has the sign of the dividend. Integers give 0 for a zero divisor.
+    FMA = auto()  # This is a * b + c, rounded once or twice.
+    MAX = auto()  # NaN wins, here and in MIN.
     MIN = auto()
     NEG = auto()
     ABS = auto()
 
-    AND = auto()  # logical on booleans and bitwise on integers, as are OR, XOR and NOT
+    AND = auto()  # This is logical on booleans and bitwise on integers, as are OR, XOR and NOT.
     OR = auto()
     XOR = auto()
     NOT = auto()
-    SHL = auto()  # counts must be below the type's width
+    SHL = auto()  # Counts must be below the type's width.
     SHR = auto()
 
     LT = auto()
@@ -33,13 +33,13 @@ class Fn(StrEnum):
     NE = auto()
     WHERE = auto()
 
-    CAST = auto()  # integer to integer wraps; float to integer truncates and saturates, and NaN gives 0
+    CAST = auto()  # An integer wraps into another. A float truncates and saturates into an integer, and NaN gives 0.
     BITCAST = auto()
 
     FLOOR = auto()
     CEIL = auto()
     TRUNC = auto()
-    RINT = auto()  # ties go to even
+    RINT = auto()  # Ties go to even.
     SQRT = auto()
 
     EXP = auto()

@@ -14,8 +14,8 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 CAN_REPLACE_OPEN_FILES = sys.platform != "win32"
-HAS_JITLINK = sys.platform != "win32"  # llvmlite has only LLVM's older linker there.
-USUAL_CACHE_BYTES = 512 * 1024  # of the second level, where the system does not say
+HAS_JITLINK = sys.platform != "win32"  # On Windows, llvmlite has only LLVM's older linker.
+USUAL_CACHE_BYTES = 512 * 1024  # This stands in for the size of the L2 cache where the system does not say.
 
 # In /dev, the ways to a GPU on Linux: Mesa's and Intel's, AMD's, WSL's, Mali's, Adreno's, Vivante's and PowerVR's.
 GPU_FILES = "dri", "kfd", "dxg", "mali", "kgsl", "galcore", "pvr"
@@ -29,7 +29,7 @@ ARM_FEATURES = {
     "bf16": (AT_HWCAP2, 14, "FEAT_BF16"),
 }
 ARM_BASELINE = frozenset({"neon", "fp-armv8"})
-REQUEST_AMX = 158, 0x1023, 18  # Linux's system call arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA)
+REQUEST_AMX = 158, 0x1023, 18  # This is Linux's system call arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA).
 
 
 def usable_cores() -> int:

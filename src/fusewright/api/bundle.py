@@ -28,7 +28,7 @@ class Bundle(Cache):
 
     def get(self, kind: str, key: str) -> Array | None:
         if (recipe := self._entries.get(f"recipes/{key}")) is not None:
-            from fusewright.compiler.recipes import follow  # it imports much of the compiler
+            from fusewright.compiler.recipes import follow  # This imports much of the compiler.
 
             return follow(recipe, self._source)
         entry = self._entries.get(f"{kind}/{key}")

@@ -98,7 +98,7 @@ def is_contiguous(x: Any) -> bool:
 def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     try:
         return function(*args, **kwargs)
-    except ValueError as error:  # NumPy hides the reason why `array[i] = value` fails
+    except ValueError as error:  # NumPy hides the reason why `array[i] = value` fails.
         if isinstance(error.__cause__, Error):
             raise error.__cause__ from None
         raise

@@ -9,7 +9,7 @@ from fusewright.errors import ModelError, UnsupportedError
 @dataclass(frozen=True)
 class HubFile:
     repository: str
-    kind: str  # of the repository, usually "model"
+    kind: str  # This is the kind of repository, usually "model".
     revision: str | None
     path: str
 

@@ -21,7 +21,7 @@ from fusewright.frontends.sketch.tensor import Tensor
 from fusewright.runtime.options import Options
 from fusewright.runtime.recent import Recent
 
-MAX_SIGNATURES = 256  # remembered by one function; so are as many families, each with its latest sizes
+MAX_SIGNATURES = 256  # A function remembers this many signatures, and as many families with their latest sizes.
 MAX_OBSERVATIONS = 16
 
 
@@ -46,8 +46,8 @@ def jit(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
 @dataclass(frozen=True)
 class _Trace:
     model: Model
-    form: str  # the key of its family
-    names: Sequence[str]  # of the array arguments, in order
+    form: str  # This is the key of the trace's family.
+    names: Sequence[str]  # These name the array arguments, in order.
     effects: Effects
     captured: Captured
 
@@ -96,7 +96,7 @@ class Jitted:
         signature = _signature((args, kwargs) if kwargs else args, arrays)
         trace = self._traces.get(signature)
         if trace is None or not trace.captured.is_unchanged():
-            if any(isinstance(array, Tensor) for array in arrays):  # called while another function is being traced
+            if any(isinstance(array, Tensor) for array in arrays):  # Another function's trace has called this one.
                 return self._function(*args, **kwargs)
             trace = self._trace(signature, args, kwargs)
         return trace.effects.apply(trace.model.run(dict(zip(trace.names, arrays))), arrays, (args, kwargs))
@@ -121,7 +121,7 @@ class Jitted:
                     raise ModelError(DRAWS)
             form, numbers = dissect(recording)
             if old and old.form != form:
-                self._families.pop(old.form, None)  # with its copy of the outdated constants
+                self._families.pop(old.form, None)  # The family holds a copy of the outdated constants.
             family = self._families.get(form) or self._families.put(form, _Family())
             model = family.model_for(recording, numbers, self._options)
             return self._traces.put(signature, _Trace(model, form, list(recording.inputs), effects, captured))
@@ -141,7 +141,7 @@ def _signature(x: Any, arrays: list[Any]) -> Hashable:
         arrays.append(x)
         return kind, tuple(x.shape), x.dtype, is_contiguous(x)
     if isinstance(x, float | np.floating | slice):
-        return kind, repr(x)  # NaN equals nothing, and -0.0 equals 0.0
+        return kind, repr(x)  # As numbers, NaN would equal nothing and -0.0 would equal 0.0.
     try:
         hash(x)
     except TypeError:

@@ -29,7 +29,7 @@ Location: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto"
 
 _HEAD_BYTES = 64
 _EXPORT = "export the model to ONNX, or use torch.compile with backend='fusewright'"
-_MISTAKES = {  # by how a file starts
+_MISTAKES = {  # Each key is how a file starts.
     rb"version https://git-lfs": "a Git LFS pointer, not the model; fetch it with `git lfs pull`",
     rb'[\s<{]*"?ir_version': "ONNX as text; read it with onnx.load, and pass the result",
     rb'\s*{\s*"': "a JSON file, not the model; pass the ONNX or TFLite file that goes with it",
@@ -59,7 +59,7 @@ def load(
     values to return as well, and `signature` one of a TFLite file. `operators` defines operators that are not
     implemented, as functions of sketch values. Only if a .fw file is `trusted` is the native code in it run.
     """
-    given = Options(**options)  # a mistake in them should not wait for a download
+    given = Options(**options)  # A mistake in the options should not wait for a download.
     device = open_device(given.device, given.threads)
     opened = open_model(model, extra_outputs, trusted, signature, options.get("sizes"), operators, lazily=True)
     return Model(opened.source, opened.options_with(options), device, opened.cache)
@@ -125,7 +125,7 @@ def _head(model: object) -> bytes:
     """The first bytes of a model. A ModelProto needs none to be told apart."""
     if isinstance(model, Path):
         try:
-            if not stat.S_ISREG(model.stat().st_mode):  # a pipe could not be read from its start again
+            if not stat.S_ISREG(model.stat().st_mode):  # A pipe could not be read from its start again.
                 raise ValueError("it is not a regular file")
             with model.open("rb") as file:
                 return file.read(_HEAD_BYTES)

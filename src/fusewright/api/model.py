@@ -44,12 +44,12 @@ class Model:
         self.session = open_session(self._device, options, cache)
         self._dispatcher = Dispatcher(source, self.session)
         self._runner = runner_for(self._dispatcher)
-        self._runners = {self._device: self._runner}  # also in the contexts of callers' arrays
-        self._checked: Recent[object, Program] = Recent(MAX_PROGRAMS)  # by fast-path key
+        self._runners = {self._device: self._runner}  # The contexts of callers' arrays get runners of their own.
+        self._checked: Recent[object, Program] = Recent(MAX_PROGRAMS)  # The keys are fast-path keys.
         self._numbered = list(enumerate(self.outputs))
         self._labels = {name: np.array(info.labels) for name, info in self.outputs.items() if info.labels}
         self._ranges = by_own_names(options.sizes or {}, self.inputs)
-        self._steppers: dict[str, Stepper] = {}  # by their pairs
+        self._steppers: dict[str, Stepper] = {}  # Each pairing of inputs with outputs has a stepper.
         self._prepare(self._runner)
         if all(info.is_fixed for info in self.inputs.values()):
             self._runner.binding_for(arguments.all_shapes({}, self.inputs))

@@ -14,25 +14,25 @@ from fusewright.runtime.signature import value_of
 
 
 class LaunchSize(NamedTuple):
-    grid: tuple[int, ...]  # workgroups; on a CPU, tasks
-    group: tuple[int, ...]  # threads in each
+    grid: tuple[int, ...]  # This counts the workgroups, which are tasks on a CPU.
+    group: tuple[int, ...]  # This counts the threads of a workgroup.
 
 
 @dataclass(frozen=True)
 class KernelInfo:
     name: str
-    ops: tuple[str, ...]  # the types of the source operators fused into it
-    nodes: tuple[str, ...]  # and their names
+    ops: tuple[str, ...]  # These are the types of the source operators that were fused into the kernel.
+    nodes: tuple[str, ...]  # These are the names of those operators.
     source: str = field(repr=False)
     launch: LaunchSize
-    reason: str  # why it is not part of an earlier kernel
-    turns: int  # how often loops launch it in one run
-    flops: int  # of all its turns, as are the bytes
+    reason: str  # This says why the kernel is not part of an earlier one.
+    turns: int  # Loops launch the kernel this many times in one run.
+    flops: int  # This and `bytes` cover all of those launches.
     bytes: int
-    inputs: tuple[int, ...]  # which of its segment's inputs it reads
-    outputs: tuple[int, ...]  # and outputs it writes
-    dtypes: tuple[DType, ...]  # of the tensors that it reads and writes
-    segment: int  # host steps lie between kernels of different segments
+    inputs: tuple[int, ...]  # The kernel reads these of its segment's inputs.
+    outputs: tuple[int, ...]  # It writes these of its segment's outputs.
+    dtypes: tuple[DType, ...]  # The tensors that it reads and writes have these types.
+    segment: int  # Host steps lie between kernels of different segments.
 
 
 @dataclass(frozen=True)
@@ -42,16 +42,16 @@ class AuxiliaryInfo:
     size: int
     alignment: int
     offset: int
-    kernels: tuple[int, ...]  # which use it; the first writes it
+    kernels: tuple[int, ...]  # These kernels use the tensor, and the first writes it.
 
 
 @dataclass(frozen=True)
 class NamedTensor:
-    name: str  # of the tensor in the model, or for an intermediate of the node that computes it
-    role: Role  # inputs and outputs are those of its segment
+    name: str  # This is the tensor's name in the model. An intermediate is named after the node that computes it.
+    role: Role  # Inputs and outputs are those of the tensor's segment.
     size: int
-    spec: Spec | None  # a weight lies in whatever order its kernel reads
-    kernels: tuple[int, ...]  # which use it; unless it is an input or a weight, the first writes it
+    spec: Spec | None  # A weight has none, since it lies in whatever order its kernel reads.
+    kernels: tuple[int, ...]  # These use the tensor. Unless it is an input or a weight, the first writes it.
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class PlanInfo:
     kernels: list[KernelInfo]
     auxiliary: list[AuxiliaryInfo]
     workspace_bytes: int
-    tensors: list[NamedTensor]  # all that the kernels read and write
+    tensors: list[NamedTensor]  # The kernels read and write no others.
 
     @property
     def weight_bytes(self) -> int:
@@ -88,7 +88,7 @@ def describe(bindings: Sequence[Binding], device: Device) -> PlanInfo:
     tensors: dict[object, NamedTensor] = {}
     for segment, binding in enumerate(bindings):
         plan, sizes = binding.plan, binding.sizes
-        users: dict[tuple[int, int], list[int]] = defaultdict(list)  # by each tensor's number and offset
+        users: dict[tuple[int, int], list[int]] = defaultdict(list)  # The key is a tensor's number and offset.
         running = (step for step in plan.steps if value_of(step.workgroups, sizes) > 0)
         for step, launch in zip(running, binding.job.launches):
             for (role, number), operand in zip(step.buffers, launch.buffers):

@@ -18,8 +18,8 @@ from fusewright.runtime.session import Session
 from fusewright.runtime.source import Source
 
 _SOURCE = "source/"
-_HARMLESS = _SOURCE, "tuning/"  # a tuning entry only names one of the schedules that the compiler itself offers
-_KEPT_OPTIONS = "precision", "fuse", "sizes"  # the others describe a machine, not a model
+_HARMLESS = _SOURCE, "tuning/"  # A tuning entry only names one of the schedules that the compiler itself offers.
+_KEPT_OPTIONS = "precision", "fuse", "sizes"  # The other options describe a machine, not a model.
 
 
 class Opened(NamedTuple):
@@ -28,8 +28,8 @@ class Opened(NamedTuple):
     source: Source
     options: Mapping[str, Any] = {}
     cache: Bundle | None = None
-    files: tuple[Path, ...] = ()  # that it was read from
-    content: Array | None = None  # of the file, which the first compilation then need not read again
+    files: tuple[Path, ...] = ()  # The model was read from these.
+    content: Array | None = None  # Keeping the file's bytes saves the first compilation from reading them again.
 
     def options_with(self, given: Mapping[str, Any]) -> Options:
         return Options(**{**self.options, **given})

@@ -31,7 +31,7 @@ class Sketch:
     def __init__(self) -> None:
         self._inputs: dict[str, Term] = {}
         self._outputs: dict[str, Term] = {}
-        self._calls = itertools.count()  # numbers the models that run apart, whose outputs have sizes of their own
+        self._calls = itertools.count()  # This numbers the models that run apart, whose outputs have their own sizes.
 
     def input(self, name: str, shape: Sequence[int | str], dtype: Any = "float32") -> Tensor:
         """A new input. A string in `shape` is a symbolic size, and stands for the same number wherever it occurs."""
@@ -108,7 +108,7 @@ def _check_name(name: str, taken: Mapping[str, Term]) -> None:
 def _declared(shape: Sequence[int | str]) -> tuple[int | str, ...]:
     def is_size(size: object) -> bool:
         if isinstance(size, str):
-            return size != "" and not size.startswith(("#", "@"))  # as the names of the compiler's own variables do
+            return size != "" and not size.startswith(("#", "@"))  # The compiler's own variables start with these.
         return isinstance(size, Integral) and int(size) >= 0
 
     if isinstance(shape, str) or not isinstance(shape, Collection) or not all(map(is_size, shape)):

@@ -20,7 +20,7 @@ from fusewright.runtime.sizes import Ranges
 from fusewright.runtime.source import Source, TensorInfo
 from fusewright.runtime.state import State, StepSource
 
-_SUCCESSORS = [  # a pattern in the name of an input, and what the output has in its place
+_SUCCESSORS = [  # Each pair is a pattern in the name of an input, and what the output's name has in its place.
     ("past_key_values|past", "present"),
     ("past", "present"),
     ("^(in|input)_", "out_"),

@@ -20,7 +20,7 @@ from fusewright.runtime.source import TensorInfo
 from fusewright.runtime.state import Change, State
 
 LEAST_ROOM = 64
-CACHE_FLAG = "use_cache_branch"  # of optimum's merged decoders
+CACHE_FLAG = "use_cache_branch"  # Optimum's merged decoders have this input.
 
 _NOTHING = np.zeros(0, U8)
 
@@ -35,10 +35,10 @@ class _Moment(NamedTuple):
     """A stream between two steps. A step makes a new one, and writes to no memory that the old one shows."""
 
     states: Sequence[State]
-    inputs: Mapping[str, TensorInfo]  # with the sizes that the first step has fixed
+    inputs: Mapping[str, TensorInfo]  # These have the sizes that the first step has fixed.
     dispatcher: Dispatcher | None
     held: Sequence[_Held]
-    shapes: Sequence[tuple[int, ...]] | None = None  # of the last step's inputs, which need no second check
+    shapes: Sequence[tuple[int, ...]] | None = None  # Inputs with the last step's shapes need no second check.
 
 
 class Stream:

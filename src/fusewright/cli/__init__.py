@@ -33,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return int(outcome.status)
     except KeyboardInterrupt:
         return INTERRUPTED
-    except BrokenPipeError:  # as under `head`
+    except BrokenPipeError:  # A reader such as `head` has seen enough.
         return BROKEN_PIPE
     except Exception as error:
         status, message = _explained(error)

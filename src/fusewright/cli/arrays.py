@@ -17,7 +17,7 @@ from fusewright.errors import InputError
 def read_arrays(path: Path) -> dict[str | None, Array]:
     """By name. The one array of a .npy file has the name None."""
     try:
-        seekable = path if path.is_file() else BytesIO(path.read_bytes())  # it may be a pipe
+        seekable = path if path.is_file() else BytesIO(path.read_bytes())  # The path may name a pipe.
         loaded = np.load(seekable, allow_pickle=False)
         if isinstance(loaded, np.ndarray):
             return {None: _typed(loaded)}
@@ -44,7 +44,7 @@ def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
         if path.suffix == ".npy":
             np.save(file, next(iter(plain.values())))
             return
-        with zipfile.ZipFile(file, "w") as archive:  # `numpy.savez` takes names as keywords, which rules some out
+        with zipfile.ZipFile(file, "w") as archive:  # `numpy.savez` takes names as keywords, which rules some out.
             for name, array in plain.items():
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                     np.save(member, array)

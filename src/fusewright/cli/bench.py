@@ -64,7 +64,7 @@ def bench(arguments: Namespace) -> Outcome:
         ],
     }
     status = 0
-    if arguments.check:  # last, so that the start-up above found nothing that it had compiled
+    if arguments.check:  # This comes last, so that the start-up above found nothing that the check had compiled.
         checker = checked(model, inputs)
         result["check"], status = checker.verdict, checker.status
     if not arguments.json:

@@ -178,7 +178,8 @@ def _trace(source: Source, arrays: Mapping[str, Array]) -> dict[str, Value]:
 def _differences(found: Array, expected: Array) -> Array:
     a, b = found.astype(F64), expected.astype(F64)
     with np.errstate(all="ignore"):
-        same = (a == b) | (np.isnan(a) & np.isnan(b)) | (a == b.astype(found.dtype)) & np.isinf(a)  # an overflow
+        # The last case is an overflow.
+        same = (a == b) | (np.isnan(a) & np.isnan(b)) | (a == b.astype(found.dtype)) & np.isinf(a)
         return np.where(same, 0, np.nan_to_num(np.abs(a - b), nan=np.inf, posinf=np.inf))
 
 
@@ -187,7 +188,7 @@ def relative_error(found: Array, expected: Array) -> float:
     if found.shape != expected.shape:
         return np.inf
     finite = np.nan_to_num(expected.astype(F64), posinf=0, neginf=0)
-    unit = np.abs(finite).max(initial=0) or 1  # in which no square of an expected value overflows
+    unit = np.abs(finite).max(initial=0) or 1  # In this unit, no square of an expected value overflows.
     with np.errstate(over="ignore"):
         return float(np.linalg.norm(_differences(found, expected) / unit) / (np.linalg.norm(finite / unit) or 1))
 

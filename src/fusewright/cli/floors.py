@@ -22,16 +22,16 @@ from fusewright.runtime.options import Options
 
 log = logging.getLogger(__name__)
 
-COPIED_ELEMENTS = 1 << 16, 1 << 19, 1 << 23  # from what stays in a core's cache to what stays in no cache
+COPIED_ELEMENTS = 1 << 16, 1 << 19, 1 << 23  # The first fits a core's cache, and the last fits no cache.
 ROUNDS = 3
-MOST_SPREAD = 0.15  # between the rounds' totals, on a quiet machine
-LEAST_SHARE = 0.75  # of the time, for which a quiet machine lets the calling thread run
+MOST_SPREAD = 0.15  # On a quiet machine, the totals of the rounds differ by no more.
+LEAST_SHARE = 0.75  # A quiet machine lets the calling thread run for this share of the time.
 
 
 class Timing(NamedTuple):
     seconds: float
     floor: float | None
-    bound: str  # what sets the floor, or why there is none
+    bound: str  # This says what sets the floor, or why there is none.
 
 
 class Sample(NamedTuple):

@@ -32,7 +32,7 @@ def parse(argv: Sequence[str] | None) -> Namespace:
     # Several values may follow one --input or --shape. Declared so, those flags would swallow a MODEL after them.
     if rest and (not (arguments.input or arguments.shape) or any(word.startswith("-") for word in rest)):
         root.error(f"unrecognized arguments: {' '.join(rest)}")
-    if rest and "=" in arguments.model and "=" not in rest[-1]:  # MODEL came last, and a value was taken for it
+    if rest and "=" in arguments.model and "=" not in rest[-1]:  # MODEL came last, and a value was taken for it.
         arguments.model, rest = rest[-1], [arguments.model, *rest[:-1]]
     (arguments.input or arguments.shape).extend(rest)
     return arguments

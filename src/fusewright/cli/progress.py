@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 from fusewright.cli.text import complain, printable
 
-PATIENCE = 1.0  # seconds before progress is shown
+PATIENCE = 1.0  # Progress is shown after this many seconds.
 REFRESH = 0.1
 
 
@@ -59,7 +59,7 @@ class _Bar(logging.Handler):
     def _show(self) -> None:
         if self._finished.wait(PATIENCE):
             return
-        from rich import console, progress, table  # only now, so that a quick command does not pay for it
+        from rich import console, progress, table  # A quick command should not pay for this import.
 
         words = table.Column(no_wrap=True, max_width=50)
         columns = progress.TextColumn("{task.description}", markup=False, table_column=words), progress.BarColumn()

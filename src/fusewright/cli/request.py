@@ -28,7 +28,7 @@ from fusewright.runtime.source import TensorInfo
 
 log = logging.getLogger(__name__)
 
-FIRST_SIZE, OTHER_SIZE = 1, 128  # for open sizes that nothing gives: a batch, and a length
+FIRST_SIZE, OTHER_SIZE = 1, 128  # An open size that nothing gives is taken for a batch or a length.
 
 
 def read_model(arguments: Namespace) -> tuple[Opened, Options]:

@@ -28,7 +28,7 @@ MOST_ROWS = 1 << 15  # From here on every device is full, and nothing changes.
 
 class Rung(NamedTuple):
     rows: int
-    sizes: Sizes  # hints that give so many rows; none for the sizes that were traced
+    sizes: Sizes  # These hints give that many rows. The rung of the traced sizes has none.
 
 
 class Ladder:

@@ -57,10 +57,10 @@ class _Case:
     """Sizes that need a plan of their own."""
 
     point: Sizes
-    guards: guards.Guards  # over the variables of the request
-    signature: Signature  # tightened by those
+    guards: guards.Guards  # These are over the variables of the request.
+    signature: Signature  # The guards have tightened this.
     branchless: bool
-    traced: Trace | None  # if tightening has changed nothing
+    traced: Trace | None  # The trace is kept only if tightening has changed nothing.
 
 
 class Builder:
@@ -70,7 +70,7 @@ class Builder:
         self._loader, self._device, self._tune = loader, loader.device, options.tune
         self._target = Target(loader.device.hardware, options.narrow_type, options.fuse)
         self._tuner = Tuner(loader.device, loader.cache)
-        self._refused: dict[str, int] = {}  # by name: the most threads of kernels that were too large
+        self._refused: dict[str, int] = {}  # This has the most threads for each kernel that was too large, by name.
 
     @collecting_seldom()
     def build(self, source: Source, request: Request) -> list[Loaded]:

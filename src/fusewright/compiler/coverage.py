@@ -20,9 +20,9 @@ from fusewright.index.guards import Guards, Reason
 from fusewright.runtime.signature import LARGEST_SIZE, Signature, Sizes
 
 MOST_PLANS = 32
-MOST_FAILURES = 64  # traces at sizes that the model turns out to refuse
+MOST_FAILURES = 64  # The search ends after this many traces at sizes that the model refuses.
 DENSE = 1100  # Every value up to this is sampled along each axis.
-LARGEST_SAMPLE = 1 << 20  # unless a declared range ends beyond it
+LARGEST_SAMPLE = 1 << 20  # Only a declared range that ends beyond this gets larger samples.
 MIXTURES = 2000
 
 
@@ -32,7 +32,7 @@ class _Path:
 
     guards: Guards
     volumes: Sequence[Index] = ()
-    costly: bool = False  # whether another plan like it would take long to compile
+    costly: bool = False  # Another plan like this one would take long to compile.
 
 
 class Coverage:
@@ -41,7 +41,7 @@ class Coverage:
     def __init__(self, signature: Signature, typical: Sizes) -> None:
         self._signature, self._variables = signature, signature.variables
         self._typical = np.array([[typical[var.name] for var in self._variables]], float)
-        self._samples = self._typical  # a row for each point that no path has settled
+        self._samples = self._typical  # Each row is a point that no path has settled.
         self._paths: list[_Path] = []
         self._plans, self._failures = 0, list[ModelError]()
         self._specialisers = Counter[str]()

@@ -65,7 +65,7 @@ class _Cut:
     def __init__(self, inputs: Sequence[Value], operands: Sequence[Value]) -> None:
         self.first = len(inputs)
         self.tensors: dict[str, Value] = {}
-        self.written: dict[str, Value] = {}  # before the loop
+        self.written: dict[str, Value] = {}  # These are written before the loop.
         self.early = {x for x in topological(operands) if x.stage is Stage.RUN and not isinstance(x.op, View | Input)}
         self.passed: dict[Value, Value] = {}
 

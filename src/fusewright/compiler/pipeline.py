@@ -77,7 +77,7 @@ class Partition:
             if isinstance(value.op, Scatter) and value.op.in_place:
                 self.outputs[name] = value
                 continue
-            with originating(value.origin):  # even an input, a constant or a second name for a result is written out
+            with originating(value.origin):  # Even an input, a constant or a second name for a result is written out.
                 self.outputs[name] = Value(Copy((strides or {}).get(name)), (value,), value.shape, value.dtype)
         roots = list(self.outputs.values())
         linked = link(regions_of(roots, target.hardware, target.fuse), roots, target)
@@ -92,7 +92,7 @@ class Partition:
             wide=wide_values(everything, target.precision) if target.precision else frozenset(),
         )
         self._values = cache(values_of)
-        self._tasks: dict[Chain | str, TuningTask] = {}  # by chain, and by key
+        self._tasks: dict[Chain | str, TuningTask] = {}  # A task is found both by its chain and by its key.
         self.chains = [part for chain in linked for part in self._schedulable(chain)]
 
     def _schedulable(self, chain: Chain) -> list[Chain]:

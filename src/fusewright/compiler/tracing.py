@@ -15,7 +15,7 @@ from fusewright.index import Expr, Index, Strides, Var, bounds, guards, substitu
 from fusewright.runtime.signature import Signature
 from fusewright.runtime.source import Source
 
-MOST_NAMED = 12  # inputs, in an error
+MOST_NAMED = 12  # An error names at most this many inputs.
 
 
 class SizeError(InputError, ModelError):

@@ -41,7 +41,7 @@ class Trial:
         job, oversized = loaded.job(sizes), loaded.oversized(loader.device)
         covering = partial(_covering, sizes)
         specs = tuple(map(covering, given, job.inputs)), tuple(map(covering, outputs.values(), job.outputs))
-        self._job = replace(job, inputs=specs[0], outputs=specs[1], faults={})  # made-up indices may be out of range
+        self._job = replace(job, inputs=specs[0], outputs=specs[1], faults={})  # Made-up indices may be out of range.
         active = (n for n, (_, kernel) in enumerate(kernels) if kernel.arguments and value_of(kernel.workgroups, sizes))
         self.launches = {n: launch for n, launch in zip(active, job.launches) if kernels[n][1].name not in oversized}
 
@@ -58,7 +58,7 @@ class Trial:
         expected, others = trusted(inputs, None, None, None), [np.ones_like(x) for x in inputs]
 
         def agrees(position: int) -> bool:
-            trusted(others, None, None, None)  # or a schedule that skips stores would find them done
+            trusted(others, None, None, None)  # Otherwise a schedule that skips stores would find them done.
             return all(map(_close, executor.prepare(self.job([position]))(inputs, None, None, None), expected))
 
         return agrees
@@ -75,6 +75,6 @@ def _covering(sizes: Sizes, value: Value, spec: Spec) -> Spec:
 
 def _close(found: Array, expected: Array) -> bool:
     if not is_float(found.dtype):
-        return bool(np.abs(found.astype(np.float64) - expected).max(initial=0) <= 1)  # a rounding may go either way
+        return bool(np.abs(found.astype(np.float64) - expected).max(initial=0) <= 1)  # A rounding may go either way.
     a, b = (np.nan_to_num(x.astype(np.float64), posinf=0, neginf=0) for x in (found, expected))
     return bool(np.linalg.norm(a - b) <= (1e-2 if found.dtype.itemsize == 2 else 2e-3) * np.linalg.norm(b))

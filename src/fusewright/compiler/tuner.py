@@ -20,18 +20,18 @@ from fusewright.schedules.common.schedule import Schedule
 
 log = logging.getLogger(__name__)
 Item = TypeVar("Item")
-Kernels = dict[str, KernelSource]  # by the name of the schedule
+Kernels = dict[str, KernelSource]  # Each key is the name of a schedule.
 
-CANDIDATES = 20  # for each kernel
+CANDIDATES = 20  # Each kernel has this many of its schedules timed.
 FINALISTS = 6
-WITHIN = 1.3  # of the best time in the heat, to reach the final
-APART = "apart"  # in place of a schedule's name: each stage of the chain is a kernel of its own
+WITHIN = 1.3  # A schedule reaches the final if its time in the heat is within this factor of the best.
+APART = "apart"  # In place of a schedule's name, this makes each stage of the chain a kernel of its own.
 
 
 class Tuner:
     def __init__(self, device: Device, cache: Cache) -> None:
         self.device, self.cache, self.loader = device, cache, Loader(device, cache)
-        self.remembered: dict[str, str | None] = {}  # what was looked up or found, by cache key
+        self.remembered: dict[str, str | None] = {}  # This has the winners that were looked up or found, by cache key.
         self.pool = (cache.text("tuning", POOLED_WINNERS) or "").split()
 
     def key(self, task: TuningTask) -> str:
@@ -127,7 +127,8 @@ class _Final:
     def decide(self, task: TuningTask) -> None:
         names = [*self.finalists[task.key], *[APART] * task.chain.optional]
         jobs = [self.job(self.leaders | {task.key: name}) for name in names]
-        if len({tuple(map(id, job.launches)) for job in jobs}) > 1:  # not so for a stage of a chain that stays whole
+        # The jobs are all alike for a stage of a chain that stays whole.
+        if len({tuple(map(id, job.launches)) for job in jobs}) > 1:
             seconds = dict(zip(names, self.executor.compare(jobs, self.inputs)))
             log.debug("timed in the model: %s", seconds)
             self.leaders[task.key] = min(seconds, key=seconds.__getitem__)

@@ -16,7 +16,7 @@ def open_device(name: str = "auto", threads: int | None = None) -> Device:
     """Each kind is imported only when asked for: loading a GPU driver is slow, and spoils `fork`."""
     if threads is not None and (not isinstance(threads, int) or not 1 <= threads <= 1024):
         raise InputError(f"threads is {threads!r}; it must be a whole number from 1 to 1024")
-    if (name := str(name)) not in ("auto", "cpu"):  # a `torch.device` will do
+    if (name := str(name)) not in ("auto", "cpu"):  # A `torch.device` will do for a name.
         return _open_named(name, threads)
     for found in _each_device("cuda", "opencl") if name == "auto" and may_have_gpu() else ():
         if isinstance(found, DeviceError):

@@ -31,22 +31,22 @@ class Role(StrEnum):
 
 class Operand(NamedTuple):
     role: Role
-    where: Any = None  # the number of an input or output, an uploaded weight, or an offset in the workspace
-    size: int = 0  # bytes, of a piece of the workspace
+    where: Any = None  # This is the number of an input or output, an uploaded weight, or an offset in the workspace.
+    size: int = 0  # A piece of the workspace has this many bytes.
 
 
 class Repetition(NamedTuple):
     """A loop around some neighbouring launches."""
 
-    number: int  # tells it from the next loop
+    number: int  # This tells the loop from the next one.
     trips: int
-    place: int | None  # of the iteration among this launch's sizes
-    flags: int | None  # which of its buffers says after each iteration whether to go on, where a device `stops_loops`
+    place: int | None  # The iteration has this position among the launch's sizes.
+    flags: int | None  # On a device that `stops_loops`, this buffer says after each iteration whether to go on.
 
 
 @dataclass(slots=True)  # It is not frozen only because that makes it several times slower to build.
 class Launch:
-    function: Any  # from `Device.load`
+    function: Any  # This comes from `Device.load`.
     workgroups: int
     threads: int
     shared_bytes: int
@@ -116,11 +116,12 @@ class DeviceArray(NamedTuple):
     shape: tuple[int, ...]
     dtype: DType
     strides: Strides | None
-    memory: Any  # what a kernel is given
-    span: tuple[int, int, int]  # which allocation, and the first byte and the end of what it covers there
+    memory: Any  # A kernel is given this.
+    # This names an allocation, and the first byte and the end of what the array covers there.
+    span: tuple[int, int, int]
     home: Device
     original: Any
-    keep: Any = None  # holds the memory
+    keep: Any = None  # This keeps the memory alive.
 
 
 Argument: TypeAlias = Array | DeviceArray
@@ -143,15 +144,15 @@ def strides_of(shape: Sequence[int], steps: Sequence[int], offset: int) -> tuple
 
 
 class Device(ABC):
-    name: str  # as `open_device` takes it
+    name: str  # `open_device` takes this name.
     description: str
-    fingerprint: str  # all that compiled code depends on, besides its source
+    fingerprint: str  # This covers all that compiled code depends on, besides its source.
     hardware: Hardware
     is_gpu: bool
-    alignment: int  # bytes, of a caller's workspace
-    prelude = ""  # goes before the kernels of a module
+    alignment: int  # A caller's workspace must start at a multiple of this many bytes.
+    prelude = ""  # This goes before the kernels of a module.
     kernels_per_module = 1
-    stops_loops = False  # whether a kernel can end a loop, without Python
+    stops_loops = False  # This says whether a kernel can end a loop without Python.
 
     @abstractmethod
     def print(self, kernel: Kernel) -> str: ...
@@ -190,7 +191,7 @@ class Device(ABC):
             if type(array) is not np.ndarray:
                 return None
             key += array.shape, array.strides, array.dtype
-        if located:  # asking for addresses is slow, but different arrays that own their memory cannot overlap
+        if located:  # Asking for addresses is slow, but different arrays that own their memory cannot overlap.
             plain = all((flags := array.flags).owndata and flags.carray for array in arrays)
             return (tuple(key), arrays) if plain and len({*map(id, arrays)}) == len(arrays) else None
         return tuple(key), arrays
@@ -237,7 +238,7 @@ class Executor(ABC):
 
     def compare(self, jobs: Sequence[Job], inputs: Sequence[Array]) -> list[float]:
         """Seconds for each of some jobs that share most of their launches. Only the differences mean anything."""
-        shared = set.intersection(*(set(map(id, job.launches)) for job in jobs))  # whose times would only add noise
+        shared = set.intersection(*(set(map(id, job.launches)) for job in jobs))  # Their times would only add noise.
         timed = (zip(job.launches, self.time(job, inputs)) for job in jobs)
         return [sum(seconds for launch, seconds in own if id(launch) not in shared) for own in timed]
 

@@ -73,12 +73,12 @@ class Cache:
             with (self.folder / kind / key).open("rb", buffering=0) as file:
                 status = os.fstat(file.fileno())
                 if not system.is_private(status):
-                    return None  # entries are native code, and another user could have written this one
+                    return None  # Entries are native code, and another user could have written this one.
                 data = aligned_bytes(max(0, status.st_size - CHECKSUM_BYTES))
                 checksum, filled = file.read(CHECKSUM_BYTES), 0
                 while filled < data.size and (count := file.readinto(data[filled:].data)):
                     filled += count
-                with suppress(OSError):  # a read-only cache still serves
+                with suppress(OSError):  # A read-only cache still serves.
                     os.utime(file.name)
         except OSError:
             return None
@@ -112,7 +112,7 @@ class Cache:
         for kind in KINDS:
             for path in (self.folder / kind).glob("*"):
                 if _ENTRY_NAME.fullmatch(path.name):
-                    with suppress(FileNotFoundError):  # another process has just removed it
+                    with suppress(FileNotFoundError):  # Another process may just have removed it.
                         status = path.stat()
                         found.append(Entry(kind, path, status.st_size, status.st_mtime))
         return found
@@ -126,7 +126,7 @@ class Cache:
         if size > self.limit // 2:
             return False
         if _allowances.get(self.folder, 0) < size:
-            allowance = max(size, self.limit // 16)  # measuring is slow, so make room for many entries at once
+            allowance = max(size, self.limit // 16)  # Measuring is slow, so room is made for many entries at once.
             entries = sorted(self.entries(), key=lambda entry: (entry.kind == "tuning", entry.used), reverse=True)
             for entry, total in zip(entries, accumulate(entry.size for entry in entries)):
                 if total + allowance > self.limit:

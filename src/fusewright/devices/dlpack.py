@@ -29,7 +29,7 @@ class DLTensor(ctypes.Structure):
     )
 
 
-_CODES = {"i": 0, "u": 1, "f": 2, "V": 4, "b": 6}  # by NumPy's kind; that of bfloat16 is "V"
+_CODES = {"i": 0, "u": 1, "f": 2, "V": 4, "b": 6}  # The keys are NumPy's kinds, in which bfloat16 is "V".
 _TYPES = {(_CODES[x.kind], 8 * x.itemsize): x for x in SUPPORTED if isinstance(x, np.dtype)}
 _contents = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
@@ -48,7 +48,7 @@ def stream_query(kind: type) -> Callable[[int], int] | None:
     if type(capsule).__name__ != "PyCapsule":
         return None
     table = (ctypes.c_size_t * 7).from_address(_contents(capsule, b"dlpack_exchange_api"))
-    if table[0] & 0xFFFFFFFF != 1:  # the major version
+    if table[0] & 0xFFFFFFFF != 1:  # The table starts with its major version.
         return None
     current = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_int32, ctypes.c_int32, ctypes.POINTER(ctypes.c_size_t))(table[6])
 

@@ -55,11 +55,11 @@ class Recycler:
     """Memory for one large result. Fresh pages cost more to map than to fill, so those of a result that nobody holds
     any longer are used again."""
 
-    KEPT = 2  # the caller usually has the last result still when asking for the next
+    KEPT = 2  # The caller usually still has the last result when asking for the next.
 
     def __init__(self) -> None:
         self.free: deque[Any] = deque(maxlen=self.KEPT)
-        self.lent: dict[int, tuple[weakref.ref[Array], Any]] = {}  # `weakref.finalize` would take twice as long
+        self.lent: dict[int, tuple[weakref.ref[Array], Any]] = {}  # `weakref.finalize` would take twice as long.
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
         size = math.prod(shape) * dtype.itemsize

@@ -30,7 +30,7 @@ class OpenCLProgram:
         text = "\n".join([contents.device.prelude, *self.sources.values(), "\0"])
         self._source_offset = weights.add(np.frombuffer(text.encode(), U8))
         self.kernels = {name: number for number, name in enumerate(self.sources)}
-        self.setup: dict[int, Launch] = {}  # by the slot that each fills
+        self.setup: dict[int, Launch] = {}  # The key is the slot that a launch fills.
         self._slots: dict[Hashable, int] = {}
 
     def slot(self, *purpose: Hashable) -> int:
@@ -58,7 +58,7 @@ class OpenCLTable(Table):
         self._program = program
         self._bytes = {Role.WORKSPACE: self.auxiliary_bytes(), Role.INPUT: list(map(self.bytes_of, plan.inputs))}
         self._bytes[Role.OUTPUT] = list(map(self.bytes_of, self.result_types))
-        self._images: dict[int, Launch] = {}  # by slot, those over buffers that a run may replace
+        self._images: dict[int, Launch] = {}  # These lie over buffers that a run may replace. The keys are slots.
         # Tensors that take turns in a buffer all start it, however large they are: an image lies over a whole buffer.
         self._sharers = [slot.tensors for slot in self.slots(CACHED_BYTES)]
         self._homes = {tensor: number for number, tensors in enumerate(self._sharers) for tensor in tensors}

@@ -52,7 +52,7 @@ class Table(ABC):
         self._variables: dict[str, Number] = {}
         self._conditions = [*self._matched(), *map(self.value, plan.guards)]
         self.workspace_bytes: Number = 0
-        self.scratch_bytes: Number = 0  # of each thread
+        self.scratch_bytes: Number = 0  # Each thread has this many.
 
         arrays = {name: Place(Base.FIRST_ARRAY + n) for n, name in enumerate(contents.inputs)}
         self.inputs = [arrays.get(name) or Place(Base.STATE, weights.state[name]) for name in contents.all_inputs]

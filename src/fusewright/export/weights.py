@@ -23,7 +23,7 @@ class WeightsFile:
         self.state_bytes = self.size - CACHE_LINE
         held = {key: x for variant in contents.variants for key, x in zip(variant.plan.weights, variant.weights)}
         arrays = {key: contents.device.weight_of(weight.memory) for key, weight in held.items()}
-        self.places = {key: (self.add(array), array.nbytes) for key, array in arrays.items()}  # offset and bytes
+        self.places = {key: (self.add(array), array.nbytes) for key, array in arrays.items()}
 
     def add(self, array: Array) -> int:
         """Where it will lie."""

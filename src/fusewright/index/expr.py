@@ -27,7 +27,7 @@ class Atom:
     lo: int
     hi: int
     complexity = 1
-    top: Expr | None = None  # an inclusive upper bound in terms of sizes, tighter than `hi`
+    top: Expr | None = None  # This inclusive upper bound is in terms of sizes, and tighter than `hi`.
     variables: frozenset[Var]
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -36,7 +36,7 @@ class Atom:
 
 class Var(Atom):
     name: str
-    example: int | None = None  # for a size: its value when the graph was traced
+    example: int | None = None  # A size had this value when the graph was traced.
 
 
 class Operation(Atom):
@@ -447,7 +447,7 @@ def recombine(x: Index) -> Index:
 
 
 OPERATIONS: dict[str, Callable[[Any, Any], Any]] = {
-    "//": lambda a, b: a // (b or 1),  # as in kernels; only an empty tensor's extent makes a divisor 0
+    "//": lambda a, b: a // (b or 1),  # Kernels do the same. Only an empty tensor's extent makes a divisor 0.
     "%": lambda a, b: a % (b or 1),
     "min": minimum,
     "max": maximum,

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 from fusewright.collecting import memoised
 from fusewright.index.expr import Expr, Index, Var, fold, maximum, never_negative, variables
 
-TYPICAL_SIZE = 64  # stands in for a size that no run has given a value yet
+TYPICAL_SIZE = 64  # This stands in for a size that no run has given a value yet.
 
 _T = TypeVar("_T")
 
@@ -31,7 +31,7 @@ class Guard(NamedTuple):
     asker: str
 
 
-Guards = dict[Index, Guard]  # by the expression that must be >= 0, in the order they were made
+Guards = dict[Index, Guard]  # Each key is an expression that must be >= 0. They are in the order of their making.
 
 _recorder: ContextVar[tuple[Guards, Callable[[], str]] | None] = ContextVar("recorder", default=None)
 _reason: ContextVar[Reason] = ContextVar("reason", default=Reason.CHOICE)

@@ -8,7 +8,7 @@ from fusewright.index.expr import Condition, Index, Var, counter, never_negative
 
 Shape: TypeAlias = tuple[Index, ...]
 Point: TypeAlias = tuple[Index, ...]
-Mask: TypeAlias = tuple[Index, ...]  # holds where every entry is >= 0
+Mask: TypeAlias = tuple[Index, ...]  # A mask holds where every entry is >= 0.
 Test: TypeAlias = Condition | bool | Mask
 
 

@@ -7,7 +7,7 @@ from fusewright.machines import h100, zen3
 from fusewright.machines.costs import CpuCosts, GpuCosts
 from fusewright.machines.instructions import WARP, WARPGROUP, Instruction
 
-CACHE_LINE = 64  # bytes
+CACHE_LINE = 64  # A line has this many bytes.
 MOST_CHANNELS = 4  # A CPU takes pixels of at most so many channels apart in its registers.
 
 

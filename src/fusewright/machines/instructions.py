@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from fusewright.dtypes import BF16, F16, F32, I8, I16, I32, U8, DType, as_dtype
 
-WARP = 32  # threads
+WARP = 32  # A warp has this many threads.
 WARPGROUP = 4 * WARP
 TILE = 16  # One of AMX's registers has so many rows, of so many words.
 
@@ -19,7 +19,7 @@ class Instruction(NamedTuple):
     lhs: DType | str
     rhs: DType | str
     accumulator: DType
-    shape: tuple[int, int, int]  # M, N and K
+    shape: tuple[int, int, int]  # These are M, N and K.
     spelling: str  # The code generator's name for it. Without one, it is emulated in plain arithmetic.
     threads: int = 1  # So many threads issue it together.
     accumulates: bool = True  # Otherwise adding to the accumulators takes an instruction of its own.

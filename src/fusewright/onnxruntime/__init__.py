@@ -32,7 +32,7 @@ __all__ = [
     "set_default_logger_severity", "set_default_logger_verbosity",
 ]  # fmt: skip
 
-__version__ = "1.23.0"  # of the interface, which libraries compare with the oldest that they accept
+__version__ = "1.23.0"  # Libraries compare this version of the interface with the oldest that they accept.
 
 
 def _without_effect(*_: object, **__: object) -> None:

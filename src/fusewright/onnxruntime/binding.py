@@ -18,7 +18,8 @@ class IOBinding:
     def __init__(self, session: Session) -> None:
         self._session = session
         self.inputs: dict[str, OrtValue] = {}
-        self._targets: dict[str, OrtValue | tuple[str, int]] = {}  # the caller's memory, or the device to allocate on
+        # A target is the caller's memory, or a device to allocate on.
+        self._targets: dict[str, OrtValue | tuple[str, int]] = {}
         self._results: list[OrtValue] = []
 
     def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:

@@ -45,7 +45,7 @@ class _Options:
 
 @dataclass(slots=True)
 class SessionOptions(_Options):
-    intra_op_num_threads: int = 0  # 0 means all usable cores
+    intra_op_num_threads: int = 0  # With 0, all usable cores work.
     inter_op_num_threads: int = 0
     graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
     execution_mode: ExecutionMode = ExecutionMode.ORT_SEQUENTIAL
@@ -77,6 +77,6 @@ class SessionOptions(_Options):
 @dataclass(slots=True)
 class RunOptions(_Options):
     only_execute_path_to_fetches: bool = False
-    terminate: bool = False  # is looked at when a run starts
+    terminate: bool = False  # This is read only when a run starts.
 
     add_run_config_entry, get_run_config_entry = _Options._add_entry, _Options._entry

@@ -12,7 +12,7 @@ from fusewright.system import may_have_gpu
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 
 Requests: TypeAlias = Sequence[str | tuple[str, Mapping[str, Any]]] | None
-Providers: TypeAlias = dict[str, dict[str, str]]  # each with its options, the one in use first
+Providers: TypeAlias = dict[str, dict[str, str]]  # Each provider has its options. The one in use comes first.
 
 
 @functools.cache

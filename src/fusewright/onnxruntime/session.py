@@ -28,7 +28,7 @@ __all__ = ["DEFAULTS", "InferenceSession", "ModelMetadata", "NodeArg"]
 
 log = logging.getLogger(__name__)
 
-DEFAULTS: dict[str, Any] = {}  # the options of `fusewright.load` that `install` was given
+DEFAULTS: dict[str, Any] = {}  # `install` was given these options for `fusewright.load`.
 
 
 @dataclass
@@ -51,7 +51,7 @@ class InferenceSession:
     ) -> None:
         if not isinstance(path_or_bytes, str | bytes | os.PathLike):
             raise TypeError(f"a model is a path or bytes, not a {type(path_or_bytes).__name__}")
-        self._model_path = None if isinstance(path_or_bytes, bytes) else os.fspath(path_or_bytes)  # optimum reads it
+        self._model_path = None if isinstance(path_or_bytes, bytes) else os.fspath(path_or_bytes)  # Optimum reads this.
         if self._model_path is not None and not os.path.isfile(self._model_path):
             raise errors.NoSuchFile(f"there is no file {self._model_path}")
         self._options = sess_options or SessionOptions()

@@ -73,7 +73,7 @@ def _copier(device: str) -> Jitted:
 
 class OrtValue:
     def __init__(self, array: Any) -> None:
-        self.array = array  # NumPy's, or any on a CUDA device that DLPack can share
+        self.array = array  # This is NumPy's, or any array on a CUDA device that DLPack can share.
 
     @classmethod
     def ortvalue_from_numpy(cls, numpy_obj: Array, /, device_type: str = "cpu", device_id: int = 0) -> OrtValue:
@@ -94,7 +94,7 @@ class OrtValue:
     @classmethod
     def at(cls, address: int, shape: Any, element_type: Any, device_type: str, device_id: int) -> OrtValue:
         sizes, dtype = tuple(map(int, shape)), dtype_of(element_type)
-        if 0 in sizes:  # an empty array may have no address
+        if 0 in sizes:  # An empty array may have no address.
             return cls.ortvalue_from_shape_and_type(sizes, dtype, device_type, device_id)
         if not address:
             raise InvalidArgument(f"an array of shape {list(sizes)} cannot lie at address 0")

@@ -185,7 +185,7 @@ def saturating(fn: Fn, a: Operand, b: Operand) -> Value:
     if fn is Fn.MUL:
         too_low = apply(Fn.XOR, x < 0, y < 0)
         overflowed = apply(Fn.NE, x, 0) & apply(Fn.NE, apply(Fn.DIV, wrapped, x), y)
-        overflowed |= (x < 0) & (y < 0) & (wrapped < 0)  # -1 * least, which survives the division
+        overflowed |= (x < 0) & (y < 0) & (wrapped < 0)  # The product -1 * least survives the division.
     else:
         too_low = y < 0 if fn is Fn.ADD else y > 0
         overflowed = where(too_low, wrapped > x, wrapped < x)

@@ -22,7 +22,7 @@ def mixture(x: Value, chosen: Value, shares: Value, count: Index, experts: Calla
     tokens, k = chosen.shape
     numbers = v.flattened(cast(chosen, I32))
     sources = iota(numbers.shape, axes_of(numbers.shape)[0] // k, I32)
-    if at_most(tokens * k, 2 * count):  # hardly any two tokens could share the reading of an expert's weights
+    if at_most(tokens * k, 2 * count):  # Hardly any two tokens could share the reading of an expert's weights.
         results = experts(v.expand_dims(take(x, sources), 1), numbers)
     else:
         # Each expert's last block is padded, so blocks are low unless the tokens are sure to be many.

@@ -23,12 +23,12 @@ from fusewright.operators.elementwise import clip, full, round_away, sum_of_prod
 from fusewright.operators.indexing import take
 from fusewright.operators.reductions import reduce, widened
 
-MOST_UNROLLED_TAPS = 4  # more taps than a cubic's are summed in a loop
-SHORT_DENOMINATOR = 64  # float32 computes with a scale such as 2.5 or 0.125 as exactly as fractions do
+MOST_UNROLLED_TAPS = 4  # More taps than a cubic's are summed in a loop.
+SHORT_DENOMINATOR = 64  # With a scale such as 2.5 or 0.125, float32 computes as exactly as fractions do.
 FLOAT32_DIGITS = 24
-TIE = 1e-6  # a position this close to the middle between two pixels is a tie, as in onnxruntime
+TIE = 1e-6  # A position this close to the middle between two pixels is a tie, as in onnxruntime.
 
-Ratio: TypeAlias = tuple[Index, Index]  # the size after resizing, and the size before
+Ratio: TypeAlias = tuple[Index, Index]  # A ratio is the size after resizing, and the size before.
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Sampling:
     step: Index
     start: Index
     unit: Index
-    ratio: Ratio  # decides how much antialiasing blurs
+    ratio: Ratio  # This decides how much antialiasing blurs.
 
     def position(self, i: Index) -> Index:
         """The position in units of 1/unit of a pixel."""

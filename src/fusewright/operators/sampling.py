@@ -43,7 +43,7 @@ def sample(
     shape, extents = (*broadcast_shapes(*(position.shape for position in point)), x.shape[-1]), x.shape[1:-1]
     wide = x.stage is Stage.RUN and size_hint(x.shape[-1]) >= 8
     if wide and 4 * size_hint(volume(shape)) >= size_hint(volume(x.shape)):
-        x = copy(x)  # with its channels side by side, a pixel is read in vectors
+        x = copy(x)  # With its channels side by side, a pixel is read in vectors.
     pixels = reshape(x, (x.shape[0], volume(extents), x.shape[-1]))
     positions = [expand_dims(position, -1) for position in point]
     if kernel and not (wide or fold) and all(isinstance(n, int) and n >= 2 * kernel.radius for n in extents):
@@ -60,7 +60,7 @@ def sample(
 
     def term(corner: Sequence[Tap]) -> tuple[Value, Value | None]:
         places, weights, insides, further = zip(*corner)
-        unsigned = U32 if is_within(volume(extents), limits(U32)[1]) else U64  # they are quicker to check
+        unsigned = U32 if is_within(volume(extents), limits(U32)[1]) else U64  # Unsigned indices are quicker to check.
         place = joint(Fn.ADD, (cast(i, unsigned) * volume(extents[a + 1 :]) for a, i in enumerate(places)))
         table = section(pixels, 1, flatten(further, extents), pixels.shape[1] - furthest)
         pixel = gather(table, shape, lambda p: (expand_dims(images, -1) if images else p[0], place or 0, p[-1]))
@@ -118,7 +118,7 @@ def crop(x: Value, start: Value, size: Shape, axes: Sequence[int], fill: Value |
         line = replaced((1,) * x.rank, axis, sizes[axis])
         first = reshape(select(start, leading, number), start.shape[:-1] + (1,) * x.rank)
         place = cast(first, I64) + iota(line, axes_of(line)[axis])
-        places[axis] = cast(clip(place, 0, x.shape[axis] - 1), U32)  # they are quicker to check
+        places[axis] = cast(clip(place, 0, x.shape[axis] - 1), U32)  # Unsigned indices are quicker to check.
         inside &= (place >= 0) & (place < x.shape[axis])
     window = gather(x, shape, lambda p: [places.get(axis, p[leading + axis]) for axis in range(x.rank)])
     return where(inside, window, fill) if fill else window

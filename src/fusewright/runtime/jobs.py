@@ -19,8 +19,10 @@ _T = TypeVar("_T")
 
 class _Layout(NamedTuple):
     workspace_bytes: int
-    launches: list[Launch]  # of the steps that run; its jobs share those that do not vary, so a GPU need not patch them
-    varying: list[tuple[int, int]]  # the others, of which only the buffers are complete, each with its step's position
+    # These are for the steps that run. Jobs share those that do not vary, so a GPU need not patch them.
+    launches: list[Launch]
+    # The other launches, in which only the buffers are complete, are listed with their steps' positions.
+    varying: list[tuple[int, int]]
 
 
 class Jobs:

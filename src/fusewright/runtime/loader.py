@@ -57,7 +57,8 @@ class Loader:
 
     def __init__(self, device: Device, cache: Cache) -> None:
         self.device, self.cache = device, cache
-        self.weights: WeakValueDictionary[str, Uploaded] = WeakValueDictionary()  # until no variant needs it
+        # A weight stays until no variant needs it.
+        self.weights: WeakValueDictionary[str, Uploaded] = WeakValueDictionary()
 
     def load(self, plan: Plan, recipes: Mapping[str, Weight] | None = None) -> Loaded | None:
         """None if a weight is neither in the cache nor among the recipes."""
@@ -120,7 +121,7 @@ class Loading:
             module = code.result()
             try:
                 functions.update(zip(names, loader.device.load(module, names)))
-            except DeviceError as error:  # a driver can change without saying so, and disown what it built
+            except DeviceError as error:  # A driver can change without saying so, and disown what it built.
                 log.info("compiling again: %s", error)
                 functions.update(zip(names, loader.device.load(loader.compile(sources), names)))
         weights = [weight for upload in uploads if (weight := upload.result())]

@@ -17,7 +17,7 @@ class Options:
     fuse: bool = True
     tune: bool = False
     threads: int | None = None
-    sizes: Any = None  # as `Ranges`, once checked
+    sizes: Any = None  # Checking makes `Ranges` of this.
 
     def __post_init__(self) -> None:
         if self.precision not in PRECISIONS:

@@ -56,7 +56,7 @@ class PieceRunner:
             seen.append((binding, arrays))
         if demand := _demand.get():
             demand[0] = max(demand[0], binding.job.total_bytes)
-        with session.lock:  # or another thread might be told of our fault
+        with session.lock:  # Otherwise another thread might be told of our fault.
             results = binding.program(arrays, None, None, stream)
             if binding.job.faults:
                 session.executor.synchronize()

@@ -35,11 +35,11 @@ class TensorType:
 class Around(NamedTuple):
     """A loop around a step."""
 
-    number: int  # tells it from the next loop
-    iteration: str  # the size that counts its iterations
+    number: int  # This tells the loop from the next one.
+    iteration: str  # This names the size that counts the iterations.
     trips: Index
-    stops: bool  # whether it may end before that
-    flags: int | None  # for the step that decides so: which of its buffers has a boolean for each iteration
+    stops: bool  # A loop that stops may end before its last trip.
+    flags: int | None  # The step that decides whether to stop has a boolean for each iteration in this buffer.
 
 
 @dataclass(frozen=True)
@@ -50,10 +50,10 @@ class Step:
     workgroups: Index
     threads: int
     shared_bytes: Index
-    buffers: tuple[tuple[Role, int], ...]  # each numbered among the plan's tensors of that role
+    buffers: tuple[tuple[Role, int], ...]  # Each is numbered among the plan's tensors of its role.
     sizes: tuple[str, ...]
-    origins: tuple[tuple[str, str], ...]  # the type and name of each source operator
-    reason: str  # why it is not part of an earlier kernel
+    origins: tuple[tuple[str, str], ...]  # Each source operator has its type and name here.
+    reason: str  # This says why the step is not part of an earlier kernel.
     flops: Index
     bytes: Index
     images: tuple[tuple[int, str, int], ...] = ()  # as in `Launch`
@@ -68,13 +68,13 @@ class Plan:
     inputs: tuple[TensorType, ...]
     outputs: dict[str, TensorType]
     auxiliary: tuple[TensorType, ...]
-    weights: tuple[str, ...]  # cache keys
-    modules: dict[str, list[str]]  # by cache key: the kernels in each
-    sources: dict[str, str]  # by kernel
+    weights: tuple[str, ...]  # These are cache keys.
+    modules: dict[str, list[str]]  # Each cache key lists the kernels of its module.
+    sources: dict[str, str]  # The keys are the kernels' names.
     faults: dict[int, str]  # This has a message for each number that a kernel may report.
     signature: Signature = Signature(())  # noqa: RUF009 (it is immutable)
     guards: tuple[Index, ...] = ()
-    tuning: dict[str, str | None] = field(default_factory=dict)  # by cache key: the winner it was compiled with
+    tuning: dict[str, str | None] = field(default_factory=dict)  # Each cache key has the winner that was compiled in.
 
     def serves(self, sizes: Sizes) -> bool:
         return all(value_of(guard, sizes) >= 0 for guard in self.guards)

@@ -85,7 +85,7 @@ class _InSteps(Runner):
         super().__init__(dispatcher)
         self._steps, self.session.executor.in_pieces = steps, True
         self._first_shapes: list[list[Shape]] = []
-        self._ready = False  # for any call
+        self._ready = False  # Once ready, it can serve any call.
 
     def prepare(self, inputs: Sequence[SymbolicArray]) -> None:
         self._rehearse(inputs)

@@ -10,7 +10,7 @@ from fusewright.index.expr import from_json, to_json
 from fusewright.index.guards import traced
 
 LARGEST_SIZE = 2**31 - 1
-MAX_SYMBOLIC_ELEMENTS = 16  # more than a shape has
+MAX_SYMBOLIC_ELEMENTS = 16  # No shape has as many.
 
 Sizes: TypeAlias = Mapping[str, int]
 Elements: TypeAlias = tuple[Index, ...] | bytes
@@ -30,7 +30,7 @@ class SymbolicArray(NamedTuple):
 
     shape: Shape
     dtype: DType
-    elements: tuple[Index, ...] | None = None  # None if no plan could serve all that they may be
+    elements: tuple[Index, ...] | None = None  # This is None if no plan could serve all that they may be.
 
     @property
     def ndim(self) -> int:
@@ -43,8 +43,9 @@ class Signature:
     own, which gives it its value."""
 
     shapes: tuple[Shape, ...]
-    strides: tuple[Strides | None, ...] = ()  # of the inputs, then of the outputs; empty if all are packed
-    elements: tuple[tuple[int, Elements], ...] = ()  # of the inputs that tracing reads, each with its position
+    # The inputs' come first, then the outputs'. There are none if all are packed.
+    strides: tuple[Strides | None, ...] = ()
+    elements: tuple[tuple[int, Elements], ...] = ()  # Each input that tracing reads is here with its position.
 
     @staticmethod
     def of(shapes: Sequence[Shape], strides: Sequence[Strides | None], read: Mapping[int, Array]) -> "Signature":
@@ -116,8 +117,8 @@ class Request(NamedTuple):
     """What the compiler is asked for."""
 
     signature: Signature
-    example: tuple[tuple[str, int], ...] = ()  # a value for each of its variables
-    whole: bool = False  # whether all of the signature must be served, or only as much as the example's plan happens to
+    example: tuple[tuple[str, int], ...] = ()  # Each variable has a value here.
+    whole: bool = False  # Unless the whole signature must be served, what the example's plan happens to serve will do.
 
     @staticmethod
     def of(signature: Signature, whole: bool) -> tuple["Request", dict[str, Index]]:

@@ -11,12 +11,12 @@ from fusewright.index import Expr, Index, Shape, variable, volume
 from fusewright.runtime.signature import LARGEST_SIZE, SymbolicArray, holds_sizes
 from fusewright.runtime.source import Source, TensorInfo
 
-Ranges: TypeAlias = Mapping[str, tuple[int, int]]  # inclusive
+Ranges: TypeAlias = Mapping[str, tuple[int, int]]  # Both ends are inclusive.
 
 # Nothing says what a file's sizes mean, so these go by where a size stands. They only steer estimates.
 TYPICAL_LENGTH = 128
-TYPICAL_SIDE = 320  # of an input with several open axes behind its first, as an image has
-LARGE_SAMPLE = 4096  # elements, from which a batch is typically of one
+TYPICAL_SIDE = 320  # This is for an input with several open axes behind its first, as an image has.
+LARGE_SAMPLE = 4096  # Samples of this many elements or more typically come in batches of one.
 
 
 def as_ranges(sizes: Any) -> Ranges:

@@ -12,7 +12,8 @@ from fusewright.graph import Stage, Value
 from fusewright.runtime.signature import SymbolicArray
 
 Run: TypeAlias = Callable[[Mapping[str, Array]], dict[str, Array]]
-Trims: TypeAlias = Sequence[tuple[int, int | None, int]]  # for each output: which result, which is its count, the axis
+# Each output names its result, the result that is its count, and the axis.
+Trims: TypeAlias = Sequence[tuple[int, int | None, int]]
 Symbolic: TypeAlias = Mapping[str, SymbolicArray]
 Prepare: TypeAlias = Callable[[Any, Symbolic], Sequence[Symbolic]]
 """(a piece's `Run`, its inputs) -> the outputs of each plan that it then has for them."""
@@ -62,18 +63,19 @@ class NodeInfo:
     name: str
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
-    stage: Stage | None = Stage.RUN  # when its results are known, or None if no output of the model needs them
+    # This says when the results are known. It is None if no output of the model needs them.
+    stage: Stage | None = Stage.RUN
     on_host: bool = False
-    parent: str = ""  # the loop or branch that it is in
+    parent: str = ""  # This names the loop or branch that the operator is in.
 
 
 @dataclass(frozen=True)
 class Variables:
     """What a model keeps from one call to the next."""
 
-    source: "Source"  # the same model, with each variable as one more input and one more output
-    pairs: Mapping[str, str]  # each of those inputs, and the output that replaces it
-    initial: Mapping[str, Array]  # by input
+    source: "Source"  # This is the same model, with each variable as one more input and one more output.
+    pairs: Mapping[str, str]  # Each of those inputs has the output that replaces it.
+    initial: Mapping[str, Array]  # The keys are those inputs.
 
 
 class Source(ABC):
@@ -81,16 +83,16 @@ class Source(ABC):
 
     inputs: Mapping[str, TensorInfo]
     outputs: Mapping[str, TensorInfo]
-    paths: tuple[Path, ...] = ()  # of the files that it is read from
+    paths: tuple[Path, ...] = ()  # The model is read from these files.
     weights: Collection[str] = ()  # These inputs are the model's parameters.
-    digest: str  # of everything that `trace` depends on: the model's part of every cache key
-    names_bind = True  # whether sizes of one name must be equal, even where the graph would let them differ
-    read: Sequence[str] = ()  # inputs whose elements `trace` is known to need; any other costs one more trace
+    digest: str  # This covers everything that `trace` depends on, and is the model's part of every cache key.
+    names_bind = True  # If names bind, sizes of one name must be equal even where the graph would let them differ.
+    read: Sequence[str] = ()  # `trace` is known to need the elements of these inputs. Any other costs one more trace.
     sizes_change = False  # If that is known, even the first call gets a plan with open sizes.
     typical: Mapping[str, int] = {}  # Estimates and the tuner take these open sizes to have these values.
-    least_size = 0  # that a call can give an open size
-    labels: Mapping[str, str] = {}  # for a piece of a model: what the model calls its outputs
-    input_labels: Mapping[str, str] = {}  # and its inputs
+    least_size = 0  # A call can give an open size nothing smaller.
+    labels: Mapping[str, str] = {}  # For a piece of a model, these say what the model calls its outputs.
+    input_labels: Mapping[str, str] = {}  # These do the same for its inputs.
 
     @abstractmethod
     def trace(self, inputs: Mapping[str, Value]) -> dict[str, Value]:

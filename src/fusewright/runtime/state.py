@@ -28,10 +28,10 @@ class State:
 
     name: str
     successor: str
-    shape: tuple[int, ...]  # at the start
+    shape: tuple[int, ...]  # The state starts with this shape.
     dtype: DType
-    axis: int | None = None  # along which its length may change
-    size: str = ""  # what the model calls that length
+    axis: int | None = None  # Its length may change along this axis.
+    size: str = ""  # The model has this name for that length.
     grows: bool = False  # An encoder's keys do not: they get their length once, whatever the capacity.
 
     @property

@@ -22,7 +22,7 @@ from fusewright.runtime.source import Source
 
 log = logging.getLogger(__name__)
 
-MAX_SINGLE_PLANS = 32  # for a source that no few plans can serve
+MAX_SINGLE_PLANS = 32  # This limits a source that no few plans can serve.
 
 Build = Callable[[Source, Request, Options, Loader], list[Loaded]]
 
@@ -47,7 +47,7 @@ class Variants:
         self.key = key_of(self.portable_key, device.hardware)
         self.loaded: dict[Request, list[Loaded]] = {}
         self.specialises_first = True  # Otherwise even the first call brings the plans for all sizes.
-        self._first_calls: dict[Signature, Signature] = {}  # by form
+        self._first_calls: dict[Signature, Signature] = {}  # Each form has its own.
         self._locks: WeakValueDictionary[Request, Any] = WeakValueDictionary()
         self._names = list(source.inputs)
         read = self._cache.text("plans", self.portable_key)

@@ -8,7 +8,7 @@ from fusewright.devices.base import Role
 from fusewright.runtime.plan import Step
 from fusewright.runtime.signature import Sizes
 
-ALIGNMENT = 512  # the most that an OpenCL device asks of a sub-buffer
+ALIGNMENT = 512  # No OpenCL device asks more of a sub-buffer.
 CACHED_BYTES = 8 << 20
 
 
@@ -64,7 +64,7 @@ def slots_for(lives: Lives, sizes: Sequence[int]) -> list["Slot"]:
 class Slot:
     size: int
     start: int = 0
-    busy: int = 0  # a bit for each step
+    busy: int = 0  # Each step has a bit.
     tensors: list[int] = field(default_factory=list)
 
 

@@ -24,7 +24,7 @@ _DIVISIONS = torch.ops.aten.div, torch.ops.aten.floor_divide, torch.ops.aten.rem
 
 
 class CompiledGraph:
-    _boxed_call = True  # PyTorch then passes the arguments as one list
+    _boxed_call = True  # PyTorch then passes the arguments as one list.
 
     def __init__(self, module: GraphModule, weights: Sequence[Node], freezing: bool, options: Options) -> None:
         placeholders, self._results = module.graph.find_nodes(op="placeholder"), module.graph.output_node().args[0]
@@ -35,7 +35,7 @@ class CompiledGraph:
         self._divisions = list(filter(_may_divide_by_zero, module.graph.nodes))
         divisors = [x.args[1] for x in self._divisions if isinstance(x.args[1], Node)]
         self._computed = computed = owners([*nodes, *divisors, *(x.args[0] for x in self._assertions)])
-        memory_offsets(module)  # PyTorch takes guards only now
+        memory_offsets(module)  # PyTorch takes guards only now.
         used = set(ancestry(module, computed))
         # Views that only PyTorch can make follow the arguments.
         self._views = [x for x in given_in(module) if x.op != "placeholder" and x in used]

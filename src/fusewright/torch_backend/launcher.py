@@ -181,7 +181,7 @@ class _Layout(NamedTuple):
 
     axes: tuple[int, ...]  # Each of its axes is this one of the array that the kernels write.
     order: tuple[int, ...]  # Its strides descend in this order.
-    dtype: torch.dtype | None  # None for a number
+    dtype: torch.dtype | None  # A number has none.
 
 
 def _layout_of(node: Node) -> _Layout:

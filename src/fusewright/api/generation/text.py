@@ -16,7 +16,7 @@ try:
 except ImportError:
     raise UnsupportedError("chat needs the [text] extra; install it with: pip install tokenizers jinja2") from None
 
-_TRAINING_MARK = re.compile(r"(\{%-?\s*)(end)?generation(\s*-?%\})")  # a tag that only transformers knows
+_TRAINING_MARK = re.compile(r"(\{%-?\s*)(end)?generation(\s*-?%\})")  # Only transformers knows this tag.
 
 
 def _refuse(message: str) -> NoReturn:

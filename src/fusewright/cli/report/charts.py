@@ -8,7 +8,7 @@ from fusewright.cli.report.markup import Markup, link, tag
 from fusewright.cli.text import duration, size, summary, typed
 
 HEIGHT = 100
-THINNEST = 1.0  # so that no tensor is too small to see
+THINNEST = 1.0  # No tensor should be too small to see.
 
 
 def times(plan: PlanInfo, timings: Sequence[Timing]) -> Markup:

@@ -13,15 +13,15 @@ from fusewright.cli.floors import Timing
 from fusewright.cli.report.markup import Markup, link, tag
 from fusewright.cli.text import duration
 
-LANE, LANES_WIDTH = 10, 90  # lanes move closer together once they fill that width
-HEIGHT, GAP = 46, 6  # of the rows, as in page.css
+LANE, LANES_WIDTH = 10, 90  # Lanes move closer together once they fill that width.
+HEIGHT, GAP = 46, 6  # The rows in page.css have the same measures.
 
 
 @dataclass
 class Row:
     labels: Sequence[str]
-    kernel: int | None = None  # None for inputs, outputs and host steps
-    readers: set[int] = field(default_factory=set)  # the rows that read what this one writes
+    kernel: int | None = None  # Inputs, outputs and host steps have none.
+    readers: set[int] = field(default_factory=set)  # These rows read what this one writes.
 
 
 def draw(plan: PlanInfo, timings: Sequence[Timing], inputs: Sequence[str], outputs: Sequence[str]) -> Markup:

@@ -21,10 +21,10 @@ UNUSED = "dropped, as no output needs it"
 
 class Entry(NamedTuple):
     name: str
-    kind: str  # an operator's type, or "input" or "output"
+    kind: str  # This is an operator's type, or "input" or "output".
     fate: str
-    kernels: Sequence[int]  # that hold it, or else that use its results
-    results: Sequence[str] = ()  # the names of the tensors that it gives
+    kernels: Sequence[int]  # These hold the operator or, if none does, use its results.
+    results: Sequence[str] = ()  # These name the tensors that it gives.
 
 
 def node_entries(model: Model, plan: PlanInfo) -> list[Entry]:
@@ -34,7 +34,7 @@ def node_entries(model: Model, plan: PlanInfo) -> list[Entry]:
             held[op, name].append(number)
     nodes = model.source.nodes()
     running = {node.parent for node in nodes if (node.op, node.name) in held} | {""}
-    readers: dict[str, set[int]] = defaultdict(set)  # the kernels that each tensor reaches first
+    readers: dict[str, set[int]] = defaultdict(set)  # This has the kernels that each tensor reaches first.
     entries: dict[object, Entry] = {}
     for node in reversed(nodes):
         kernels = held.get((node.op, node.name)) or sorted(set[int]().union(*(readers[x] for x in node.outputs)))

@@ -13,7 +13,7 @@ from fusewright.cli.text import counted, duration, size, summary, typed
 from fusewright.devices.base import Role
 from fusewright.dtypes import Array
 
-LISTED = 8  # rows in a list of the slowest or the largest
+LISTED = 8  # A list of the slowest or the largest has this many rows.
 
 
 def _table(head: Sequence[str], rows: Iterable[Sequence[str]], **attributes: str) -> Markup:

@@ -37,7 +37,8 @@ if TYPE_CHECKING:
     from fusewright.kernel.ir import Kernel
 
 RECYCLED_BYTES = 1 << 18
-KEPT_BYTES = 32 << 20  # beyond what the latest run needed, so that runs of mixed sizes seldom wait for fresh pages
+# Keeping this much beyond the latest run's need spares runs of mixed sizes most waits for fresh pages.
+KEPT_BYTES = 32 << 20
 
 
 @cache
@@ -94,8 +95,8 @@ class CpuExecutor(Executor):
     def __init__(self, threads: int) -> None:
         self.threads = threads
         driver()  # With an empty cache it has to be compiled, which no run should wait for.
-        self.spare: list[Array] = []  # one block for each run that was ever in flight at the same time
-        self.recyclers: dict[int, Recycler] = defaultdict(Recycler)  # by output
+        self.spare: list[Array] = []  # There is a block for each run that was ever in flight at the same time.
+        self.recyclers: dict[int, Recycler] = defaultdict(Recycler)  # Each output has its own.
         self.held = 0  # The most bytes that a run has needed since memory was last given back.
 
     def need(self, size: int) -> None:

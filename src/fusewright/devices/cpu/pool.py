@@ -15,9 +15,9 @@ from fusewright.devices.drivers import load_driver
 from fusewright.devices.memory import aligned_bytes
 
 MAX_ARGUMENTS = 1024
-MAX_NESTING = 64  # of loops
-SPINS = 8000  # pauses before an idle thread sleeps: a few hundred microseconds, enough to bridge two runs
-METH_FASTCALL = 0x80  # Python's flag for a function that takes an array of objects
+MAX_NESTING = 64  # Loops may nest this deeply.
+SPINS = 8000  # An idle thread sleeps after this many pauses. Their few hundred microseconds bridge two runs.
+METH_FASTCALL = 0x80  # Python passes a function with this flag an array of objects.
 PAUSES = {"x86_64": "call void @llvm.x86.sse2.pause()", "aarch64": "call void @llvm.aarch64.hint(i32 1)"}
 
 
@@ -46,7 +46,7 @@ def _library() -> Library:
 def driver() -> Callable[..., int]:
     """`run` of python.ll as a built-in function. Through ctypes, a call would take longer than a small model does."""
     name, word = ctypes.create_string_buffer(b"run"), ctypes.c_size_t
-    method = (word * 4)(ctypes.addressof(name), _library().address("run"), METH_FASTCALL, 0)  # a PyMethodDef
+    method = (word * 4)(ctypes.addressof(name), _library().address("run"), METH_FASTCALL, 0)  # This is a PyMethodDef.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object((name, method)))  # The function does not keep them alive.
     new = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, word, word)(("PyCFunction_NewEx", ctypes.pythonapi))
     run: Callable[..., int] = new(method, 0, 0)

@@ -10,7 +10,7 @@ from fusewright.devices.base import Job, Launch, Operand, Role
 from fusewright.devices.cpu.pool import MAX_ARGUMENTS, MAX_NESTING
 from fusewright.dtypes import Array
 
-END_OF_LOOP = 1  # in place of a kernel
+END_OF_LOOP = 1  # A step has this in place of a kernel.
 ZERO, PRIVATE, WORKSPACE, FIRST_INPUT = range(4)
 
 
@@ -22,9 +22,10 @@ class StepWords:
         self, launches: Sequence[Launch], first_iteration: int, place: Callable[[Any], tuple[int, Any]]
     ) -> None:
         self.words: list[Any] = []
-        self.counts: list[int] = []  # where each launch's count of workgroups is, and then its sizes
-        self.trips: list[tuple[int, int, int]] = []  # where those of each loop are, its first launch, and its depth
-        self.offsets: list[int] = []  # where those of buffers are, each after its base
+        self.counts: list[int] = []  # These words hold each launch's count of workgroups, and then its sizes.
+        # Each loop has the word of its trips, its first launch and its depth.
+        self.trips: list[tuple[int, int, int]] = []
+        self.offsets: list[int] = []  # These words hold the offsets of buffers, each after its base.
         self._first_iteration, self._place = first_iteration, place
         self._add_all(enumerate(launches), 0)
         self.words.append(0)
@@ -70,7 +71,7 @@ class Records:
 
     def __init__(self, job: Job) -> None:
         self._firsts = {Role.FAULTS: PRIVATE, Role.INPUT: FIRST_INPUT, Role.OUTPUT: FIRST_INPUT + len(job.inputs)}
-        self._moving: list[Operand] = []  # in the order of their words
+        self._moving: list[Operand] = []  # They are in the order of their words.
         steps = StepWords(job.launches, FIRST_INPUT + len(job.inputs) + len(job.outputs), self._place)
         self._places, self._trips = np.array(steps.counts, np.intp), steps.trips
         self._offsets = np.array([at for at in steps.offsets if steps.words[at - 1] == WORKSPACE], np.intp)

@@ -27,7 +27,7 @@ from fusewright.kernel.ir import Kernel
 from fusewright.kernel.memory import BUFFER_ALIGNMENT
 from fusewright.machines.nvidia import describe_nvidia
 
-OLDEST_CAPABILITY = 75  # that this release of NVRTC compiles for
+OLDEST_CAPABILITY = 75  # This release of NVRTC compiles for nothing older.
 
 
 @lru_cache(maxsize=1024)

@@ -13,12 +13,12 @@ from fusewright.devices.cuda.context import beside_captures
 from fusewright.devices.cuda.driver import check, cu
 from fusewright.machines.hardware import Hardware
 
-Addresses = tuple[int, ...]  # by slot: the word for faults, the workspace, the inputs, the outputs
+Addresses = tuple[int, ...]  # The slots are the word for faults, the workspace, the inputs and the outputs.
 FAULTS, WORKSPACE, FIRST_INPUT = range(3)
-MOST_GRAPHS = 4  # of one job
-LEAST_CARVEOUT = 28  # percent; on an H100, MobileNetV2 takes 74 us with it and 82 us without
+MOST_GRAPHS = 4  # One job keeps at most this many.
+LEAST_CARVEOUT = 28  # This is a percentage. On an H100, MobileNetV2 takes 74 us with it and 82 us without.
 _CARVEOUT = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
-BORROWED_RUNS = 4  # patching a graph this often takes about as long as making one
+BORROWED_RUNS = 4  # Patching a graph this often takes about as long as making one.
 
 
 class KernelNode:
@@ -27,7 +27,8 @@ class KernelNode:
     def __init__(self, launch: Launch, inputs: int) -> None:
         slots = {Role.FAULTS: FAULTS, Role.INPUT: FIRST_INPUT, Role.OUTPUT: FIRST_INPUT + inputs}
         self.values = np.array([0] * len(launch.buffers) + [*launch.sizes], np.int64)
-        self.movable: dict[int, tuple[int, int]] = {}  # by position: a slot, and an offset from its address
+        # Each position has a slot, and an offset from that slot's address.
+        self.movable: dict[int, tuple[int, int]] = {}
         for position, (role, where, *_) in enumerate(launch.buffers):
             if role is Role.WEIGHT:
                 self.values[position] = where.address

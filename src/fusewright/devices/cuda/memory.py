@@ -18,8 +18,8 @@ class Allocation:
 
     def __init__(self, context: PrimaryContext, size: int, stream: Any) -> None:
         self.context, self.size, self.stream = context, size, stream_handle(stream)
-        self.owner = stream  # keeps the stream alive until the allocation is freed on it
-        self.shared = False  # whether another library may be using it on another stream
+        self.owner = stream  # The stream must stay alive until the allocation is freed on it.
+        self.shared = False  # Once shared, it may be in use by another library on another stream.
         self.address = context.allocate(size, self.stream)
 
     def __del__(self) -> None:
@@ -47,7 +47,7 @@ class CudaArray:
         spare: deque[Allocation] | None = None,
     ) -> None:
         self._allocation, self.shape, self.dtype, self._device = allocation, shape, dtype, device
-        self._spare = spare  # where the allocation goes afterwards, for another run on the same stream
+        self._spare = spare  # The allocation goes there afterwards, for another run on the same stream.
 
     def __del__(self) -> None:
         if self._spare is not None and not self._allocation.shared:

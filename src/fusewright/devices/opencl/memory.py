@@ -91,7 +91,7 @@ class Copying:
         return cl.enqueue_copy(queue, buffer, as_bytes(array), is_blocking=False)
 
     def fetch(self, queue: Any, buffer: Any, array: Array) -> None:
-        cl.enqueue_copy(queue, as_bytes(array), buffer)  # 15 us sooner on NVIDIA than if it is waited for afterwards
+        cl.enqueue_copy(queue, as_bytes(array), buffer)  # On NVIDIA, blocking here is 15 us faster than waiting later.
 
     def suits(self, array: Array) -> bool:
         return array.nbytes >= LEAST_SHARED_BYTES

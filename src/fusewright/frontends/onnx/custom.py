@@ -32,7 +32,7 @@ from fusewright.runtime.source import Source, TensorInfo
 
 ADVICE = "\nDefine each as a function of sketch values, and pass it as fw.load(path, operators={NAME: function})."
 
-_MARK = " (custom)"  # follows the name of such an operator, which no table or expansion then knows
+_MARK = " (custom)"  # With this after an operator's name, no table or expansion knows it.
 _LONGEST_LIST = 32  # A constant list of integers is more likely to be axes or sizes than data.
 
 
@@ -44,8 +44,8 @@ def custom_name(op: str) -> str:
 class _Case:
     """What a function did for one kind of call."""
 
-    call: str  # the operator and its attributes, as JSON
-    lists: Mapping[str, Any]  # the inputs that it was given as arrays, by position; the recording has the others
+    call: str  # This has the operator and its attributes, as JSON.
+    lists: Mapping[str, Any]  # These inputs were given as arrays, by position. The recording has the others.
     recording: Recording
 
     def operands(self, call: str, inputs: Mapping[str, Value]) -> dict[str, Value] | None:

@@ -19,8 +19,8 @@ from fusewright.runtime.source import NodeInfo, Trims
 @dataclass(frozen=True)
 class Timing:
     stage: Stage
-    usable: int = 0  # the first piece that can compute with the value
-    readable: int = 0  # the first that can read its elements while it is traced
+    usable: int = 0  # This is the first piece that can compute with the value.
+    readable: int = 0  # This is the first piece that can read its elements while being traced.
 
 
 class Cuts:
@@ -32,7 +32,7 @@ class Cuts:
         self.timing |= dict.fromkeys(graph.inputs, Timing(Stage.RUN))
         self.piece: dict[OnnxNode, int] = {}
         self.on_host: set[OnnxNode] = set()  # These run after the kernels of their piece.
-        self.read: dict[int, set[str]] = defaultdict(set)  # by each piece
+        self.read: dict[int, set[str]] = defaultdict(set)  # The keys are pieces.
         for node in graph.nodes:
             self._place(node)
 

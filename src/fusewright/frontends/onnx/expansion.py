@@ -20,7 +20,7 @@ class Stages:
     """Collects the nodes that replace one node. They keep its name, for errors and reports."""
 
     node: OnnxNode
-    is_last: bool = False  # whether no other node uses its results
+    is_last: bool = False  # No other node uses the results of a last one.
     nodes: list[OnnxNode] = field(default_factory=list)
     numbers: "count[int]" = field(default_factory=count)
     understood: set[str] = field(default_factory=set)
@@ -61,7 +61,7 @@ def first(x: Value, count: Size, *, along: int = 0) -> Value:
     return x if x.shape[axis] == 0 else section(x, axis, 0, count)
 
 
-Expansion: TypeAlias = Callable[[Stages], Sequence[str]]  # gives the names of the results
+Expansion: TypeAlias = Callable[[Stages], Sequence[str]]  # An expansion returns the names of the results.
 
 EXPANSIONS: dict[str, Expansion] = {}
 

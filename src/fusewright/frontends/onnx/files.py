@@ -11,7 +11,7 @@ from fusewright.frontends.snapshot import Snapshot
 
 class Files(NamedTuple):
     model: Snapshot
-    external: Callable[[str], Snapshot]  # by the location that a tensor states
+    external: Callable[[str], Snapshot]  # This opens the location that a tensor states.
 
 
 def external_file(folder: Path, download: Callable[[str], object] | None, location: str) -> Snapshot:

@@ -13,8 +13,9 @@ from fusewright.errors import ModelError
 from fusewright.frontends.onnx.ops.control import loop_body, repeat, some_iterations
 from fusewright.frontends.onnx.structure import OnnxGraph, OnnxNode, blaming
 
-Data: TypeAlias = Array | list[Array] | None  # an array may be on a GPU, until `np.asarray` asks for it
-Subgraph: TypeAlias = Callable[[Sequence[Data], Mapping[str, Data]], list[Any]]  # (arguments, the values around it)
+Data: TypeAlias = Array | list[Array] | None  # An array may be on a GPU until `np.asarray` asks for it.
+# A subgraph takes its arguments and the values around it.
+Subgraph: TypeAlias = Callable[[Sequence[Data], Mapping[str, Data]], list[Any]]
 
 
 def is_tensor(item: Any) -> TypeGuard[Array]:

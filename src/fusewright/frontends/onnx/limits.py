@@ -3,11 +3,12 @@
 from fusewright.errors import ModelError
 
 RANK = 32
-NODES = 2_000_000  # after local functions have been inlined
-NESTING = 32  # of subgraphs and function calls
-ELEMENTS = 1 << 40  # of one tensor
-FOLDED_ELEMENTS = 1 << 32  # of a constant that is computed from others
-PARTS = 1 << 16  # steps of an unrolled recurrence, tensors in a sequence, and numbers read while tracing
+NODES = 2_000_000  # Nodes are counted after local functions have been inlined.
+NESTING = 32  # Subgraphs and function calls both count.
+ELEMENTS = 1 << 40  # This limits one tensor.
+FOLDED_ELEMENTS = 1 << 32  # This limits a constant that is computed from others.
+# This limits the steps of an unrolled recurrence, a sequence's tensors, and numbers read while tracing.
+PARTS = 1 << 16
 
 
 def check_limit(what: str, found: int, limit: int) -> None:

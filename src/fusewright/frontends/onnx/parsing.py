@@ -63,9 +63,9 @@ def _qualified(domain: str, name: str, overload: str) -> str:
 
 @dataclass(frozen=True)
 class Parser:
-    versions: Mapping[str, int]  # of the operator sets, by domain
+    versions: Mapping[str, int]  # Each domain has the version of its operator set here.
     files: Files
-    depth: int = 0  # of subgraphs
+    depth: int = 0  # This counts the subgraphs that are open.
 
     def function(self, message: Message) -> LocalFunction:
         inner = replace(self, versions={**self.versions, **_versions(message.messages(FunctionProto.opset_import))})
@@ -129,7 +129,7 @@ class Parser:
                 return SparseTensor(message.message(AttributeProto.sparse_tensor), self.files)
             case AttributeType.TYPE_PROTO:
                 return _declared(message.message(AttributeProto.tp))
-        return None  # no implemented operator takes the other kinds
+        return None  # No implemented operator takes the other kinds.
 
 
 def _declared(message: Message) -> Declared:

@@ -39,7 +39,7 @@ Sizes: TypeAlias = Sequence[Index]
 Ints: TypeAlias = Sequence[int]
 Floats: TypeAlias = Sequence[float]
 Texts: TypeAlias = Sequence[str]
-Item: TypeAlias = Value | list[Value] | None  # what a name stands for: a tensor, a sequence, or an empty optional
+Item: TypeAlias = Value | list[Value] | None  # A name stands for a tensor, a sequence or an empty optional.
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -111,7 +111,7 @@ def only_at(**defaults: Any) -> Callable[[_F], _F]:
 @dataclass(frozen=True)
 class OnnxOperator:
     function: Callable[..., Any]
-    since: int  # the first version of its domain that `function` implements
+    since: int  # This is the first version of the operator's domain that `function` implements.
 
     @cached_property
     def _lender(self) -> "OnnxOperator | None":

@@ -16,8 +16,8 @@ from fusewright.runtime.source import Prepare, Run, Symbolic
 
 MOST_ITERATIONS = 6
 
-Items = list[Any]  # symbolic arrays, lists of them, and None
-Subgraph = Callable[[Items], list[Items]]  # from its arguments to each of its outcomes
+Items = list[Any]  # An item is a symbolic array, a list of them, or None.
+Subgraph = Callable[[Items], list[Items]]  # A subgraph gives a list of items for each of its outcomes.
 
 
 class Rehearsal:

@@ -34,10 +34,10 @@ _NOTHING = np.zeros(0, BOOL)
 @dataclass(frozen=True)
 class StepContext:
     compile: Callable[[Source], Run]
-    identity: str  # of the model, and of this place in it
-    reading: Callable[[], AbstractContextManager[None]]  # keeps the model's files in memory
-    constants: Callable[[], dict[str, Item]]  # traces those that come from the graphs around this one
-    stops_loops: bool  # as the device says
+    identity: str  # This identifies the model, and this place in it.
+    reading: Callable[[], AbstractContextManager[None]]  # This keeps the model's files in memory.
+    constants: Callable[[], dict[str, Item]]  # This traces the constants that come from the graphs around this one.
+    stops_loops: bool
 
     def within(self, *place: object) -> StepContext:
         return replace(self, identity=repr((self.identity, *place)))
@@ -165,7 +165,7 @@ class Program:
 class HostStep:
     node: OnnxNode
     action: Callable[..., list[Data]]
-    programs: Sequence[Program]  # its branches, or its body
+    programs: Sequence[Program]  # These are a node's branches, or its body.
 
     def __call__(self, data: Mapping[str, Data]) -> list[Data]:
         return self.action(self.node, [program.run for program in self.programs], data)
@@ -222,7 +222,7 @@ class PieceSource(Source):
             for key, array in examples.items()
         }
         self.read = [key for key in read if key in examples]
-        self.outputs = {}  # only tracing tells
+        self.outputs = {}  # Only tracing tells what they are.
         self.labels = {str(position): name for position, name in enumerate(graph.outputs)}
         self.input_labels = {key: graph.inputs[int(key.partition(".")[0])] for key in examples}
         self.digest = xxhash.xxh3_128_hexdigest(repr((context.identity, self.inputs)).encode())

@@ -12,7 +12,7 @@ from fusewright.errors import Error, ModelError
 from fusewright.frontends.onnx.tensors import StoredTensor
 from fusewright.graph import Value
 
-SEED = "<seed>"  # a value in every scope: an int64 scalar that is drawn anew each time a graph runs
+SEED = "<seed>"  # Every scope has this value, an int64 scalar that is drawn anew each time a graph runs.
 
 
 @dataclass(frozen=True)
@@ -24,13 +24,13 @@ class Reference:
 
 @dataclass(frozen=True, eq=False)
 class OnnxNode:
-    op: str  # with its domain in front, unless that is the standard one
-    version: int  # of that domain's operator set
+    op: str  # The domain stands in front, unless it is the standard one.
+    version: int  # This is the version of that domain's operator set.
     name: str
-    inputs: tuple[str, ...]  # "" for one that is left out, here and in `outputs`
+    inputs: tuple[str, ...]  # One that is left out is "", here and in `outputs`.
     outputs: tuple[str, ...]
     attributes: Mapping[str, Any]
-    function: Callable[..., Any] | None = None  # for one stage of an expanded operator: what that stage computes
+    function: Callable[..., Any] | None = None  # A stage of an expanded operator computes this.
 
     def __str__(self) -> str:
         return f"{self.op} {self.name!r}"
@@ -74,7 +74,7 @@ class OnnxGraph:
 class Declared:
     """What a file says about a value's type."""
 
-    kind: str  # "tensor", "sequence", ..., or "" if it says nothing
+    kind: str  # This is "tensor", "sequence" and so on, or "" if the file says nothing.
     element_type: int
     shape: tuple[int | str | None, ...] | None
 

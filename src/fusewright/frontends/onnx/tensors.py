@@ -26,8 +26,8 @@ _OTHER_TYPES = {
     27: "float6e2m3", 28: "float6e3m2",
 }  # fmt: skip
 STRING = 8
-NIBBLES = {21: t.U8, 22: t.I8}  # 4-bit weights become bytes, which is right as long as they are only dequantized
-_LISTS = {  # the elements of any other type are listed in int32_data
+NIBBLES = {21: t.U8, 22: t.I8}  # 4-bit weights become bytes, which is right as long as they are only dequantized.
+_LISTS = {  # The elements of any other type are listed in int32_data.
     t.F32: TensorProto.float_data,
     t.F64: TensorProto.double_data,
     t.I64: TensorProto.int64_data,
@@ -63,7 +63,7 @@ class StoredTensor:
     """A TensorProto. Its elements stay where the file has them, and become a graph value when traced."""
 
     _value: weakref.ref[Value] | None = None
-    texts: Sequence[str] = ()  # its elements, if they are strings
+    texts: Sequence[str] = ()  # A tensor of strings has its elements here.
 
     def __init__(self, message: Message, files: Files) -> None:
         self.name, self._code = message.text(TensorProto.name), message.integer(TensorProto.data_type)
@@ -77,7 +77,7 @@ class StoredTensor:
                     f"tensor {self.name!r} holds {len(self.texts)} strings, but its shape is {list(self.shape)}"
                 )
         if self._code in _OTHER_TYPES and not self.is_packed:
-            return  # an error only if something uses it
+            return  # It is an error only if something uses the tensor.
         self._size = -(-count // 2) if self.is_packed else count * self._dtype.itemsize
         if message.integer(TensorProto.data_location):
             self._data, size = self._external(message.messages(TensorProto.external_data), files)
@@ -108,7 +108,7 @@ class StoredTensor:
         if not re.fullmatch("[0-9]{,19} [0-9]{,19}", f"{offset} {length}"):
             raise ModelError(f"the offset {offset!r} and length {length!r} of tensor {self.name!r} must be counts")
         file, start = files.external(location), int(offset or 0)
-        end = start + (int(length or 0) or self._size)  # onnx and onnxruntime read a length of 0 as none
+        end = start + (int(length or 0) or self._size)  # onnx and onnxruntime read a length of 0 as none.
         if end > file.size:
             raise ModelError(
                 f"external data {location!r} is too short: tensor {self.name!r} ends at byte {end} of {file.size}"
@@ -117,7 +117,7 @@ class StoredTensor:
 
     def array(self) -> Array:
         dtype, data = self._dtype, self._data()
-        if self.is_packed:  # shifting down from the top of a byte extends the sign
+        if self.is_packed:  # Shifting down from the top of a byte extends the sign.
             pairs = np.stack([data << 4, data], axis=-1).view(dtype) >> 4
             return pairs.reshape(-1)[: math.prod(self.shape)].reshape(self.shape)
         return (data != 0 if dtype == t.BOOL else data.view(dtype)).reshape(self.shape)

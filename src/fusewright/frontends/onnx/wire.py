@@ -13,7 +13,7 @@ from fusewright.frontends.onnx.fields import GraphProto, ModelProto
 
 _VARINT, _FIXED64, _SIZED, _FIXED32 = 0, 1, 2, 5
 _FIXED_SIZES = {_FIXED64: 8, _FIXED32: 4}
-_LONG_LIST = 256  # the rest of a list of so many numbers is read by NumPy; the lists of a forest have millions
+_LONG_LIST = 256  # NumPy reads the rest of a list this long. The lists of a forest have millions of numbers.
 
 Field: TypeAlias = int | memoryview
 
@@ -50,7 +50,7 @@ class Message:
     def __init__(self, data: memoryview) -> None:
         self.fields: dict[int, list[Field]] = {}
         position, end = 0, len(data)
-        while position < end:  # most varints are one byte, and reading those here saves a call
+        while position < end:  # Most varints are one byte, and reading those here saves a call.
             tag, position = (data[position], position + 1) if data[position] < 0x80 else _varint(data, position)
             kind = tag & 7
             if tag < 8 or kind not in (_VARINT, _SIZED, _FIXED32, _FIXED64):

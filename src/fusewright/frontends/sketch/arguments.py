@@ -15,7 +15,8 @@ from fusewright.graph import Value
 from fusewright.index import Expr, Index, specialise
 
 Verbatim: TypeAlias = Annotated[Value, "a float64 constant here keeps its type"]
-Admit: TypeAlias = Callable[[Any, bool], Any]  # makes a value of an argument; the flag says that it is verbatim
+# This makes a value of an argument. The flag says that the argument is verbatim.
+Admit: TypeAlias = Callable[[Any, bool], Any]
 
 
 def mapped(structure: Any, leaf: Callable[[Any], Any]) -> Any:
@@ -35,7 +36,7 @@ def leaves(structure: Any) -> list[Any]:
 
     def keep(leaf: Any) -> Any:
         found.append(leaf)
-        return leaf  # not None, which a container such as torch.Size refuses
+        return leaf  # A container such as torch.Size would refuse None.
 
     mapped(structure, keep)
     return found

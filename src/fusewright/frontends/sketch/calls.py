@@ -51,7 +51,7 @@ class Call:
     arguments: dict[str, Any]
     results: int
     request: KernelRequest | None = field(default_factory=lambda: _request.get())
-    serial: int = field(default_factory=itertools.count().__next__)  # a call comes after those that it depends on
+    serial: int = field(default_factory=itertools.count().__next__)  # A call comes after those that it depends on.
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,9 +59,9 @@ class Term:
     """What a sketch value holds at one moment: an input, a constant, or a result of a call."""
 
     value: Value
-    owner: object = None  # the sketch whose inputs it depends on, if any
+    owner: object = None  # This is the sketch whose inputs the term depends on, if any.
     call: Call | None = None
-    position: int = 0  # among the call's results
+    position: int = 0  # This says which of the call's results it is.
 
     @property
     def shape(self) -> tuple[int | Size, ...]:

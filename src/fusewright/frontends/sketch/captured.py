@@ -33,7 +33,7 @@ DRAWS = (
 
 _PLAIN = bool, int, float, complex, str, bytes, np.generic, np.dtype, type(None)
 _MISSING = object()
-_Key = tuple[int, str]  # of a variable or an attribute: the identity of what holds it, and its name
+_Key = tuple[int, str]  # A variable or attribute is known by the identity of what holds it, and its name.
 
 
 class Captured:
@@ -43,13 +43,14 @@ class Captured:
         self._home = str(getattr(function, "__module__", "")).partition(".")[0]
         self._names = {"__call__", "__getitem__", "__wrapped__"}
         self._consulted: set[str] = set()
-        self._variables: dict[_Key, tuple[Callable[[], Any], Any]] = {}  # how to read each, and what it held
-        self._contents: dict[Hashable, tuple[Callable[[], Any], Any]] = {}  # the same for the elements of arrays
+        self._variables: dict[_Key, tuple[Callable[[], Any], Any]] = {}  # Each has its reader, and what it held.
+        # This does the same for the elements of arrays.
+        self._contents: dict[Hashable, tuple[Callable[[], Any], Any]] = {}
         self._containers: dict[Hashable, tuple[Any, list[Any]]] = {}
         self._generators: dict[int, tuple[Any, bytes]] = {}
         self._tensors: list[Tensor] = []
         roots, count = [function, *arguments], 0
-        while count < len(self._names):  # a function found late may name more attributes of an object found early
+        while count < len(self._names):  # A function found late may name more attributes of an object found early.
             count, pending, seen = len(self._names), list(roots), dict[int, Any]()
             while pending:
                 if not isinstance(x := pending.pop(), _PLAIN) and id(x) not in seen:
@@ -143,7 +144,7 @@ class Captured:
         yield from (function.__defaults__, function.__kwdefaults__)
 
     def _visit_attributes(self, x: Any) -> Iterator[Any]:
-        if type(x).__module__.startswith("fusewright"):  # such as another compiled function
+        if type(x).__module__.startswith("fusewright"):  # It may be another compiled function.
             yield getattr(x, "__wrapped__", None)
             return
         own = getattr(x, "__dict__", {})

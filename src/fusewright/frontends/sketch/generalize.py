@@ -18,7 +18,7 @@ from fusewright.index.expr import to_json
 
 FEW = 8
 
-Numbers = tuple[int, ...]  # the sizes of all inputs, then the integers among the arguments of all calls
+Numbers = tuple[int, ...]  # The sizes of all inputs come first, and then the integers among the arguments of all calls.
 
 
 def _with_numbers(script: dict[str, Any], size: Callable[[int], Any], argument: Callable[[int], Any]) -> dict[str, Any]:
@@ -50,7 +50,7 @@ class Pattern:
 
     def __init__(self, expressions: Sequence[Index], sizes: int) -> None:
         self.expressions = expressions
-        self.sizes = sizes  # how many of the numbers, from the first, are sizes of inputs
+        self.sizes = sizes  # This many of the numbers, from the first, are sizes of inputs.
 
     @staticmethod
     def of(recording: Recording, seen: Sequence[Numbers]) -> "Pattern | None":
@@ -79,7 +79,7 @@ class Pattern:
         try:
             if symbols:
                 pattern.applied_to(recording).check()
-        except (ModelError, UnsupportedError):  # as when `unstack` meets a symbolic axis
+        except (ModelError, UnsupportedError):  # For example, `unstack` refuses a symbolic axis.
             return None
         return pattern
 

@@ -32,7 +32,7 @@ class Pipeline:
         self._constants = {n: op.array for n, op in enumerate(recording.constants, len(self._inputs))}
         self._stages: list[_Stage] = []
         infos = {n: TensorInfo(tuple(map(shown, x.shape)), x.dtype) for n, x in values.items()}
-        named = [n for n in self._inputs if not infos[n].is_fixed]  # the values that give symbolic sizes their numbers
+        named = [n for n in self._inputs if not infos[n].is_fixed]  # These values give symbolic sizes their numbers.
         start, first = 0, len(self._inputs) + len(self._constants)
         for stop in [*(n for n, step in enumerate(steps) if step["op"] == APART), len(steps)]:
             end = len(recording.open_values(stop))
@@ -53,7 +53,7 @@ class Pipeline:
 
     def __call__(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         arrays = {n: inputs[name] for n, name in self._inputs.items()} | self._constants
-        owned = set(arrays)  # by the caller, the model or an earlier output
+        owned = set(arrays)  # These belong to the caller, the model or an earlier output.
         for run, taken, made in self._stages:
             results = run({name: arrays[n] for name, n in taken.items()})
             arrays |= {n: results[name] for name, n in made.items()}

@@ -53,7 +53,7 @@ class Size(str):
             "and fw.full((), size, dtype) makes a sketch value of it"
         )
 
-    __lt__ = __le__ = __gt__ = __ge__ = _has_no_number  # as strings, sizes would compare by their names
+    __lt__ = __le__ = __gt__ = __ge__ = _has_no_number  # As strings, sizes would compare by their names.
     __truediv__ = __rtruediv__ = __pow__ = __rpow__ = __int__ = __float__ = _has_no_number
 
 

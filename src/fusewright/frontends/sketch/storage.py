@@ -17,7 +17,7 @@ class Order(IntEnum):
     """What is certain of the way in which NumPy would lay a value out. That decides whether a reshape is a view."""
 
     UNKNOWN = 0
-    ROW_MAJOR = 1  # the axes are in C's order, perhaps with gaps
+    ROW_MAJOR = 1  # The axes are in C's order, perhaps with gaps.
     CONTIGUOUS = 2
 
 
@@ -27,7 +27,7 @@ class Lens:
 
     read: Callable[[Any], Any]
     write: Callable[[Any, Any], Any] | None = None
-    key: object = None  # the subscript, if it is one
+    key: object = None  # If the step is a subscript, this is it.
 
 
 class Storage:

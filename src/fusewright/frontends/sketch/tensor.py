@@ -61,7 +61,7 @@ def _record(operator: Operator, /, *args: Any, **kwargs: Any) -> Any:
             raise ModelError("its operands belong to different sketches")
         results = operator.function(**mapped(arguments, lambda x: x.value if isinstance(x, Term) else x))
     call, positions = Call(operator, arguments, len(leaves(results))), itertools.count()
-    row_major = all(x.order or x.ndim < 2 for x in operands)  # NumPy lays a result out like its operands
+    row_major = all(x.order or x.ndim < 2 for x in operands)  # NumPy lays a result out like its operands.
 
     def result(value: Value) -> Tensor:
         order = Order.CONTIGUOUS if row_major or value.rank < 2 else Order.UNKNOWN
@@ -82,7 +82,7 @@ def as_tensor(x: Any, float_type: DType = F32) -> Tensor:
         return x
     if type(x) is not np.ndarray and isinstance(x, np.ndarray) and np.ma.is_masked(x):
         raise ModelError("a constant has masked elements; fill them first")
-    array = np.asarray(x.detach() if getattr(x, "requires_grad", False) else x)  # such as a PyTorch parameter
+    array = np.asarray(x.detach() if getattr(x, "requires_grad", False) else x)  # It may be a PyTorch parameter.
     if array.dtype.kind in "OSU":
         raise TypeError(f"{x!r:.80} is not an array of numbers")
     dtype, order = as_dtype(array.dtype), Order.CONTIGUOUS if array.flags.c_contiguous else Order.UNKNOWN
@@ -115,10 +115,10 @@ class Tensor:
 
     def __init__(self, term: Term, order: Order = Order.CONTIGUOUS, is_scalar: bool = False) -> None:
         self.order = order
-        self.is_scalar = is_scalar  # NumPy would have a number here, which `+=` replaces and does not change
+        self.is_scalar = is_scalar  # NumPy would have a number here, which `+=` replaces and does not change.
         self._storage = Storage(term)
         self._path: tuple[Lens, ...] = ()
-        self._term = self._seen = term  # this view, and the whole that it was read from
+        self._term = self._seen = term  # These are the view, and the whole that it was read from.
 
     @property
     def term(self) -> Term:

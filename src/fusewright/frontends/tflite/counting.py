@@ -16,7 +16,7 @@ class Counting:
     """States are named by their positions among the loop's operands."""
 
     counters: Sequence[int]
-    limits: Sequence[tuple[int, TfliteTensor]]  # a counter, and a tensor of the condition that it stays below
+    limits: Sequence[tuple[int, TfliteTensor]]  # Each counter stays below a tensor of the condition.
     # Each list has a counter that indexes it, and an item that an iteration writes.
     lists: dict[int, tuple[int, TfliteTensor]]
 

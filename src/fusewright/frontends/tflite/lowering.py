@@ -25,7 +25,7 @@ from fusewright.frontends.tflite.registry import STRUCTURAL_OPERATORS, BoundOper
 from fusewright.frontends.tflite.structure import EntryPoint, Subgraph, TfliteFile, TfliteOperation, TfliteTensor
 from fusewright.graph import Value, constant
 
-_OPSET = 13  # of ONNX's Loop and If
+_OPSET = 13  # ONNX's Loop and If are used as this version has them.
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Resource:
 
 
 Variable: TypeAlias = Resource | TfliteTensor
-Names: TypeAlias = dict[TfliteTensor, Any]  # for each tensor, the name of its value, or the resource that it refers to
+Names: TypeAlias = dict[TfliteTensor, Any]  # Each tensor has the name of its value, or the resource that it refers to.
 
 
 class Lowering:
@@ -50,9 +50,9 @@ class Lowering:
         self._file, self._reserved, self._serials = file, {*entry.outputs, *state.values()}, count()
         self._constants: dict[TfliteTensor, str] = {}
         self.defined = defined
-        self.prelude = TfliteBlock(self)  # constants, and what CALL_ONCE computes
+        self.prelude = TfliteBlock(self)  # This holds the constants, and what CALL_ONCE computes.
         self.called: set[int] = set()
-        self.initial: dict[Variable, str] = {}  # of the variables that are read before they are assigned
+        self.initial: dict[Variable, str] = {}  # Only variables that are read before they are assigned have one.
         self.assignments: dict[Variable, TfliteTensor] = {}
 
         given = {tensor: self.fresh(name) for name, tensor in entry.inputs.items()}

@@ -28,14 +28,14 @@ from fusewright.frontends.tflite.structure import (
 )
 from fusewright.frontends.tflite.tables import array, entries, entry, names_of, numbers, text
 
-_ABSENT = -1  # an optional operand that is left out
+_ABSENT = -1  # This stands for an optional operand that is left out.
 _DAMAGE = struct.error, IndexError, TypeError, ValueError, OverflowError, AttributeError
 # What the schema has gained since the generated accessors were published.
 _NEWER_TYPES = {19: "INT2", 20: "UINT4", 21: "FLOAT8_E4M3FN", 22: "FLOAT8_E5M2"}
-_BLOCKWISE = 2  # among the kinds of quantization
-_EXTERNAL_BUFFER = 10  # among a tensor's fields
+_BLOCKWISE = 2  # This is one of the schema's kinds of quantization.
+_EXTERNAL_BUFFER = 10  # This is the number of a tensor's field.
 
-Tensors = Callable[[int], TfliteTensor]  # those of one subgraph, by number
+Tensors = Callable[[int], TfliteTensor]  # This finds the tensors of one subgraph by number.
 
 
 def parse(file: Snapshot) -> TfliteFile:

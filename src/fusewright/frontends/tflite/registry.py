@@ -32,15 +32,15 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 @dataclass(frozen=True)
 class TableEntry:
     function: Callable[..., Any]
-    updates: Sequence[int] = ()  # operands that are variables; their new values follow the results
-    counted: bool = False  # the length of its first result depends on data, and follows the results
-    draws: bool = False  # its first operand is a stream of random numbers, which the file does not list
+    updates: Sequence[int] = ()  # These operands are variables. Their new values follow the results.
+    counted: bool = False  # The length of the first result depends on data, and follows the results.
+    draws: bool = False  # The first operand is a stream of random numbers, which the file does not list.
     takes_complex: bool = False
-    batched: bool = False  # it treats the rows of its first operand alike, and is faster on many at once
+    batched: bool = False  # The operator treats the rows of its first operand alike, and is faster on many at once.
 
 
 OPERATORS: dict[str, TableEntry] = {}
-CUSTOM_OPERATORS: dict[str, TableEntry] = {}  # those that come with LiteRT
+CUSTOM_OPERATORS: dict[str, TableEntry] = {}  # These come with LiteRT.
 IDIOMS: dict[str, TableEntry] = {}
 STRUCTURAL_OPERATORS: dict[str, Callable[..., Sequence[Any]]] = {}  # They add nodes to a graph, and compute nothing.
 

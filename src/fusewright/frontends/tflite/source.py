@@ -24,7 +24,7 @@ from fusewright.graph import known
 from fusewright.runtime.source import Quantization, TensorInfo, Variables
 
 DEFAULT_SIGNATURE = "serving_default"
-FIRST_SUBGRAPH = "\0"  # stands in for a signature's name
+FIRST_SUBGRAPH = "\0"  # This stands in for a signature's name.
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Choices:
 
     signature: str | None = None
     extra_outputs: Sequence[str] = ()
-    resized: Sequence[str] | None = None  # those that `sizes=` names as INPUT:AXIS are open even if the file fixes them
+    resized: Sequence[str] | None = None  # Axes that `sizes=` names as INPUT:AXIS are open even if the file fixes them.
 
 
 class TfliteSource(GraphSource):

@@ -7,7 +7,7 @@ from typing import Any
 from fusewright.dtypes import I8, SUPPORTED, U8, U64, Array, DType, as_dtype
 from fusewright.errors import UnsupportedError
 
-OPEN = -1  # in a shape
+OPEN = -1  # A shape has this for an extent that may change.
 PACKED_BITS = {"INT4": 4, "UINT4": 4, "INT2": 2}
 
 # Packed integers become bytes. A complex number is carried as its 64 bits, which all operators that only move
@@ -28,13 +28,13 @@ class Encoding:
 
 @dataclass(frozen=True, eq=False)
 class TfliteTensor:
-    number: int  # within its subgraph
+    number: int  # Each subgraph numbers its own tensors.
     name: str
-    shape: tuple[int, ...]  # as it is until an input is resized
-    signature: tuple[int, ...] | None  # the shape with OPEN for what may change, or None if even the rank may
+    shape: tuple[int, ...]  # This holds until an input is resized.
+    signature: tuple[int, ...] | None  # This is the shape with OPEN for what may change, or None if even the rank may.
     type_name: str
     encoding: Encoding | None = None
-    data: Callable[[], Array] | None = None  # reads the elements of a constant
+    data: Callable[[], Array] | None = None  # This reads the elements of a constant.
     is_variable: bool = False
 
     @property
@@ -52,13 +52,13 @@ class TfliteTensor:
 class TfliteOperation:
     """One use of an operator."""
 
-    op: str  # the name of a built-in operator, or the code of a custom one
+    op: str  # This is the name of a built-in operator, or the code of a custom one.
     is_custom: bool
-    inputs: tuple[TfliteTensor | None, ...]  # None for one that is left out
+    inputs: tuple[TfliteTensor | None, ...]  # One that is left out is None.
     outputs: tuple[TfliteTensor, ...]
-    intermediates: tuple[TfliteTensor, ...]  # hold the encodings of what an integer LSTM computes on the way
-    options: Mapping[str, Any]  # by the schema's names; of a built-in operator, only those that are not at the default
-    idiom: str = ""  # what it has been recognised as, if it is not to be taken literally
+    intermediates: tuple[TfliteTensor, ...]  # These hold the encodings of what an integer LSTM computes on the way.
+    options: Mapping[str, Any]  # The names are the schema's. A built-in operator lists only those not at the default.
+    idiom: str = ""  # An operation that is not to be taken literally has been recognised as this.
 
 
 @dataclass(frozen=True, eq=False)

@@ -20,7 +20,7 @@ from fusewright.graph.views import expand_dims, normalize_axis, replaced, reshap
 from fusewright.index import Index, axes_of
 from fusewright.operators.scans import around_axis
 
-Part = tuple[int, Value, Value]  # an axis, a vector of places along it, and what goes there
+Part = tuple[int, Value, Value]  # A part is an axis, a vector of places along it, and what goes there.
 
 
 def updated_in_place(module: GraphModule) -> dict[Node, Node]:
@@ -40,7 +40,7 @@ def _writes_a_part(new: Node, old: Node) -> bool:
         indices = [example(x) for x in new.args[1] if x is not None]
         if len(indices) != 1 or indices[0].ndim != 1 or indices[0].dtype in (torch.bool, torch.uint8):
             return False
-        if old in new.args[1] or any(new.args[3:]):  # the last says that it accumulates
+        if old in new.args[1] or any(new.args[3:]):  # The last argument says that it accumulates.
             return False
     return like.ndim > 0 and all(user is new or _uses_only_the_shape(user, old) for user in old.users)
 

@@ -31,8 +31,8 @@ WINDOW_UNROLL = 32
 class Pointwise(RegisterReductions, Schedule):
     region: Region
     column_axes: int  # So many of the last kept axes make up the columns.
-    width: int  # A tile has so many lanes,
-    height: int  # in so many rows.
+    width: int  # A tile has this many lanes in a row.
+    height: int  # A tile has this many rows.
     strips: Index  # A workgroup takes so many.
     transposed: bool = False  # The lanes follow the inputs' order, and the rows of a tile the result's.
 

@@ -76,7 +76,7 @@ _variadic("Sum", Fn.ADD)
 @operator("Log")
 def log(x: Value) -> Value:
     match x.op:
-        case Reduce(Fn.ADD, axes) if x.operands[0].op == Elementwise(Fn.EXP):  # a log-softmax, spelled out
+        case Reduce(Fn.ADD, axes) if x.operands[0].op == Elementwise(Fn.EXP):  # This is a log-softmax, spelled out.
             return cast(log_of_sum(widened(x.operands[0]), axes), x.dtype)
     return apply(Fn.LOG, x)
 

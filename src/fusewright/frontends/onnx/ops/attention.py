@@ -53,7 +53,7 @@ def multi_head_attention(
     """Gives the result, both caches and the scores. A cache of which only `filled` places count keeps its size."""
     together(past_key=past_k, past_value=past_values)
     q, k, values = _separate(q, k, values)
-    if bias:  # keys and values that come in heads are from a cache, and have had theirs
+    if bias:  # Keys and values that come in heads are from a cache, and have had their bias.
         parts = split_by(bias, 0, [q.shape[2], q.shape[2], bias.shape[0] - 2 * q.shape[2]])
         q, k, values = (x + part if x.rank == 3 else x for x, part in zip((q, k, values), parts))
     q, k, values = (x if x.rank == 4 else split_heads(x, num_heads) for x in (q, k, values))
@@ -69,7 +69,7 @@ def multi_head_attention(
     scores = scores_of(q, k, scale or None)
     if mask:
         scores = where(_visible(mask, scores, past), scores, scores + mask_filter_value)
-    if unidirectional:  # a lone query sees every key, however many are new
+    if unidirectional:  # A lone query sees every key, however many are new.
         scores = causal(scores, past if new == q.shape[2] else past + maximum(2 - q.shape[2], 0) * new)
     scores = scores + score_bias if score_bias else scores
     return join_heads(attended(scores, values)), *presents, cast(scores, q.dtype)
@@ -91,7 +91,7 @@ def _along_beams(cache: Value, beams: Value, past: Index) -> Value:
 def _visible(mask: Value, scores: Value, past: Index) -> Value:
     """A vector holds where each sequence ends, and then where each starts or offsets that say no more."""
     batch, _, queries, keys = scores.shape
-    if mask.rank == 4:  # it has a row and a column for every place that there could be
+    if mask.rank == 4:  # The mask has a row and a column for every place that there could be.
         return v.section(v.section(mask, 2, past, queries), 3, 0, keys) > 0
     spread = v.expand_dims(mask, range(1, 5 - mask.rank))
     if mask.rank > 1:

@@ -47,7 +47,7 @@ def branches_of(node: OnnxNode) -> list[OnnxGraph]:
 def branch(
     condition: bool, *, then_branch: OnnxGraph, else_branch: OnnxGraph, node: OnnxNode, scope: NameScope
 ) -> tuple[Item, ...]:
-    branches_of(node)  # checks them
+    branches_of(node)  # This checks the branches.
     return tuple(scope.call(then_branch if condition else else_branch, []))
 
 

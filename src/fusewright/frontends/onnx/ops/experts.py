@@ -22,7 +22,7 @@ from fusewright.operators.quantization import unpacked
 from fusewright.operators.reductions import reduce, softmax, widened
 from fusewright.operators.sorting import top_k
 
-SPARSE_MIXER_MARGIN = 0.02  # experts whose scores are further below the best than this part of them get no share
+SPARSE_MIXER_MARGIN = 0.02  # An expert gets no share if its score is further below the best than this fraction.
 
 _ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
     "relu": activations.relu,

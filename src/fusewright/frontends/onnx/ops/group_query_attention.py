@@ -191,7 +191,7 @@ def group_query_attention(
     keys = positions(scores, 3) + oldest if sliding_window_cache else positions(scores, 3)
     if score_bias:
         scores = scores + _at_keys(score_bias, keys, sliding_window_cache)
-    age = apply(Fn.MIN, places, end - 1) - keys  # padding sees what the last token does, so that it stays finite
+    age = apply(Fn.MIN, places, end - 1) - keys  # Padding sees what the last token does, and so stays finite.
     visible = age >= 0 if causal else keys < end
     masked = where(visible & (age < local_window_size) if local_window_size > 0 else visible, scores, -math.inf)
     sink = sink or (constant(0, F32) if smooth_softmax == 1 else None)

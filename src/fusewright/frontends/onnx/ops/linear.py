@@ -35,7 +35,7 @@ def gemm(
     transB: bool = False,
 ) -> Value:
     y = matmul(move_axis(a, -1, -2) if transA and a.rank > 1 else a, move_axis(b, -1, -2) if transB else b)
-    if not is_float(y.dtype) and alpha % 1 == beta % 1 == 0:  # as floats they would round a large product
+    if not is_float(y.dtype) and alpha % 1 == beta % 1 == 0:  # As floats they would round a large product.
         alpha, beta = int(alpha), int(beta)
     return cast(scaled_sum(y, c, alpha, beta), a.dtype)
 

@@ -114,7 +114,7 @@ def matmul_n_bits(
 ) -> Value:
     """`groups` says which block's scale and zero point each term of the sum has, where GPTQ has reordered them."""
     _check_bits(bits)
-    if 0 in packed.shape:  # a projection that is left out
+    if 0 in packed.shape:  # The model leaves this projection out.
         return full((*a.shape[:-1], N), bias or 0, a.dtype)
     blocks = ceil_div(K, block_size)
     codes = v.reshape(unpacked(v.reshape(packed, (N, -1)), bits), (N, blocks, block_size))

@@ -20,7 +20,7 @@ from fusewright.operators.indexing import positions, take
 from fusewright.operators.linear import matmul
 from fusewright.operators.reductions import reduce
 
-COUPLING_SWEEPS = 16  # libsvm allows 100, but stops at its tolerance within a handful
+COUPLING_SWEEPS = 16  # libsvm allows 100, but stops at its tolerance within a handful.
 
 
 def _matrix(numbers: Floats, rows: int, like: Value) -> Value:
@@ -129,7 +129,7 @@ def svm_classifier(
     if len(vectors_per_class) != count or len(rho) != len(pairs):
         raise ModelError(f"its vectors_per_class and rho do not fit {count} classes")
     listed, weights = np.reshape(coefficients, (count - 1, starts[-1])), np.zeros((len(pairs), starts[-1]))
-    for row, (i, j) in zip(weights, pairs):  # a class's vectors have a row of coefficients for each other class
+    for row, (i, j) in zip(weights, pairs):  # A class's vectors have a row of coefficients for each other class.
         row[starts[i] : starts[i + 1]] = listed[j - 1, starts[i] : starts[i + 1]]
         row[starts[j] : starts[j + 1]] = listed[i, starts[j] : starts[j + 1]]
     scores = _affine(_kernel(x, starts[-1], **attributes), weights.ravel().tolist(), rho, len(pairs))

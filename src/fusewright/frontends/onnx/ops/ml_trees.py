@@ -103,7 +103,7 @@ def _aggregated(x: Value, forest: Forest, votes: Votes, count: int, aggregate: s
     ):
         raise ModelError(f"its lists of weights differ in length, or name other targets than its {count}")
     scores = predict(x, forest, votes, count, fn := choose("aggregate_function", aggregate, _AGGREGATES))
-    if fn is not Fn.ADD:  # a target for which no leaf has voted scores 0
+    if fn is not Fn.ADD:  # A target for which no leaf has voted scores 0.
         return where(is_infinite(scores), 0, scores)
     return scores / len(forest.roots) if aggregate == "AVERAGE" else scores
 
@@ -190,7 +190,7 @@ def tree_ensemble_classifier(
     weights, leaves = _numbers(class_weights, class_weights_as_tensor, F64), (class_treeids, class_nodeids)
     if count == 2 and len(set(class_ids)) == 1:
         score = _scores(as_rows(x), leaves, [0] * len(class_ids), weights, 1, "SUM", **attributes)
-        is_chance = post_transform != "LOGISTIC" and bool(weights.min() >= 0)  # and otherwise a margin
+        is_chance = post_transform != "LOGISTIC" and bool(weights.min() >= 0)  # Otherwise the score is a margin.
         return two_classes(labels, score, post_transform, is_chance / 2, is_chance)
     scores = _scores(as_rows(x), leaves, class_ids, weights, count, "SUM", **attributes)
     return best_label(labels, scores), cast(transformed(scores, post_transform), F32)

@@ -62,9 +62,9 @@ def pool(
 ) -> tuple[Value, ...]:
     image = channels_last(x)
     window = window_of(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
-    window = replace(window, at_least_one=True)  # ONNX's shape inference and onnxruntime divide toward zero
+    window = replace(window, at_least_one=True)  # ONNX's shape inference and onnxruntime divide toward zero.
     if node.op == "AveragePool":
-        if max(window.dilation) > 1:  # for a dilated window, ONNX's tests count the overhang as padding
+        if max(window.dilation) > 1:  # For a dilated window, ONNX's tests count the overhang as padding.
             window = Window(window.size, window.stride, window.reach(x.shape[2:]), window.dilation)
         results = [pooling.average_pool(image, window, count_padding=count_include_pad)]
     elif node.op == "LpPool":

@@ -28,7 +28,7 @@ def quantize_linear(
     precision: int = 0,
 ) -> Value:
     dtype = zero_point.dtype if zero_point else element_type(output_dtype) if output_dtype else U8
-    if precision:  # of the division
+    if precision:  # The division is done in this precision.
         divided = element_type(precision)
         steps = widened(cast(x, divided)) / widened(cast(spread(scale, x, axis, block_size), divided))
         x, scale = cast(steps, divided), constant(1, F32)

@@ -54,7 +54,7 @@ def rotary_embedding(
     rotary_embedding_dim: int = 0,
 ) -> Value:
     heads, tables = _heads_and_tables(x, [cosines, sines], num_heads, rotary_embedding_dim)
-    if places.rank < 2:  # the place of the first token
+    if places.rank < 2:  # Only the place of the first token is given.
         places = places + v.reshape(positions(heads, 2), (1, heads.shape[2]))
     cos, sin = (take(table, places) for table in tables)
     embedded = rotated(heads, cos, sin, interleaved)

@@ -49,7 +49,7 @@ def tensor(x: Any, dtype: Any = None) -> Any:
     """Like `np.asarray`: a float64 constant stays so, and integers wrap."""
     wanted = None if dtype is None else as_dtype(dtype)
     if isinstance(x, Size) or (type(x) is int and wanted is not None):
-        return ops.full((), x, wanted or np.int64)  # as an argument of a call, it can follow the inputs' sizes
+        return ops.full((), x, wanted or np.int64)  # As an argument of a call, it can follow the inputs' sizes.
     if isinstance(x, list | tuple) and _holds_values(x):
         x = ops.stack(promoted(*map(tensor, x)))
     x = as_tensor(x, F64)

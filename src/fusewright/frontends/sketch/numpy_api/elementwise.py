@@ -28,7 +28,7 @@ def select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
 @implements(np.clip, np.ndarray.clip)
 def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
     a, low, high = tensor(a), min if a_min is None else a_min, max if a_max is None else a_max
-    if is_integer(a.dtype):  # a bound that the type cannot reach is no bound
+    if is_integer(a.dtype):  # A bound that the type cannot reach is no bound.
         low = None if type(low) is int and low < limits(a.dtype)[0] else low
         high = None if type(high) is int and high > limits(a.dtype)[1] else high
     a, *bounds = promoted(a, *(bound for bound in (low, high) if bound is not None))

@@ -72,7 +72,7 @@ def get_item(x: Tensor, key: Any) -> Any:
         return Selection(region.copy(), mask.copy(), inner)
     if any(isinstance(item, Tensor) for item in items):
         picked = subscript(x, items)
-        picked.order = picked.order if len(items) == 1 else Order.UNKNOWN  # NumPy may transpose a result into place
+        picked.order = picked.order if len(items) == 1 else Order.UNKNOWN  # NumPy may transpose a result into place.
         return picked
     if len(items) == x.ndim and all(isinstance(item, int | Size) for item in items):
         return subscript(x, items)

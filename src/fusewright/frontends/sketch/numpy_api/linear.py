@@ -58,7 +58,7 @@ def einsum(subscripts: str, *operands: Any, dtype: Any = None, optimize: Any = F
         raise ModelError("on sketch values it takes an equation such as 'ij,jk->ik', and no lists of axes")
     result = ops.einsum(subscripts, *_arrays(*(tensor(x, dtype) for x in operands)))
     result.order = Order.UNKNOWN
-    if len(operands) == 1:  # NumPy makes a view unless an axis is summed
+    if len(operands) == 1:  # NumPy makes a view unless an axis is summed.
         given, _, wanted = subscripts.partition("->")
         if result.ndim and (not wanted or set(filter(str.isalpha, given)) <= set(wanted)):
             return operands[0].view_or_copy(result)

@@ -196,7 +196,7 @@ def quantile(a: Any, q: Any, axis: Any = None, *, method: str = "linear", keepdi
     below, above = ordered[np.floor(places).astype(int)], ordered[np.ceil(places).astype(int)]
     part = (places % 1).reshape(shares.shape + (1,) * (ordered.ndim - 1))
     part = part.item() if type(q) in (int, float) else part
-    gap = above - below  # measured from the nearer end, so that the result never passes the other
+    gap = above - below  # Interpolating from the nearer end keeps the result from passing the other.
     between = np.where(part < 0.5, np.add(below, np.multiply(gap, part)), np.add(above, np.multiply(gap, part - 1)))
     result = ops.where(below == above, below, between)
     return ops.expand_dims(result, [shares.ndim + n for n in axes]) if keepdims else result

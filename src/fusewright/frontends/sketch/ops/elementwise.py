@@ -133,7 +133,7 @@ def clip(x: Value, min: Operand | None = None, max: Operand | None = None) -> Va
     lo, hi = (scalar(bound) if isinstance(bound, Value) else bound for bound in (min, max))
     if isinstance(lo, int | float) and isinstance(hi, int | float) and hi < lo:
         raise ModelError(f"the upper bound {hi} is below the lower bound {lo}")
-    if is_integer(x.dtype):  # a bound that the type cannot reach is no bound
+    if is_integer(x.dtype):  # A bound that the type cannot reach is no bound.
         least, greatest = limits(x.dtype)
         min = None if isinstance(min, int) and min < least else min
         max = None if isinstance(max, int) and max > greatest else max

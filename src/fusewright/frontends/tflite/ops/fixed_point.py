@@ -19,9 +19,9 @@ from fusewright.operators.quantization import minus_zero_point
 from fusewright.operators.reductions import reduce
 
 MULTIPLIER_BITS = 20  # With 8-bit terms, a sum stays within int32.
-RATIOS = 2**-10, 2**8  # of a term's scale to the sum's, beyond which the multipliers lose too much
-POSITION_BITS = 10  # of the fraction of a pixel, in resizing
-FLOAT_EXPONENT = 0x7F800000  # the bits of a float32 that leave the power of two below it
+RATIOS = 2**-10, 2**8  # If a term's scale over the sum's lies outside these, the multipliers lose too much.
+POSITION_BITS = 10  # Resizing keeps this many bits of the fraction of a pixel.
+FLOAT_EXPONENT = 0x7F800000  # Masking a float32 with this leaves the power of two below it.
 SEGMENT_BITS = 7  # A table for 16-bit operands has an entry for every 128 of them.
 
 

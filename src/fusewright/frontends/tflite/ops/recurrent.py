@@ -27,11 +27,11 @@ from fusewright.operators.reductions import reduce, standardize
 Operands: TypeAlias = Sequence[Encoded | None]
 Step: TypeAlias = Callable[
     ..., list[Value]
-]  # (the projected input, *states) -> the next states; the first is the output
+]  # A step maps the projected input and the states to the next states, of which the first is the output.
 
 _GATE_LIMIT = 8  # An integer LSTM holds a gate's argument in 16 bits, of which 12 are its fraction.
 _NORM_EPSILON = 1e-8
-_NORM_STEP = Encoding(np.full(1, 2**-10, F32), np.zeros(1, I32))  # of what an integer layer norm gives
+_NORM_STEP = Encoding(np.full(1, 2**-10, F32), np.zeros(1, I32))  # An integer layer norm gives this encoding.
 
 
 def _through_time(
@@ -139,15 +139,15 @@ class _Lstm:
     """One direction. The gates come in the order input, forget, cell, output. Without an input gate, what is
     forgotten is replaced."""
 
-    weights: Operands  # four for the input and four for the output, three peepholes, four biases, and a projection
-    states: Operands  # the output and the cell
+    weights: Operands  # The input has four and the output four; three peepholes, four biases and a projection follow.
+    states: Operands  # These are the output and the cell.
     activation: int
     cell_clip: float
     proj_clip: float
     asymmetric: bool
     norms: Operands = (None,) * 4
     diagonal: bool = False
-    operation: TfliteOperation | None = None  # if it computes in integers
+    operation: TfliteOperation | None = None  # Only an LSTM that computes in integers has this.
 
     def run(self, x: Encoded, time_major: bool, more: Value | None = None, backward: bool = False) -> list[Value]:
         """`more` is added to the projected input."""

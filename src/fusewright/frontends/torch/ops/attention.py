@@ -16,7 +16,7 @@ from fusewright.operators.elementwise import where
 from fusewright.operators.linear import matmul
 from fusewright.operators.reductions import mean, reduce, softmax
 
-PADDING_MASK = 1  # the `mask_type` of one that is [batch, keys]
+PADDING_MASK = 1  # A mask of this `mask_type` is [batch, keys].
 
 
 def _is_zero(mask: Value) -> bool:
@@ -88,7 +88,7 @@ def multi_head_attention(
 
     q, k, values = (project(*item) for item in enumerate((query, key, value)))
     scores = scores_of(q, k)
-    if mask:  # these operators take any mask for a boolean one
+    if mask:  # These operators take any mask for a boolean one.
         hidden = cast(mask, BOOL)
         scores = where(v.expand_dims(hidden, (1, 2)) if mask_type == PADDING_MASK else hidden, -math.inf, scores)
     y, weights = _linear(join_heads(attended(scores, values)), out_weight, out_bias), softmax(scores)

@@ -54,7 +54,7 @@ def index_select(x: Value, axis: int, indices: Value) -> Value:
 @operator("gather")
 @_along_an_axis
 def gather(x: Value, axis: int, indices: Value, *, sparse_grad: bool = False) -> Value:
-    if is_empty(indices.shape):  # it may then have any rank
+    if is_empty(indices.shape):  # Empty indices may have any rank.
         return full(indices.shape, 0, dtype=x.dtype)
     return indexing.take_along_axis(x, from_the_front(indices, x.shape[axis]), axis)
 
@@ -96,7 +96,7 @@ def _put_where(x: Value, first: int, mask: Value, values: Value, accumulate: boo
     else:
         numbers = cumulative(Fn.ADD, cast(v.flattened(mask), I64), 0, exclusive=True)
         places, count = where(mask, v.reshape(numbers, mask.shape), 0), values.shape[first]
-        if uses_all:  # values that are left over are reported as an index out of range, as missing ones are
+        if uses_all:  # Values that are left over are reported as an index out of range, as missing ones are.
             places = where(count_true(mask) < count, count, places)
         spread = indexing.take(values, places, first)
     mask = v.reshape(mask, mask.shape + (1,) * (x.rank - first - mask.rank))

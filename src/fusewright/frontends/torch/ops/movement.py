@@ -127,7 +127,7 @@ def split(x: Value, sizes: Shape, dim: int = 0) -> list[Value]:
 
 @operator("cat")
 def concatenate(parts: Sequence[Value], dim: int = 0, *, dtype: DType) -> Value:
-    kept = [cast(x, dtype) for x in parts if x.shape != (0,)]  # an empty vector goes with any shape
+    kept = [cast(x, dtype) for x in parts if x.shape != (0,)]  # An empty vector goes with any shape.
     return v.concat(kept, dim) if kept else parts[0]
 
 

@@ -18,7 +18,7 @@ from fusewright.operators.linear import channels_first, channels_last
 from fusewright.operators.pooling import Window
 from fusewright.operators.reductions import reduce, widened
 
-NOWHERE = limits(I64)[1]  # the place of padding
+NOWHERE = limits(I64)[1]  # Padding has this place.
 
 
 def _pooled(x: Value, window: Window, pool: Callable[[Value, Window], Value]) -> Value:

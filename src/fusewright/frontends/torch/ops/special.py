@@ -14,7 +14,7 @@ from fusewright.operators import special
 from fusewright.operators.elementwise import full, is_finite, where
 from fusewright.operators.special import absolute, exp
 
-HIGHEST_DEGREE = 1000  # of a polynomial, whose recurrence is written out
+HIGHEST_DEGREE = 1000  # There is a limit because a polynomial's recurrence is written out.
 
 
 def _in_float64(function: Callable[..., Value], *operands: Operand) -> Value:
@@ -63,7 +63,8 @@ def polygamma(order: int, x: Value) -> Value:
     return _in_float64(special.zeta, order + 1, x) * ((-1.0) ** (order + 1) * math.factorial(order))
 
 
-Recurrence = Callable[[Value, int, Value, Any], Value]  # the next polynomial from x, k, the kth and the one before it
+# A recurrence gives the next polynomial from x, k, the kth polynomial and the one before it.
+Recurrence = Callable[[Value, int, Value, Any], Value]
 
 
 def _polynomial(first: Callable[[Value], Value], following: Recurrence, x: Operand, degree: Operand) -> Value:
