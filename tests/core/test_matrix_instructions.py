@@ -132,6 +132,18 @@ def test_depthwise_bytes_on_arm(tmp_path):
     np.testing.assert_array_equal(device.run(loaded.job({}), [x])[0], expected)
 
 
+def test_without_an_instruction_only_large_matrices_are_narrowed():
+    x, image, filters = normal(3, 256) * 1e6, normal(1, 9, 9, 96), normal(96, 3, 3, 96)
+    large, small, faint = normal(256, 256), normal(256, 8), normal(256, 256) * 1e-9
+
+    def layers(x, image):
+        return x @ large, x @ small, (x + 1) @ faint, fw.conv2d(image, filters)
+
+    narrowed, *others = fw.jit(layers, device="cpu", precision="float16", fuse=False)(x, image)
+    np.testing.assert_allclose(narrowed, x.astype(float) @ large.astype(np.float16), atol=100)
+    np.testing.assert_equal(others, list(fw.jit(layers, device="cpu", fuse=False)(x, image)[1:]))
+
+
 def test_an_open_number_of_rows(target):
     device, (function, arrays, constants) = open_device("cpu"), CASES["weights"]
     loaded = build(*graph_of("weights", variable("rows", 1, 1 << 20, example=77)), device, target)

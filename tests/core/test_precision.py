@@ -6,11 +6,21 @@ from onnx_models import parsed
 
 import fusewright as fw
 from fusewright.dtypes import F32
+from fusewright.fusion.target import Target
 
 HALVES = pytest.mark.parametrize("precision", ["float16", "bfloat16"])
 FREQUENCIES = (1e4 ** -(np.arange(16) / 16)).astype(F32)
 PLACES = np.arange(3000, 3008)
 MIXING = np.random.default_rng(0).normal(size=(3, 16)).astype(F32)
+
+
+@pytest.fixture
+def narrowing(monkeypatch):
+    """Even a CPU then keeps its tensors in 16 bits, so that no GPU is needed to test that."""
+    monkeypatch.setattr(Target, "of", Target)
+
+
+pytestmark = pytest.mark.usefixtures("narrowing")
 
 
 def stored(function, device, precision, *arrays):

@@ -104,7 +104,8 @@ def structure_of(chain: Chain, values: Sequence[Value], context: Context) -> str
     ]
     causal = is_flash_attention(chain, context) and causal_offset_of(chain)
     gemms = [Gemm(stage, context) for stage in chain.stages if isinstance(stage.kind, p.Contract)]
-    return key_of(stages, causal, [(x.dot, x.quantized) for x in gemms], list(map(describe, values)), context.precision)
+    operands = [(x.dot, x.quantized, x.operand_type) for x in gemms]
+    return key_of(stages, causal, operands, list(map(describe, values)), context.precision)
 
 
 def origins_of(chains: Sequence[Chain]) -> list[tuple[tuple[str, str], ...]]:

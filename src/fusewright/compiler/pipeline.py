@@ -27,7 +27,7 @@ from fusewright.fusion.chains import Chain, link
 from fusewright.fusion.demands import check_demands
 from fusewright.fusion.layout import Layouts
 from fusewright.fusion.partition import regions_of
-from fusewright.fusion.precision import wide_values
+from fusewright.fusion.precision import wide_values, with_narrow_weights
 from fusewright.fusion.target import Target
 from fusewright.graph import Value, originating, topological
 from fusewright.graph.primitives import Copy, Scatter
@@ -90,6 +90,8 @@ class Partition:
             layouts=Layouts(everything),
             outputs=frozenset(roots),
             wide=wide_values(everything, target.precision) if target.precision else frozenset(),
+            weight_precision=target.weight_precision,
+            narrow_weights=with_narrow_weights(everything) if target.weight_precision else frozenset(),
         )
         self._values = cache(values_of)
         self._tasks: dict[Chain | str, TuningTask] = {}  # A task is found both by its chain and by its key.

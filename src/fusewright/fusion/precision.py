@@ -8,14 +8,18 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fusewright.dtypes import BF16, F16, DType, is_float, is_integer, limits
+from fusewright.dtypes import BF16, F16, F32, DType, is_float, is_integer, limits
 from fusewright.functions import TRANSCENDENTALS, Fn
 from fusewright.fusion.selections import compared_selections
-from fusewright.graph import Stage, Value, known, scalar, users_of
+from fusewright.graph import Stage, Value, known, scalar, topological, users_of
 from fusewright.graph import primitives as p
+from fusewright.graph.rectified import is_rectified
 from fusewright.graph.views import beneath_views
-from fusewright.index import axes_in
+from fusewright.index import axes_in, size_hint, volume
 
+MANY_WEIGHTS = 1 << 16
+SMALL_WEIGHT = 2.0**-13  # If the largest is below this, most are subnormal.
+FIRST_WEIGHTS = 1024  # These nearly always show that a tensor is not small, so the rest need not be read.
 NEED_EVERY_DIGIT = {Fn.SIN, Fn.COS, Fn.TAN, Fn.REM, Fn.FLOOR, Fn.CEIL, Fn.TRUNC, Fn.BITCAST}
 LARGE_FACTOR = 2.0**16
 LEAST_FLOOR = 2.0**-12  # Beside a number this large, what underflows is only a rounding error.
@@ -27,6 +31,29 @@ def wide_values(values: Sequence[Value], precision: DType) -> frozenset[Value]:
     compared = compared_selections(values)
     kinds = _broadcast(values), angles(values), positions(values), _masked(values), compared, *compared.values()
     return frozenset(partial).union(*kinds, magnified(values) if precision == F16 else ())
+
+
+def with_narrow_weights(values: Sequence[Value]) -> frozenset[Value]:
+    """Find the matrix products whose weights are worth keeping in 16 bits where all else stays float32. Convolutions
+    use each weight often, and a product after a ReLU leaves out zeros only with float32."""
+    exact = angles(values) | magnified(values)
+
+    def suits(value: Value) -> bool:
+        if not isinstance(op := value.op, p.Contract) or op.batch or op.depth != 1 or value in exact:
+            return False
+        lhs, rhs = value.operands
+        large = rhs.stage is Stage.CONSTANT and rhs.dtype == F32 and size_hint(volume(rhs.shape)) >= MANY_WEIGHTS
+        return large and not is_rectified(lhs) and not any(map(is_small, topological([rhs])))
+
+    return frozenset(filter(suits, values))
+
+
+def is_small(operand: Value) -> bool:
+    """Whether it is a constant of which float16 would keep few digits."""
+    if not isinstance(op := beneath_views(operand).op, p.Constant):
+        return False
+    may_be = (abs(op.array.flat[:FIRST_WEIGHTS]) < SMALL_WEIGHT).all()
+    return bool(may_be and 0 < abs(op.array).max(initial=0) < SMALL_WEIGHT)
 
 
 def _broadcast(values: Sequence[Value]) -> set[Value]:

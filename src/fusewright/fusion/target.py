@@ -12,6 +12,15 @@ class Target:
     hardware: Hardware
     precision: DType | None = None
     fuse: bool = True
+    weight_precision: DType | None = None  # Without a `precision`, the weights of large matrices may still take this.
+
+    @staticmethod
+    def of(hardware: Hardware, precision: DType | None, fuse: bool) -> "Target":
+        """A CPU that cannot multiply a 16-bit type loses more by converting activations than their size gains it, and
+        would have to do without Winograd's method. Its GEMVs still gain, since they wait for their weights."""
+        if precision and not hardware.simt and not hardware.instruction(precision, precision):
+            return Target(hardware, None, fuse, precision)
+        return Target(hardware, precision, fuse)
 
     def operand_type(self, value: Value) -> DType:
         """Return the type that a GEMM rounds this operand to."""

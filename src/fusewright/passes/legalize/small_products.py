@@ -9,17 +9,14 @@ from math import inf
 
 from fusewright.dtypes import BF16, F32, as_dtype
 from fusewright.functions import Fn
-from fusewright.fusion.precision import magnified
+from fusewright.fusion.precision import is_small, magnified
 from fusewright.fusion.target import Target
 from fusewright.graph import Stage, Value, apply, cast, topological
 from fusewright.graph import primitives as p
-from fusewright.graph.views import beneath_views, concat
+from fusewright.graph.views import concat
 from fusewright.graph.walk import replace_each
 from fusewright.operators.elementwise import where
 from fusewright.operators.linear import contract
-
-SMALL_WEIGHT = 2.0**-13  # If the largest is below this, most are subnormal.
-FIRST_WEIGHTS = 1024  # These nearly always show that a tensor is not small, so the rest need not be read.
 
 
 def keep_small_products(outputs: Sequence[Value], target: Target) -> Sequence[Value]:
@@ -31,20 +28,13 @@ def keep_small_products(outputs: Sequence[Value], target: Target) -> Sequence[Va
             return None
         if not op.depth or value.operands[0].dtype != F32:
             return None
-        if not (old in watched or any(map(_is_small, value.operands))):
+        if not (old in watched or any(map(is_small, value.operands))):
             return None
         (a, finite_a, low_a), (b, finite_b, low_b) = map(_parts, value.operands)
         lhs, rhs = concat([finite_a, low_a, a], op.batch + op.rows), concat([low_b, finite_b, b], op.batch)
         return contract(lhs, rhs, op.batch, op.depth, F32)
 
     return replace_each(outputs, rule)
-
-
-def _is_small(operand: Value) -> bool:
-    if not isinstance(op := beneath_views(operand).op, p.Constant):
-        return False
-    may_be = (abs(op.array.flat[:FIRST_WEIGHTS]) < SMALL_WEIGHT).all()
-    return bool(may_be and 0 < abs(op.array).max(initial=0) < SMALL_WEIGHT)
 
 
 def _parts(x: Value) -> tuple[Value, Value, Value]:

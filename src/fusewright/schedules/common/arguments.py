@@ -30,6 +30,7 @@ class Context(Target):
     layouts: Layouts
     outputs: frozenset[Value]
     wide: frozenset[Value]  # These are kept in their own type, whatever the precision.
+    narrow_weights: frozenset[Value] = frozenset()  # These GEMMs keep their weights in `weight_precision`.
 
     def stored_type(self, value: Value) -> DType:
         given = not value.operands or value.stage is Stage.CONSTANT or value in self.outputs or value in self.wide

@@ -47,6 +47,8 @@ class Gemm:
         self.n_shape: Shape = self.rhs.shape[op.batch + len(self.k_shape) :]
         self.m, self.k, self.n = volume(self.m_shape), volume(self.k_shape), volume(self.n_shape)
         self.accumulator_type, self.operand_type = arithmetic(self.anchor.dtype), context.operand_type(self.rhs)
+        if context.weight_precision and self.anchor in context.narrow_weights:
+            self.operand_type = context.weight_precision
         self.epilogue_work = sum(map(work_of, region.places))  # Each result takes about so many instructions.
         self.packed = self.rhs.stage is Stage.CONSTANT
         self._layouts, self._inputs = context.layouts, region.inputs
