@@ -1,6 +1,7 @@
 """GEMMs with each kind of dot-product and matrix instruction. AMX's are emulated where the processor lacks them."""
 
 import re
+from functools import partial
 from random import Random
 
 import numpy as np
@@ -142,6 +143,24 @@ def test_without_an_instruction_only_large_matrices_are_narrowed():
     narrowed, *others = fw.jit(layers, device="cpu", precision="float16", fuse=False)(x, image)
     np.testing.assert_allclose(narrowed, x.astype(float) @ large.astype(np.float16), atol=100)
     np.testing.assert_equal(others, list(fw.jit(layers, device="cpu", fuse=False)(x, image)[1:]))
+
+
+@pytest.mark.parametrize(("size", "filters"), [(7, 70), (1, 40)])
+@pytest.mark.parametrize("name", ["OHWIo16", "OHWIo64", "OHWIo32i2_bf16"])
+def test_fixed_formats_are_read_in_place(target, name, size, filters):
+    device, x, w = open_device("cpu"), normal(1, size, size, 32), normal(filters, 3, 3, 32)
+    layer = partial(fw.conv2d, padding=1, weight_format=name, out_channels=filters)
+    inputs, outputs = sketched(layer, x, fw.pack_weights(w, name))
+    in_place = []
+
+    def choose(problems):
+        in_place.extend(s.gemm.packed for problem in problems for s in problem.schedules[:1] if hasattr(s, "gemm"))
+        return [problem.schedules[0] for problem in problems]
+
+    plan, recipes = compile_graph(list(inputs), Partition(outputs, Target(target.hardware)), device, choose)
+    found = run(Loader(device, Cache(off=True)).load(plan, recipes).job({}), device, inputs.values(), Random(1))
+    compare(outputs, found, reference(list(outputs.values()), inputs), plan.steps)
+    assert in_place == ["bf16" not in name or bool(target.hardware.instruction(BF16, BF16))]
 
 
 def test_an_open_number_of_rows(target):

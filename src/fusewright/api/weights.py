@@ -7,8 +7,10 @@ import numpy as np
 
 from fusewright.api.sketch import Sketch
 from fusewright.devices import open_device
+from fusewright.devices.memory import aligned_bytes
 from fusewright.dtypes import BF16, F16, F32, Array, as_dtype
 from fusewright.frontends.sketch.ops import layers
+from fusewright.machines.instructions import MOST_TILES, TILE
 from fusewright.operators.weight_formats import WeightFormat
 
 
@@ -30,11 +32,19 @@ def weight_format(
     plain = conv_options.get("layout", "NHWC") == "NHWC" and conv_options.get("groups", 1) == 1
     if not plain or (dtype := as_dtype(dtype)) not in (F32, F16, BF16):
         return None
-    if fast_math and dtype == F32 and hardware.mma(BF16):
-        return str(WeightFormat(8, 4, bfloat16=True))
-    return str(WeightFormat(8, 8) if hardware.mma(dtype) else WeightFormat(hardware.lanes(F32)))
+    if hardware.simt:
+        if fast_math and dtype == F32 and hardware.mma(BF16):
+            return str(WeightFormat(8, 4, bfloat16=True))
+        return str(WeightFormat(8, 8) if hardware.mma(dtype) else WeightFormat(hardware.lanes(F32)))
+    if not (dot := hardware.instruction(BF16, BF16) if dtype == BF16 or (fast_math and dtype == F32) else None):
+        return str(WeightFormat(hardware.lanes(F32)))
+    in_tiles = (matrix := hardware.matrix(dot)) and matrix.shape[0] == TILE
+    return str(WeightFormat(MOST_TILES * TILE if in_tiles else hardware.lanes(F32), dot.k_pack, dtype == F32))
 
 
 def pack_weights(w: Any, format: str) -> Array:
     """OHWI weights in a fixed format, to feed to `conv2d(..., weight_format=format, out_channels=len(w))`."""
-    return WeightFormat.named(format).pack(np.asarray(w))
+    packed = WeightFormat.named(format).pack(np.asarray(w))
+    aligned = aligned_bytes(packed.nbytes).view(packed.dtype).reshape(packed.shape)  # No vector then spans two lines.
+    aligned[...] = packed
+    return aligned

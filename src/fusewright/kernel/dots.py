@@ -12,9 +12,7 @@ from fusewright.kernel import math, memory
 from fusewright.kernel.builder import Builder, lane
 from fusewright.kernel.ir import Reg, Variable
 from fusewright.kernel.ops import Buffer, Dot, TileDot, TileLoad, TileStore, TileZero
-from fusewright.machines.instructions import TILE, Instruction
-
-MOST_TILES = 2  # Two tiles of each operand and four of sums are all eight registers.
+from fusewright.machines.instructions import MOST_TILES, TILE, Instruction
 
 
 def dot(instruction: Instruction, a: Reg, b: Reg, sums: Reg) -> Reg:

@@ -7,6 +7,7 @@ from fusewright.dtypes import BF16, F16, F32, I8, I16, I32, U8, DType, as_dtype
 WARP = 32  # A warp has this many threads.
 WARPGROUP = 4 * WARP
 TILE = 16  # One of AMX's registers has so many rows, of so many words.
+MOST_TILES = 2  # So many tiles of each operand, and their four of sums, are all of its eight registers.
 
 
 class Instruction(NamedTuple):

@@ -18,13 +18,26 @@ from fusewright.graph.block_quantized import BlockFormat, BlockQuantized
 from fusewright.graph.primitives import Contract, View
 from fusewright.graph.requests import TileSettings
 from fusewright.graph.value import is_weight
-from fusewright.index import Index, Mask, Point, Shape, bounds, ceil_div, predicate, specialise, unflatten, volume
+from fusewright.index import (
+    Index,
+    Mask,
+    Point,
+    Shape,
+    bounds,
+    ceil_div,
+    predicate,
+    size_hint,
+    specialise,
+    unflatten,
+    volume,
+)
 from fusewright.kernel import math
 from fusewright.kernel.ir import Reg
 from fusewright.kernel.memory import Write
-from fusewright.machines.instructions import TILE
+from fusewright.machines.instructions import MOST_TILES, TILE
 from fusewright.schedules.common.access import Access
 from fusewright.schedules.common.arguments import Context, Digit, Packing, Weight
+from fusewright.schedules.common.given_panels import given_panels
 from fusewright.schedules.common.images import weight_image
 from fusewright.schedules.common.schedule import BlockSchedule
 
@@ -50,7 +63,7 @@ class Gemm:
         if context.weight_precision and self.anchor in context.narrow_weights:
             self.operand_type = context.weight_precision
         self.epilogue_work = sum(map(work_of, region.places))  # Each result takes about so many instructions.
-        self.packed = self.rhs.stage is Stage.CONSTANT
+        self.constant = self.rhs.stage is Stage.CONSTANT
         self._layouts, self._inputs = context.layouts, region.inputs
         dot = self.hardware.instruction(context.operand_type(self.lhs), self.operand_type) if with_dot else None
         exact = dot and (not dot.saturates or suits_small_byte_dot(self.rhs, self.hardware))
@@ -62,9 +75,22 @@ class Gemm:
         matrix = self.dot and self.hardware.matrix(self.dot)
         self.in_tiles = bool(matrix and matrix.shape[0] == TILE)
         # AMX reads panels as a dot product does. Arm's instructions need an order that only constants are put in.
-        self.matrix = matrix if self.in_tiles or self.packed else None
+        self.matrix = matrix if self.in_tiles or self.constant else None
         self.k_multiple = self.matrix.shape[2] if self.matrix else self.k_pack  # K is padded to a multiple of it.
         self.padded_steps = ceil_div(self.k, self.k_multiple) * (self.k_multiple // self.k_pack)
+        self.given_panels = self._usable_panels(region, context)
+        self.packed = self.constant or bool(self.given_panels)
+
+    def _usable_panels(self, region: Region, context: Context) -> tuple[Value, int] | None:
+        """A CPU reads the caller's packing as its own, if that has whole vectors, and is as wide as AMX's tiles."""
+        hardware, lanes = self.hardware, self.hardware.lanes(self.accumulator_type)
+        if self.constant or hardware.simt or self.batch or len(self.n_shape) != 1 or self.anchor.origin.tile:
+            return None
+        if not (found := given_panels(self.rhs, region, context.layouts, self.k_pack)):
+            return None
+        stored, width = found
+        fits = width == MOST_TILES * TILE and self.k % self.k_multiple == 0 if self.in_tiles else width % lanes == 0
+        return found if fits and stored.dtype == self.operand_type and size_hint(self.n) > max(lanes, 8) else None
 
     @cached_property
     def k_order(self) -> tuple[int, ...] | None:
@@ -101,7 +127,7 @@ class Gemm:
 
     @cached_property
     def _block_format(self) -> BlockFormat | None:
-        plain = self.batch or self.anchor.origin.tile or self.hardware.simt or not self.packed
+        plain = self.batch or self.anchor.origin.tile or self.hardware.simt or not self.constant
         if plain or specialise(self.k * self.n) < LEAST_QUANTIZED:
             return None
         blocks = BlockQuantized.of(self.rhs, specialise(self.k), specialise(self.n))

@@ -39,12 +39,12 @@ from fusewright.index import (
 )
 from fusewright.kernel import memory
 from fusewright.kernel.builder import Builder, lane, room_for
-from fusewright.kernel.dots import MOST_TILES, Matrix
+from fusewright.kernel.dots import Matrix
 from fusewright.kernel.ir import Reg, join
 from fusewright.kernel.memory import Write
 from fusewright.kernel.ops import Load
 from fusewright.machines.hardware import CACHE_LINE
-from fusewright.machines.instructions import TILE
+from fusewright.machines.instructions import MOST_TILES, TILE
 from fusewright.schedules.common.access import Access
 from fusewright.schedules.common.arguments import Arguments, Context
 from fusewright.schedules.common.gemm import Gemm

@@ -1,9 +1,10 @@
-"""A constant right operand as a CPU reads it: in panels of columns, each with all of K in order."""
+"""A packed right operand as a CPU reads it: in panels of columns, each with all of K in order."""
 
 from dataclasses import dataclass
 
 from fusewright.dtypes import F32, U32
-from fusewright.index import Index, Point, specialise
+from fusewright.graph import Value
+from fusewright.index import Index, Point, minimum, specialise
 from fusewright.kernel import math, memory
 from fusewright.kernel.builder import lane
 from fusewright.kernel.ir import Reg
@@ -19,7 +20,10 @@ def steps_side_by_side(gemm: Gemm) -> int:
     return 1 if gemm.in_tiles else gemm.k_multiple // gemm.k_pack
 
 
-def packed_panels(gemm: Gemm, panel: int) -> tuple[Weight, Packing]:
+def packed_panels(gemm: Gemm, panel: int) -> tuple[Weight | Value, Packing]:
+    if gemm.given_panels:
+        stored, width = gemm.given_panels
+        return stored, Packing((), specialise(gemm.k), specialise(gemm.n), width, gemm.k_pack)
     if not (form := gemm.quantized):
         return gemm.weight(panel, gemm.k_pack * steps_side_by_side(gemm))
     k, n = specialise(gemm.k), specialise(gemm.n)
@@ -73,6 +77,8 @@ class PackedWeights:
 
     def word(self, number: Index, column: Index) -> Reg:
         k_pack, (weight, packing) = self.gemm.k_pack, packed_panels(self.gemm, self.panel)
+        if self.gemm.given_panels:  # They are padded only to their own width, so the last vector is read again.
+            column = minimum(column, (packing.n - 1) // self.lanes * self.lanes)
         k, buffer, count = self.arguments.k, self.arguments.buffer(weight), steps_side_by_side(self.gemm)
         start, size = packing.address(self.batch, number // count * count * k_pack, column), self.lanes * k_pack
         first, *rest = (memory.load(k, buffer, start + i * size + lane(size)) for i in range(count))
