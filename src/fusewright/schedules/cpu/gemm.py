@@ -17,7 +17,7 @@ from itertools import cycle, product
 from math import gcd
 from typing import TypeVar
 
-from fusewright.dtypes import U32
+from fusewright.dtypes import HALVES, U32
 from fusewright.functions import Fn
 from fusewright.fusion.region import Region
 from fusewright.graph.requests import TileSettings
@@ -56,6 +56,7 @@ from fusewright.schedules.cpu.packed_weights import PackedWeights, packed_panels
 K_UNROLL = 4
 SHORT_ROW = 96  # A matrix with no more columns than this is read in place.
 FEW_WEIGHTS = 6400  # So many words stay in the first-level cache.
+WIDENED_ROWS = 48  # With fewer rows, converting 16-bit weights for each tile costs less than storing them.
 PREFETCHED_WEIGHTS = 16384  # Fewer weights than this are not worth prefetching.
 
 T = TypeVar("T")
@@ -314,13 +315,19 @@ class PackedGemm(CpuGemm):
 
     def rhs_reader(self, k: Builder, access: Access, block: Block, first: Index) -> Reader:
         gemm, lanes = self.gemm, self.lanes
-        if gemm.packed and not gemm.quantized:
+        if gemm.packed and not self.widens_panels:
             packed = PackedWeights(access.arguments, gemm, self.n0, lanes, block.batch)
             return lambda step, j: packed.weights(step, first + j - lane(lanes))
         if not gemm.packed and self.reads_rhs_in_place(block):
             return lambda step, j: self.unpacked(access, block, step, first + j)
         staged, start, _ = self.panel(k, access, block, first)
         return lambda step, j: memory.load(k, staged, start + step * self.n0 + j)
+
+    @property
+    def widens_panels(self) -> bool:
+        """Whether packed weights are made float32, or dequantized, once for all the rows of a task."""
+        halves = self.gemm.operand_type in HALVES and not self.gemm.dot and not self.goes_along_rows
+        return bool(self.gemm.quantized) or (halves and min(self.block_m, size_hint(self.gemm.m)) >= WIDENED_ROWS)
 
     def reads_rhs_in_place(self, block: Block) -> bool:
         once = self.tiles <= 2 and block.iteration is None
@@ -336,10 +343,9 @@ class PackedGemm(CpuGemm):
         return self.rhs(access, block.batch, step, column, mask, gemm.accumulator_type)
 
     def panel(self, k: Builder, access: Access, block: Block, first: Index) -> Matrix:
-        """Give the panel from column `first` on, with a row for each step. What is not packed yet is packed now, and
-        block-quantized weights are dequantized, once for all the rows of a task."""
+        """Give the panel from column `first` on, with a row for each step. What is not packed yet is packed now."""
         gemm, lanes = self.gemm, self.lanes
-        if gemm.packed and not gemm.quantized:
+        if gemm.packed and not self.widens_panels:
             weight, packing = packed_panels(gemm, self.n0)
             return Matrix(
                 access.arguments.buffer(weight), packing.address(block.batch, 0, first), self.n0 * gemm.k_pack
