@@ -40,6 +40,6 @@ def collecting_seldom() -> Iterator[None]:
 
 
 def collect_young() -> None:
-    """For a moment at which much has just become garbage, as a kernel's instructions do once they are printed."""
+    """Call this when much has just become garbage, as a kernel's instructions do once they are printed."""
     if gc.isenabled() and gc.get_count()[0] > FEW_OBJECTS:
         gc.collect(0)

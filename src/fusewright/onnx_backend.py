@@ -19,7 +19,7 @@ class PreparedModel(BackendRep):
         self.model = model
 
     def run(self, inputs: Any, **_: Any) -> tuple[Any, ...]:
-        """Takes arrays by name, in the model's order, or just one. The results can be had by position or by name."""
+        """Take arrays by name, in the model's order, or just one. The results can be had by position or by name."""
         if not isinstance(inputs, Mapping):
             arrays = inputs if isinstance(inputs, Sequence) else [inputs]
             if len(arrays) != len(self.model.inputs):

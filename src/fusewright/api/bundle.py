@@ -36,7 +36,7 @@ class Bundle(Cache):
 
 
 class _Witness(Cache):
-    """Keeps what passes in and out of another cache."""
+    """This cache keeps what passes in and out of another."""
 
     def __init__(self, cache: Cache) -> None:
         super().__init__()

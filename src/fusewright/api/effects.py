@@ -23,7 +23,7 @@ class _Argument(int):
 
 
 class Effects:
-    """Traces a function into a sketch, and later does to real arguments what the function did to sketch values."""
+    """This traces a function into a sketch, and later does to real arguments what it did to sketch values."""
 
     def __init__(
         self, sketch: Sketch, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]

@@ -54,7 +54,7 @@ class _Trace:
 
 @dataclass
 class _Family:
-    """Traces that differ only in integers. If those follow the inputs' sizes, one model serves them all."""
+    """A family's traces differ only in integers. If those follow the inputs' sizes, one model serves them all."""
 
     seen: list[Numbers] = field(default_factory=list)
     pattern: Pattern | None = None

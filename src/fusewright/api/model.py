@@ -30,7 +30,7 @@ from fusewright.runtime.source import Source, TensorInfo
 
 
 class Model:
-    """Made by `load` and `Sketch.compile`."""
+    """`load` and `Sketch.compile` return a compiled model of this class."""
 
     @no_fork()
     def __init__(
@@ -183,7 +183,7 @@ class Model:
         return _unpickled, (self.source.serialised(), self.options)
 
     def profile(self, inputs: Mapping[str, Any]) -> list[float]:
-        """Seconds for each kernel of `plan(inputs=inputs)`."""
+        """Return the seconds that each kernel of `plan(inputs=inputs)` takes."""
         return self.timed_plan(inputs)[1]
 
     def timed_plan(self, inputs: Mapping[str, Any]) -> tuple[PlanInfo, list[float]]:

@@ -123,7 +123,7 @@ class Stepper:
         }
 
     def dispatcher(self, states: Sequence[State], inputs: Mapping[str, TensorInfo]) -> Dispatcher | None:
-        """None for a model that is cut into pieces, which has to run as it is."""
+        """Return None for a model that is cut into pieces, which has to run as it is."""
         if not self._is_one_graph:
             return None
         if (key := (*states, *inputs.values())) not in self._dispatchers:

@@ -42,7 +42,7 @@ class _Moment(NamedTuple):
 
 
 class Stream:
-    """Made by `Model.stateful`. `inputs` and `outputs` are those of the model that are not state."""
+    """`Model.stateful` makes a stream. `inputs` and `outputs` are those of the model that are not state."""
 
     def __init__(self, stepper: Stepper, capacity: int | None) -> None:
         if capacity is not None and not (arguments.is_whole(capacity) and capacity > 0):
@@ -191,7 +191,7 @@ class Stream:
     def _by_copying(
         self, now: _Moment, given: Mapping[str, Argument], on_device: Collection[str]
     ) -> tuple[dict[str, Any], _Moment]:
-        """For a model with loops or sizes that depend on data, whose buffers have no room to spare."""
+        """Step a model with loops or sizes that depend on data, whose buffers have no room to spare."""
         arrays, held = {**given, **{state.name: own.buffer for state, own in zip(now.states, now.held)}}, []
         if not self._now:
             arrays |= {state.name: self._sent(np.asarray(arrays[state.name])) for state in now.states}

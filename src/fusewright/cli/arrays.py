@@ -15,7 +15,7 @@ from fusewright.errors import InputError
 
 
 def read_arrays(path: Path) -> dict[str | None, Array]:
-    """By name. The one array of a .npy file has the name None."""
+    """Return a file's arrays by name. The one array of a .npy file has the name None."""
     try:
         seekable = path if path.is_file() else BytesIO(path.read_bytes())  # The path may name a pipe.
         loaded = np.load(seekable, allow_pickle=False)

@@ -26,7 +26,7 @@ from fusewright.runtime.options import PRECISIONS
 
 
 def parse(argv: Sequence[str] | None) -> Namespace:
-    """Its `notes` collect what a command had to assume."""
+    """The result's `notes` collect what a command had to assume."""
     root = _parser()
     arguments, rest = root.parse_known_args(argv, Namespace(notes=[], input=[], shape=[]))
     # Several values may follow one --input or --shape. Declared so, those flags would swallow a MODEL after them.

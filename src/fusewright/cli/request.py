@@ -64,7 +64,7 @@ def model_and_inputs(arguments: Namespace, cache: Cache | None = None) -> tuple[
 
 
 def inputs_for(expected: Mapping[str, TensorInfo], arguments: Namespace, options: Options) -> dict[str, Array]:
-    """Those in the files that the flags name, or else random ones."""
+    """Read the inputs from the files that the flags name, or else make random ones."""
     if not (arguments.input or arguments.inputs):
         return _random_inputs(expected, arguments, by_own_names(options.sizes or {}, expected))
     if arguments.shape:

@@ -20,7 +20,7 @@ class Outcome(NamedTuple):
 
 
 def printable(text: str) -> str:
-    """With control characters, and any that the terminal's encoding lacks, written as escapes."""
+    """Escape control characters, and any that the terminal's encoding lacks."""
     encoding = sys.stdout.encoding or "ascii"
     lines = (line if line.isprintable() else _escaped(line) for line in text.split("\n"))
     return "\n".join(lines).encode(encoding, "backslashreplace").decode(encoding)

@@ -59,7 +59,7 @@ class Ladder:
         self.rungs = [found[rows] for rows in sorted(found)]
 
     def spans(self, choices: Sequence[_T]) -> Iterator[tuple[_T, Index]]:
-        """Given a choice for each rung: each choice, with an expression that is 1 for the rows it serves and else 0."""
+        """From the rungs' choices, yield each choice with an expression that is 1 for its rows and 0 for others."""
         runs = [
             (choice, [rung for rung, _ in run]) for choice, run in groupby(zip(self.rungs, choices), lambda x: x[1])
         ]
@@ -69,7 +69,7 @@ class Ladder:
             yield choice, sum(reached[n] - reached[n + 1] for n, run in enumerate(runs) if run[0] == choice)
 
     def switch(self, question: Callable[[], bool]) -> list[bool]:
-        """At each rung, the answer to a question that turns to yes at most once as the rows grow."""
+        """Answer at each rung a question whose answer changes to yes at most once as the rows grow."""
 
         def answer(rung: Rung) -> bool:
             with hinting(rung.sizes):

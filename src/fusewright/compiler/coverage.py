@@ -36,7 +36,7 @@ class _Path:
 
 
 class Coverage:
-    """Tells which sizes of a signature no trace has dealt with yet, the most ordinary first."""
+    """This tells which sizes of a signature no trace has dealt with yet, the most ordinary first."""
 
     def __init__(self, signature: Signature, typical: Sizes) -> None:
         self._signature, self._variables = signature, signature.variables
@@ -83,7 +83,7 @@ class Coverage:
             )
 
     def look_again(self, point: Sizes, guards: Guards, tight: Signature) -> None:
-        """After compiling has added guards to those that `served` was given."""
+        """Take in the guards that compiling has added to those that `served` was given."""
         self._specialisers.update({x.asker for x in guards.values() if x.reason is Reason.SPECIALISATION})
         self._add(None, self._around(point, self._signature, guards), self._around(point, tight, guards))
 
@@ -103,7 +103,7 @@ class Coverage:
         self._samples = np.concatenate([kept, fresh])
 
     def _settled(self, path: _Path, samples: Array) -> Array:
-        """Those that take the same path, or leave it where nothing need be compiled ahead."""
+        """Mark the samples that take the same path, or leave it where nothing need be compiled ahead."""
         along, settled = np.ones(len(samples), bool), np.zeros(len(samples), bool)
         for value, (condition, guard) in zip(self._evaluate(path.guards, samples), path.guards.items()):
             if self._may_be_left(condition, guard.reason, path.costly):
@@ -129,7 +129,7 @@ class Coverage:
         return len(sides) > 2 or not extents.issuperset(sides)
 
     def _evaluate(self, expressions: Iterable[Index], samples: Array) -> tuple[Array, ...]:
-        """In floats, whose products cannot wrap around."""
+        """Evaluate in floats, whose products cannot wrap around."""
         return evaluator(expressions, on_arrays=True)({var.name: x for var, x in zip(self._variables, samples.T)})
 
     def _around(self, point: Sizes, space: Signature, guards: Guards) -> Array:

@@ -138,7 +138,7 @@ def label_of(argument: Argument) -> str:
 
 
 def elements_used(value: Value, chain: Chain) -> Index:
-    """Of a tensor that a kernel reads or writes: all, except of a table that it only picks from."""
+    """A kernel uses all the elements of its tensors, except of a table that it only picks from."""
     readers = [x for stage in chain.stages for x in (*stage.places, *stage.inlined) if value in x.operands]
     if readers and all(isinstance(x.op, p.Gather) for x in readers):
         return minimum(volume(value.shape), sum(volume(x.shape) for x in readers))

@@ -27,7 +27,7 @@ _KINDS: dict[str, type] = {kind.__name__: kind for kind in (*_QUICK, Packing, Di
 
 
 def recipe_for(weight: Weight, source: Mapping[str, Array]) -> bytes | None:
-    """None where the weight is slow to make, or no larger than its recipe."""
+    """Return None where the weight is slow to make, or no larger than its recipe."""
     numbers = {value: number for number, value in enumerate(topological([weight.value]))}
     if not all(type(x) in _KINDS.values() for x in (*(value.op for value in numbers), weight.packing) if x):
         return None

@@ -31,7 +31,7 @@ class Trace:
 
     @property
     def strides(self) -> dict[str, Strides]:
-        """Those of the callers' own arrays for the results."""
+        """These are the strides of the callers' own arrays for the results."""
         return {name: own for name, own in zip(self.results, self.signature.strides[len(self.inputs) :]) if own}
 
 

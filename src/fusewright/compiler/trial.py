@@ -53,7 +53,7 @@ class Trial:
         return [random.uniform(0.1, 1 if is_float(s.dtype) else 9, s.shape).astype(s.dtype) for s in self._job.inputs]
 
     def check_against(self, reference: int, executor: Executor) -> Callable[[int], bool]:
-        """Tells whether a rival gives the values of the kernel at `reference`."""
+        """Make a test of whether a rival gives the values of the kernel at `reference`."""
         inputs, trusted = self.inputs(), executor.prepare(self.job([reference]))
         expected, others = trusted(inputs, None, None, None), [np.ones_like(x) for x in inputs]
 

@@ -61,7 +61,7 @@ class SharedGraph:
         self._data = len(values), _dumps((listed, vars(context)), self._numbers)
 
     def call(self, function: Callable[..., _T], *arguments: object) -> _T | None:
-        """None if it fails there, for whatever reason."""
+        """Return None if the call fails in the other process, for whatever reason."""
         call = _dumps((function, arguments), self._numbers)
         answer = call and self._data[1] and _processes().ask(pickle.dumps((self._data, call)))
         return pickle.loads(answer) if answer else None

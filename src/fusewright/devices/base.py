@@ -234,10 +234,10 @@ class Executor(ABC):
 
     @abstractmethod
     def time(self, job: Job, inputs: Sequence[Array]) -> list[float]:
-        """Seconds for each launch; in a loop, for one iteration."""
+        """Return the seconds that each launch takes. In a loop, that is for one iteration."""
 
     def compare(self, jobs: Sequence[Job], inputs: Sequence[Array]) -> list[float]:
-        """Seconds for each of some jobs that share most of their launches. Only the differences mean anything."""
+        """Time some jobs that share most of their launches. Only the differences mean anything."""
         shared = set.intersection(*(set(map(id, job.launches)) for job in jobs))  # Their times would only add noise.
         timed = (zip(job.launches, self.time(job, inputs)) for job in jobs)
         return [sum(seconds for launch, seconds in own if id(launch) not in shared) for own in timed]
@@ -251,7 +251,7 @@ class Executor(ABC):
 
 
 class Refusing(Executor):
-    """For a device that is only described."""
+    """A device that is only described has this executor."""
 
     def __init__(self, reason: str) -> None:
         self.reason = reason

@@ -38,7 +38,7 @@ def digest_of(text: str) -> str:
 
 @cache
 def compiler_digest() -> str:
-    """Of this package's own source, so that no release or edit ever reads what another one compiled."""
+    """Hash this package's own source, so that no release or edit ever reads what another one compiled."""
     state = xxhash.xxh3_128()
     for folder, _, names in sorted(os.walk(Path(__file__).parents[1])):  # Paths would take twice as long.
         for name in sorted(name for name in names if name.endswith(".py")):
@@ -107,7 +107,7 @@ class Cache:
             log.info("not cached: %s", error)
 
     def entries(self) -> list[Entry]:
-        """With what killed writers have left, but nothing else: the folder's owner may keep other things in it."""
+        """List entries and what killed writers have left, but nothing else that the folder's owner keeps there."""
         found = []
         for kind in KINDS:
             for path in (self.folder / kind).glob("*"):

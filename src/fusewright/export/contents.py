@@ -59,7 +59,7 @@ class Contents:
         self.most_axes = max([1, *(len(x.shape or ()) for x in (*self.inputs.values(), *self.outputs.values()))])
 
     def _described(self, name: str, declared: TensorInfo) -> TensorInfo:
-        """As the plans have it, which is more than a file may say."""
+        """Describe an output as the plans have it, which is more than a file may say."""
         result, length, cut = self.origins[name]
         tensors = [list(variant.plan.outputs.values())[result] for variant in self.variants]
         if len({len(tensor.shape) for tensor in tensors}) > 1:

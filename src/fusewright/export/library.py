@@ -18,7 +18,8 @@ FUNCTIONS = "open", "run", "reset", "close", "input_shape", "output_shape", "res
 
 
 def object_code(name: str, contents: Contents, weights: WeightsFile, host: Processor, opencl: Traits | None) -> bytes:
-    """For Linux. All but a CPU's kernels keep to the first instructions of the host's architecture."""
+    """Make an object file for Linux. All but a CPU's kernels keep to the first instructions of the host's
+    architecture."""
     module, architecture = Module(), ARCHITECTURES[host.architecture]
     module.parts.append(driver_source(host))
     if opencl:

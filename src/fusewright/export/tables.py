@@ -19,7 +19,7 @@ from fusewright.runtime.workspace import ALIGNMENT, Slot, lives_in, slots_for
 
 
 class Base(IntEnum):
-    """As `@take_steps` sets them."""
+    """`@take_steps` sets the bases in this order."""
 
     ZERO, FAULTS, WORKSPACE, WEIGHTS, STATE, NEXT_STATE, TABLE, DEVICE, FIRST_ARRAY = range(9)
 
@@ -70,10 +70,10 @@ class Table(ABC):
 
     @abstractmethod
     def steps(self) -> list[Launch]:
-        """Those that take the plan from `inputs` to `results`."""
+        """List the steps that take the plan from `inputs` to `results`."""
 
     def _matched(self) -> Iterator[Number]:
-        """Gives the plan's variables their values, as `Signature.match` does. None of its results may be negative."""
+        """Give the plan's variables their values, as `Signature.match` does. Nothing yielded may be negative."""
         others = []
         for x, size in zip(self.plan.signature.numbers, (n for shape in self._shapes.values() for n in shape)):
             if isinstance(x, Expr) and isinstance(var := x.atom, Var) and var.name not in self._variables:
@@ -163,7 +163,7 @@ class CpuTable(Table):
         return steps
 
     def _laid_out(self) -> list[Place]:
-        """As `pack` does, with the slots in the order that they have at typical sizes."""
+        """Lay the tensors out as `pack` does, with the slots in the order that they have at typical sizes."""
         sizes, bottom = self.auxiliary_bytes(), self.workspace_bytes
         places, ends = [Place(Base.WORKSPACE)] * len(sizes), list[tuple[int, Number]]()
         for slot in sorted(self.slots(), key=lambda slot: slot.start):

@@ -23,7 +23,7 @@ class Place:
 
 @dataclass(eq=False)
 class Region:
-    """Its schedule computes the `anchors`. Producers are inlined into their loads, and consumers into their stores."""
+    """A schedule computes the `anchors`. Producers are inlined into their loads, and consumers into their stores."""
 
     key: tuple[int, int]  # Regions run in this order.
     domain: Shape

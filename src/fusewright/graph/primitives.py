@@ -144,7 +144,7 @@ class Scan(Primitive):
 
 @dataclass(frozen=True)
 class Sort(Primitive):
-    """For int32 or int64 keys [rows, n], the places of each row's least in order, as [rows, count]. Ties keep theirs.
+    """This gives as [rows, count] the places of the least int32 or int64 keys [rows, n], in order. The sort is stable.
 
     If it is `sparse`, keys of the greatest int32 are left out: -1 follows the others, and then anything.
     """
@@ -154,7 +154,7 @@ class Sort(Primitive):
 
 @dataclass(frozen=True)
 class Compact(Primitive):
-    """For a mask [n] and values [outer, n, inner], those where the mask holds, moved to the front. Anything follows."""
+    """This moves the values [outer, n, inner] at which a mask [n] holds to the front. Anything follows."""
 
 
 @dataclass(frozen=True)

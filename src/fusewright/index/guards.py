@@ -77,7 +77,7 @@ def settings() -> Settings:
 
 @contextmanager
 def recording_under(settings: Settings) -> Iterator[Guards]:
-    """For work that is done elsewhere, or is used again. Its guards are then for `assume_all`."""
+    """Record the guards of work that is done elsewhere, or is used again. Its guards are then for `assume_all`."""
     with recording(lambda: settings.asker, settings.branchless) as guards, _setting(_hints, settings.hints):
         yield guards
 

@@ -37,7 +37,7 @@ def _axes_of(shape: Shape) -> Point:
 
 
 def axis_of(var: Var) -> int | None:
-    """Which coordinate of `axes_of` a variable is, if any."""
+    """Tell which coordinate of `axes_of` a variable is, if any."""
     return int(var.name[1:]) if var.name[0] == "#" else None
 
 

@@ -29,7 +29,7 @@ class Instruction(NamedTuple):
 
     @property
     def k_pack(self) -> int:
-        """So many neighbours along K make a word."""
+        """This many neighbours along K make a word."""
         return 4 // as_dtype(self.lhs).itemsize
 
 

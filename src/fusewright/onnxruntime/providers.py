@@ -36,7 +36,7 @@ def get_device() -> str:
 
 
 def chosen(requests: Requests, options: Sequence[Mapping[str, Any]] | None) -> Providers:
-    """As in onnxruntime, one that is not available is passed over with a warning, and the CPU always comes last."""
+    """As in onnxruntime, an unavailable provider is passed over with a warning, and the CPU always comes last."""
     if isinstance(requests, str) or (options is not None and len(options) != len(requests or ())):
         raise ValueError("providers must be a list, and provider_options a list of as many dicts")
     found: Providers = {}

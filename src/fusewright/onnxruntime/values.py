@@ -23,7 +23,7 @@ def type_name(dtype: DType | str) -> str:
 
 
 def dtype_of(kind: Any) -> DType:
-    """From a NumPy type, or from ONNX's number for one."""
+    """Take a NumPy type, or ONNX's number for one."""
     return element_type(kind) if isinstance(kind, int) else as_dtype(kind)
 
 

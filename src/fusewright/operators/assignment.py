@@ -44,7 +44,7 @@ def assign(x: Value, key: Sequence[Any], update: Value, fn: Fn | None = None) ->
 
 
 def _ranges(x: Value, items: list[Any]) -> list[tuple[Index, Index, int]]:
-    """For each axis, the first place that integers and slices pick, how many they pick, and the step."""
+    """Return for each axis the first place that integers and slices pick, how many they pick, and the step."""
     split = next((n for n, item in enumerate(items) if item is ...), len(items))
     before, after = items[:split], items[split + 1 :]
     items = [*before, *[slice(None)] * (x.rank - len(before) - len(after)), *after]

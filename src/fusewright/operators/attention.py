@@ -14,7 +14,7 @@ FEW_QUERIES = 16
 
 
 def split_heads(x: Value, count: Index) -> Value:
-    """From [batch, time, heads * width]."""
+    """Make [batch, heads, time, width] of [batch, time, heads * width]."""
     return move_axis(reshape(x, (*x.shape[:2], count, x.shape[2] // count)), 2, 1)
 
 

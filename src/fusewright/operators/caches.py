@@ -24,7 +24,8 @@ _declared: WeakKeyDictionary[Value, Extension] = WeakKeyDictionary()
 
 
 def declared_as(cache: Value, extension: Extension) -> Value:
-    """For an operator whose cache is no plain `Concat`. It must give no weight to what follows the new rows."""
+    """Declare the extension for an operator whose cache is no plain `Concat`. It must give no weight to what follows
+    the new rows."""
     _declared[cache] = extension
     return cache
 

@@ -17,7 +17,7 @@ def edges_of(boxes: Value, *, centred: bool = False) -> Value:
 
 
 def suppress(edges: Value, scores: Value, wanted: Value, overlap: Value | float, most: Index) -> Value:
-    """For each class, the numbers of the best wanted boxes that overlap no better one by more than a part of the union.
+    """Number each class's best wanted boxes that overlap no better one by more than a fraction of the union.
 
     `edges` is float32 [images, boxes, 4], and `scores` and `wanted` are [images, classes, boxes]. The result is int32
     [images, classes, min(most, boxes)], filled up with -1.

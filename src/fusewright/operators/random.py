@@ -33,7 +33,7 @@ def normal(shape: Shape, seed: Value) -> Value:
 
 
 def categorical(logits: Value, count: Index, seed: Value) -> Value:
-    """So many classes for each row. The greatest of the logits plus Gumbel noise is a sample of their softmax."""
+    """Draw `count` classes for each row. The greatest of the logits plus Gumbel noise is a sample of their softmax."""
     batch, classes = logits.shape
     noise = -apply(Fn.LOG, -apply(Fn.LOG, uniform((batch, count, classes), seed)))
     return arg_reduce(Fn.MAX, copy(expand_dims(logits, 1) + noise), 2)

@@ -175,7 +175,7 @@ def cropping(extent: Index, count: Index, scale: float | Ratio | None, start: Va
 
 
 def is_outside(x: Value, axis: int, samples: FloatSampling) -> Value:
-    """Which samples lie before the first pixel of x or behind the last, shaped to broadcast against the result."""
+    """Mark the samples before the first pixel of x or behind the last, shaped to broadcast against the result."""
     outside = (samples.positions < 0) | (samples.positions > x.shape[axis] - 1)
     return reshape(outside, outside.shape + (1,) * (x.rank - axis - 1))
 

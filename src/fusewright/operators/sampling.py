@@ -53,7 +53,7 @@ def sample(
     furthest = flatten([own[-1].further for own in taps], extents)
 
     def joint(fn: Fn, parts: Iterable[Value | None]) -> Value | None:
-        """Of all axes. What many channels share is worked out before any pixel is read."""
+        """Combine the parts of all axes. What many channels share is worked out before any pixel is read."""
         given = [part for part in parts if part]
         whole = functools.reduce(functools.partial(apply, fn), given) if given else None
         return copy(whole) if whole and wide else whole
@@ -137,7 +137,7 @@ def _taps(
 
 
 def _adjacent_taps(position: Value, extent: Index, kernel: Filter, finite: bool) -> list[Tap]:
-    """At an edge these all move into the image together, so one address serves them, and often one load. Those that
+    """At an edge the taps all move into the image together, so one address serves them, and often one load. Those that
     are then too far get a weight of zero, which is enough to leave them out if the pixels are `finite`."""
     count, nearest = 2 * kernel.radius, apply(Fn.FLOOR, position)
     nearest = nearest if kernel.radius == 1 else nearest + (1 - kernel.radius)

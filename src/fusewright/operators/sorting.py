@@ -23,7 +23,7 @@ def argsort(x: Value, axis: int = -1, *, descending: bool = False, count: Index 
 
 
 def ranking(x: Value, wanted: Value) -> Value:
-    """Along the last axis, the int32 places of the wanted floats from the greatest down, as from a sparse `Sort`."""
+    """Rank the wanted floats along the last axis from the greatest down, in int32 places as a sparse `Sort` does."""
     keys = where(wanted, ~ordered_integers(cast(x, F32)), limits(I32)[1])
     rows = reshape(keys, (volume(x.shape[:-1]), x.shape[-1]))
     return reshape(Value(Sort(sparse=True), (rows,), rows.shape, I32), x.shape)

@@ -45,7 +45,7 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 
 
 def _integral(integrand: Callable[..., Value], end: Value, *parameters: Value) -> Value:
-    """Of `integrand(t, *parameters)` from 0 to `end`, for each element."""
+    """Integrate `integrand(t, *parameters)` from 0 to `end`, for each element."""
     nodes, weights = np.polynomial.legendre.leggauss(NODES)
     span, *rest = (expand_dims(copy(x), -1) for x in (end, *parameters))
     return reduce(Fn.ADD, integrand(span * constant((nodes + 1) / 2), *rest) * constant(weights / 2), -1) * end
@@ -85,7 +85,7 @@ def zeta(s: Value, q: Value) -> Value:
 
 
 def _zeta_of_positive(s: Value, q: Value) -> Value:
-    """By the Euler-Maclaurin formula (25.11)."""
+    """This uses the Euler-Maclaurin formula (25.11)."""
     z, term = q + SHIFT, s / (q + SHIFT)
     tail = z / (s - 1) + 0.5
     for k, number in enumerate(BERNOULLI, 1):
@@ -127,7 +127,7 @@ def erfc(x: Value) -> Value:
 
 
 def inverse_erfc(q: Value) -> Value:
-    """By Newton's method on the logarithm, from Winitzki's approximation."""
+    """This uses Newton's method on the logarithm, starting from Winitzki's approximation."""
     tail = apply(Fn.MIN, q, 2 - q)
     logarithm, shape = log(tail * (2 - tail)), 0.147
     middle = logarithm / 2 + 2 / (math.pi * shape)

@@ -82,7 +82,7 @@ def keys_of(numbers: Array) -> Array:
 
 
 def predict(x: Value, forest: Forest, votes: Votes, count: int, fn: Fn = Fn.ADD) -> Value:
-    """For [rows, features], the votes of the leaves that they reach as [rows, count], combined by ADD, MIN or MAX."""
+    """Combine by ADD, MIN or MAX the votes of the leaves that [rows, features] reach, into [rows, count]."""
     depths, trees = forest.levels()
     ufunc, nothing = {Fn.ADD: np.add, Fn.MIN: np.minimum, Fn.MAX: np.maximum}[fn], identity(fn, x.dtype)
     pairs = np.unique(trees[votes.leaves] * count + votes.targets)

@@ -10,7 +10,7 @@ from fusewright.errors import InputError
 
 
 class Arguments(NamedTuple):
-    """Those of one run, with the inputs in the model's order."""
+    """These are the arguments of one run, with the inputs in the model's order."""
 
     inputs: dict[str, Argument]
     out: dict[str, Argument]

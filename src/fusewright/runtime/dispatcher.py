@@ -50,7 +50,7 @@ class Dispatcher:
                 self.variants.also_read(error.inputs)
 
     def binding_for(self, shapes: Sequence[tuple[int, ...]]) -> Binding | None:
-        """Without arrays, so None for a model whose sizes depend on its inputs' elements."""
+        """There are no arrays to read, so a model whose sizes depend on its inputs' elements gives None."""
         key = *shapes, *[None] * len(shapes)
         try:
             return None if self.read else self.bindings.get(key) or self._bind(key, Signature(tuple(shapes)))

@@ -102,5 +102,5 @@ class _Distinct(Generic[_T]):
         self.items = list(numbers)
 
     def each(self, results: Sequence[Any]) -> tuple[Any, ...]:
-        """From a result for each distinct item, one for each of all."""
+        """Given a result for each distinct item, return one for every item."""
         return tuple(map(results.__getitem__, self._numbers))

@@ -42,7 +42,7 @@ class Loaded:
         self._guards = evaluator(plan.guards)
 
     def sizes_for(self, call: Signature) -> Sizes | None:
-        """None unless the plan serves the call."""
+        """Return None unless the plan serves the call."""
         sizes = self.plan.signature.match(call)
         return sizes if sizes is not None and min(self._guards(sizes), default=0) >= 0 else None
 
@@ -61,7 +61,7 @@ class Loader:
         self.weights: WeakValueDictionary[str, Uploaded] = WeakValueDictionary()
 
     def load(self, plan: Plan, recipes: Mapping[str, Weight] | None = None) -> Loaded | None:
-        """None if a weight is neither in the cache nor among the recipes."""
+        """Return None if a weight is neither in the cache nor among the recipes."""
         with self.loading() as loading:
             return loading.finish(plan, recipes or {})
 

@@ -40,7 +40,7 @@ def steps_of(source: Source, session: Session) -> Steps | None:
 
 
 class PieceRunner:
-    """For arrays that need no checking. As in any run, the results stay on the GPU if an input is there."""
+    """This takes arrays that need no checking. As in any run, the results stay on the GPU if an input is there."""
 
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher, self._session = dispatcher, dispatcher.session

@@ -36,7 +36,7 @@ class Runner(ABC):
         """Each graph that a run takes, with its inputs."""
 
     def binding_for(self, shapes: Sequence[tuple[int, ...]]) -> Binding | None:
-        """None unless the shapes alone tell what will run."""
+        """Return None unless the shapes alone tell what will run."""
         return None
 
     def prepare(self, inputs: Sequence[SymbolicArray]) -> None:

@@ -99,9 +99,9 @@ class Source(ABC):
         """The outputs, in order. It may ask about sizes through `index.guards`, and read values with `graph.known`."""
 
     def steps(self, compile: "Callable[[Source], Run]", stops_loops: bool = False) -> Steps | None:
-        """For a model that is not one graph (loops, sizes that depend on data): a function that runs it, from a dict
-        of arrays to a dict of arrays. `compile(source)` gives such a function for each of its pieces, on a device
-        that `stops_loops` or not."""
+        """If the model is not one graph (it has loops, or sizes that depend on data), return a function that runs it,
+        from a dict of arrays to a dict of arrays. `compile(source)` gives such a function for each of its pieces, on a
+        device that `stops_loops` or not."""
         return None
 
     def is_one_graph(self, known: Collection[str]) -> bool:
@@ -113,16 +113,16 @@ class Source(ABC):
         return []
 
     def cut_by(self) -> str | None:
-        """For a model that has `steps`: the operator that is to blame."""
+        """If the model has `steps`, name the operator that is to blame."""
         return None
 
     def bounded(self) -> "tuple[Source, Trims] | None":
-        """For a model that is one graph but for the sizes of its outputs: that graph, whose outputs have room for the
-        most that there could be and include the counts, and how to make the model's outputs of them."""
+        """If the model is one graph but for the sizes of its outputs, return that graph and how to make the model's
+        outputs of its own. Those have room for the most that there could be, and include the counts."""
         return None
 
     def variables(self) -> Variables | None:
-        """For a model whose file has variables. `trace` gives them their initial values in every run."""
+        """Return the variables, if the model's file has any. `trace` gives them their initial values in every run."""
         return None
 
     def serialised(self) -> dict[str, Array]:

@@ -106,7 +106,7 @@ class Variants:
         return None
 
     def _request_like(self, call: Signature, first: Signature, whole: bool) -> Request:
-        """For all calls of this form. Of a list of numbers that tracing reads, only those that changed are open."""
+        """Ask for all calls of this form. Of a list of numbers that tracing reads, only those that changed are open."""
         ranges = {} if self.source.labels else by_own_names(self._workshop.options.sizes or {}, self.source.inputs)
         inputs, elements = open_inputs(self.source, ranges, call.shapes), []
         shapes = [call.shapes[n] if n in dict(call.elements) else x.shape for n, x in enumerate(inputs)]

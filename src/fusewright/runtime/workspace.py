@@ -16,7 +16,7 @@ Lives = dict[int, int]  # For each tensor, a bit for each moment at which it is 
 
 
 def rounded_up(sizes: Sizes) -> Sizes:
-    """By at most a quarter, so that close sizes share a layout."""
+    """Sizes grow by at most a quarter, so that close ones share a layout."""
     steps = {name: 1 << size.bit_length() - 3 if size > 16 else 1 for name, size in sizes.items()}
     return {name: -(-size // steps[name]) * steps[name] for name, size in sizes.items()}
 

@@ -136,7 +136,7 @@ class Launcher:
         return _Checked(binding, [None if n in self._updated else _allocator(spec, *own) for n, (spec, own) in results])
 
     def _workspace(self, size: int, stream: int | None) -> Argument:
-        """From PyTorch, which reserves it for the CUDA graph that is being captured."""
+        """Allocate through PyTorch, which reserves the memory for the CUDA graph that is being captured."""
         return self._device.adopt(_Shared(torch.empty(size, dtype=torch.uint8, device=self._gpu)), stream)
 
 
@@ -156,7 +156,8 @@ class _Shared:
 
 
 def _shared(x: Any, order: tuple[int, ...]) -> Any:
-    """With the axes in the order of memory. NumPy is the quickest to take a capsule apart, but lacks bfloat16."""
+    """Share a tensor with its axes in the order of memory. NumPy is the quickest to take a capsule apart, but lacks
+    bfloat16."""
     if not isinstance(x, torch.Tensor):
         return x
     x = plain(x.detach()).permute(order)
@@ -165,7 +166,7 @@ def _shared(x: Any, order: tuple[int, ...]) -> Any:
 
 
 def _place_of(node: Node) -> torch.device | None:
-    """None for a number."""
+    """A number has no place."""
     return getattr(example(node), "device", None)
 
 

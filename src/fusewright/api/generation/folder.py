@@ -14,7 +14,7 @@ _CONTEXTS = "context_length", "max_position_embeddings", "n_positions"
 
 
 class Folder:
-    """On this machine, or on the Hugging Face Hub, from which only the files that are asked for are downloaded."""
+    """A folder is local, or on the Hugging Face Hub, from which only the files that are asked for are downloaded."""
 
     def __init__(self, location: str | os.PathLike[str]) -> None:
         if not isinstance(location, str | os.PathLike):

@@ -25,7 +25,7 @@ def type_of(tensor: NamedTensor) -> str:
 
 
 def memory_of(model: Model, inputs: Mapping[str, Array], plan: PlanInfo) -> dict[str, int]:
-    """Bytes by purpose. The weights are counted as the kernels read them, after folding and conversion."""
+    """Count the bytes by purpose. The weights are counted as the kernels read them, after folding and conversion."""
     outputs = {x.name: x.size for x in plan.tensors if kind_of(x, model) == "output"}
     passed = {x.name: x.size for x in plan.tensors if x.role is Role.OUTPUT and x.name not in outputs}
     return {

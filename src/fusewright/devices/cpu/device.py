@@ -161,7 +161,7 @@ class CpuExecutor(Executor):
         return program
 
     def time(self, job: Job, inputs: Sequence[Array]) -> list[float]:
-        """In the model's own order, so that each kernel finds the caches as it would in a run."""
+        """Kernels are timed in the model's own order, so that each finds the caches as it would in a run."""
         programs = [self.prepare(replace(job, launches=(replace(launch, loops=()),))) for launch in job.launches]
         outputs, workspace = [np.empty(*spec) for spec in job.outputs], aligned_bytes(job.workspace_bytes)
         rounds: list[list[float]] = []

@@ -80,8 +80,8 @@ class Records:
         self._homes = [homes[id(operand)] for operand in self._moving]
 
     def tables(self, job: Job, private_bytes: int) -> Array:
-        """For any job with the steps of the first, wherever its tensors lie. The workspace follows the private bytes of
-        our own block in the first row, and starts the caller's in the second."""
+        """Make the tables for any job with the steps of the first, wherever its tensors lie. The workspace follows the
+        private bytes of our own block in the first row, and starts the caller's in the second."""
         tables, launches = self._words.copy(), job.launches
         tables[:, self._places] = [number for launch in launches for number in (launch.workgroups, *launch.sizes)]
         tables[:, self._offsets] = [launches[n].buffers[i].where for n, i in self._homes]

@@ -57,7 +57,7 @@ class PrimaryContext:
 
 @contextmanager
 def beside_captures() -> Iterator[None]:
-    """For calls that touch no stream under capture. By default the driver refuses most of them during any capture."""
+    """Allow calls that touch no stream under capture. By default the driver refuses most of them during any capture."""
     status, mode = cu.cuThreadExchangeStreamCaptureMode(cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
     try:
         yield

@@ -104,8 +104,8 @@ class CudaDevice(Device):
         return int(check(cu.cuDeviceGetAttribute(attribute, self.handle)))
 
     def _largest_cluster(self) -> int:
-        """Of workgroups that each fill an SM. It depends on how the chip was cut, and the driver tells it only
-        for a kernel."""
+        """Count the workgroups of the largest cluster, if each fills an SM. It depends on how the chip was cut, and the
+        driver tells it only for a kernel."""
         source = 'extern "C" __global__ void probe() {}'
         code = cached_code(self.fingerprint, source, partial(compile_source, capability=self.capability))
         (kernel,), launch = self.load(code, ["probe"]), cu.CUlaunchConfig()
@@ -140,7 +140,7 @@ class CudaDevice(Device):
         return CudaExecutor(self.context, self.hardware)
 
     def fast_path_key(self, arrays: Sequence[Any], stream: Any, located: bool) -> tuple[object, Sequence[Any]] | None:
-        """For tensors like PyTorch's, on the stream that their library is working on, which needs no ordering."""
+        """This serves tensors like PyTorch's on the stream that their library is using, which needs no ordering."""
         kind: Any = type(arrays[0]) if arrays else object
         key, arguments = list[object](), []
         if (query := dlpack.stream_query(kind)) is None or not hasattr(kind, "get_device"):

@@ -135,13 +135,13 @@ class CudaExecutor(Executor):
             return list(map(seconds, job.launches))
 
     def compare(self, jobs: Sequence[Job], inputs: Sequence[Array]) -> list[float]:
-        """As whole graphs, since a kernel overlaps with its neighbours."""
+        """Jobs are timed as whole graphs, since a kernel overlaps with its neighbours."""
         with self.stopwatch(jobs[0], inputs) as watch:
             return watch.seconds([job.launches for job in jobs], 15)
 
     @contextmanager
     def stopwatch(self, job: Job, inputs: Sequence[Array]) -> Iterator[Stopwatch]:
-        """For launches on the tensors that a run of this job leaves on the device."""
+        """Yield a stopwatch for launches on the tensors that a run of this job leaves on the device."""
         self.prepare(job)(inputs, None, None, None)
         with self.context, (state := self.state(None)).lock:
             slots = range(WORKSPACE, WORKSPACE + 1 + len(job.inputs) + len(job.outputs))

@@ -111,7 +111,7 @@ class GraphExec:
 
 
 def carveouts(launches: Sequence[Launch], hardware: Hardware) -> list[int]:
-    """For each launch, the percentage of an SM's memory that is to be shared memory rather than cache.
+    """Choose for each launch the percentage of an SM's memory that is to be shared memory rather than cache.
 
     An SM can change that only while idle. Left to the driver it differs from kernel to kernel, and the workgroups of
     one that starts early then crowd onto the few idle SMs. So all kernels that need little ask for the same.

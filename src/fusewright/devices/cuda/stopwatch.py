@@ -20,8 +20,8 @@ class Stopwatch:
             weakref.finalize(self, cu.cuEventDestroy, event).atexit = False
 
     def seconds(self, sequences: Sequence[Sequence[Launch]], rounds: int) -> list[float]:
-        """For each sequence as one graph. They take turns, so that a drifting clock rate is fair to all, and the slower
-        half of each one's samples is dropped."""
+        """Time each sequence as one graph. They take turns, so that a drifting clock rate is fair to all, and the
+        slower half of each one's samples is dropped."""
         graphs = [GraphExec(launches, *self.setting) for launches in sequences]
         samples = zip(*([self.replay(graph) for graph in graphs] for _ in range(rounds)))
         return [fmean(sorted(own)[: max(1, rounds // 2)]) for own in samples]

@@ -57,7 +57,7 @@ class StreamState:
             self.mark()
 
     def wait(self) -> None:
-        """For all runs, and raise what their kernels recorded."""
+        """Wait for all runs, and raise what their kernels recorded."""
         check(cu.cuStreamSynchronize(self.handle))
         self.held.clear()
         while self.marked:

@@ -58,8 +58,8 @@ def entry_point(name: str) -> Any:
 
 
 def flush_others(queue: Any, events: Iterable[Any]) -> list[Any]:
-    """Those of the events that are not the queue's own. Their queues are flushed, since a driver need not start on
-    their work before that, and the queue would then wait for ever."""
+    """Return the events that are not the queue's own. Their queues are flushed, since a driver need not start on their
+    work before that, and the queue would then wait for ever."""
     foreign = [event for event in events if event.command_queue != queue]
     for other in {event.command_queue for event in foreign} - {None}:  # A user event has none.
         other.flush()

@@ -127,7 +127,7 @@ class Launches:
         self.bound = {slot: own for slot, own in self.bound.items() if getattr(own.buffer, "hostbuf", None) is None}
 
     def enqueue(self, queue: Any) -> Any:
-        """Returns the last kernel's event, which costs the driver less than a marker after it."""
+        """Return the last kernel's event, which costs the driver less than a marker after it."""
         if self.repeats and self.job:
             for number, iterations in launch_order(self.job.launches):
                 for position, iteration in iterations:

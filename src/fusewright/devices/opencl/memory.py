@@ -87,7 +87,7 @@ class Copying:
         return self.store.buffer(purpose, array.nbytes, self.flags)
 
     def send(self, queue: Any, buffer: Any, array: Array) -> Any:
-        """Gives an object to hold until the queue has finished; letting it go may wait."""
+        """Return an object to hold until the queue has finished; letting it go may wait."""
         return cl.enqueue_copy(queue, buffer, as_bytes(array), is_blocking=False)
 
     def fetch(self, queue: Any, buffer: Any, array: Array) -> None:
@@ -98,7 +98,7 @@ class Copying:
 
 
 class Staging(Copying):
-    """For a GPU with memory of its own: copies pass through pinned memory, which it reads and writes by itself."""
+    """For a GPU with memory of its own, copies pass through pinned memory, which it reads and writes by itself."""
 
     def __init__(self, store: Store) -> None:
         super().__init__(store)
@@ -128,7 +128,7 @@ class Staging(Copying):
 
 
 class Mapping(Copying):
-    """For a GPU that shares the host's memory: the host writes and reads the buffers in place."""
+    """Where a GPU shares the host's memory, the host writes and reads the buffers in place."""
 
     flags = cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR
 
@@ -144,7 +144,7 @@ class Mapping(Copying):
 
 
 class Borrowing(Mapping):
-    """For a device that is the host's own processor: kernels work on the caller's arrays."""
+    """Where the device is the host's own processor, kernels work on the caller's arrays."""
 
     def buffer_for(self, purpose: object, array: Array, access: int) -> Any:
         return cl.Buffer(self.store.device.context, access | cl.mem_flags.USE_HOST_PTR, hostbuf=as_bytes(array))

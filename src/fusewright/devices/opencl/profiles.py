@@ -74,7 +74,7 @@ PROFILES = {
 
 
 class AbsentDevice(Device):
-    """Gives plans and source, and needs neither a driver nor pyopencl."""
+    """This device gives plans and source, and needs neither a driver nor pyopencl."""
 
     is_gpu = True
 

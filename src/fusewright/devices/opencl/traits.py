@@ -60,7 +60,7 @@ class Traits:
 
     @property
     def build_options(self) -> list[str]:
-        """Those that every driver takes."""
+        """Every driver takes these options."""
         return ["-w"] if self.denormals else ["-w", "-cl-denorms-are-zero"]
 
     @property

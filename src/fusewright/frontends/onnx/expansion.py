@@ -51,7 +51,7 @@ class Stages:
         return outputs
 
     def inner(self) -> "Stages":
-        """For the stages of a loop's body."""
+        """Start collecting the stages of a loop's body."""
         return replace(self, nodes=[])
 
 

@@ -121,7 +121,7 @@ class OnnxSource(GraphSource):
         return ModelMetadata.of(self._model.content().data)
 
     def stated_shape(self, name: str) -> list[int | str | None]:
-        """Of an input or an output, with None for a size that the file neither gives nor names."""
+        """Return an input's or output's shape, with None for a size that the file neither gives nor names."""
         return [None if isinstance(n, int) and n < 0 else n for n in self._graph.declared[name].shape or ()]
 
     def serialised(self) -> dict[str, Array]:

@@ -33,7 +33,7 @@ def _schema(node: OnnxNode) -> Any:
 
 
 def is_implemented(node: OnnxNode) -> bool:
-    """By an operator of ours, or by a function body of ONNX's."""
+    """Either an operator of ours or a function body of ONNX's may implement a node."""
     if operator_for(node):
         return True
     schema = _schema(node)

@@ -17,7 +17,7 @@ SEED = "<seed>"  # Every scope has this value, an int64 scalar that is drawn ane
 
 @dataclass(frozen=True)
 class Reference:
-    """Inside a function: an attribute that the call supplies."""
+    """Inside a function, this stands for an attribute that the call supplies."""
 
     name: str
 
@@ -41,7 +41,7 @@ class OnnxNode:
 
     @cached_property
     def uses(self) -> list[str]:
-        """Its inputs, and what its subgraphs take from the scope around them."""
+        """A node uses its inputs, and what its subgraphs take from the scope around them."""
         return [name for name in self.inputs if name] + [name for graph in self.subgraphs for name in graph.captures]
 
 
@@ -63,7 +63,7 @@ class OnnxGraph:
         return [name for name in used if name not in defined]
 
     def walk(self) -> Iterator[OnnxNode]:
-        """Its nodes and those of its subgraphs."""
+        """Yield the graph's nodes and those of its subgraphs."""
         for node in self.nodes:
             yield node
             for graph in node.subgraphs:

@@ -94,7 +94,7 @@ class StoredTensor:
         return NIBBLES[self._code] if self.is_packed else element_type(self._code)
 
     def _inline(self, message: Message, dtype: DType) -> Array:
-        """From raw data, or from the list of numbers that the element type uses."""
+        """Read the raw data, or else the list of numbers that the element type uses."""
         if TensorProto.raw_data in message:
             return np.frombuffer(message.blob(TensorProto.raw_data), t.U8)
         field = _LISTS.get(dtype, TensorProto.int32_data)

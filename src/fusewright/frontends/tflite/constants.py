@@ -11,7 +11,7 @@ from fusewright.errors import ModelError
 
 
 def unpacked(raw: Array, dtype: DType, bits: int | None) -> Array:
-    """Bytes as a flat array. Of elements that share a byte, the first has the lowest bits."""
+    """Read bytes as a flat array. Of elements that share a byte, the first has the lowest bits."""
     if bits:
         raised: Array = raw[:, None] << np.arange(8 - bits, -1, -bits).astype(U8)
         return raised.view(dtype).ravel() >> 8 - bits

@@ -22,7 +22,7 @@ class Counting:
 
 
 def counting(condition: Subgraph, body: Subgraph) -> Counting | None:
-    """None unless the number of iterations is known before the first."""
+    """Return None unless the number of iterations is known before the first."""
     steps, states = Producers(body), list(zip(body.inputs, body.outputs))
     counters = {old: n for n, (old, new) in enumerate(states) if steps.is_successor(new, old)}
     if (limits := _limits(condition, body, list(counters.values()))) is None:

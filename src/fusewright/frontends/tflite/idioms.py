@@ -32,7 +32,7 @@ class Producers:
                 self.uses.update(filter(None, operation.inputs))
 
     def operands(self, x: TfliteTensor, op: str, count: int) -> list[TfliteTensor]:
-        """Those of the operation that computes x, if it is of this kind and has no options; otherwise none."""
+        """List the operands of the operation that computes x, if it is of this kind and has no options."""
         operation = self.of.get(x)
         if not operation or operation.is_custom or operation.options.keys() - {"pot_scale_int16"}:
             return []

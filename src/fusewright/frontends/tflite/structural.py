@@ -143,7 +143,7 @@ def _values(items: Sequence[Any]) -> tuple[str, ...]:
 
 
 def _trip_count(*ends: Value) -> Value:
-    """From pairs of a counter's start and its limit."""
+    """The arguments come in pairs of a counter's start and its limit."""
     wide = [cast(v.reshape(x, ()), I64) for x in ends]
     distances = [limit - start for start, limit in zip(wide[::2], wide[1::2])]
     return apply(Fn.MAX, reduce(lambda a, b: apply(Fn.MIN, a, b), distances), 0)

@@ -53,7 +53,7 @@ def member(kind: str, raw: Any) -> Any:
 
 
 def integer_field(raw: Any, number: int) -> int:
-    """For a field that is newer than the generated accessors."""
+    """Read a field that is newer than the generated accessors."""
     return int(raw.GetSlot(_FIRST_SLOT + 2 * number, 0, flatbuffers.number_types.Int32Flags))
 
 

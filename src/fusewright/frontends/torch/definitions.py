@@ -44,7 +44,7 @@ def distances_of_pairs(x: Tensor, p: float = 2) -> Tensor:
 
 
 def _owners(starts: Tensor, count: int) -> Tensor:
-    """For each of `count` places, the number of the last run that starts at or before it."""
+    """Find for each of `count` places the number of the last run that starts at or before it."""
     places = torch.arange(count, device=starts.device).expand(*starts.shape[:-1], count)
     return torch.searchsorted(starts, places, right=True) - 1
 

@@ -68,19 +68,19 @@ def lowered(
 
 
 def views_from_strides() -> Any:
-    """For lowering a graph whose arguments overlap. PyTorch would otherwise make a result that is a view of one by
+    """Use this to lower a graph whose arguments overlap. PyTorch would otherwise make a result that is a view of one by
     repeating the view's operators on their common storage, which gives other elements."""
     return aot_config.patch(view_replay_for_aliased_outputs=False)
 
 
 def argument_behind(placeholder: Node) -> int | None:
-    """Which argument of Dynamo's graph an argument of the ATen graph is, unless it stands for a part or for several."""
+    """Find this ATen argument among those of Dynamo's graph, unless it stands for a part of one or for several."""
     origin = placeholder.meta["desc"]
     return origin.idx if type(origin) is PlainAOTInput else None
 
 
 def final_values(module: GraphModule) -> dict[Node, Node]:
-    """For each argument of an ATen graph that the traced code writes to, the result that PyTorch copies over it."""
+    """Map each argument of an ATen graph that the traced code writes to, to the result that PyTorch copies over it."""
     arguments = {node.meta["desc"]: node for node in module.graph.find_nodes(op="placeholder")}
     results = zip(module.graph.output_node().meta["desc"], module.graph.output_node().args[0])
     written = ((what.mutated_input, result) for what, result in results if type(what) is InputMutationAOTOutput)

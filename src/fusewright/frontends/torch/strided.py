@@ -37,7 +37,7 @@ def addressed(node: Node) -> Node:
 
 
 def memory_offsets(module: GraphModule) -> dict[Node, tuple[int, int]]:
-    """For each operator on memory, the offsets of that tensor and of its operand. While PyTorch compiles, asking for
+    """Map each operator on memory to the offsets of that tensor and of its operand. While PyTorch compiles, asking for
     them makes it guard on any that are symbolic."""
     nodes = (node for node in module.graph.nodes if node.target in _ON_MEMORY and not is_given(node))
     return {x: (int(example(addressed(x)).storage_offset()), int(example(x.args[0]).storage_offset())) for x in nodes}
@@ -67,7 +67,7 @@ def _addresses(memory: Value, size: Shape, stride: Shape, offset: Index) -> Call
 
 @operator("as_strided", "prims.as_strided")
 def strided(memory: Value, size: Shape, stride: Shape, offset: Index) -> Value:
-    """Its operand comes with its axes in the order of its memory, as does that of `strided_scatter`."""
+    """The operand comes with its axes in the order of its memory, as does that of `strided_scatter`."""
     address = _addresses(memory, size, stride, offset)
     if is_empty(size):
         return full(size, 0, memory.dtype)

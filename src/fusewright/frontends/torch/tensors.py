@@ -20,7 +20,7 @@ def example(node: Node) -> Any:
 
 
 def element_type(dtype: torch.dtype) -> DType:
-    """For a complex type, that of its parts."""
+    """A complex type gives the type of its parts."""
     dtype = dtype.to_real() if dtype.is_complex else dtype
     if dtype not in _TYPES:
         raise UnsupportedError(f"element type {dtype} is not implemented; use one of {sorted(map(str, SUPPORTED))}")
@@ -36,7 +36,7 @@ def is_complex(x: Any) -> bool:
 
 
 def plain(tensor: torch.Tensor) -> torch.Tensor:
-    """With the elements as they are in memory: real, and with no negation or conjugation left pending."""
+    """Return the elements as they are in memory: real, and with no negation or conjugation left pending."""
     return torch.view_as_real(tensor.resolve_conj().resolve_neg()) if tensor.is_complex() else tensor.resolve_neg()
 
 
@@ -56,19 +56,19 @@ def memory_order(tensor: torch.Tensor) -> tuple[int, ...]:
 
 
 def order_of(node: Node) -> tuple[int, ...]:
-    """Of its axes in memory. The parts of complex numbers are one more axis, the last."""
+    """Return the order of a node's axes in memory. The parts of complex numbers are one more axis, the last."""
     like = example(node)
     return (*memory_order(like), *[like.ndim] * like.is_complex()) if isinstance(like, torch.Tensor) else ()
 
 
 def stride_order(tensor: torch.Tensor) -> tuple[int, ...]:
-    """Like `memory_order`, with axes of extent 1 placed too, since PyTorch tells a tensor's format from theirs."""
+    """This is `memory_order` with axes of extent 1 placed too, since PyTorch tells a tensor's format from theirs."""
     sizes, strides = hints(tensor.shape), hints(tensor.stride())
     return tuple(sorted(range(tensor.ndim), key=lambda axis: (-strides[axis], sizes[axis] <= 1)))
 
 
 def packed_strides(shape: Sequence[Any], order: Sequence[int]) -> tuple[Any, ...]:
-    """Those of a tensor without gaps whose axes lie in this order."""
+    """Return the strides of a tensor without gaps whose axes lie in this order."""
     strides, step = {}, 1
     for axis in reversed(order):
         strides[axis], step = step, step * (max(1, shape[axis]) if isinstance(shape[axis], int) else shape[axis])

@@ -24,7 +24,7 @@ Part = tuple[int, Value, Value]  # A part is an axis, a vector of places along i
 
 
 def updated_in_place(module: GraphModule) -> dict[Node, Node]:
-    """For each node that may take over an argument's memory, that argument."""
+    """Map each node that may take over an argument's memory to that argument."""
     on_gpu = any(getattr(example(node), "is_cuda", False) for node in module.graph.nodes)
     written = ((old, new) for old, new in final_values(module).items() if example(old).is_cuda == on_gpu)
     return {new: old for old, new in written if _writes_a_part(new, old)}

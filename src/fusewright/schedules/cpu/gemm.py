@@ -64,7 +64,7 @@ Reader = Callable[[Index, Index], Reg]  # It takes a row and a step along K, or 
 
 
 class PackedGemm(CpuGemm):
-    """Its `width` counts vectors."""
+    """Here `width` counts vectors."""
 
     @property
     def vectors(self) -> int:

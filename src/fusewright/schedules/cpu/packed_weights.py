@@ -43,7 +43,7 @@ class PackedWeights:
 
     @property
     def together(self) -> int:
-        """So many steps are read by the same loads."""
+        """The same loads read this many steps."""
         return self.gemm.steps_per_word * steps_side_by_side(self.gemm)
 
     def weights(self, step: Index, column: Index) -> Reg:

@@ -89,7 +89,7 @@ class CpuPointwise(Pointwise):
 
     @cached_property
     def period(self) -> int:
-        """So many tiles are unrolled, so that each finds its lanes at fixed distances in memory."""
+        """This many tiles are unrolled, so that each finds its lanes at fixed distances in memory."""
         if not (self.is_large and self.column_axes == 1 and isinstance(self.columns, int) and self.grid[-1] == 1):
             return 1
         tiles = Fraction(self.width, self.neighbourhood.period(self.axes.kept[-1])).denominator
@@ -175,7 +175,7 @@ def vector_width(region: Region, context: Context) -> int:
 
 
 def rows_per_task(rows: Index, row_elements: Index, context: Context) -> Index:
-    """For open sizes it is worked out in each run."""
+    """For open sizes, each run works this out."""
     worthwhile = ceil_div(TASK_ELEMENTS, maximum(1, row_elements))
     return maximum(maximum(worthwhile, 1), rows // (TASKS_PER_CORE * context.hardware.cores))
 

@@ -101,7 +101,7 @@ class Winograd(Schedule):
 
 @dataclass(frozen=True)
 class WinogradTransform(Schedule):
-    """Either transform as a kernel of its own, for layers whose weights the cores had better share out."""
+    """This runs either transform as a kernel of its own, for layers whose weights the cores had better share out."""
 
     region: Region
 

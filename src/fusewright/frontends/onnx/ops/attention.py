@@ -50,7 +50,7 @@ def multi_head_attention(
     unidirectional: bool = False,
     mask_filter_value: float = -10000.0,
 ) -> tuple[Value, Value, Value, Value]:
-    """Gives the result, both caches and the scores. A cache of which only `filled` places count keeps its size."""
+    """Return the result, both caches and the scores. A cache of which only `filled` places count keeps its size."""
     together(past_key=past_k, past_value=past_values)
     q, k, values = _separate(q, k, values)
     if bias:  # Keys and values that come in heads are from a cache, and have had their bias.

@@ -28,7 +28,7 @@ def skip_group_norm(
     channels_last: bool = True,
     epsilon: float = 1e-5,
 ) -> tuple[Value, Value]:
-    """Gives the result, and the sum that it normalised."""
+    """Return the result, and the sum that was normalised."""
     arrange = linear.channels_first if channels_last else lambda image: image
     total = arrange(x)
     if skip:

@@ -60,8 +60,8 @@ class _Step:
         return declared_as(cache, Extension(past, 2, new, self.first))
 
     def slid(self, past: Value, new: Value, window: int) -> tuple[Value, Value, Value]:
-        """For a cache that holds only the latest tokens: all that this step can see, the place of the first of those,
-        and the next cache. A full cache drops as many tokens at once as leaves a window of them."""
+        """Return all that this step can see of a cache that holds only the latest tokens, the place of the first of
+        those, and the next cache. A full cache drops as many tokens at once as leaves a window of them."""
         room, stride = past.shape[2], past.shape[2] - window + 1
         if window < 1 or not at_most(window, room):
             raise ModelError(f"a sliding cache {past} must have room for a positive local_window_size, not {window}")

@@ -193,7 +193,7 @@ def gather_block_quantized(
     bits: int = 4,
     **attributes: Annotated[Any, _looked_up],
 ) -> Value:
-    """From a table of bytes that hold several codes each, as do the zero points."""
+    """Each byte of the table holds several codes, as does each byte of the zero points."""
     _check_bits(bits)
     if packed.dtype != U8:
         raise ModelError(f"its table {packed} must be of uint8, or be stored in the model as int4 or uint4")

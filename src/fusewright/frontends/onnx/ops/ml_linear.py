@@ -58,7 +58,8 @@ def linear_classifier(
 
 
 def squared_distances(x: Value, columns: Value) -> Value:
-    """From each row to each column. Differences are taken first, since the products of near vectors would cancel."""
+    """Measure from each row to each column. Differences are taken first, since the products of near vectors would
+    cancel."""
     differences = v.expand_dims(x, 2) - v.copy(columns)
     return reduce(Fn.ADD, differences * differences, 1)
 
@@ -78,7 +79,7 @@ def _rows_or_one(x: Value) -> Value:
 def _kernel(
     x: Value, count: int, *, support_vectors: Floats = (), kernel_type: str = "LINEAR", kernel_params: Floats = ()
 ) -> Value:
-    """Of each row with each of `count` support vectors."""
+    """Compute the kernel of each row with each of `count` support vectors."""
     vectors, (gamma, shift, degree) = _matrix(support_vectors, count, x), kernel_params or (0.0, 0.0, 0.0)
     kernels = {
         "LINEAR": lambda: matmul(x, vectors),
@@ -137,7 +138,7 @@ def svm_classifier(
     meetings[np.triu_indices(count, 1)] = np.arange(len(pairs))
 
     def tournament(for_first: Value) -> Value:
-        """As [class, rival, row]. The rows come last, so that they fill the vector lanes."""
+        """The result is [class, rival, row]. The rows come last, so that they fill the vector lanes."""
         own = take(v.copy(v.move_axis(for_first, 0, 1)), constant(meetings + meetings.T))
         return where(positions(own, 0) < positions(own, 1), own, 1 - own)
 

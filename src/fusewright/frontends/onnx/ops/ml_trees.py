@@ -67,7 +67,7 @@ class _Nodes:
         columns = [column.copy() for column in vars(self).values()]
 
         def search(numbers: Array, feature: int, yes: int, no: int) -> int:
-            """Adds the nodes that look among sorted numbers, and gives the first."""
+            """Add the nodes that look among sorted numbers, and return the first."""
             if len(numbers) > 1:
                 lower, upper = (search(half, feature, yes, no) for half in np.array_split(numbers, 2))
                 added.append((Mode.BRANCH_LEQ, feature, numbers[(len(numbers) - 1) // 2], lower, upper, False))
@@ -129,7 +129,7 @@ def _scores(
     base_values: Floats = (),
     base_values_as_tensor: StoredTensor | None = None,
 ) -> Value:
-    """Of an ensemble that names each node by its tree and its number there. A tree's first node is its root."""
+    """Score an ensemble that names each node by its tree and its number there. A tree's first node is its root."""
     names = np.array(nodes_treeids, I64) << 32 | np.array(nodes_nodeids, I64)
     order = np.argsort(names, kind="stable")
 

@@ -133,7 +133,7 @@ def rms_normalization(
 
 @operator("MeanVarianceNormalization")
 def mean_variance_normalization(x: Value, *, axes: Ints = (0, 2, 3), epsilon: float = 1e-9) -> Value:
-    """Its function body in older opsets takes a difference of squares, which a large mean cancels away."""
+    """ONNX's function body in older opsets takes a difference of squares, which a large mean cancels away."""
     over = axes or range(x.rank)
     centred = widened(x) - mean(widened(x), over, keepdims=True)
     return cast(centred / (apply(Fn.SQRT, mean(centred * centred, over, keepdims=True)) + epsilon), x.dtype)

@@ -43,7 +43,7 @@ def _bins(
     coordinate_transformation_mode: str = "",
     node: OnnxNode,
 ) -> tuple[Value, Value, Value]:
-    """As (y, x) for each region: its start, the size of its bins, and the samples in each unless a ratio is given."""
+    """Return each region's start, bin size and, unless a ratio is given, samples in a bin, all as (y, x)."""
     shifts = {"half_pixel": 0.5, "output_half_pixel": 0.0, "": 0.5 if node.version >= 16 else 0.0}
     shift = choose("coordinate mode", coordinate_transformation_mode, shifts)
     corners = widened(regions) * spatial_scale - shift

@@ -112,7 +112,7 @@ def grid_sample(
 
 @operator("AffineGrid")
 def affine_grid(theta: Value, size: Sizes, *, align_corners: bool = False) -> Value:
-    """Its function body fails on a batch of one. A lone pixel lies at 0, whether or not corners are aligned."""
+    """ONNX's function body fails on a batch of one. A lone pixel lies at 0, whether or not corners are aligned."""
     extents, rank = tuple(size[2:]), len(size) - 2
     if theta.rank != 3 or not all(map(equal, theta.shape, (size[0], rank, rank + 1))):
         raise ModelError(f"its matrices {theta} do not fit the size {list(size)}")

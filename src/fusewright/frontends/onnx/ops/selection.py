@@ -98,7 +98,7 @@ def compress(stages: Stages) -> Sequence[str]:
 
 
 def _mask(x: Value, condition: Value, axis: int | None) -> Value:
-    """As long as the axis."""
+    """Make the condition as long as the axis."""
     length = volume(x.shape) if axis is None else x.shape[axis]
     return v.pad(v.flattened(cast(condition, BOOL)), [(0, length - volume(condition.shape))], False)
 

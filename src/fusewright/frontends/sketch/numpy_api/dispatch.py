@@ -46,7 +46,7 @@ def writable(x: Any) -> Tensor:
 
 
 def tensor(x: Any, dtype: Any = None) -> Any:
-    """Like `np.asarray`: a float64 constant stays so, and integers wrap."""
+    """As in `np.asarray`, a float64 constant stays so, and integers wrap."""
     wanted = None if dtype is None else as_dtype(dtype)
     if isinstance(x, Size) or (type(x) is int and wanted is not None):
         return ops.full((), x, wanted or np.int64)  # As an argument of a call, it can follow the inputs' sizes.

@@ -287,7 +287,7 @@ def take(x: Value, indices: Value, axis: int | None = None) -> Value:
 
 @public
 def take_along_axis(x: Value, indices: Value, axis: int = -1) -> Value:
-    """For each index, the element at that position of `axis` and at the index's own position in the other axes."""
+    """Take for each index the element at that place along `axis`, and at the index's own place on the other axes."""
     axis = normalize_axis(axis, x.rank)
     if indices.rank != x.rank:
         raise ModelError(f"indices {indices} must have the rank of {x}")

@@ -36,5 +36,5 @@ def clamped_as_stored(x: Value, activation: int, tensor: TfliteTensor) -> Value:
 
 
 def activated(x: Value, activation: int) -> Value:
-    """For the kernels that apply the function itself."""
+    """This serves LiteRT's kernels that apply the function itself."""
     return _OTHERS[name](x) if (name := _name(activation)) in _OTHERS else clamped(x, activation)

@@ -20,7 +20,7 @@ from fusewright.operators.sorting import top_k
 
 
 def _kept(edges: Value, scores: Value, wanted: Value, overlap: Value | float, most: Index) -> Value:
-    """For one image: [classes, most] numbers of boxes, filled up with -1."""
+    """Return the numbers of one image's kept boxes as [classes, most], filled up with -1."""
     if is_empty((most, *scores.shape)):
         return full((scores.shape[0], most), -1, I32)
     edges, scores, wanted = (v.expand_dims(x, 0) for x in (edges, scores, wanted))
@@ -152,7 +152,7 @@ def _decoded(offsets: Value, anchors: Value, scales: Sequence[float]) -> Value:
 
 
 def _best_of(numbers: Value, scores: Value, most: int) -> tuple[Value, Value, Value]:
-    """Of the boxes that each class has kept, the best of all: their numbers, classes and scores."""
+    """Pick the best of the boxes that the classes have kept, and return their numbers, classes and scores."""
     own = where(numbers >= 0, take_along_axis(scores, apply(Fn.MAX, numbers, 0)), limits(F32)[0])
     listed = v.flattened(own)
     found, places = top_k(listed, most if at_most(most, listed.shape[0]) else listed.shape[0])

@@ -67,7 +67,7 @@ def _span_and_steps(extent: Index, count: Index, mode: str) -> tuple[Index, Inde
 
 
 def _interpolated(x: Value, axis: int, count: Index, mode: str) -> Value:
-    """Along one axis, times 1024."""
+    """Interpolate along one axis. The result is 1024 times too large."""
     one, extent = 1 << POSITION_BITS, x.shape[axis]
     span, steps = _span_and_steps(extent, count, mode)
     step = (one * span + steps // 2) // steps
@@ -118,7 +118,7 @@ def looked_up(
 
 
 def sigmoid_or_tanh(x: Value, scale: float, *, tanh: bool) -> Value:
-    """For 16-bit integers, in steps of 2**-15. Both interpolate a table of the sigmoid at multiples of 1/24."""
+    """The results are 16-bit, in steps of 2**-15. Both interpolate a table of the sigmoid at multiples of 1/24."""
     fraction, exponent = math.frexp(scale * 3 * 4096)
     place = _shifted(cast(x, I64) * int(fraction * 2**15), max(15 - exponent, 0))
     bits, distance = 8 if tanh else 9, cast(apply(Fn.MIN, apply(Fn.ABS, place), 2**20), I32)
@@ -131,7 +131,7 @@ def sigmoid_or_tanh(x: Value, scale: float, *, tanh: bool) -> Value:
 
 
 def softmax(x: Value, scale: float) -> Value:
-    """For 16-bit integers, in steps of 2**-15. Exponents below -10 count as -10."""
+    """The results are 16-bit integers, in steps of 2**-15. Exponents below -10 count as -10."""
     gaps = rescaled(cast(x, I32) - reduce(Fn.MAX, x, -1, keepdims=True), scale * 65535 / 10)
     weights = looked_up(partial(apply, Fn.EXP), apply(Fn.MAX, gaps + 32767, -32768), (-10, 0), 2 / 65535)
     total = cast(reduce(Fn.ADD, weights, -1, keepdims=True), F32)

@@ -199,7 +199,7 @@ class _Lstm:
         return _clipped(self._held(dense(rows, weights, bias, self.asymmetric), 18), limit)
 
     def _held(self, x: Value, operand: int) -> Value:
-        """As the variable at this place among the operands holds it."""
+        """Convert x to what the variable at this place among the operands holds."""
         variable = self.operation.inputs[operand] if self.operation else None
         return stored(x, variable) if variable else x
 

@@ -31,7 +31,7 @@ class Complex:
 
     @property
     def pairs(self) -> Value:
-        """With a last axis for the two parts."""
+        """The two parts lie along a last axis."""
         return stack([self.real, self.imag], -1)
 
     def __mul__(self, other: "Complex") -> "Complex":

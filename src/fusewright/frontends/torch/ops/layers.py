@@ -76,7 +76,7 @@ def _antialiased(kernel: resize.Filter, x: Value, size: Shape, corners: bool, *s
 
 
 def _in_fixed_point(weights: Value) -> Value:
-    """With as many digits as the greatest weight leaves in an int16."""
+    """Round the weights to as many digits as the greatest leaves in an int16."""
     greatest = float(known_numbers(weights).max())
     unit = 2.0 ** next((digits for digits in range(22) if 0.5 + greatest * 2 ** (digits + 1) >= 2**15), 22)
     return round_away(weights * unit) / unit

@@ -30,7 +30,7 @@ def from_the_front(indices: Value, extent: Index) -> Value:
 
 
 def _along_an_axis(function: Callable[..., Value]) -> Callable[..., Value]:
-    """For an operator of a tensor, an axis and indices, to which a tensor without axes is a vector of one element."""
+    """Adapt an operator of a tensor, an axis and indices, to which a tensor without axes is a vector of one."""
 
     @wraps(function)
     def on_vectors(x: Value, dim: int, *operands: Any, **options: Any) -> Value:

@@ -78,7 +78,7 @@ def _adaptive_windows(x: Value, size: Shape) -> tuple[Value, Value, Value]:
     table = *size, *taps
 
     def spans(point: Point) -> list[tuple[Index, Index]]:
-        """Along each axis: the pixel that a tap would read, and the window's last."""
+        """Return for each axis the pixel that a tap would read, and the window's last."""
         axes = zip(point, point[len(size) :], extents, size)
         return [(i * extent // count + tap, ceil_div((i + 1) * extent, count) - 1) for i, tap, extent, count in axes]
 
