@@ -48,7 +48,7 @@ def load(k: Builder, buffer: Buffer, address: Index, mask: Mask = ()) -> Reg:
         return k.const(0, buffer.dtype)
     mask = uniform(mask)
     width = lanes_of(address, *mask)
-    if not k.hardware.simt and (value := _not_in_one_piece(k, buffer, address, mask)) is not None:
+    if k.hardware.gathers and (value := _not_in_one_piece(k, buffer, address, mask)) is not None:
         return value
     if lanes_of(address - lane(width)) > 1:
         return _by_halves((address, *mask), lambda part: load(k, buffer, part[0], part[1:]))
@@ -158,7 +158,7 @@ def store_all(k: Builder, writes: Iterable[Write]) -> None:
         if lanes_of(address - lane(width)) > 1 and width.bit_count() == 1:
             while count < width and all((buffer, address + i, mask) in pending for i in range(count, 2 * count)):
                 count *= 2
-        if not k.hardware.simt and (channels := _channels(pending, buffer, address, mask)):
+        if k.hardware.gathers and (channels := _channels(pending, buffer, address, mask)):
             planes = [pending.pop((buffer, address + i, mask)).splat(width) for i in range(channels)]
             store(
                 k,

@@ -19,6 +19,7 @@ def describe_cpu(features: Set[str], cores: int, cache_bytes: int, name: str = "
         flops=cores * vector_bytes * 2.8e9,
         bandwidth=cores * 1.4e10,
         launch_seconds=1e-6,
+        gathers=True,
         instructions=tuple(_instructions(features, vector_bytes, name)),
         has_fma=bool({"fma", "neon"} & features),
         multiplies_by_lane="neon" in features,

@@ -257,7 +257,7 @@ class Access:
     def _gather(
         self, table: Value, source: Sequence[Index | None], indices: list[Reg], point: Point, mask: Mask
     ) -> Reg:
-        """The indices are checked as whole vectors. A GPU then reads the elements lane by lane."""
+        """The indices are checked as whole vectors. Without gathers, the elements are then read lane by lane."""
         width = max((index.lanes for index in indices), default=1)
         extents = [extent for coordinate, extent in zip(source, table.shape) if coordinate is None]
         positions = [self._within(index, extent, mask) for index, extent in zip(indices, extents)]
@@ -271,7 +271,7 @@ class Access:
             own = {"@lane": number}
             return element((x.slice(number) for x in positions), substitute(point, own), substitute(mask, own))
 
-        by_lanes = width > 1 and self.k.hardware.simt
+        by_lanes = width > 1 and not self.k.hardware.gathers
         return join([in_lane(number) for number in range(width)]) if by_lanes else element(positions, point, mask)
 
     def checked(self, index: Reg, extent: Index) -> Index:
