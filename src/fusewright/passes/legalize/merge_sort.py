@@ -42,7 +42,11 @@ def sort_by_merging(outputs: Sequence[Value], target: Target) -> Sequence[Value]
 
 
 def _shortlisted(numbers: Value, count: Index) -> Value:
-    """The least `count` numbers lie in the `count` blocks with the least minima, so the others need no sorting."""
+    """The least `count` numbers lie in the `count` blocks with the least minima, so the others need no sorting.
+
+    Unlike the bare keys of long_sorts.py, these carry their places. So the blocks may come in any order, and the
+    results need no mapping back, which spares a GPU a second sort and two gathers.
+    """
     rows, length = numbers.shape
     # This leaves as many minima to sort as numbers after them.
     block = math.isqrt(size_hint(length) // max(size_hint(count), 1))
