@@ -66,7 +66,7 @@ def arithmetic(dtype: DType) -> DType:
 
 
 def limits(dtype: DType) -> tuple[Any, Any]:
-    """The least and the greatest finite value."""
+    """Return the least and the greatest finite value."""
     if dtype == BOOL:
         return False, True
     if is_float(dtype):

@@ -70,7 +70,7 @@ TRANSCENDENTALS = frozenset(list(Fn)[list(Fn).index(Fn.EXP) :])
 
 
 def identity(fn: Fn, dtype: DType) -> float:
-    """The result of reducing nothing with ADD, MUL, MAX or MIN."""
+    """Return the result of reducing nothing with ADD, MUL, MAX or MIN."""
     if fn in (Fn.ADD, Fn.MUL):
         return bool(fn is Fn.MUL) if dtype == BOOL else int(fn is Fn.MUL)
     least, greatest = (-math.inf, math.inf) if is_float(dtype) else limits(dtype)

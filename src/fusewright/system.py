@@ -33,7 +33,7 @@ REQUEST_AMX = 158, 0x1023, 18  # This is Linux's system call arch_prctl(ARCH_REQ
 
 
 def usable_cores() -> int:
-    """The cores that this process may run on, or fewer if its container's quota of processor time is less."""
+    """Return the cores that this process may run on, or fewer if its container's quota of processor time is less."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     quotas = [*_cgroup_limits("", "cpu.max"), *_cgroup_limits("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")]
     # Rounding down, since threads that overdraw the quota are all stopped for the rest of its period.
@@ -42,7 +42,7 @@ def usable_cores() -> int:
 
 @cache
 def memory_bytes() -> int:
-    """The machine's memory, or its container's limit if that is less."""
+    """Return the machine's memory, or its container's limit if that is less."""
     if sys.platform == "win32":
         status = (ctypes.c_uint64 * 8)(64)  # MEMORYSTATUSEX opens with its own size, and ullTotalPhys comes next.
         ctypes.windll.kernel32.GlobalMemoryStatusEx(status)
@@ -52,8 +52,8 @@ def memory_bytes() -> int:
 
 
 def _cgroup_limits(controller: str, *files: str) -> Iterator[list[int]]:
-    """The numbers in these files, for this process's group and each above it that sets a limit. Version 2 of cgroups
-    has one tree, whose controller is named "", and version 1 has a tree for each controller."""
+    """Yield the numbers in these files, for this process's group and each above it that sets a limit. Version 2 of
+    cgroups has one tree, whose controller is named "", and version 1 has a tree for each controller."""
     for line in _text("/proc/self/cgroup").splitlines():
         _, controllers, group = line.split(":", 2)
         if controller in controllers.split(","):
@@ -72,7 +72,7 @@ def _text(path: str) -> str:
 
 
 def second_level_cache_bytes() -> int:
-    """One core's share of it."""
+    """Return one core's share of the L2 cache."""
     if sys.platform == "darwin":  # Apple's cores share theirs within a cluster, and level 0 is the fastest kind.
         size = _sysctl("hw.perflevel0.l2cachesize") // max(1, _sysctl("hw.perflevel0.cpusperl2"))
     elif sys.platform == "win32":
@@ -86,7 +86,7 @@ def second_level_cache_bytes() -> int:
 
 
 def usable_features(architecture: str, reported: frozenset[str]) -> frozenset[str]:
-    """The processor's features, given those that LLVM reports. It misses most of Arm's, and knows none on Apple's."""
+    """Complete the features that LLVM reports. It misses most of Arm's, and knows none on Apple's processors."""
     if architecture == "aarch64":
         return ARM_BASELINE | {name for name, query in ARM_FEATURES.items() if _has_arm_feature(*query)}
     if "amx-tile" in reported and not _may_use_amx():
@@ -106,7 +106,7 @@ def _may_use_amx() -> bool:
 
 
 def _sysctl(name: str) -> int:
-    """One of macOS's numbers, of 32 or 64 bits; 0 if this release does not have it."""
+    """Return one of macOS's numbers, of 32 or 64 bits; 0 if this release does not have it."""
     number, size = ctypes.c_uint64(0), ctypes.c_size_t(8)
     ctypes.CDLL(None).sysctlbyname(name.encode(), ctypes.byref(number), ctypes.byref(size), None, ctypes.c_size_t(0))
     return number.value
@@ -125,7 +125,7 @@ def may_have_gpu() -> bool:
 
 @cache
 def missing_functions() -> dict[str, Any]:
-    """What compiled code calls, where the system has it under another name or in another library."""
+    """Return what compiled code calls, where the system has it under another name or in another library."""
     if sys.platform != "win32":
         return {}
     c, kernel = ctypes.cdll.ucrtbase, ctypes.windll.kernel32
@@ -134,7 +134,7 @@ def missing_functions() -> dict[str, Any]:
 
 
 def linked_function(extension: str, library: str, name: str) -> Any:
-    """The function that a Python extension's file gets from a library, which is so called on Windows."""
+    """Return the function that a Python extension's file gets from a library, which is so called on Windows."""
     if sys.platform == "win32":
         return getattr(ctypes.CDLL(library), name)
     process = ctypes.CDLL(None)  # A preloaded implementation comes first for the extension too.
@@ -152,19 +152,19 @@ def around_fork(before: Callable[[], object], in_parent: Callable[[], object], i
 
 
 def is_private(status: os.stat_result) -> bool:
-    """Whether only this user, or root, can have written a file. On Windows the user's folders see to that."""
+    """Tell whether only this user, or root, can have written a file. On Windows the user's folders see to that."""
     if sys.platform == "win32":
         return True
     return status.st_uid in (os.geteuid(), 0) and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
 
 def is_broken_pipe(error: OSError) -> bool:
-    """Whether a write failed because its reader has gone."""
+    """Tell whether a write failed because its reader has gone."""
     return error.errno == errno.EPIPE or (sys.platform == "win32" and error.errno == errno.EINVAL)
 
 
 def read_at(file: FileIO, memory: memoryview, offset: int) -> int:
-    """The count of bytes read. The file's own position is left alone wherever a forked child may share it."""
+    """Return the count of bytes read. The file's own position is left alone wherever a forked child may share it."""
     if sys.platform == "win32":
         file.seek(offset)
         return file.readinto(memory) or 0

@@ -77,7 +77,7 @@ def minding_names(shapes: Sequence[tuple[int, ...]], inputs: Mapping[str, Tensor
 
 
 def all_shapes(given: Mapping[str, Sequence[int]], expected: Mapping[str, TensorInfo]) -> list[tuple[int, ...]]:
-    """The shape of every input. One that is not given must follow from those that are."""
+    """Return the shape of every input. One that is not given must follow from those that are."""
     check_names(given, expected, "shapes", partial=True)
     for name, shape in given.items():
         if not (isinstance(shape, Iterable) and all(isinstance(n, int | np.integer) and n >= 0 for n in shape)):
@@ -94,7 +94,7 @@ def all_shapes(given: Mapping[str, Sequence[int]], expected: Mapping[str, Tensor
 
 
 def _locate(array: Any, device: Device, stream: Any) -> Argument | None:
-    """An array without a copy, wherever it lives; None for anything else."""
+    """Return an array without a copy, wherever it lives; None for anything else."""
     if isinstance(array, np.ndarray):
         return array
     if type(array).__module__.startswith("pyopencl"):
@@ -130,7 +130,7 @@ def as_input(name: str, given: Any, dtype: DType, device: Device, stream: Any) -
 
 
 def on_host_as(given: Any, dtype: DType) -> Array:
-    """An array or nested lists as a contiguous array of this type, if that loses nothing but precision."""
+    """Return an array or nested lists as a contiguous array of this type, if that loses nothing but precision."""
     return _converted(given if isinstance(given, np.ndarray) else _from_lists(given, dtype), dtype)
 
 
@@ -168,7 +168,7 @@ def _converted(array: Array, dtype: DType) -> Array:
 
 
 def _as_own(label: str, given: Any, device: Device, stream: Any) -> Argument:
-    """Memory of the caller's that the model writes to."""
+    """Check memory of the caller's that the model writes to."""
     try:
         array = _locate(given, device, stream)
     except InputError as error:

@@ -76,8 +76,8 @@ class _RecipeCollector(Loader):
 
 
 def gather(session: Session, source: Mapping[str, Array]) -> dict[str, Array]:
-    """All that a session's variants are made of, besides its serialised source. They are loaded once more to
-    see what that takes, which also makes again whatever the disk cache has lost."""
+    """Return all that a session's variants are made of, besides its serialised source. They are loaded once more to see
+    what that takes, which also makes again whatever the disk cache has lost."""
     witness = _Witness(session.cache)
     twin = Session(session.options, _RecipeCollector(session.device, witness, source), build)
     for variants in list(session.variants):

@@ -34,7 +34,7 @@ def write(path: Path, facts: Mapping[str, Any], parts: Mapping[str, Array]) -> N
 
 
 def read(path: Path, wanted: Callable[[str], bool]) -> tuple[dict[str, Any], dict[str, Array]]:
-    """A file's facts, and those of its parts whose names are wanted."""
+    """Return a file's facts, and those of its parts whose names are wanted."""
     try:
         with path.open("rb") as file:
             return _read(file, wanted)

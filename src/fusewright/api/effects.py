@@ -89,7 +89,7 @@ def is_array(x: Any) -> bool:
 
 
 def is_contiguous(x: Any) -> bool:
-    """Whether an array is known to be. NumPy and CuPy say so in one way, and PyTorch in another."""
+    """Tell whether an array is known to be. NumPy and CuPy say so in one way, and PyTorch in another."""
     return bool(
         x.is_contiguous() if hasattr(x, "is_contiguous") else getattr(getattr(x, "flags", 0), "c_contiguous", 0)
     )
@@ -105,7 +105,7 @@ def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str,
 
 
 def _constant(result: Any) -> Any:
-    """A result that every call gives as it is."""
+    """Keep a result that every call gives as it is."""
     if any(isinstance(x, Tensor) for x in leaves(object.__getstate__(result))):
         raise ModelError(
             f"the function returns sketch values inside a {type(result).__name__}; return them in a tuple, a named "
@@ -115,7 +115,7 @@ def _constant(result: Any) -> Any:
 
 
 def _containers(structure: Any) -> Iterator[Any]:
-    """The lists and dicts among some arguments."""
+    """Yield the lists and dicts among some arguments."""
     if isinstance(structure, list | dict):
         yield structure
     if isinstance(structure, tuple | list | dict):
@@ -135,7 +135,7 @@ def _on_host(array: Any) -> Any:
 
 
 def _target(number: int, arrays: list[Any]) -> Any:
-    """The memory of an argument that the function changes."""
+    """Return the memory of an argument that the function changes."""
     hosted = list(map(_on_host, arrays))
     target, fault = hosted.pop(number), None
     if target is None:

@@ -15,7 +15,7 @@ class HubFile:
 
     @staticmethod
     def at(location: object) -> "HubFile | None":
-        """The file that `hf://OWNER/REPO[@REVISION]/PATH` names; None for any other kind of location."""
+        """Return the file that `hf://OWNER/REPO[@REVISION]/PATH` names; None for any other kind of location."""
         if not (isinstance(location, str) and location.startswith(("hf://", "http://", "https://"))):
             return None
         if not location.startswith("hf://"):

@@ -71,7 +71,7 @@ class _Family:
 
 
 def _for_all_sizes(recording: Recording, options: Options) -> Model:
-    """Its sizes are open only because they have changed, so the next ones are not worth kernels of their own."""
+    """A model's sizes are open here only because they changed, so the next ones are not worth kernels of their own."""
     if not all(info.is_fixed for info in recording.inputs.values()):
         with suppress(ModelError, UnsupportedError):  # Each kind of call is then compiled when it comes.
             return Model(recording, replace(options, sizes="any"))
@@ -102,7 +102,7 @@ class Jitted:
         return trace.effects.apply(trace.model.run(dict(zip(trace.names, arrays))), arrays, (args, kwargs))
 
     def model(self, *args: Any, **kwargs: Any) -> Model:
-        """The model that serves a call with these arguments, for `plan` and `save`. Its inputs are x0, x1, ..."""
+        """Return the model that serves such a call, for `plan` and `save`. Its inputs are x0, x1, ..."""
         return self._trace(_signature((args, kwargs) if kwargs else args, []), args, kwargs).model
 
     def _trace(self, signature: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Trace:
@@ -128,7 +128,7 @@ class Jitted:
 
 
 def _signature(x: Any, arrays: list[Any]) -> Hashable:
-    """All that a trace depends on. The arrays are collected on the way, in the order that `mapped` visits them."""
+    """Return all that a trace depends on, and collect the arrays in the order that `mapped` visits them."""
     kind: Any = type(x)
     if kind is np.ndarray:
         arrays.append(x)

@@ -122,7 +122,7 @@ def _open_saved(content: object, trusted: bool, refused: str) -> Opened:
 
 
 def _head(model: object) -> bytes:
-    """The first bytes of a model. A ModelProto needs none to be told apart."""
+    """Return the first bytes of a model. A ModelProto needs none to be told apart."""
     if isinstance(model, Path):
         try:
             if not stat.S_ISREG(model.stat().st_mode):  # A pipe could not be read from its start again.

@@ -77,8 +77,8 @@ class Model:
         workspace: Any = None,
         stream: Any = None,
     ) -> dict[str, Any]:
-        """The outputs by name. They are NumPy arrays, unless an input is on the model's GPU: then they stay there, and
-        the call returns without waiting."""
+        """Return the outputs by name. They are NumPy arrays, unless an input is on the model's GPU: then they stay
+        there, and the call returns without waiting."""
         key = None
         if type(inputs) is dict and (out is None or type(out) is dict) and workspace is None:
             # For a small model these lines are most of a call, and plain loops are the quickest way to write them.
@@ -127,7 +127,7 @@ class Model:
         return self._runners[home]
 
     def stateful(self, pairs: Mapping[str, str] | None = None, *, capacity: int | None = None) -> Stream:
-        """A new stream, which keeps some inputs on the device and replaces each with an output after every step.
+        """Return a new stream, which keeps some inputs on the device and replaces each with an output after every step.
 
         `pairs` names those outputs by input. Without it they are found by the usual names. The variables of a TFLite
         file are kept in either case. `capacity` bounds the length of the caches that grow.
@@ -145,8 +145,8 @@ class Model:
     def plan(
         self, shapes: Mapping[str, Sequence[int]] | None = None, *, inputs: Mapping[str, Any] | None = None
     ) -> PlanInfo:
-        """What `run` will do for inputs of these shapes. A model whose sizes or branches depend on the elements of its
-        inputs is run once, on `inputs` if they are given and otherwise on ones."""
+        """Describe what `run` will do for inputs of these shapes. A model whose sizes or branches depend on the
+        elements of its inputs is run once, on `inputs` if they are given and otherwise on ones."""
         if inputs is None:
             listed = arguments.all_shapes(shapes or {}, self.inputs)
             check_ranges(listed, self.inputs, self._ranges)

@@ -71,7 +71,7 @@ class PlanInfo:
         return len({node for kernel in self.kernels for node in zip(kernel.ops, kernel.nodes)})
 
     def boundary(self, number: int) -> str:
-        """Why a kernel is not part of an earlier one."""
+        """Tell why a kernel is not part of an earlier one."""
         if not number:
             return "it is the first kernel"
         kernel = self.kernels[number]
@@ -106,7 +106,7 @@ def describe(bindings: Sequence[Binding], device: Device) -> PlanInfo:
 
 
 def _tensors(step: Step, binding: Binding, segment: int) -> Iterator[tuple[object, NamedTensor]]:
-    """Each tensor of a step, after what tells it from others. Segments share their weights."""
+    """Yield each tensor of a step, after what tells it from others. Segments share their weights."""
     plan, source, weights = binding.plan, binding.source, iter(step.weight_bytes)
     for (role, number), label in zip(step.buffers, step.labels):
         if role is Role.WEIGHT:

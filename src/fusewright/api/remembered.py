@@ -16,7 +16,7 @@ from fusewright.runtime.source import NodeInfo, Quantization, Source, TensorInfo
 
 
 def remembered(snapshot: Snapshot, choices: object, parse: Callable[[], Source]) -> Opened:
-    """The source that `parse` makes of a file, given these choices."""
+    """Return the source that `parse` makes of a file, given these choices."""
     cache, key = Cache(), key_of(compiler_digest(), "interface", snapshot.digest, choices)
     if entry := cache.text("plans", key):
         snapshot.release()

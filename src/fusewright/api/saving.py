@@ -51,7 +51,7 @@ def open_saved(path: Path, trusted: bool) -> Opened:
 
 
 def restore(parts: Mapping[str, Array]) -> Source:
-    """The source whose `serialised` form this is."""
+    """Return the source whose `serialised` form this is."""
     if "script" in parts:
         from fusewright.frontends.sketch import recording
 

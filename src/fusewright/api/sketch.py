@@ -34,7 +34,8 @@ class Sketch:
         self._calls = itertools.count()  # This numbers the models that run apart, whose outputs have their own sizes.
 
     def input(self, name: str, shape: Sequence[int | str], dtype: Any = "float32") -> Tensor:
-        """A new input. A string in `shape` is a symbolic size, and stands for the same number wherever it occurs."""
+        """Declare a new input. A string in `shape` is a symbolic size, and stands for the same number wherever it
+        occurs."""
         with blaming(f"input {name!r}"):
             _check_name(name, self._inputs)
             tensor = Tensor(Term(open_input(name, TensorInfo(_declared(shape), as_dtype(dtype))), self))
@@ -55,7 +56,7 @@ class Sketch:
         return tensor
 
     def record(self) -> Recording:
-        """The sketch as it is now. Later additions do not change the result."""
+        """Record the sketch as it is now. Later additions do not change the result."""
         if not self._outputs:
             raise ModelError("the sketch has no outputs; name one with sketch.output(name, value)")
         return Recording.of(self._inputs, self._outputs)
@@ -65,7 +66,7 @@ class Sketch:
         return Model(self.record(), Options(**options))
 
     def validate(self, *, sizes: Mapping[str, int] | None = None, **options: Any) -> list[str]:
-        """What would keep `compile` from working with these options; nothing is built or allocated to find out.
+        """Find what would keep `compile` from working with these options, without building or allocating anything.
 
         `sizes` gives values to symbolic sizes. The others are taken at a typical value.
         """
@@ -123,7 +124,7 @@ def call(
     signature: str | None = None,
     operators: Mapping[str, Callable[..., Any]] = {},
 ) -> dict[str, Tensor]:
-    """A model file as an operator, which fuses with its neighbours: a dict of values in, a dict of values out.
+    """Use a model file as an operator, which fuses with its neighbours. It maps a dict of values to another.
 
     A model whose sizes depend on data, as after non-maximum suppression, runs between its neighbours. The open sizes of
     its outputs are symbolic. `signature` and `operators` are those of `load`.

@@ -72,7 +72,7 @@ class Stepper:
         self._dispatchers: dict[object, Dispatcher] = {}
 
     def start(self, first: Mapping[str, Argument]) -> tuple[list[State], dict[str, int]]:
-        """The states for a stream whose first step has these inputs, and the open sizes that they fix."""
+        """Return the states for a stream whose first step has these inputs, and the open sizes that they fix."""
         told: dict[int | str, int] = {name: lo for name, (lo, hi) in self.ranges.items() if lo == hi}
         told |= {n: m for name, x in first.items() for n, m in zip(self.inputs[name].shape or (), x.shape)}
         batch = next((x.shape[0] for x in first.values() if x.shape), 1)
@@ -104,7 +104,7 @@ class Stepper:
         return all(is_length(n) if axis == state.axis else n in told or _is_batch(n) for axis, n in sizes)
 
     def _trial(self, states: Sequence[State], first: Mapping[str, Argument]) -> dict[str, tuple[int, ...]]:
-        """The shapes of the outputs for these states, or none if the model refuses them."""
+        """Return the shapes of the outputs for these states, or none if the model refuses them."""
         arrays = {**first, **{x.name: self.initial.get(x.name, np.zeros(x.shape, x.dtype)) for x in states}}
         arrays = {name: arrays[name] for name in self.source.inputs}
         values = {name: placeholder(name, x.shape, x.dtype) for name, x in arrays.items()}
@@ -134,12 +134,12 @@ class Stepper:
 
 
 def _is_setting(info: TensorInfo) -> bool:
-    """Whether it is one count or flag, as a sample rate is."""
+    """Tell whether it is one count or flag, as a sample rate is."""
     return info.shape is not None and set(info.shape) <= {1} and holds_sizes(info.dtype, 1)
 
 
 def is_length(size: int | str) -> bool:
-    """Whether an open size is named like the length of a cache. One without a name is called INPUT:AXIS."""
+    """Tell whether an open size is named like the length of a cache. One without a name is called INPUT:AXIS."""
     return bool(_LENGTH_LIKE.search(str(size))) and ":" not in str(size)
 
 

@@ -78,7 +78,7 @@ class Stream:
             self._now = now._replace(held=[y if s.grows else x for s, x, y in zip(now.states, now.held, shorter)])
 
     def state(self) -> dict[str, Array]:
-        """A copy of the state on the host, by input. It is empty before the first step."""
+        """Return a copy of the state on the host, by input. It is empty before the first step."""
         with self._lock:
             pairs = zip(self._now.states, self._now.held) if self._now else ()
             return {state.name: np.array(_filled(state, own)) for state, own in pairs}
@@ -135,7 +135,8 @@ class Stream:
         return [shapes[: len(self.outputs)] for _, shapes in plans]
 
     def _with_room(self, state: State, own: _Held, room: int) -> _Held:
-        """The same in a new buffer on the device. On the host, the pages that are not yet filled take no memory."""
+        """Copy the state into a new buffer on the device. On the host, the pages that are not yet filled take no
+        memory."""
         spec = Spec(tuple(room if axis == state.axis else n for axis, n in enumerate(state.shape)), state.dtype)
         buffer = zero_bytes(spec.nbytes).view(state.dtype).reshape(spec.shape)
         _filled(state, own._replace(buffer=buffer))[...] = _filled(state, own)
@@ -208,7 +209,7 @@ class Stream:
 
 
 def _starts_empty(state: State, own: _Held) -> bool:
-    """Whether a length of 0 is all that it takes to start again, so that the buffer can be kept."""
+    """Tell whether a length of 0 is all that it takes to start again, so that the buffer can be kept."""
     return state.grows and 0 in state.shape and not own.floor
 
 

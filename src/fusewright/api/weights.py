@@ -23,7 +23,8 @@ def weight_format(
     fast_math: bool = False,
     **conv_options: Any,
 ) -> str | None:
-    """The format in which a convolution reads changing weights fastest, or None if it reads none. Nothing is built.
+    """Return the format in which a convolution reads changing weights fastest, or None if it reads none. Nothing is
+    built.
 
     With `fast_math`, float32 weights may be packed as bfloat16, where the device multiplies that type faster.
     """

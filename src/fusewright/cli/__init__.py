@@ -16,7 +16,7 @@ BAD_REQUEST, DEVICE_FAILED, OWN_FAULT, INTERRUPTED, BROKEN_PIPE = 2, 3, 70, 130,
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """The exit status. Besides those above it is 0 for success, and 1 only where `check` finds a difference."""
+    """Return the exit status. Besides those above it is 0 for success, and 1 only where `check` finds a difference."""
     # Where a standard stream is closed, Python has None, and the next file to be opened would take its descriptor.
     has_stdout = sys.stdout is not None
     for name in ("stdout", "stderr"):

@@ -36,7 +36,7 @@ def _typed(array: Array) -> Array:
 
 
 def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
-    """A .npz file, or a .npy file if it is named so. bfloat16, which the formats lack, is written as float32."""
+    """Write a .npz file, or a .npy file if it is named so. bfloat16, which the formats lack, is written as float32."""
     plain = {name: array.astype(F32) if array.dtype == BF16 else array for name, array in arrays.items()}
     if path.suffix == ".npy" and len(plain) != 1:
         raise InputError(f"a .npy file holds one array, but the outputs are {list(plain)}; name a .npz file")

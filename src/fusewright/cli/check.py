@@ -43,7 +43,7 @@ def check(arguments: Namespace) -> Outcome:
 def checked(
     model: Model, inputs: Mapping[str, Array], expected: Path | None = None, tolerance: float | None = None
 ) -> "Checker":
-    """The comparison with the outputs in the file `expected`, or else with the float64 reference."""
+    """Return the comparison with the outputs in the file `expected`, or else with the float64 reference."""
     checker = Checker(model.session, tolerance)
     found = model.run(inputs)  # This also finds any fault in the inputs.
     if expected:
@@ -88,7 +88,7 @@ class Checker:
         return max(ROUNDED_TOLERANCES.get(str(kind), TOLERANCE) for kind in {self.session.options.precision, *rounded})
 
     def compare(self, found: Mapping[str, Array], expected: Mapping[str, Array], tolerance: float) -> list[str]:
-        """The names of the outputs that differ."""
+        """Return the names of the outputs that differ."""
         errors = {name: relative_error(found[name], array) for name, array in expected.items()}
         for name, error in errors.items():
             shape = typed(found[name].dtype, found[name].shape)
@@ -100,7 +100,8 @@ class Checker:
         return differing
 
     def check(self, source: Source, inputs: Mapping[str, Array]) -> dict[str, Array]:
-        """One graph. A model with host steps has several, and each is given what the kernels before it computed."""
+        """Check one graph. A model with host steps has several, and each is given what the kernels before it
+        computed."""
         found = PieceRunner(Dispatcher(source, self.session))(inputs)
         if self.fault is None:
             log.info("evaluating the reference")
@@ -158,7 +159,7 @@ def _reference(values: Sequence[Value], inputs: Mapping[str, Array], found: Sequ
 
 
 def _operator_results(results: Mapping[str, Value]) -> list[Value]:
-    """The values that one source operator hands to another."""
+    """Return the values that one source operator hands to another."""
     values = topological(results.values())
     users = users_of(values)
     computed = (x for x in values if x.stage is Stage.RUN and x.operands)
@@ -166,7 +167,7 @@ def _operator_results(results: Mapping[str, Value]) -> list[Value]:
 
 
 def _trace(source: Source, arrays: Mapping[str, Array]) -> dict[str, Value]:
-    """The graph for these inputs. Those whose elements decide its sizes become constants."""
+    """Return the graph for these inputs. Those whose elements decide its sizes become constants."""
     given = {name: placeholder(name, arrays[name].shape, info.dtype) for name, info in source.inputs.items()}
     while True:
         try:
@@ -184,7 +185,7 @@ def _differences(found: Array, expected: Array) -> Array:
 
 
 def relative_error(found: Array, expected: Array) -> float:
-    """The norm of the difference over that of the expected values. Infinities and NaNs must match."""
+    """Return the norm of the difference over that of the expected values. Infinities and NaNs must match."""
     if found.shape != expected.shape:
         return np.inf
     finite = np.nan_to_num(expected.astype(F64), posinf=0, neginf=0)

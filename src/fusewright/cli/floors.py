@@ -40,7 +40,7 @@ class Sample(NamedTuple):
 
 
 def timed_plan(model: Model, inputs: Mapping[str, Array]) -> tuple[PlanInfo, list[Timing], list[str]]:
-    """The plan, each kernel's timing, and any reasons to doubt those."""
+    """Return the plan, each kernel's timing, and any reasons to doubt those."""
     log.info("timing kernels")
     model.plan(inputs=inputs)
     running, start = time.thread_time(), time.perf_counter()

@@ -132,7 +132,7 @@ def _named_shape(text: str, names: Sequence[str]) -> tuple[str, tuple[int, ...]]
 def _shapes(
     expected: Mapping[str, TensorInfo], requests: Sequence[tuple[str, tuple[int, ...]]], ranges: Ranges
 ) -> tuple[dict[str, tuple[int, ...]], dict[str, int]]:
-    """The shape of every input, and the sizes that were guessed for them.
+    """Return the shape of every input, and the sizes that were guessed for them.
 
     A request names an input and its shape, or an open size and its value.
     """

@@ -21,7 +21,7 @@ OPERATORS = {
     Fn.SHL: "<<", Fn.SHR: ">>", Fn.LT: "<", Fn.LE: "<=", Fn.EQ: "==", Fn.NE: "!=",
 }  # fmt: skip
 LIBRARY_NAMES = {Fn.ABS: "fabs", Fn.REM: "fmod", Fn.MAX: "greater", Fn.MIN: "lesser"}
-LONG_BODY = 40  # Unrolling a loop of so many instructions gains little, and then misses the instruction cache.
+LONG_BODY = 40  # Unrolling a loop of this many instructions gains little, and then misses the instruction cache.
 VECTOR_WIDTHS = (2, 4, 8, 16)
 PERIODIC = Fn.SIN, Fn.COS, Fn.TAN  # In PoCL's vector forms one huge lane spoils the others, so these are scalar.
 

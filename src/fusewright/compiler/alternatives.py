@@ -21,7 +21,7 @@ _T = TypeVar("_T")
 
 MOST_ALTERNATIVES = 3  # A GPU has one more, since its tiles have to fill it at each size.
 WORTH_A_KERNEL = 1.12  # The estimate without it is this many times that with it, at some size.
-RANKED_EVERY = 3  # A core's schedules are ranked at every so many rungs.
+RANKED_EVERY = 3  # A core's schedules are ranked at every this many rungs.
 FEW_PIXELS = 4096
 MOST_ROWS = 1 << 15  # From here on every device is full, and nothing changes.
 
@@ -80,8 +80,8 @@ class Ladder:
 
 
 def alternatives(chain: Chain, usual: Schedule, wanted: Index) -> Iterator[tuple[Schedule, Sizes, Index]]:
-    """Each schedule, with the hints that it is to be written under, and what `Ladder.spans` gives. `usual` serves at
-    least the sizes that were traced, and no schedule is needed for those at which `wanted` is 0."""
+    """Yield each schedule, with the hints that it is to be written under, and what `Ladder.spans` gives. `usual` serves
+    at least the sizes that were traced, and no schedule is needed for those at which `wanted` is 0."""
     ladder = Ladder(chain, usual.hardware)
     ladder.rungs = [rung for rung in ladder.rungs if _at(rung, wanted)] or ladder.rungs
     pool: dict[str, tuple[Schedule, Sizes]] = {usual.name: (usual, {})}
@@ -117,7 +117,7 @@ def _estimates(pool: dict[str, tuple[Schedule, Sizes]], rung: Rung) -> dict[str,
 
 
 def afresh(schedule: Schedule) -> Schedule:
-    """A copy that has not remembered anything that it worked out under other hints."""
+    """Return a copy that has not remembered anything that it worked out under other hints."""
     if isinstance(schedule, ChainSchedule):
         return replace(schedule, stages=tuple(map(replace, schedule.stages)))
     return replace(schedule)

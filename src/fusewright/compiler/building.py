@@ -34,8 +34,8 @@ SMALL_GRAPH, PLANS_OF_A_SMALL_GRAPH = 200, 2
 
 
 def compile(source: Source, signature: Signature, target: Target, device: Device) -> Compiled:
-    """The plan that the estimates favour, and how to make its weights. It depends on nothing but the arguments, and of
-    the device only on how that prints a kernel."""
+    """Return the plan that the estimates favour, and how to make its weights. It depends on nothing but the arguments,
+    and of the device only on how that prints a kernel."""
 
     def without_loops(
         inputs: Sequence[Value], results: Mapping[str, Value], strides: Mapping[str, Strides] | None = None

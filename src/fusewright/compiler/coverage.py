@@ -60,7 +60,7 @@ class Coverage:
         self._add(_Path(guards), self._around(point, self._signature, guards))
 
     def passes_over(self, point: Sizes, guards: Guards) -> bool:
-        """Whether a costly plan would be for an accident, which can wait until it comes."""
+        """Tell whether a costly plan would be for an accident, which can wait until it comes."""
         found = any(guard.reason is Reason.BROADCAST and self._is_accident(x) for x, guard in guards.items())
         if found and self._plans:
             self._add(_Path(guards, (), True), self._samples[:0])
@@ -88,7 +88,7 @@ class Coverage:
         self._add(None, self._around(point, self._signature, guards), self._around(point, tight, guards))
 
     def _is_hopeless(self, guards: Guards) -> bool:
-        """Whether an operator keeps fixing a size that has more values left than there may be plans."""
+        """Tell whether an operator keeps fixing a size that has more values left than there may be plans."""
         fixed = [x for x, guard in guards.items() if guard.reason is Reason.SPECIALISATION]
         if max(self._specialisers.values(), default=0) < 4:
             return False
@@ -133,7 +133,7 @@ class Coverage:
         return evaluator(expressions, on_arrays=True)({var.name: x for var, x in zip(self._variables, samples.T)})
 
     def _around(self, point: Sizes, space: Signature, guards: Guards) -> Array:
-        """Samples that move each variable of `space` alone, and mixtures of telling values for all of them."""
+        """Return samples that move each variable of `space` alone, and mixtures of telling values for all of them."""
         free, base = space.variables, np.array([point[var.name] for var in space.variables], float)
         marks = np.array([n + step for n in {0, 2, *_constants(guards)} for step in (-1, 0, 1)], float)
         line = np.r_[np.arange(DENSE * 8 // max(8, len(free))), np.outer(marks, 2.0 ** np.arange(6)).flat]
@@ -160,7 +160,7 @@ class Coverage:
 
 
 def _constants(expressions: Iterable[Index]) -> set[int]:
-    """The numbers that sizes are compared with."""
+    """Return the numbers that sizes are compared with."""
     pending, seen, found = list(expressions), set[Operation](), set[int]()
     for x in pending:
         found.add(abs(terms_of(x).get((), 0)))

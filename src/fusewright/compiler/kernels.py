@@ -35,7 +35,7 @@ class KernelSource:
     images: tuple[tuple[int, str, int], ...]  # as in `Launch`
 
     def moved(self, values: Mapping[Any, Any]) -> "KernelSource":
-        """The same kernel on the values of an identical chain, or on their positions in it."""
+        """Return the same kernel on the values of an identical chain, or on their positions in it."""
 
         def move(argument: Argument) -> Any:
             if isinstance(argument, Weight):
@@ -75,7 +75,7 @@ def write(schedule: Schedule, device: Device | Printer) -> KernelSource:
 
 
 def values_of(chain: Chain) -> list[Value]:
-    """Everything that a chain computes or reads."""
+    """Return everything that a chain computes or reads."""
     computed = {value for stage in chain.stages for value in (*stage.places, *stage.inlined)}
     return topological((value for stage in chain.stages for value in stage.places), computed.__contains__)
 
@@ -109,7 +109,7 @@ def structure_of(chain: Chain, values: Sequence[Value], context: Context) -> str
 
 
 def origins_of(chains: Sequence[Chain]) -> list[tuple[tuple[str, str], ...]]:
-    """The source operators in each chain. Reading through the transposes around a convolution does not count as it."""
+    """Find the source operators in each chain. The transposes around a convolution do not count as it."""
     computed = [
         [
             x
@@ -129,7 +129,7 @@ def origins_of(chains: Sequence[Chain]) -> list[tuple[tuple[str, str], ...]]:
 
 
 def label_of(argument: Argument) -> str:
-    """What the user's model calls a tensor: the node that computes it, or the stored tensors that it is made of."""
+    """Name a tensor as the user's model does: by the node that computes it, or the stored tensors it is made of."""
     if not isinstance(argument, Weight):
         return argument.origin.name if isinstance(argument, Value) else ""
     stored = {x: size_hint(volume(x.shape)) for x in topological([argument.value]) if isinstance(x.op, p.Constant)}

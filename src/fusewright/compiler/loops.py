@@ -75,7 +75,7 @@ class _Cut:
         return name
 
     def later(self, roots: Sequence[Value], known: Mapping[Value, Value]) -> list[Value]:
-        """The same values, for a part that finds in memory what was computed before the loop."""
+        """Return the same values, for a part that finds in memory what was computed before the loop."""
         new = dict(known)
         for value in topological(roots, lambda x: x not in self.early and x not in known):
             if value not in known:

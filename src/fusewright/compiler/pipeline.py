@@ -122,11 +122,11 @@ class Partition:
         return self._tasks[chain]
 
     def afresh(self, chain: Chain) -> TuningTask:
-        """The same under the present hints."""
+        """Return the same under the present hints."""
         return TuningTask("", chain, candidates(chain, self.context))
 
     def moved(self, kernel: KernelSource, chain: Chain) -> KernelSource:
-        """A kernel that was written for a chain's task, on that chain's own values."""
+        """Return a kernel that was written for a chain's task, on that chain's own values."""
         return kernel.moved(dict(zip(self._values(self.task_of(chain).chain), self._values(chain))))
 
     def check_sharing(self, chain: Chain, schedule: Schedule, device: Device) -> None:
@@ -146,11 +146,11 @@ def compile_graph(
     with_alternatives: bool = False,
     on_written: Callable[[str], None] = lambda source: None,
 ) -> tuple[Plan, dict[str, Weight]]:
-    """A plan, and how to make its weights. `splits` says whether a chain's stages run apart."""
+    """Return a plan, and how to make its weights. `splits` says whether a chain's stages run apart."""
     task_of = partition.task_of
 
     def forms(chain: Chain) -> Iterator[tuple[Chain, Index]]:
-        """The chain or its stages, each with an expression that is 1 for the sizes at which it runs."""
+        """Return the chain or its stages, each with an expression that is 1 for the sizes at which it runs."""
         apart = chain.optional and splits(task_of(chain), map(task_of, chain.apart))
         spans: Iterable[tuple[bool, Index]] = [(apart, 1)]
         may_change = with_alternatives and chain.optional and device.hardware.simt

@@ -55,7 +55,7 @@ def trace(source: Source, signature: Signature, branchless: bool = False, made: 
 
 
 def _inputs(source: Source, signature: Signature) -> tuple[list[Value], dict[str, Value]]:
-    """A placeholder for each input, and what the source is given: those, except where the elements are known."""
+    """Return a placeholder for each input, and what the source is given: those, except where the elements are known."""
     types, strides = {name: info.dtype for name, info in source.inputs.items()}, signature.strides
     placeholders = [
         Value(Input(name, strides[n] if strides else None, name in source.weights), (), shape, dtype)
@@ -73,8 +73,8 @@ def _inputs(source: Source, signature: Signature) -> tuple[list[Value], dict[str
 
 
 def tightened(signature: Signature, conditions: guards.Guards) -> Signature:
-    """The signature without calls that the conditions rule out, as far as it can say that: a size that equals a sum of
-    others becomes that sum, and ranges shrink. Kernels then know it too."""
+    """Return the signature without calls that the conditions rule out, as far as it can say that: a size that equals a
+    sum of others becomes that sum, and ranges shrink. Kernels then know it too."""
     left = list(conditions)
 
     def replace(var: Var, value: Index) -> None:
@@ -93,7 +93,7 @@ def tightened(signature: Signature, conditions: guards.Guards) -> Signature:
 
 
 def _definition(conditions: list[Index]) -> tuple[Var, Index] | None:
-    """A variable that the conditions make equal to an expression of others, in which no size is subtracted."""
+    """Return a variable that the conditions make equal to an expression of others, in which no size is subtracted."""
     known = set(conditions)
     for x in (x for x in conditions if isinstance(x, Expr) and -x in known):
         for var in sorted(x.variables, key=lambda var: (len(var.name), var.name), reverse=True):
@@ -115,7 +115,7 @@ def _range(var: Var, conditions: list[Index]) -> tuple[int, int]:
         return any(bounds(x)[1] < 0 for x in substitute(conditions, {var.name: part}))
 
     def reach(end: int, step: int) -> int:
-        """The first value from one end on that cannot be ruled out along with all before it."""
+        """Return the first value from one end on that cannot be ruled out along with all before it."""
         values = range(end, (var.example or 0), step)
         if not (values and ruled_out(end, end)):
             return end

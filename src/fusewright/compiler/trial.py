@@ -65,7 +65,7 @@ class Trial:
 
 
 def _covering(sizes: Sizes, value: Value, spec: Spec) -> Spec:
-    """An array that has room for a value, with the gaps that the caller's strides leave in it."""
+    """Return an array that has room for a value, with the gaps that the caller's strides leave in it."""
     strides = value.op.strides if isinstance(value.op, Input | Copy) else None
     if not strides:
         return spec

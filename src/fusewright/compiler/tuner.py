@@ -51,7 +51,7 @@ class Tuner:
         return next((s for s in task.schedules[:CANDIDATES] if s.name in self.pool), None) if self.pool else None
 
     def splits(self, whole: TuningTask, stages: Iterable[TuningTask]) -> bool:
-        """Whether the stages of a chain are faster as kernels of their own."""
+        """Tell whether the stages of a chain are faster as kernels of their own."""
         name = self.winner(self.key(whole))
         return name == APART if name else estimated_apart(whole, stages)
 
@@ -87,7 +87,7 @@ class Tuner:
 
 
 def _heat(written: Kernels, trial: Trial, executor: Executor) -> Kernels:
-    """The fastest few that give the values of the likeliest, best first, and the likeliest itself."""
+    """Return the fastest few that give the values of the likeliest, best first, and the likeliest itself."""
     names = list(written)
     likeliest, best = min(trial.launches, default=0), list[int]()
     if len(trial.launches) > 1:

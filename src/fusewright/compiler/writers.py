@@ -24,8 +24,8 @@ from fusewright.schedules.common.arguments import Context
 log = logging.getLogger(__name__)
 _T = TypeVar("_T")
 
-FEW_KERNELS = 8  # So many are written before a process has started.
-FEW_CORES = 3  # So many are kept busy by one writer and the device's compiler.
+FEW_KERNELS = 8  # This many are written before a process has started.
+FEW_CORES = 3  # This many are kept busy by one writer and the device's compiler.
 MOST_WRITERS = 8
 ROOM_FOR_A_WRITER = 1 << 30  # of the machine's memory; it takes about a tenth of that
 SENT_BYTES = 1 << 14  # A kernel that depends on the elements of a larger constant is written at home.
@@ -45,7 +45,7 @@ def _processes() -> Builders:
 
 
 def start() -> bool:
-    """Whether any is ready. They leave again when they have had nothing to do for a while."""
+    """Tell whether any is ready. They leave again when they have had nothing to do for a while."""
     for _ in range(count()):
         _processes().add_process()
     return _processes().ready > 0

@@ -55,7 +55,7 @@ def _open_named(name: str, threads: int | None) -> Device:
 
 
 def all_devices() -> tuple[list[Device], list[DeviceError]]:
-    """Every usable device of this machine, and the reason for each other one and for each kind that has none."""
+    """Return every usable device of this machine, and the reason for each other one and for each kind that has none."""
     found = [open_device("cpu"), *_each_device("opencl", "cuda")]
     return [x for x in found if isinstance(x, Device)], [x for x in found if isinstance(x, DeviceError)]
 

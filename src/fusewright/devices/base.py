@@ -56,7 +56,7 @@ class Launch:
     loops: tuple[Repetition, ...] = ()  # outermost first
 
     def loop_at(self, depth: int) -> tuple[int, int] | None:
-        """The number and the trips of the loop within so many others."""
+        """Return the number and the trips of the loop within so many others."""
         return self.loops[depth][:2] if depth < len(self.loops) else None
 
 
@@ -90,13 +90,13 @@ class Job:
         return self.workspace_bytes + sum([spec.nbytes for spec in self.outputs])
 
     def resembles(self, other: Job) -> bool:
-        """Whether the two have the same kernels on the same buffers, so that only sizes and counts differ."""
+        """Tell whether the two have the same kernels on the same buffers, so that only sizes and counts differ."""
         mine, theirs = self.launches, other.launches
         return len(mine) == len(theirs) and all(a.buffers is b.buffers for a, b in zip(mine, theirs))
 
 
 def launch_order(launches: Sequence[Launch]) -> Iterator[tuple[int, list[tuple[int, int]]]]:
-    """The launches' numbers in the order of a run, each with the positions and values of its iteration arguments."""
+    """Yield the launches' numbers in a run's order, each with the positions and values of its iteration arguments."""
 
     def walk(numbers: Iterable[int], iterations: tuple[int, ...]) -> Iterator[tuple[int, list[tuple[int, int]]]]:
         for loop, members in groupby(numbers, lambda number: launches[number].loop_at(len(iterations))):
@@ -134,7 +134,7 @@ def on_host(array: Argument, stream: Any) -> Array:
 
 
 def strides_of(shape: Sequence[int], steps: Sequence[int], offset: int) -> tuple[Strides | None, int, int]:
-    """An array's strides, None if it is packed, and the first and the end element of the memory it covers."""
+    """Return an array's strides, None if it is packed, and the first and the end element of the memory it covers."""
     if 0 in shape:
         return None, offset, offset
     reach = [step * (extent - 1) for step, extent in zip(steps, shape)]
@@ -159,30 +159,30 @@ class Device(ABC):
 
     @abstractmethod
     def compile(self, sources: Sequence[str]) -> bytes:
-        """One module of machine code."""
+        """Compile one module of machine code."""
 
     @abstractmethod
     def load(self, code: bytes, names: Sequence[str]) -> list[Any]:
-        """A module's kernels, which stay loaded while they are referred to."""
+        """Return a module's kernels, which stay loaded while they are referred to."""
 
     @abstractmethod
     def upload(self, array: Array) -> Any:
         """Hold a weight."""
 
     def weight_of(self, memory: Any) -> Array:
-        """What `upload` was given."""
+        """Return what `upload` was given."""
         return np.asarray(memory)
 
     @abstractmethod
     def executor(self) -> Executor: ...
 
     def most_threads(self, function: Any) -> int:
-        """The largest workgroup of a loaded kernel, which its registers can keep below the device's."""
+        """Return the largest workgroup of a loaded kernel, which its registers can keep below the device's."""
         return self.hardware.max_threads
 
     def fast_path_key(self, arrays: Sequence[Any], stream: Any, located: bool) -> tuple[object, Sequence[Any]] | None:
-        """A shortcut for calls like an earlier one: all that there is to check about these arrays, as a
-        key, and the arrays as a program takes them. None if that cannot be told so quickly. With `located`, the key
+        """This shortcut serves calls like an earlier one. It returns all that there is to check about these arrays, as
+        a key, and the arrays as a program takes them. None if that cannot be told so quickly. With `located`, the key
         also says where they are, and so whether they overlap."""
         if stream is not None:
             return None
@@ -197,7 +197,7 @@ class Device(ABC):
         return tuple(key), arrays
 
     def arrays_at(self, addresses: Iterable[int]) -> list[Any]:
-        """Arrays in the device's memory as a program takes them, for a caller who has checked them and holds them."""
+        """Wrap arrays in the device's memory as a program takes them, for a caller who has checked and holds them."""
         raise NotImplementedError
 
     def adopt(self, array: Any, stream: Any) -> DeviceArray:
@@ -205,7 +205,7 @@ class Device(ABC):
         raise InputError(f"it is on a GPU, but the model runs on {self.name}; copy it to the host")
 
     def send(self, array: Array, stream: Any) -> Any:
-        """A copy on the GPU, of the kind that a run's results are."""
+        """Return a copy on the GPU, of the kind that a run's results are."""
         raise NotImplementedError
 
     def download(self, array: DeviceArray, stream: Any) -> Array:
@@ -229,7 +229,7 @@ class Executor(ABC):
     def prepare(self, job: Job) -> Program: ...
 
     def prepare_like(self, job: Job, earlier: Program) -> Program:
-        """The same, but quicker where a device can start from the program of a job that this one `resembles`."""
+        """This is `prepare`, but quicker where a device can start from the program of a job that this `resembles`."""
         return self.prepare(job)
 
     @abstractmethod

@@ -55,7 +55,7 @@ class Builders:
             return self.build_here(source)
 
     def ask(self, request: str | bytes) -> bytes | None:
-        """The answer of another process. There is none if all have left, or if it fails."""
+        """Return the answer of another process. There is none if all have left, or if it fails."""
         while self._ready:
             try:
                 builder = self.idle.get(timeout=PATIENCE)

@@ -43,7 +43,7 @@ def tensor_in(capsule: Any) -> DLTensor:
 
 @cache
 def stream_query(kind: type) -> Callable[[int], int] | None:
-    """How to ask an array's library for its current CUDA stream on a device, if it offers DLPack's C table."""
+    """Find how to ask an array's library for its current CUDA stream on a device, if it offers DLPack's C table."""
     capsule = getattr(kind, "__dlpack_c_exchange_api__", None)
     if type(capsule).__name__ != "PyCapsule":
         return None
@@ -68,7 +68,7 @@ def element_type(tensor: DLTensor) -> DType:
 
 
 def array_at(address: int, shape: tuple[int, ...], dtype: DType, owner: Any, strides: Any = None) -> Array:
-    """An array of unsigned integers of the size of `dtype`, over memory that `owner` holds."""
+    """Return an array of unsigned integers of the size of `dtype`, over memory that `owner` holds."""
     interface = {
         "version": 3,
         "data": (address, False),

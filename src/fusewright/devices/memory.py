@@ -37,14 +37,14 @@ def aligned_bytes(size: int) -> Array:
 
 
 def aligned_copy(array: Array) -> Array:
-    """The bytes of its elements, in row-major order."""
+    """Return the bytes of its elements, in row-major order."""
     data = aligned_bytes(array.nbytes)
     data.view(array.dtype).reshape(array.shape)[...] = array
     return data
 
 
 def zero_bytes(size: int) -> Array:
-    """Zeros of which only the pages that are written take memory. NumPy would ask for huge ones."""
+    """Return zeros of which only the pages that are written take memory. NumPy would ask for huge ones."""
     try:
         return np.frombuffer(mmap.mmap(-1, size + 1, access=mmap.ACCESS_COPY), np.uint8, size)
     except (OSError, OverflowError):

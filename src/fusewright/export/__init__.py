@@ -23,7 +23,7 @@ SUFFIXES = ".h", ".o", ".weights"
 def exported(
     source: Source, session: Session, name: str, state: Mapping[str, str], host: str | None
 ) -> dict[str, Iterable[bytes | memoryview]]:
-    """The content of each file, by its name. `host` is the processor that drives an OpenCL device."""
+    """Return the content of each file, by its name. `host` is the processor that drives an OpenCL device."""
     check_name(name)
     device, opencl = session.device, getattr(session.device, "traits", None)
     if isinstance(device, CpuDevice):

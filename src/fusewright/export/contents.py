@@ -100,7 +100,7 @@ def _one_graph(source: Source) -> tuple[Source, dict[str, Origin]]:
 
 
 def _compiled(graph: Source, session: Session, shapes: Sequence[Shape]) -> tuple[list[Loaded], dict[str, int]]:
-    """The variants, and a typical value for each of their variables."""
+    """Return the variants, and a typical value for each of their variables."""
     request, _ = Request.of(Signature(tuple(shapes)), whole=True)
     try:
         return session.variants_of(graph).add(request), dict(request.example)

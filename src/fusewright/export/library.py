@@ -79,7 +79,8 @@ def _fault_message(module: Module, plans: Sequence[Plan]) -> str:
 
 
 def _add_cpu(module: Module, contents: Contents, host: Processor) -> list[str]:
-    """The kernels' own modules. They are granted exactly those features that the library checks when it opens."""
+    """Add the CPU's part, and return the kernels' own modules. They are granted exactly those features that the library
+    checks when it opens."""
     extensions = {name: x for name, x in ARCHITECTURES[host.architecture].extensions.items() if name in host.features}
     features = [
         f"%Feature {{ ptr {module.string(name)}, i32 {query}, i32 {part}, i32 {word}, i64 {bits} }}"

@@ -138,7 +138,7 @@ class Module:
         return self._strings.setdefault(text, f"@string.{len(self._strings)}")
 
     def include(self, file: str, **values: object) -> None:
-        """One of the files beside this one. In those, `@"text"` is short for the address of that string."""
+        """Include one of the files beside this one. In those, `@"text"` is short for the address of that string."""
         text = re.sub(r'@"(.*?)"', lambda found: self.string(found[1]), files(__package__).joinpath(file).read_text())
         self.parts.append(Template(text).substitute(values))
 

@@ -97,7 +97,7 @@ class OpenCLTable(Table):
         return call("launch", DEVICE, *head, count, *slots, tasks=least(workgroups, 1), **others)
 
     def _memory(self, role: Role, number: int, image: tuple[str, int] | None) -> int:
-        """The slot of a kernel's argument."""
+        """Return the slot of a kernel's argument."""
         program, size = self._program, 0
         if role is Role.WEIGHT:
             offset, size = self.weights.places[key := self.plan.weights[number]]

@@ -30,7 +30,8 @@ class Place(NamedTuple):
 
 
 def call(function: str, *arguments: Place | Number, tasks: Number = 1, **others: Any) -> Launch:
-    """A step. The driver hands every function its arguments in the same way, be it a kernel or one of the library's."""
+    """Make a step. The driver hands every function its arguments in the same way, be it a kernel or one of the
+    library's."""
     places: Any = tuple(x if isinstance(x, Place) else Place(Base.ZERO, x) for x in arguments)
     return Launch((function,), tasks, 1, 0, places, **{"sizes": ()} | others)  # type: ignore[arg-type]
 
@@ -133,7 +134,7 @@ class Table(ABC):
         return [math.prod(shape, start=itemsize), len(shape), *shape, *[0] * (self.contents.most_axes - len(shape))]
 
     def written(self) -> tuple[str, int]:
-        """The function that fills in the table, and the table's bytes."""
+        """Return the function that fills in the table, and the table's bytes."""
         steps = self.steps()
         steps += [self._delivered(place, x) for place, x in self._deliveries if place != self.results[x.result]]
         words: list[Word] = [rounded_up(self.scratch_bytes, CACHE_LINE), self.workspace_bytes]

@@ -26,7 +26,7 @@ class WeightsFile:
         self.places = {key: (self.add(array), array.nbytes) for key, array in arrays.items()}
 
     def add(self, array: Array) -> int:
-        """Where it will lie."""
+        """Return the offset at which the array will lie."""
         self._parts.append(data := as_bytes(array))
         start, self.size = self.size, self.size + data.size + -data.size % CACHE_LINE
         return start
@@ -35,7 +35,7 @@ class WeightsFile:
         return (np.pad(part, (0, -part.size % CACHE_LINE)).data for part in self._parts)
 
     def checksum(self) -> tuple[int, int]:
-        """The two sums of `@read_weights` in library.ll."""
+        """Return the two sums of `@read_weights` in library.ll."""
         plain = weighted = 0
         for part in self:
             if (running := np.cumsum(np.frombuffer(part, U64), dtype=U64)).size:

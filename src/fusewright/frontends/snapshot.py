@@ -15,7 +15,7 @@ from fusewright.dtypes import U8, Array
 from fusewright.errors import ModelError
 
 KEPT_BYTES = 16 << 20  # A smaller file stays in memory, and so its model outlives whatever happens to it.
-HASHED_BYTES = 1 << 18  # So much is read at a time, and is still in a core's cache when it is hashed.
+HASHED_BYTES = 1 << 18  # This much is read at a time, and is still in a core's cache when it is hashed.
 
 
 class Snapshot:
@@ -56,7 +56,7 @@ class Snapshot:
         return content
 
     def part(self, view: Array) -> Callable[[], Array]:
-        """A way to get some bytes again. If they are a part of the content, it does not keep that in memory."""
+        """Return a way to get some bytes again. If they are a part of the content, it does not keep that in memory."""
         start, size = view.ctypes.data - self.content().ctypes.data, view.size
         return (lambda: self.content()[start : start + size]) if 0 <= start <= self.size - size else lambda: view
 

@@ -56,7 +56,7 @@ class Chain:
 
 
 def row_axes(region: Region) -> int | None:
-    """How many leading axes of the domain are rows that can be computed apart from one another."""
+    """Return how many leading axes of the domain are rows that can be computed apart from one another."""
     match region.kind:
         case p.Contract(batch, rows, _) if is_float(region.anchors[0].dtype):
             return batch + rows
@@ -66,7 +66,7 @@ def row_axes(region: Region) -> int | None:
 
 
 def split_axes(value: Value, region: Region) -> int | None:
-    """How many leading axes of a member tell its row, if the others tell only its column."""
+    """Return how many leading axes of a member tell its row, if the others tell only its column."""
     rank, place = row_axes(region) or 0, region.places[value]
     rows = axes_of(region.domain)[:rank]
     for count in range(value.rank + 1):
@@ -151,7 +151,7 @@ def _may_link(producer: Region, consumer: Region, fuse: bool) -> bool:
 
 
 def _same_rows(producer: Region, consumer: Region, and_columns: bool = False) -> bool:
-    """Whether each row of the consumer reads only that row of the producer."""
+    """Tell whether each row of the consumer reads only that row of the producer."""
     rank = row_axes(producer)
     if rank is None or rank != row_axes(consumer) or producer.domain[:rank] != consumer.domain[:rank]:
         return False
@@ -178,7 +178,7 @@ def _same_rows(producer: Region, consumer: Region, and_columns: bool = False) ->
 
 
 def _closed(stages: tuple[Region, ...], readers: dict[Value, list[Region]]) -> bool:
-    """Whether everything a stage stores is read either row by row inside the chain, or after it."""
+    """Tell whether everything a stage stores is read either row by row inside the chain, or after it."""
     batches = {stage.kind.batch for stage in stages if isinstance(stage.kind, p.Contract)}
     return len(batches) == 1 and all(
         _same_rows(stage, reader) if reader in stages else reader.key > stages[-1].key
@@ -196,7 +196,7 @@ def _least_rows(stages: Sequence[Region], target: Target) -> int:
 
 
 def is_flash_attention(chain: Chain, target: Target) -> bool:
-    """Whether a chain is scores, their shifted exponentials and the sum of those, and a GEMM with them, on tensor
+    """Tell whether a chain is scores, their shifted exponentials and the sum of those, and a GEMM with them, on tensor
     cores. It then needs no room for whole rows: see `schedules.gpu.flash_attention`."""
     if [type(stage.kind) for stage in chain.stages] != [p.Contract, p.Reduce, p.Contract]:
         return False

@@ -11,7 +11,7 @@ from fusewright.fusion.region import Region, is_folded, work_of
 from fusewright.graph import Stage, Value, topological
 from fusewright.graph import primitives as p
 
-MOST_STEPS = 4  # Each reader repeats at most so many.
+MOST_STEPS = 4  # Each reader repeats at most this many.
 
 
 def store_narrow(regions: Sequence[Region], kept: Container[Value]) -> None:

@@ -202,7 +202,7 @@ class _Partition:
         return True
 
     def scatters(self, value: Value, place: Place, region: Region) -> bool:
-        """Whether a core would store a GEMM's vectors lane by lane, which takes longer than a transposition."""
+        """Tell whether a core would store a GEMM's vectors lane by lane, which takes longer than a transposition."""
         if self.hardware.simt or value.origin.demands or not isinstance(region.kind, p.Contract | p.Transform):
             return False
         if not isinstance(value.op, p.Copy) or _size(value.shape) < LEAST_TRANSPOSED:
@@ -239,7 +239,7 @@ class _Partition:
         return Place(point, place.valid + inside(point, value.shape) if crops else place.valid)
 
     def fits(self, value: Value, point: Point, region: Region) -> bool:
-        """Whether computing `value` at `point` reads the region's members at their own places, and nothing later."""
+        """Tell whether `value` at `point` reads the region's members at their own places, and nothing later."""
         found = self.frontier(value.operands)[0]
         if any(self.home[x].key > region.key for x in found if x in self.home):
             return False

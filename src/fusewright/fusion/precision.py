@@ -49,7 +49,7 @@ def with_narrow_weights(values: Sequence[Value]) -> frozenset[Value]:
 
 
 def is_small(operand: Value) -> bool:
-    """Whether it is a constant of which float16 would keep few digits."""
+    """Tell whether it is a constant of which float16 would keep few digits."""
     if not isinstance(op := beneath_views(operand).op, p.Constant):
         return False
     may_be = (abs(op.array.flat[:FIRST_WEIGHTS]) < SMALL_WEIGHT).all()
@@ -135,7 +135,7 @@ def _masked(values: Sequence[Value]) -> set[Value]:
 
 
 def _is_plain(value: Value) -> bool:
-    """Whether it is a float that is computed at run time, without a GEMM or a transcendental function."""
+    """Tell whether it is a float that is computed at run time, without a GEMM or a transcendental function."""
     transcendental = isinstance(value.op, p.Elementwise) and value.op.fn in TRANSCENDENTALS
     mixes = transcendental or isinstance(value.op, p.Contract)
     return is_float(value.dtype) and value.stage is not Stage.CONSTANT and not mixes

@@ -45,7 +45,7 @@ class Region:
 
 
 def is_folded(value: Value) -> bool:
-    """Whether a value is computed ahead of time. A broadcast is not: it would only take more room."""
+    """Tell whether a value is computed ahead of time. A broadcast is not: it would only take more room."""
     if value.stage is not Stage.CONSTANT or isinstance(value.op, p.Iota):
         return False
     if isinstance(value.op, p.Elementwise) and size_hint(volume(value.shape)) > MAX_FOLDED:

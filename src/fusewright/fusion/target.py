@@ -28,7 +28,7 @@ class Target:
 
 
 def suits_small_byte_dot(weights: Value, hardware: Hardware) -> bool:
-    """Whether the device has a dot product that saturates, and no pair of these weights times 255 can leave 16 bits."""
+    """Tell whether the device has a saturating dot product, and no pair of these weights times 255 leaves 16 bits."""
     dot = hardware.instruction(U8, weights.dtype)
     if not (dot and dot.saturates):
         return False

@@ -13,8 +13,8 @@ from fusewright.graph.value import Value, apply, bitcast, broadcast_to, cast, co
 from fusewright.graph.views import concat, replaced, reshape, section
 from fusewright.index import Index, Point, at, counter, specialise, variables
 
-BLOCKS = 128, 64, 32, 16  # So many steps of K may share a scale and a zero point.
-DEEPEST = 12  # A weight is followed back to its codes through at most so many values.
+BLOCKS = 128, 64, 32, 16  # This many steps of K may share a scale and a zero point.
+DEEPEST = 12  # A weight is followed back to its codes through at most this many values.
 
 
 class BlockFormat(NamedTuple):

@@ -27,9 +27,9 @@ from fusewright.index import (
 from fusewright.index.expr import ITERATION
 
 MOST_UNROLLED = 1 << 16
-MOST_AHEAD = 256  # There is room for the rows of so many iterations of a loop that may stop.
+MOST_AHEAD = 256  # There is room for the rows of this many iterations of a loop that may stop.
 ROW_BYTES_AHEAD = 1 << 18
-LINE = 128  # No cache line of so many bytes holds both what an iteration reads and what it writes.
+LINE = 128  # No cache line of this many bytes holds both what an iteration reads and what it writes.
 
 # From the iteration and the states, a body gives the next states and then its rows.
 Body: TypeAlias = Callable[[Index, Sequence[Value]], Sequence[Value]]
@@ -118,7 +118,7 @@ def row(x: Value, iteration: Index) -> Value:
 
 
 def as_row(x: Value) -> tuple[Value, Index] | None:
-    """What x is a `row` of, and the iteration, if that value is the same in all iterations."""
+    """Return what x is a `row` of, and the iteration, if that value is the same in all iterations."""
     if not isinstance(x.op, View) or x.op.valid or x.op.source[1:] != axes_of(x.shape) or not x.op.source:
         return None
     (whole,), iteration = x.operands, x.op.source[0]

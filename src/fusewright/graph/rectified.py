@@ -5,7 +5,7 @@ from fusewright.graph import primitives as p
 from fusewright.graph.known import scalar
 from fusewright.graph.value import Stage, Value
 
-DEEPEST = 12  # A GEMM's operand is followed back to its activation through at most so many values.
+DEEPEST = 12  # A GEMM's operand is followed back to its activation through at most this many values.
 
 
 def is_rectified(value: Value) -> bool:

@@ -171,7 +171,7 @@ def is_fn(value: Value, fn: Fn) -> bool:
 
 
 def is_weight(value: Value) -> bool:
-    """Whether it is a parameter of the model that comes as an input."""
+    """Tell whether it is a parameter of the model that comes as an input."""
     return isinstance(value.op, Input) and value.op.weight
 
 

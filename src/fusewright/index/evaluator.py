@@ -15,7 +15,7 @@ _SPELLINGS = {"//": "({}) // max({}, 1)", "%": "({}) % max({}, 1)", "min": "min(
 
 
 def evaluator(expressions: Iterable[Index], on_arrays: bool = False) -> Evaluator:
-    """A function from the variables' values, by name, to those of the expressions."""
+    """Return a function from the variables' values, by name, to those of the expressions."""
     names: dict[Atom, str] = {}
     lines = ["def evaluate(sizes):"]
 

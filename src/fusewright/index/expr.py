@@ -248,7 +248,7 @@ def from_terms(terms: Mapping[Monomial, int]) -> Index:
 
 
 def bounds(x: Index) -> tuple[int, int]:
-    """The least and the greatest value, inclusive."""
+    """Return the least and the greatest value, inclusive."""
     return x.bounds if isinstance(x, Expr) else (x, x)
 
 
@@ -258,7 +258,7 @@ def variables(*indices: Index) -> frozenset[Var]:
 
 
 def complexity(*indices: Index) -> int:
-    """How many atoms it takes to write the expressions out."""
+    """Count the atoms that it takes to write the expressions out."""
     return sum(atom.complexity for x in indices for monomial in terms_of(x) for atom in monomial)
 
 
@@ -269,7 +269,7 @@ def _key(x: Index | None) -> str:
 
 
 def variable(name: str, lo: int, hi: int, *, example: int | None = None, top: Expr | None = None) -> Expr:
-    """A variable in [lo, hi]. Two with the same name and range are the same variable."""
+    """Return a variable in [lo, hi]. Two with the same name and range are the same variable."""
     var = Var()
     var.key = f"{name!r}[{lo},{hi},{example},{_key(top)}]"
     var.name, var.lo, var.hi, var.example, var.top = name, lo, hi, example, top
@@ -278,7 +278,7 @@ def variable(name: str, lo: int, hi: int, *, example: int | None = None, top: Ex
 
 @memoised
 def counter(name: str, extent: Index) -> Index:
-    """A variable that counts from 0 to extent - 1."""
+    """Return a variable that counts from 0 to extent - 1."""
     last = extent - 1
     if bounds(last)[1] <= 0:
         return 0
@@ -298,7 +298,7 @@ def _operation(kind: str, left: Index, right: Index, lo: int, hi: int, top: Inde
 
 
 def never_negative(x: Index) -> bool:
-    """Whether x >= 0 can be proved. A counter is known to stay below its symbolic extent."""
+    """Tell whether x >= 0 can be proved. A counter is known to stay below its symbolic extent."""
     lo, hi = x.bounds if isinstance(x, Expr) else (x, x)
     return lo >= 0 or (hi >= 0 and _never_negative_below_tops(x))
 
@@ -317,7 +317,7 @@ def _never_negative_below_tops(x: Expr) -> bool:
 
 @memoised
 def _extreme(monomial: Monomial, greatest: bool) -> Index:
-    """A monomial with each of its counters at one end."""
+    """Return a monomial with each of its counters at one end."""
     monotonic = all(atom.lo >= 0 for atom in monomial)
     return math.prod((a.top if greatest else a.lo) if monotonic and a.top else Expr({(a,): 1}) for a in monomial)
 
@@ -344,7 +344,7 @@ def ceil_div(a: Index, b: Index) -> Index:
 
 
 def common_factor(x: Index) -> int:
-    """The greatest integer known to divide x; 0 for x = 0, which every integer divides."""
+    """Return the greatest integer known to divide x; 0 for x = 0, which every integer divides."""
     return math.gcd(*terms_of(x).values())
 
 
@@ -368,7 +368,7 @@ def _divide(x: Index, divisor: Index) -> tuple[Index, Index]:
 
 
 def _whole_multiples(x: Index, divisor: Index) -> Index:
-    """The q in x = q*divisor + rest that can be read off term by term."""
+    """Return the q in x = q*divisor + rest that can be read off term by term."""
     if isinstance(divisor, int):
         return from_terms({m: c // divisor for m, c in terms_of(x).items() if not m or c % divisor == 0})
     leading, scale = divisor.ordered[0]

@@ -88,7 +88,7 @@ def assume_all(guards: Guards) -> None:
 
 
 def size_hint(x: Index) -> int:
-    """A representative value, for estimating costs. It promises nothing about any run."""
+    """Return a representative value, for estimating costs. It promises nothing about any run."""
     if not isinstance(x, Expr):
         return x
     hinted = _value(x, _hints.get())
@@ -96,7 +96,7 @@ def size_hint(x: Index) -> int:
 
 
 def traced(x: Index) -> int:
-    """The value for the sizes of the run that is being traced."""
+    """Return the value for the sizes of the run that is being traced."""
     return _value(x, ()) if isinstance(x, Expr) else int(x)
 
 
@@ -118,7 +118,7 @@ def is_open(x: Index) -> bool:
 
 
 def stays_open(x: Index) -> bool:
-    """Whether a choice that depends on x should be made by index arithmetic, which is right for all sizes.
+    """Tell whether a choice that depends on x should be made by index arithmetic, which is right for all sizes.
 
     A guard gives simpler addresses, and so serves the usual sizes. One branchless trace then serves all the others."""
     return isinstance(x, Expr) and (_branchless.get() or is_open(x))
@@ -130,7 +130,7 @@ def _assume(condition: Index, expected: bool = True) -> None:
 
 
 def at_most(a: Index, b: Index) -> bool:
-    """Whether a <= b. For sizes without a value yet, yes unless that is impossible."""
+    """Tell whether a <= b. For sizes without a value yet, yes unless that is impossible."""
     if not isinstance(room := b - a, Expr):
         return room >= 0
     if is_open(room):
@@ -141,7 +141,7 @@ def at_most(a: Index, b: Index) -> bool:
 
 
 def equal(a: Index, b: Index) -> bool:
-    """Whether a == b. For sizes without a value yet, yes unless that is impossible."""
+    """Tell whether a == b. For sizes without a value yet, yes unless that is impossible."""
     difference = a - b
     if not isinstance(difference, Expr):
         return difference == 0
@@ -192,7 +192,7 @@ def is_empty(shape: Iterable[Index]) -> bool:
 
 
 def specialise(x: Index) -> int:
-    """The value of a size, at the price of compiling again whenever it changes."""
+    """Return the value of a size, at the price of compiling again whenever it changes."""
     if isinstance(x, Expr):
         with _setting(_reason, Reason.SPECIALISATION):
             equal(x, traced(x))

@@ -27,7 +27,7 @@ def volume(shape: Iterable[Index]) -> Index:
 
 
 def axes_of(shape: Shape) -> Point:
-    """A point that stands for any position in `shape`. Index maps are written in terms of it."""
+    """Return a point that stands for any position in `shape`. Index maps are written in terms of it."""
     return _axes_of(tuple(shape))
 
 
@@ -42,7 +42,7 @@ def axis_of(var: Var) -> int | None:
 
 
 def axes_in(*indices: Index) -> set[int]:
-    """The coordinates of `axes_of` that expressions depend on."""
+    """Return the coordinates of `axes_of` that expressions depend on."""
     return {axis for var in variables(*indices) if (axis := axis_of(var)) is not None}
 
 
@@ -57,7 +57,7 @@ def _at(indices: Point, point: Point) -> Point:
 
 
 def flatten(point: Sequence[Index], shape: Sequence[Index]) -> Index:
-    """The row-major position of a point."""
+    """Return the row-major position of a point."""
     position: Index = 0
     for coordinate, extent in zip(point, shape, strict=True):
         position = recombine(position * extent + coordinate)
@@ -65,7 +65,7 @@ def flatten(point: Sequence[Index], shape: Sequence[Index]) -> Index:
 
 
 def unflatten(position: Index, shape: Sequence[Index]) -> Point:
-    """The point at a row-major position, which must lie within the shape."""
+    """Return the point at a row-major position, which must lie within the shape."""
     point: list[Index] = [0] * len(shape)
     wide = [axis for axis, extent in enumerate(shape) if extent not in (0, 1)]
     for axis in reversed(wide[1:]):
@@ -76,7 +76,7 @@ def unflatten(position: Index, shape: Sequence[Index]) -> Point:
 
 
 def unproven(conditions: Iterable[Index]) -> Mask:
-    """The conditions that still have to be checked at run time."""
+    """Return the conditions that still have to be checked at run time."""
     return tuple(dict.fromkeys(c for c in conditions if not never_negative(c)))
 
 

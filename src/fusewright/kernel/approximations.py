@@ -36,7 +36,7 @@ def approximation(fn: Fn, hardware: Hardware, coarse: bool, never_positive: bool
 
 
 def _polynomial(x: Reg, coefficients: Sequence[float]) -> Reg:
-    """One whose last coefficient is 1 starts with an addition, for which some cores have units of their own."""
+    """A polynomial whose last coefficient is 1 starts with an addition, for which some cores have separate units."""
     *rest, second, last = coefficients
     total = x + second if last == 1 else fma(x.k.const(last, F32, x.lanes), x, second)
     for coefficient in reversed(rest):

@@ -6,7 +6,7 @@ from fusewright.index.expr import ITERATION, Atom, Monomial, from_terms, terms_o
 from fusewright.index.guards import is_within, traced
 
 LARGEST = 2**31 - 2
-HEADROOM = 256  # An index that could not grow so many times from its typical size gets 64 bits.
+HEADROOM = 256  # An index that could not grow this many times from its typical size gets 64 bits.
 
 
 class Ceilings:
@@ -60,5 +60,5 @@ class Ceilings:
 
 
 def _is_size(x: Index) -> bool:
-    """Whether a run knows the value before it starts. It does not know a kernel's variables or a loop's iteration."""
+    """Tell whether a run knows the value before it starts, unlike a kernel's variables or a loop's iteration."""
     return not any(var.name.startswith(("@", "#", ITERATION)) for var in variables(x))

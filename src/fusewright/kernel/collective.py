@@ -12,7 +12,7 @@ from fusewright.kernel.mbarriers import Mbarriers
 from fusewright.kernel.memory import interleave, load, store
 from fusewright.kernel.ops import Buffer, Op, Shuffle
 
-FAN_IN = 16  # A thread reads at most so many others' values from shared memory at a time.
+FAN_IN = 16  # A thread reads at most this many others' values from shared memory at a time.
 
 
 def across_lanes(fn: Fn, x: Reg) -> Reg:

@@ -226,7 +226,7 @@ class Emitter:
         return self.nested(Op.IF, [flags])
 
     def in_reach(self, reg: Reg) -> bool:
-        """Whether the scope that computed a value is still open."""
+        """Tell whether the scope that computed a value is still open."""
         return reg.scope.depth < len(self.open) and self.open[reg.scope.depth] is reg.scope
 
 

@@ -7,7 +7,7 @@ from fusewright.kernel.ops import Op
 
 
 class Mbarriers:
-    """An array of them. A barrier has to pass between their initialisation and their first use."""
+    """This is an array of mbarriers. A barrier has to pass between their initialisation and their first use."""
 
     def __init__(self, k: Builder, count: int, arrivals: int) -> None:
         self.k, self._start = k, k.shared(U64, count).shared_offset or 0

@@ -26,7 +26,7 @@ from fusewright.kernel.ops import (
 )
 from fusewright.machines.hardware import MOST_CHANNELS
 
-BUFFER_ALIGNMENT = 16  # The runtime aligns buffers to so many bytes wherever generated code relies on it.
+BUFFER_ALIGNMENT = 16  # The runtime aligns buffers to this many bytes wherever generated code relies on it.
 
 
 @memoised
@@ -205,7 +205,7 @@ def _transposed(rows: list[Reg]) -> list[Reg]:
 
 
 def is_copy(value: Reg) -> bool:
-    """Whether a value is 16 aligned bytes as they were loaded, or else padding."""
+    """Tell whether a value is 16 aligned bytes as they were loaded, or else padding."""
     if choice := _padded(value):
         return is_copy(choice[1])
     if not isinstance(value.op, Load) or value.op.address.buffer.written or value.args[-1].lanes > 1:

@@ -24,9 +24,9 @@ class Buffer:
     constant: bool = False  # No kernel writes it.
     written: bool = False
     shared_offset: int | None = None
-    image_width: int | None = None  # An image has so many pixels in a row, or 0 if all are in one line.
-    start: Index = 0  # It lies so many elements behind `shared_offset`, as far as open sizes decide that.
-    size: Index = 0  # If it is known to hold a tensor without gaps, that has so many elements.
+    image_width: int | None = None  # An image has this many pixels in a row, or 0 if all are in one line.
+    start: Index = 0  # It lies this many elements behind `shared_offset`, as far as open sizes decide that.
+    size: Index = 0  # If it is known to hold a tensor without gaps, that has this many elements.
 
     @staticmethod
     def in_shared(dtype: DType, offset: Index) -> "Buffer":

@@ -19,7 +19,7 @@ from fusewright.kernel.ir import Reg, join, permute, select
 from fusewright.kernel.ops import Address, Buffer, Gather
 from fusewright.machines.hardware import MOST_CHANNELS
 
-SHUFFLED_BYTES = 16  # Every processor can rearrange so many bytes at will, in each such part of a vector.
+SHUFFLED_BYTES = 16  # Every processor can rearrange this many bytes at will, in each such part of a vector.
 WORD = U64.itemsize
 
 
@@ -38,7 +38,7 @@ def picked(buffer: Buffer, first: Index, places: Sequence[int], load: Callable[[
     width, least = len(places), min(places)
     channel, channels = _channel(buffer, first + least, gcd(*places))
     start, pixels = first + least - channel, [place - least for place in places]
-    span = max(pixels) + channels  # So many elements from `start` on are sure to exist.
+    span = max(pixels) + channels  # This many elements from `start` on are sure to exist.
 
     def part(offset: int, size: int) -> Reg:
         return load(start + offset + lane(size))

@@ -15,7 +15,7 @@ from fusewright.kernel.ops import Buffer, Mma, Wgmma, WgmmaWait
 from fusewright.machines.instructions import WARP, WARPGROUP
 
 SWIZZLE_BYTES = 128  # A swizzled tile has rows of this length.
-TILE_ALIGNMENT = 1024  # It starts on a multiple of so many bytes.
+TILE_ALIGNMENT = 1024  # It starts on a multiple of this many bytes.
 WGMMA_M = 64
 
 

@@ -6,17 +6,17 @@ from typing import NamedTuple
 class CpuCosts(NamedTuple):
     """A slot is the time that a core takes for one multiply-add of a vector, at its peak rate."""
 
-    load_slots: float  # Each load in a GEMM's inner loop takes so many.
-    latency_slots: float  # After so many, a multiply-add's result can be added to again.
-    step_slots: float  # The inner loop's own instructions take so many in each step along K.
-    store_slots: float  # Each vector of a finished register tile takes so many.
-    tile_slots: float  # Beginning and ending a register tile takes so many.
+    load_slots: float  # Each load in a GEMM's inner loop takes this many.
+    latency_slots: float  # After this many, a multiply-add's result can be added to again.
+    step_slots: float  # The inner loop's own instructions take this many in each step along K.
+    store_slots: float  # Each vector of a finished register tile takes this many.
+    tile_slots: float  # Beginning and ending a register tile takes this many.
     sparse_fma_slots: float  # This multiply-add loads its own weights.
     sparse_fetch_slots: float  # The first row to need a vector of weights waits so long.
-    sparse_mark_slots: float  # Noting the zeros in one vector takes so many.
+    sparse_mark_slots: float  # Noting the zeros in one vector takes this many.
     gemv_fma_slots: float  # This multiply-add has its lanes along K.
-    gemv_sum_slots: float  # Adding up the lanes of one accumulator takes so many.
-    gemv_dequantize_slots: float  # Each vector of block-quantized weights takes so many.
+    gemv_sum_slots: float  # Adding up the lanes of one accumulator takes this many.
+    gemv_dequantize_slots: float  # Each vector of block-quantized weights takes this many.
     gemv_restart_slots: float  # The prefetcher takes so long to start anew in a row.
     task_seconds: float  # Claiming a task from the pool takes so long.
     chain_element_seconds: float  # Each element of each stage of a chain takes so long.

@@ -8,14 +8,14 @@ from fusewright.machines.costs import CpuCosts, GpuCosts
 from fusewright.machines.instructions import WARP, WARPGROUP, Instruction
 
 CACHE_LINE = 64  # A line has this many bytes.
-MOST_CHANNELS = 4  # A CPU takes pixels of at most so many channels apart in its registers.
+MOST_CHANNELS = 4  # A CPU takes pixels of at most this many channels apart in its registers.
 
 
 @dataclass(frozen=True)
 class Hardware:
     cores: int  # A GPU's cores are its SMs. Each runs whole workgroups.
     vector_bytes: int  # This is the widest load, and on a CPU the width of a register.
-    registers: int  # A thread may fill so many vector registers.
+    registers: int  # A thread may fill this many vector registers.
     shared_bytes: int  # On a CPU, shared memory is an array in the cache that a core has to itself.
 
     # The cost model needs only the ratios of these rates to be roughly right.
@@ -36,14 +36,14 @@ class Hardware:
     math_library: bool = False  # The device has fast exponentials, logarithms and sines of its own.
     quick_math: bool = False  # There are instructions for 2^x and 1/x.
 
-    max_threads: int = 1  # A workgroup has at most so many. On a CPU, it is a task for one thread.
+    max_threads: int = 1  # A workgroup has at most this many. On a CPU, it is a task for one thread.
     has_shared_memory: bool = False  # A workgroup's threads exchange data quickly; some mobile GPUs only emulate that.
-    warp: int = 1  # So many threads can shuffle values among themselves.
+    warp: int = 1  # This many threads can shuffle values among themselves.
     shuffles: bool = False  # There is an instruction for that; otherwise the values go through shared memory.
     async_copies: bool = False  # Data can go from global to shared memory in the background.
     warp_specialization: bool = False  # There are mbarriers, bulk copies, and registers that change warpgroups.
     dependent_launch: bool = False  # A kernel can start, and fetch its weights, before the previous one ends.
-    max_cluster: int = 1  # So many workgroups can run together and write to one another's shared memory.
+    max_cluster: int = 1  # This many workgroups can run together and write to one another's shared memory.
 
     scratch_bytes: int = 0  # A CPU's task may spread its shared memory over this much of the ordinary kind.
     max_arguments: int = 120
@@ -84,7 +84,7 @@ class Hardware:
         return dtype in HALVES and bool(self.mma(dtype))
 
     def sorts(self, length: int) -> bool:
-        """Whether one task has room for two copies of so many keys and their places."""
+        """Tell whether one task has room for two copies of so many keys and their places."""
         return 16 * length <= max(self.shared_bytes // 2, self.scratch_bytes)
 
     def lanes(self, dtype: DType) -> int:

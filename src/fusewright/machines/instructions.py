@@ -6,8 +6,8 @@ from fusewright.dtypes import BF16, F16, F32, I8, I16, I32, U8, DType, as_dtype
 
 WARP = 32  # A warp has this many threads.
 WARPGROUP = 4 * WARP
-TILE = 16  # One of AMX's registers has so many rows, of so many words.
-MOST_TILES = 2  # So many tiles of each operand, and their four of sums, are all of its eight registers.
+TILE = 16  # One of AMX's registers has this many rows, of as many words.
+MOST_TILES = 2  # This many tiles of each operand, and their four of sums, are all of its eight registers.
 
 
 class Instruction(NamedTuple):
@@ -22,10 +22,10 @@ class Instruction(NamedTuple):
     accumulator: DType
     shape: tuple[int, int, int]  # These are M, N and K.
     spelling: str  # The code generator's name for it. Without one, it is emulated in plain arithmetic.
-    threads: int = 1  # So many threads issue it together.
+    threads: int = 1  # This many threads issue it together.
     accumulates: bool = True  # Otherwise adding to the accumulators takes an instruction of its own.
     saturates: bool = False  # Neighbouring products are first added in 16 bits, so only small weights are exact.
-    slots: float = 1  # A dot product takes as long as so many multiply-adds of float32 vectors.
+    slots: float = 1  # A dot product takes as long as this many multiply-adds of float32 vectors.
 
     @property
     def k_pack(self) -> int:

@@ -38,7 +38,7 @@ class EPFail(DeviceError):
 
 
 def translated(error: Error, running: bool = False) -> Error:
-    """The exception of onnxruntime's for one of ours, while a model loads or while it runs."""
+    """Return the exception of onnxruntime's for one of ours, while a model loads or while it runs."""
     if type(error).__module__ == __name__:
         return error
     if isinstance(error, ModelError):

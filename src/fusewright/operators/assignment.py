@@ -15,7 +15,7 @@ from fusewright.operators.scatter import scatter_flat
 
 
 def assign(x: Value, key: Sequence[Any], update: Value, fn: Fn | None = None) -> Value:
-    """x with `update` broadcast into `subscript(x, key)`. With `fn`, it is combined with what is there."""
+    """Return x with `update` broadcast into `subscript(x, key)`. With `fn`, it is combined with what is there."""
     shape = subscript(x, tuple(key)).shape
     if (spare := update.rank - len(shape)) > 0:
         if volume(update.shape[:spare]) != 1:

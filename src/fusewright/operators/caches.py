@@ -38,7 +38,7 @@ def extension_in(cache: Value) -> Extension | None:
 
 
 def extended_in_place(buffer: Value, extension: Extension, shape: Shape) -> tuple[Value, Value]:
-    """The output that takes over the memory of the buffer, and the part of it that is then filled."""
+    """Return the output that takes over the memory of the buffer, and the part of it that is then filled."""
     _, axis, rows, first = extension
     places = broadcast_to(positions(rows, axis) + first, rows.shape)
     operands = [around_axis(x, axis) for x in (buffer, places, rows)]

@@ -11,7 +11,7 @@ from fusewright.operators.sorting import ranking
 
 
 def edges_of(boxes: Value, *, centred: bool = False) -> Value:
-    """The least two coordinates of each box and then the greatest, from two opposite corners or a centre and a size."""
+    """Return each box's least two coordinates and then its greatest, from opposite corners or a centre and a size."""
     a, b = (v.section(boxes, boxes.rank - 1, start, 2) for start in (0, 2))
     return v.concat([a - b / 2, a + b / 2] if centred else [apply(Fn.MIN, a, b), apply(Fn.MAX, a, b)], -1)
 

@@ -28,7 +28,7 @@ def einsum(equation: str, operands: Sequence[Value]) -> Value:
 
 
 def _parse(equation: str, ranks: Sequence[int]) -> tuple[list[str], str]:
-    """One label for each axis of the operands and of the result. Axes under an ellipsis get Greek ones."""
+    """Return one label for each axis of the operands and of the result. Axes under an ellipsis get Greek ones."""
     left, arrow, result = equation.partition("->")
     terms = left.split(",")
     if len(terms) != len(ranks) or not all(re.fullmatch(_TERM, term) for term in [*terms, result]):
@@ -45,7 +45,7 @@ def _parse(equation: str, ranks: Sequence[int]) -> tuple[list[str], str]:
 
 
 def _distinct(x: Value, labels: str, extents: dict[str, Index]) -> tuple[Value, str]:
-    """x at its full extents, and along the diagonal of axes that share a label."""
+    """Return x at its full extents, and along the diagonal of axes that share a label."""
     distinct = "".join(dict.fromkeys(labels))
     if distinct != labels:
         if not all(equal(n, x.shape[labels.index(label)]) for label, n in zip(labels, x.shape)):

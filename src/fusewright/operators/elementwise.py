@@ -51,13 +51,13 @@ def logical(fn: Fn, *operands: Operand) -> Value:
 
 
 def sign(x: Value) -> Value:
-    """-1 or 1; zeros and NaN stay as they are."""
+    """Return -1 or 1. Zeros and NaN stay as they are."""
     positive = where(x > 0, 1, x)
     return positive if x.dtype.kind == "u" else where(x < 0, -1, positive)
 
 
 def sign_bit(x: Value) -> Value:
-    """Whether x is negative or a negative zero."""
+    """Tell whether x is negative or a negative zero."""
     return (x < 0) | (1 / x < 0) if is_float(x.dtype) else x < 0
 
 
@@ -73,7 +73,7 @@ def copy_sign(a: Operand, b: Operand) -> Value:
 
 
 def next_after(a: Operand, b: Operand) -> Value:
-    """The float next to `a` toward `b`. Floats of one sign have the order of their bits."""
+    """Return the float next to `a` toward `b`. Floats of one sign have the order of their bits."""
     x, y, dtype = _as_floats(a, b)
     bits, target = (bitcast(z, as_dtype(f"i{dtype.itemsize}")) for z in (x, y))
     sign, magnitude = limits(bits.dtype)
@@ -92,19 +92,19 @@ def divide(a: Operand, b: Operand) -> Value:
 
 
 def round_away(x: Value) -> Value:
-    """The nearest integer, with ties going away from zero."""
+    """Return the nearest integer, with ties going away from zero."""
     whole = apply(Fn.TRUNC, x)
     rest = x - whole  # It is NaN for an infinity, which therefore stays as it is.
     return where(rest >= 0.5, whole + 1, where(rest <= -0.5, whole - 1, whole))
 
 
 def _truncated_too_high(rest: Value, divisor: Operand) -> Value:
-    """Whether a truncating division that left `rest` rounded up."""
+    """Tell whether a truncating division that left `rest` rounded up."""
     return apply(Fn.NE, rest, 0) & apply(Fn.XOR, rest < 0, as_value(divisor, rest.dtype) < 0)
 
 
 def modulo(a: Operand, b: Operand) -> Value:
-    """The remainder with the sign of the divisor."""
+    """Return the remainder with the sign of the divisor."""
     rest = apply(Fn.REM, a, b)
     return rest if rest.dtype.kind == "u" else where(_truncated_too_high(rest, b), rest + b, rest)
 

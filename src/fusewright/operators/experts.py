@@ -16,7 +16,7 @@ from fusewright.operators.selection import one_hot
 
 
 def mixture(x: Value, chosen: Value, shares: Value, count: Index, experts: Callable[[Value, Value], Value]) -> Value:
-    """The sum of each token's `chosen` experts, weighted by their `shares`; both are [tokens, k].
+    """Return the sum of each token's `chosen` experts, weighted by their `shares`; both are [tokens, k].
 
     `experts(rows, numbers)` puts each block of rows [blocks, height, width] through the expert of its number."""
     tokens, k = chosen.shape
@@ -40,7 +40,7 @@ def mixture(x: Value, chosen: Value, shares: Value, count: Index, experts: Calla
 
 
 def _slots(numbers: Value, count: Index, height: int) -> Value:
-    """Where each row goes once the rows are sorted by expert, and those of every expert fill whole blocks."""
+    """Find where each row goes once the rows are sorted by expert, and those of every expert fill whole blocks."""
     seen = cumulative(Fn.ADD, cast(one_hot(numbers, count), I32), 0)
     rooms = apply(Fn.DIV, select(seen, 0, -1) + (height - 1), height) * height
     ranks = v.flattened(take_along_axis(seen, v.expand_dims(numbers, 1), 1)) - 1

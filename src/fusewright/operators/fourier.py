@@ -18,24 +18,24 @@ from fusewright.operators.linear import contract
 
 ONE_PASS = 128  # Up to this length a single product is as quick as two passes.
 RADIX = 32  # No pass takes much more, unless the length has a larger prime factor.
-WIDE_PASS = 64  # From so many finished points on, they fill a product's vectors and the data need no transposing.
+WIDE_PASS = 64  # From this many finished points on, they fill a product's vectors and the data need no transposing.
 LARGEST_PRIME = 256  # A pass of a larger radix takes longer than Bluestein's two transforms.
 
 
 def fft(x: Value, axis: int, length: Index | None = None, *, inverse: bool = False) -> Value:
-    """The transform along an axis, which is first cut or padded to `length`. The inverse divides by the length."""
+    """Transform along an axis, which is first cut or padded to `length`. The inverse divides by the length."""
     length = x.shape[axis] if length is None else length
     return _along(x, axis, length, length, 2, inverse)
 
 
 def rfft(x: Value, axis: int, length: Index | None = None) -> Value:
-    """The bins of `fft` up to the middle one, which say everything about a real signal."""
+    """Return the bins of `fft` up to the middle one, which say everything about a real signal."""
     length = x.shape[axis] if length is None else length
     return _along(x, axis, length, length // 2 + 1, 2, False)
 
 
 def irfft(x: Value, axis: int, length: Index | None = None) -> Value:
-    """The real signal of which x is the `rfft`."""
+    """Return the real signal of which x is the `rfft`."""
     axis = v.normalize_axis(axis, x.rank)
     length = 2 * (x.shape[axis] - 1) if length is None else length
     x = _fitted(to_float(x), axis, minimum(x.shape[axis], length // 2 + 1))
@@ -49,7 +49,7 @@ def _fitted(x: Value, axis: int, length: Index) -> Value:
 
 
 def _along(x: Value, axis: int, length: Index, bins: Index, parts: int, inverse: bool) -> Value:
-    """The first `bins` results, with both their parts or only the real one."""
+    """Return the first `bins` results, with both their parts or only the real one."""
     axis, x = v.normalize_axis(axis, x.rank), to_float(x)
     if not at_most(1, length) or axis == x.rank - 1 or specialise(x.shape[-1]) not in (1, 2):
         raise ModelError(f"cannot transform axis {axis} of {x} at length {length}: the last must hold 1 or 2 numbers")
@@ -82,7 +82,7 @@ def _radices(length: int) -> list[int] | None:
 
 
 def _cosine(shape: Shape, steps: Index, quarters: Index, period: Index, dtype: DType) -> Value:
-    """The cosine of steps / period + quarters / 4 turns. Whole numbers are reduced first, so that zeros are exact."""
+    """Return the cosine of steps / period + quarters / 4 cycles. Reducing whole numbers first makes zeros exact."""
     folded = apply(Fn.ABS, iota(shape, (4 * steps + quarters * period) % (4 * period) - 2 * period)) - period
     angles = cast(folded, F64 if folded.stage is Stage.CONSTANT else dtype) / period * (math.pi / 2)
     return cast(apply(Fn.SIN, angles), dtype)
@@ -139,7 +139,7 @@ def _bluestein(rows: Value, sign: int, bins: Index) -> Value:
 
 
 def _convenient(least: Index) -> int:
-    """A length of small factors. For an open size it is a power of two, so that one variant serves many lengths."""
+    """Find a length of small factors. An open size gets a power of two, so that one variant serves many lengths."""
     size = ONE_PASS
     while not at_most(least, size):
         size *= 2

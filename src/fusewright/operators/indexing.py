@@ -45,7 +45,7 @@ def counting_type(extent: Index) -> DType:
 
 
 def positions(x: Value, axis: int) -> Value:
-    """Each element's coordinate along one axis, shaped to broadcast against x."""
+    """Return each element's coordinate along one axis, shaped to broadcast against x."""
     shape = v.replaced((1,) * x.rank, axis, x.shape[axis])
     return iota(shape, axes_of(shape)[axis], counting_type(x.shape[axis]))
 
@@ -57,7 +57,7 @@ def slice_axis(x: Value, axis: int, start: Index | None, stop: Index | None, ste
 
 
 def slice_range(extent: Index, start: Index | None, stop: Index | None, step: int) -> tuple[Index, Index, int]:
-    """The first place that a slice picks from an axis, how many it picks, and the step between them."""
+    """Return the first place that a slice picks from an axis, how many it picks, and the step between them."""
     if step == 0:
         raise ModelError("the step of a slice cannot be 0")
     lo, hi = (0, extent) if step > 0 else (-1, extent - 1)
@@ -78,7 +78,7 @@ def _lesser(a: Index, b: Index) -> Index:
 
 
 def select(x: Value, axis: int, index: Index) -> Value:
-    """The elements at one position of an axis, which is dropped."""
+    """Return the elements at one position of an axis, which is dropped."""
     extent = x.shape[axis]
     if not (expect_at_most(-extent, index) and expect_at_most(index, extent - 1)):
         raise ModelError(f"index {index} is out of range for axis {axis} of {x}")
@@ -170,7 +170,7 @@ def roll(x: Value, axis: int, distance: Index) -> Value:
 
 
 def tile(x: Value, repeats: Sequence[Index]) -> Value:
-    """The whole of x, `repeats[axis]` times along each axis."""
+    """Return the whole of x, `repeats[axis]` times along each axis."""
     if len(repeats) != x.rank or not all(at_most(0, n) for n in repeats):
         raise ModelError(f"tiling {x} needs {x.rank} counts that are not negative, not {list(repeats)}")
     spaced = v.reshape(x, [n for extent in x.shape for n in (1, extent)])
@@ -182,7 +182,7 @@ def tile(x: Value, repeats: Sequence[Index]) -> Value:
 
 
 def repeat(x: Value, axis: int, count: Index) -> Value:
-    """Each element, `count` times in a row."""
+    """Return each element, `count` times in a row."""
     repeated = tile(v.expand_dims(x, axis + 1), v.replaced((1,) * (x.rank + 1), axis + 1, count))
     return v.reshape(repeated, v.replaced(x.shape, axis, x.shape[axis] * count))
 
@@ -194,14 +194,14 @@ def eye(shape: Sequence[Index], diagonal: int) -> Value:
 
 
 def vector_of(sizes: Sequence[Index]) -> Value:
-    """Sizes as an int64 vector."""
+    """Return sizes as an int64 vector."""
     if not any(isinstance(size, Expr) for size in sizes):
         return constant(sizes, I64)
     return v.concat([iota((1,), size) for size in sizes])
 
 
 def triangle(x: Value, diagonal: Index | Value = 0, *, upper: bool) -> Value:
-    """Zeros below a diagonal of the last two axes if `upper`, else above it."""
+    """Put zeros below a diagonal of the last two axes if `upper`, and otherwise above it."""
     if x.rank < 2:
         raise ModelError(f"a triangle needs a matrix, not {x}")
     offset = cast(positions(x, x.rank - 1), I64) - positions(x, x.rank - 2)
@@ -250,7 +250,7 @@ def _extend(x: Value, axis: int, before: Index, after: Index, mode: str) -> Valu
 
 
 def arg_reduce(fn: Fn, x: Value, axis: int | None, keepdims: bool = False, *, last: bool = False) -> Value:
-    """Where MAX or MIN finds its result, as int64: the first such place, or the last. NaN wins. With no axis, the
+    """Find where MAX or MIN finds its result, as int64: the first such place, or the last. NaN wins. With no axis, the
     place is among all elements."""
     if axis is None:
         return v.reshape(arg_reduce(fn, v.flattened(x), 0, last=last), (1,) * x.rank * keepdims)

@@ -21,7 +21,7 @@ Padding: TypeAlias = Sequence[tuple[Index, Index]]
 def same_padding(
     extents: Shape, size: Sequence[Index], stride: Sequence[int], dilation: Sequence[int], *, odd_first: bool = False
 ) -> list[tuple[Index, Index]]:
-    """The padding that gives ceil(extent / stride) positions. An odd pixel goes last, unless `odd_first`."""
+    """Return the padding that gives ceil(extent / stride) positions. An odd pixel goes last, unless `odd_first`."""
     pairs = []
     for extent, k, s, d in zip(extents, size, stride, dilation):
         total = maximum((ceil_div(extent, s) - 1) * s + (k - 1) * d + 1 - extent, 0)
@@ -51,7 +51,7 @@ class Window:
         return replace(self, padding=same_padding(extents, self.size, self.stride, self.dilation))
 
     def overhang(self, extents: Shape) -> list[Index]:
-        """How far the last window reaches past the padding. Ceil mode drops one that starts behind the input."""
+        """Return how far the last window reaches past the padding. Ceil mode drops one that starts behind the input."""
         result: list[Index] = []
         for extent, k, s, (before, after), d in zip(extents, self.size, self.stride, self.padding, self.dilation):
             room = before + extent + after - ((k - 1) * d + 1)
@@ -72,7 +72,7 @@ class Window:
         return result
 
     def reach(self, extents: Shape) -> list[tuple[Index, Index]]:
-        """The padding, overhang included."""
+        """Return the padding, overhang included."""
         return [(before, after + extra) for (before, after), extra in zip(self.padding, self.overhang(extents))]
 
     def over(self, x: Value, fill: float = 0) -> Value:
@@ -101,12 +101,12 @@ def average_pool(x: Value, window: Window | None, *, count_padding: bool = False
 
 
 def lp_pool(x: Value, window: Window | None, p: float) -> Value:
-    """The p-norm of each window."""
+    """Return the p-norm of each window."""
     return cast(power(pool(Fn.ADD, power(apply(Fn.ABS, widened(x)), p), window), 1 / p), to_float(x).dtype)
 
 
 def rms_pool(x: Value, window: Window | None, *, count_padding: bool = False) -> Value:
-    """The root of each window's mean square."""
+    """Return the root of each window's mean square."""
     wide = widened(x)
     return cast(apply(Fn.SQRT, average_pool(wide * wide, window, count_padding=count_padding)), to_float(x).dtype)
 
@@ -119,7 +119,7 @@ def normalize_locally(x: Value, axis: int, size: int, alpha: float, beta: float,
 
 
 def _counts(extents: Shape, window: Window | None, count_padding: bool, dtype: DType) -> Value | Index:
-    """How many pixels each window averages. The overhang never counts."""
+    """Return how many pixels each window averages. The overhang never counts."""
     if window is None:
         return volume(extents)
     if count_padding:

@@ -11,8 +11,8 @@ from fusewright.operators.reductions import widened
 
 
 def spread(parameter: Value, x: Value, axis: int | None, block: int = 0) -> Value:
-    """A scale or zero point, shaped to broadcast against x: one in all, one per position along `axis`, or one for each
-    `block` positions along it."""
+    """Return a scale or zero point, shaped to broadcast against x: one in all, one per position along `axis`, or one
+    for each `block` positions along it."""
     if volume(parameter.shape) == 1:
         return reshape(parameter, ())
     if axis is None:
@@ -27,7 +27,7 @@ def spread(parameter: Value, x: Value, axis: int | None, block: int = 0) -> Valu
 
 
 def unpacked(packed: Value, bits: int) -> Value:
-    """Rows of bytes as rows of the codes that they hold, lowest bits first. Those of int8 bytes are signed."""
+    """Return rows of bytes as rows of the codes that they hold, lowest bits first. Those of int8 bytes are signed."""
     shape, wide = (8 // bits,), expand_dims(packed, -1)
     lowest = cast(iota(shape, axes_of(shape)[0] * bits), packed.dtype)
     if packed.dtype.kind == "i":

@@ -18,8 +18,8 @@ def _scramble(x: Value) -> Value:
 
 
 def uniform(shape: Shape, seed: Value) -> Value:
-    """float32 in (0, 1), from an int64 scalar. Each half of the seed enters a round of its own, so the numbers of two
-    seeds are not the same sequence shifted."""
+    """Return float32 in (0, 1), from an int64 scalar. Each half of the seed enters a round of its own, so the numbers
+    of two seeds are not the same sequence shifted."""
     low, high = cast(seed, U32), cast(apply(Fn.SHR, seed, 32), U32)
     counter = cast(iota(shape, flatten(axes_of(shape), shape)), U32)
     bits = _scramble(apply(Fn.XOR, _scramble(counter + low), _scramble(high + low)))

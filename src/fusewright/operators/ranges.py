@@ -29,7 +29,7 @@ def arange(start: Value, limit: Value, delta: Value, float_type: DType, count_ty
 
 
 def _whole_number(x: Value) -> Index | None:
-    """A scalar as an integer, if it is one. A size that was only converted to float stays symbolic."""
+    """Return a scalar as an integer, if it is one. A size that was only converted to float stays symbolic."""
     while x.op == p.Elementwise(Fn.CAST) and is_float(x.dtype) and x.stage is not Stage.CONSTANT:
         x = x.operands[0]
     number: Any = known(x).item()

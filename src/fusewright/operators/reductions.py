@@ -25,7 +25,7 @@ def reduce(fn: Fn, x: Value, axis: Axes = None, keepdims: bool = False) -> Value
 
 
 def widened(x: Value) -> Value:
-    """x as a float of at least 32 bits, so that sums and squares of it do not overflow where they are stored."""
+    """Return x as a float of at least 32 bits, so that sums and squares of it do not overflow where they are stored."""
     x = to_float(x)
     return cast(x, arithmetic(x.dtype))
 
@@ -36,7 +36,7 @@ def mean(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
 
 
 def variance(x: Value, axis: Axes, correction: float, keepdims: bool) -> Value:
-    """The sum of squared distances from the mean, over the count less `correction`, widened."""
+    """Return the sum of squared distances from the mean, over the count less `correction`, widened."""
     centred = widened(x) - mean(widened(x), axis, keepdims=True)
     count = as_value(volume(x.shape[a] for a in normalize_axes(axis, x.rank)), centred.dtype)
     return reduce(Fn.ADD, centred * centred, axis, keepdims) / apply(Fn.MAX, count - correction, 0)
@@ -59,7 +59,7 @@ def log_of_sum(weights: Value, axis: Axes) -> Value:
 
 
 def standardize(x: Value, axis: Axes, epsilon: float) -> tuple[Value, Value, Value]:
-    """x with zero mean and unit variance, its mean, and its reciprocal deviation, all widened.
+    """Return x with zero mean and unit variance, its mean, and its reciprocal deviation, all widened.
 
     The variance is taken around the mean: as a difference of two large means it would cancel away.
     """
@@ -71,7 +71,7 @@ def standardize(x: Value, axis: Axes, epsilon: float) -> tuple[Value, Value, Val
 
 
 def unit_rms(x: Value, axis: Axes, epsilon: float) -> Value:
-    """x over its root mean square, widened."""
+    """Return x over its root mean square, widened."""
     wide = widened(x)
     return wide * inverse_rms(wide, axis, epsilon)
 
@@ -88,6 +88,6 @@ def affine(x: Value, scale: Value | None, bias: Value | None) -> Value:
 def gain_and_shift(
     scale: Value | None, bias: Value | None, centre: Value, variance: Value, epsilon: float
 ) -> tuple[Value, Value]:
-    """A batch norm as one multiply-add."""
+    """Return a batch norm as one multiply-add."""
     gain = (widened(scale) if scale else 1) / apply(Fn.SQRT, widened(variance) + epsilon)
     return gain, affine(-centre, gain, bias)

@@ -42,12 +42,12 @@ class Sampling:
     ratio: Ratio  # This decides how much antialiasing blurs.
 
     def position(self, i: Index) -> Index:
-        """The position in units of 1/unit of a pixel."""
+        """Return the position in units of 1/unit of a pixel."""
         return self.step * i + self.start
 
     def taps(self, x: Value, axis: int, radius: int, dtype: DType) -> tuple[Value, Value, Value]:
-        """The pixels around each sample, along a new axis after `axis`. Their places and their distances from the
-        sample come as tables of [count, 2 * radius]."""
+        """Return the pixels around each sample, along a new axis after `axis`. Their places and their distances from
+        the sample come as tables of [count, 2 * radius]."""
 
         def pixel(i: Index, tap: Index) -> Index:
             return self.position(i) // self.unit + tap + 1 - radius
@@ -121,7 +121,7 @@ def _ratio(extent: Index, count: Index, scale: float | Ratio | None) -> Ratio:
 
 
 def _is_short(above: Index, below: Index) -> bool:
-    """Whether the fraction is a float32 of so few digits that rounding moves no position across a pixel's edge."""
+    """Tell whether the fraction is a float32 of so few digits that rounding moves no position across a pixel's edge."""
     return isinstance(above, int) and isinstance(below, int) and below.bit_count() == 1 and below <= SHORT_DENOMINATOR
 
 
@@ -148,7 +148,7 @@ def _exact_sampling(mode: str, extent: Index, count: Index, ratio: Ratio) -> Sam
 
 
 def _float_sampling(mode: str, extent: Index, exact: Sampling) -> Sampling | FloatSampling:
-    """The same samples as float32 places them, in the modes that divide by the scale."""
+    """Return the same samples as float32 places them, in the modes that divide by the scale."""
     if _is_short(*exact.ratio) or mode == "align_corners" or exact.step == 0:
         return exact
     i, scale = _counted(exact.count), _quotient(*exact.ratio)
@@ -159,13 +159,13 @@ def _float_sampling(mode: str, extent: Index, exact: Sampling) -> Sampling | Flo
 
 
 def sampling(mode: str, extent: Index, count: Index, scale: float | Ratio | None = None) -> Sampling | FloatSampling:
-    """The samples to interpolate at, in one of ONNX's coordinate modes."""
+    """Return the samples to interpolate at, in one of ONNX's coordinate modes."""
     exact = _exact_sampling(mode, extent, count, _ratio(extent, count, scale))
     return _float_sampling(mode, extent, exact) if isinstance(scale, float) else exact
 
 
 def cropping(extent: Index, count: Index, scale: float | Ratio | None, start: Value, end: Value) -> FloatSampling:
-    """Samples from `start` to `end`, where 0 is the first pixel and 1 the last."""
+    """Return samples from `start` to `end`, where 0 is the first pixel and 1 the last."""
     start, end = cast(start, F32), cast(end, F32)
     if equal(count, 1):
         positions = reshape((start + end) * 0.5 * (extent - 1), (1,))
@@ -195,7 +195,7 @@ ROUNDINGS: dict[str, Callable[[Value], Value]] = {
 
 
 def _nearest(x: Value, axis: int, exact: Sampling, rounding: str, rounded: Value | None) -> Value:
-    """The pixels at the `rounded` places. A view reaches them where the exact samples are known to pick the same."""
+    """Take the pixels at the `rounded` places. A view reaches them if the exact samples are known to pick the same."""
     shape = replaced(x.shape, axis, exact.count)
 
     def pixel(i: Index) -> Index:
@@ -252,8 +252,8 @@ def interpolate(
     exclude_outside: bool = False,
     rounded: Callable[[Value], Value] | None = None,
 ) -> Value:
-    """A weighted sum of the pixels around each sample; integers give float32. The edge pixels repeat outside the image,
-    unless `exclude_outside`. With `antialias`, shrinking widens the filter. `rounded` changes the weights."""
+    """Return a weighted sum of the pixels around each sample; integers give float32. The edge pixels repeat outside the
+    image, unless `exclude_outside`. With `antialias`, shrinking widens the filter. `rounded` changes the weights."""
     extent, (new, old), wide = x.shape[axis], samples.ratio, widened(x)
     if isinstance(samples, Sampling) and (samples.count, samples.step, samples.start) == (extent, samples.unit, 0):
         return to_float(x)
@@ -281,7 +281,7 @@ def _weighted_sum(taps: Value, weights: Value, axis: int) -> Value:
 
 
 def average_areas(x: Value, axis: int, count: Index) -> Value:
-    """The mean over the stretch of pixels that each of `count` samples covers; integers give float32."""
+    """Return the mean over the stretch of pixels that each of `count` samples covers; integers give float32."""
     new, old = ratio = _ratio(x.shape[axis], count, None)
     if new == 1:
         blocks = reshape(x, (*x.shape[:axis], count, old, *x.shape[axis + 1 :]))
@@ -298,7 +298,7 @@ def average_areas(x: Value, axis: int, count: Index) -> Value:
 
 
 def resize_image(x: Value, size: Shape, mode: str, *, bilinear: bool) -> Value:
-    """[N, H, W, C] at another height and width, as ACL and TFLite define it."""
+    """Return [N, H, W, C] at another height and width, as ACL and TFLite define it."""
     if x.rank != 4 or not all(at_most(1, extent) for extent in (*size, *x.shape[1:3])):
         raise ModelError(f"cannot resize {x} to {list(size)}: it takes a 4-D image, and sizes of at least 1")
     y = widened(x) if bilinear else x

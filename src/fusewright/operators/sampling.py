@@ -24,7 +24,7 @@ class Tap(NamedTuple):
     place: Value
     weight: Value | None
     inside: Value | None  # It is false where the pixel is to count as zero.
-    further: int = 0  # The pixel lies so many behind its `place`.
+    further: int = 0  # The pixel lies this many behind its `place`.
 
 
 def sample(
@@ -77,7 +77,7 @@ def sample(
 
 
 def sample_grid(x: Value, grid: Value, kernel: Filter | None, padding: str, align_corners: bool) -> Value:
-    """[N, *spatial, C] at the points of a grid, whose last axis holds (x, y, ...) from -1 to 1.
+    """Sample [N, *spatial, C] at the points of a grid, whose last axis holds (x, y, ...) from -1 to 1.
 
     `padding` says what lies outside: "zeros", the "border", or a "reflection".
     """

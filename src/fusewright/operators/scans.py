@@ -8,17 +8,17 @@ from fusewright.graph.views import in_pieces, normalize_axis, pad, reshape, sect
 from fusewright.index import ceil_div, size_hint, volume
 from fusewright.operators.indexing import flip
 
-BLOCK = 256  # One thread scans so many elements of a long row.
-MANY_ROWS = 1024  # So many keep a device busy without being cut into blocks.
+BLOCK = 256  # One thread scans this many elements of a long row.
+MANY_ROWS = 1024  # This many keep a device busy without being cut into blocks.
 
 
 def around_axis(x: Value, axis: int) -> Value:
-    """x as [everything before the axis, the axis, everything after it]."""
+    """Return x as [everything before the axis, the axis, everything after it]."""
     return reshape(x, (volume(x.shape[:axis]), x.shape[axis], volume(x.shape[axis + 1 :])))
 
 
 def cumulative(fn: Fn, x: Value, axis: int, *, exclusive: bool = False, reverse: bool = False) -> Value:
-    """The running ADD or MUL along an axis. With `exclusive`, a result leaves out the element at its own place."""
+    """Take a running ADD or MUL along an axis. With `exclusive`, a result leaves out the element at its own place."""
     axis = normalize_axis(axis, x.rank)
     if reverse:
         return flip(cumulative(fn, flip(x, axis), axis, exclusive=exclusive), axis)

@@ -20,7 +20,7 @@ def _same(a: Shape, b: Shape) -> bool:
 
 
 def scatter_along_axis(x: Value, indices: Value, updates: Value, axis: int, fn: Fn | None = None) -> Value:
-    """The inverse of `take_along_axis`: a copy of x with each update combined by `fn` into the place it names."""
+    """Invert `take_along_axis`: return a copy of x with each update combined by `fn` into the place it names."""
     axis = normalize_axis(axis, x.rank)
     fits = indices.rank == x.rank and all(map(at_most, replaced(indices.shape, axis, 0), x.shape))
     if not fits or not _same(indices.shape, updates.shape) or indices.dtype.kind not in "iu":
@@ -35,12 +35,12 @@ def scatter_along_axis(x: Value, indices: Value, updates: Value, axis: int, fn: 
 
 
 def scatter_flat(x: Value, places: Value, updates: Value, fn: Fn | None = None) -> Value:
-    """The same, for places that count all the elements of x in row-major order."""
+    """Scatter to places that count all the elements of x in row-major order."""
     return reshape(scatter_along_axis(flattened(x), flattened(places), flattened(updates), 0, fn), x.shape)
 
 
 def scatter_nd(x: Value, indices: Value, updates: Value, fn: Fn | None = None) -> Value:
-    """The inverse of `gather_nd`: the last axis of `indices` holds coordinates for the leading axes of x."""
+    """Invert `gather_nd`. The last axis of `indices` holds coordinates for the leading axes of x."""
     depth = specialise(indices.shape[-1]) if indices.rank and indices.dtype.kind in "iu" else None
     if depth is None or depth > x.rank or not _same(updates.shape, indices.shape[:-1] + x.shape[depth:]):
         raise ModelError(f"indices {indices} and updates {updates} do not fit {x}")
@@ -61,7 +61,7 @@ def _scatter_at(x: Value, coordinates: Sequence[Value], updates: Value, fn: Fn |
 
 
 def compact(x: Value, mask: Value, axis: int) -> Value:
-    """x with the elements that a mask picks along one axis moved to the front. What follows them is arbitrary."""
+    """Move the elements that a mask picks along one axis to the front of x. What follows them is arbitrary."""
     values = around_axis(x, normalize_axis(axis, x.rank))
     return reshape(Value(Compact(), (mask, values), values.shape, x.dtype), x.shape)
 

@@ -17,7 +17,7 @@ from fusewright.operators.sorting import argsort
 
 
 def one_hot(indices: Value, depth: Index, axis: int = -1) -> Value:
-    """A mask with a new axis, along which it is true where an index points, if anywhere."""
+    """Return a mask with a new axis, along which it is true where an index points, if anywhere."""
     chosen = v.expand_dims(indices, axis)
     shape = v.replaced((1,) * chosen.rank, axis := v.normalize_axis(axis, chosen.rank), depth)
     return apply(Fn.EQ, chosen, iota(shape, axes_of(shape)[axis]))
@@ -31,7 +31,7 @@ def reverse_sequence(x: Value, lengths: Value, batch_axis: int, time_axis: int) 
 
 
 def nonzero(x: Value) -> tuple[Value, Value]:
-    """The coordinates of the elements that are not 0, with a row for each axis, and their count."""
+    """Return the coordinates of the elements that are not 0, with a row for each axis, and their count."""
     mask, shape = v.flattened(cast(x, BOOL)), (x.rank, volume(x.shape), 1)
     row, place, _ = axes_of(shape)
     # As one expression, a coordinate is worked out only for an element that is kept. Each row adds a difference.
@@ -41,7 +41,7 @@ def nonzero(x: Value) -> tuple[Value, Value]:
 
 
 def nonzero_places(x: Value) -> tuple[Value, Value]:
-    """The row-major places of the elements that are not 0, which need less room than coordinates, and their count."""
+    """Return the row-major places of the nonzero elements, which need less room than coordinates, and their count."""
     mask = v.flattened(cast(x, BOOL))
     return _kept_places(mask), count_true(mask)
 
@@ -58,8 +58,8 @@ def coordinates_of(places: Value, shape: Shape) -> Value:
 
 
 def unique(x: Value, axis: int, *, sorted: bool) -> tuple[Value, ...]:
-    """The distinct items along an axis, where each first occurs, the number of each item of x among them, how often
-    each occurs, and how many there are. All have room for every item of x."""
+    """Return the distinct items along an axis, where each first occurs, the number of each item of x among them, how
+    often each occurs, and how many there are. All have room for every item of x."""
     order, opens = _groups(v.move_axis(x, axis, 0))
     places, leads, groups = order, opens, _numbered(opens)
     if not sorted:
@@ -80,7 +80,7 @@ def _numbered(opens: Value) -> Value:
 
 
 def _groups(items: Value) -> tuple[Value, Value]:
-    """The order that sorts the items, and which of the sorted ones open a group of equals."""
+    """Return the order that sorts the items, and which of the sorted ones open a group of equals."""
     items = v.reshape(items, (items.shape[0], volume(items.shape[1:])))
     order = iota(items.shape[:1], axes_of(items.shape)[0])
     for column in reversed(range(specialise(items.shape[1]))):

@@ -12,7 +12,7 @@ from fusewright.operators.indexing import arg_reduce, take_along_axis
 
 
 def argsort(x: Value, axis: int = -1, *, descending: bool = False, count: Index | None = None) -> Value:
-    """The places of the elements in order, or of the first `count`. Ties keep their order, and NaN is the greatest."""
+    """Return the places of the elements in order, or of the first `count`. The sort is stable, and NaN is greatest."""
     moved = move_axis(x, axis, -1)
     length = moved.shape[-1]
     count = length if count is None else count
@@ -30,7 +30,7 @@ def ranking(x: Value, wanted: Value) -> Value:
 
 
 def ordered_integers(x: Value) -> Value:
-    """int32 or int64 numbers that compare as the elements do."""
+    """Return int32 or int64 numbers that compare as the elements do."""
     dtype: DType = I64 if x.dtype.itemsize == 8 else I32
     least, greatest = limits(dtype)
     if not is_float(x.dtype):
@@ -40,7 +40,7 @@ def ordered_integers(x: Value) -> Value:
 
 
 def top_k(x: Value, k: Index, axis: int = -1, *, largest: bool = True) -> tuple[Value, Value]:
-    """The k greatest or least elements in order, and their int64 places."""
+    """Return the k greatest or least elements in order, and their int64 places."""
     if not (at_most(0, k) and at_most(k, x.shape[normalize_axis(axis, x.rank)])):
         raise ModelError(f"cannot take {k} elements from axis {axis} of {x}")
     if k == 1 and largest:

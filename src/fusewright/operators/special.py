@@ -17,7 +17,7 @@ from fusewright.graph.views import copy, expand_dims
 from fusewright.operators.elementwise import clip, is_infinite, is_nan, where
 from fusewright.operators.reductions import reduce
 
-NODES = 96  # Gauss-Legendre quadrature takes so many.
+NODES = 96  # Gauss-Legendre quadrature takes this many.
 NEGLIGIBLE = 38  # An integral ends where its integrand has fallen by a factor of e to this power.
 SHIFT = 10  # A recurrence takes an argument this far up, where the asymptotic series in BERNOULLI are accurate.
 BERNOULLI = 1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510  # These are B2, B4 and so on.
@@ -57,7 +57,7 @@ def _reduced_angle(x: Value) -> Value:
 
 
 def log_gamma(x: Value) -> Value:
-    """The logarithm of the gamma function's magnitude, by Stirling's series (5.11) and reflection (5.5)."""
+    """Return the logarithm of the gamma function's magnitude, by Stirling's series (5.11) and reflection (5.5)."""
     positive = where(x < 0, 1 - x, x)
     z, small = positive + SHIFT, clip(positive, hi=SHIFT)
     z, steps = where(positive < SHIFT, z, positive), fold(Value.__mul__, (small + k for k in range(SHIFT)))
@@ -95,8 +95,8 @@ def _zeta_of_positive(s: Value, q: Value) -> Value:
 
 
 def incomplete_gamma(a: Value, x: Value) -> tuple[Value, Value]:
-    """The regularised lower and upper functions (8.2). The smaller is integrated over the logarithm of its variable,
-    for a + 1, where the integrand is short, and the recurrence (8.8) then takes one step down."""
+    """Return the regularised lower and upper functions (8.2). The smaller is integrated over the logarithm of its
+    variable, for a + 1, where the integrand is short, and the recurrence (8.8) then takes one step down."""
     b = a + 1
     lower = x <= b
     width = sqrt(2 * NEGLIGIBLE / x) + where(lower, NEGLIGIBLE / x, 0)

@@ -23,7 +23,7 @@ Cropping = Sequence[tuple[Index, Index]]
 def convolve_transposed(
     x: Value, w: Value, *, stride: Sequence[int], cropping: Cropping, dilation: Sequence[int], groups: int = 1
 ) -> Value:
-    """[N, *spatial, C] with [C, *taps, O / groups]. A negative `cropping` adds zeros.
+    """Convolve [N, *spatial, C] with [C, *taps, O / groups]. A negative `cropping` adds zeros.
 
     Along each axis, x[i] * w[t] is added to y[i * stride + t * dilation].
     """
@@ -40,7 +40,7 @@ def convolve_transposed(
 
 
 def _keeps_zeros(w: Value) -> bool:
-    """Whether it is sure to make zeros of the padding around an image."""
+    """Tell whether it is sure to make zeros of the padding around an image."""
     return not is_float(w.dtype) or (w.stage is Stage.CONSTANT and bool(np.isfinite(known(w)).all()))
 
 
@@ -75,7 +75,7 @@ def _pixels_times_taps(x: Value, w: Value) -> Value:
 
 
 def _overlap_added(products: Value, stride: Sequence[int], cropping: Cropping, dilation: Sequence[int]) -> Value:
-    """The step that is also known as col2im. Along an axis, the taps that reach one result lie a period apart."""
+    """This step is also known as col2im. Along an axis, the taps that reach one result lie a period apart."""
     rank = len(stride)
     batch, *sizes, groups, outputs = products.shape
     extents, taps, periods = sizes[:rank], sizes[rank:], [s // gcd(s, d) for s, d in zip(stride, dilation)]

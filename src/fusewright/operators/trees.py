@@ -22,12 +22,12 @@ from fusewright.operators.indexing import take
 from fusewright.operators.reductions import reduce
 from fusewright.operators.sorting import ordered_integers
 
-LANES = 16  # The widest vectors have so many.
-FEW_ROWS, SOME_ROWS = 7, 63  # So many rows leave half of the lanes idle, or up to a quarter.
-BANDS = 3  # Trees are sorted by depth into so many bands, so that one deep tree does not hold up all.
-BAND_TESTS = 64  # A further band has to save so many tests for each row.
+LANES = 16  # The widest vectors have this many.
+FEW_ROWS, SOME_ROWS = 7, 63  # This many rows leave half of the lanes idle, or up to a quarter.
+BANDS = 3  # Trees are sorted by depth into this many bands, so that one deep tree does not hold up all.
+BAND_TESTS = 64  # A further band has to save this many tests for each row.
 UNROLLED_LEVELS = 32  # Deeper trees are descended in a loop.
-LEVELS_IN_A_STEP = 8  # Each iteration of that loop descends so many.
+LEVELS_IN_A_STEP = 8  # Each iteration of that loop descends this many.
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Forest:
     roots: Array
 
     def levels(self) -> tuple[Array, Array]:
-        """The number of tests on each tree's longest path, and a tree that each node belongs to, or -1."""
+        """Return the number of tests on each tree's longest path, and a tree that each node belongs to, or -1."""
         trees, level, inner = np.full(len(self.passed), -1), self.roots, list[Array]()
         trees[level] = np.arange(len(level))
         while len(level := np.unique(level[(self.passed[level] != level) | (self.failed[level] != level)])):
@@ -61,7 +61,7 @@ class Forest:
         return bool(astray.any() or (trees[self.roots] != np.arange(len(self.roots))).any())
 
     def with_empty_leaf(self) -> "Forest":
-        """One more node, which belongs to no tree."""
+        """Add one more node, which belongs to no tree."""
         own = len(self.passed)
         ends = {"features": 0, "falling": False, "bounds": 0, "passed": own, "failed": own}
         return replace(self, **{name: np.insert(getattr(self, name), own, end) for name, end in ends.items()})
@@ -77,7 +77,7 @@ class Votes:
 
 
 def keys_of(numbers: Array) -> Array:
-    """The rising keys of floats."""
+    """Return the rising keys of floats."""
     return known(ordered_integers(constant(numbers)))
 
 
@@ -119,8 +119,8 @@ def _bands(depths: Array) -> list[slice]:
 
 
 def _descended(x: Value, forest: Forest, depth: int) -> Value:
-    """The leaf that each row reaches from each root, as [*roots, rows]. Many rows fill the vector lanes, so that a
-    tree stays in the cache for all of them. With few, the trees do.
+    """Return the leaf that each row reaches from each root, as [*roots, rows]. Many rows fill the vector lanes, so that
+    a tree stays in the cache for all of them. With few, the trees do.
 
     A link holds the column of a node's key in its low bits, and above them where the node's children are listed."""
     (rows, features), kinds = x.shape, 1 + int(forest.falling.any())

@@ -21,8 +21,8 @@ INTERLEAVES = {1: (1, 2, 4, 8, 16, 32, 64, 128), 2: (4, 8, 16, 32, 64), 4: (4, 8
 
 @dataclass(frozen=True)
 class WeightFormat:
-    interleave: int = 1  # So many output channels lie side by side.
-    block: int = 1  # Each of them takes so many input channels at a time.
+    interleave: int = 1  # This many output channels lie side by side.
+    block: int = 1  # Each of them takes this many input channels at a time.
     bfloat16: bool = False
 
     @classmethod
@@ -43,7 +43,7 @@ class WeightFormat:
         return ceil_div(outputs, v), height, width, ceil_div(inputs, b), v, b
 
     def declared(self, shape: Shape) -> Shape:
-        """The shape of OHWI weights once they are packed."""
+        """Return the shape of OHWI weights once they are packed."""
         panels, height, width, steps, v, b = self._blocks(shape)
         return panels * v, height, width, steps * b
 
@@ -57,7 +57,7 @@ class WeightFormat:
         return blocks.astype(as_dtype(BF16) if self.bfloat16 else weights.dtype, order="C").reshape(padded.shape)
 
     def unpacked(self, packed: Value, outputs: Index | None, inputs: Index) -> Value:
-        """The OHWI weights, as a view of the packed ones. No `outputs` means that none of the filters is padding."""
+        """View the packed weights as OHWI. No `outputs` means that none of the filters is padding."""
         if packed.rank not in (4, 6):
             raise ModelError(f"weights in format {self} are 4-D, as pack_weights returns them, not {packed}")
         if outputs is None:

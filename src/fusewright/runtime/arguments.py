@@ -18,7 +18,7 @@ class Arguments(NamedTuple):
     stream: Any
 
     def home(self, device: Device) -> Device:
-        """The device as seen by the context that they belong to."""
+        """Return the device as seen by the context that they belong to."""
         arrays = *self.inputs.values(), *self.out.values(), self.workspace
         homes = {array.home for array in arrays if isinstance(array, DeviceArray)}
         if self.stream is not None:

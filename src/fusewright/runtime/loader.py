@@ -47,7 +47,7 @@ class Loaded:
         return sizes if sizes is not None and min(self._guards(sizes), default=0) >= 0 else None
 
     def oversized(self, device: Device) -> dict[str, int]:
-        """The kernels whose workgroups the driver would refuse, each with the most threads that it allows."""
+        """Return the kernels whose workgroups the driver would refuse, each with the most threads that it allows."""
         limits = {name: device.most_threads(function) for name, function in self.functions.items()}
         return {step.kernel: limits[step.kernel] for step in self.plan.steps if step.threads > limits[step.kernel]}
 
@@ -67,7 +67,7 @@ class Loader:
 
     @contextmanager
     def loading(self) -> Iterator[Loading]:
-        """The same in steps, so that kernels can be compiled while others are still being written."""
+        """Load in steps, so that kernels can be compiled while others are still being written."""
         cores = usable_cores()
         with Background(cores + 1) as compiling, Background(min(cores, MOST_PACKERS)) as packing:
             yield Loading(self, compiling, packing)

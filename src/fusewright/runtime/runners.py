@@ -29,11 +29,11 @@ class Runner(ABC):
 
     @abstractmethod
     def run(self, arguments: Arguments) -> tuple[dict[str, Any], Program | None]:
-        """The outputs, and the program if it alone can serve any call with like arrays."""
+        """Return the outputs, and the program if it alone can serve any call with like arrays."""
 
     @abstractmethod
     def observe(self, inputs: Mapping[str, Array]) -> pieces.Seen:
-        """Each graph that a run takes, with its inputs."""
+        """Return each graph that a run takes, with its inputs."""
 
     def binding_for(self, shapes: Sequence[tuple[int, ...]]) -> Binding | None:
         """Return None unless the shapes alone tell what will run."""

@@ -21,7 +21,7 @@ def value_of(x: Index, sizes: Sizes) -> int:
 
 
 def holds_sizes(dtype: DType, count: Index) -> bool:
-    """Whether the elements of such a tensor can be symbolic: they are few, and are counts, extents or flags."""
+    """Tell whether the elements of such a tensor can be symbolic: they are few, and are counts, extents or flags."""
     return dtype in (I32, I64, BOOL) and count in range(1, MAX_SYMBOLIC_ELEMENTS + 1)
 
 
@@ -69,17 +69,17 @@ class Signature:
         return self.map(lambda _: 0)
 
     def map(self, function: Callable[[Index], Index]) -> "Signature":
-        """The same with a function applied to each of `numbers`, in their order."""
+        """Return the same with a function applied to each of `numbers`, in their order."""
         shapes = tuple(tuple(map(function, shape)) for shape in self.shapes)
         elements = tuple((n, x if isinstance(x, bytes) else tuple(map(function, x))) for n, x in self.elements)
         return Signature(shapes, self.strides, elements)
 
     def traced_at(self, sizes: Sizes) -> "Signature":
-        """The same with these examples, which answer the questions that tracing asks."""
+        """Return the same with these examples, which answer the questions that tracing asks."""
         return self.map(lambda x: fold(x, lambda var: variable(var.name, var.lo, var.hi, example=sizes[var.name])))
 
     def match(self, call: "Signature") -> dict[str, int] | None:
-        """The value of each variable, if the call is one of ours. It may tell more elements than we depend on."""
+        """Return each variable's value, if the call is one of ours. It may tell more elements than we depend on."""
         if call.strides != self.strides:
             return None
         told, sizes, others = dict(call.elements), {}, []
@@ -122,8 +122,9 @@ class Request(NamedTuple):
 
     @staticmethod
     def of(signature: Signature, whole: bool) -> tuple["Request", dict[str, Index]]:
-        """The request for a signature of any expressions with examples, and what each of its own variables stands for.
-        Those are named in order, so that kernels and cache keys do not depend on what a file calls its sizes."""
+        """Return the request for a signature of any expressions with examples, and what each of its own variables
+        stands for. Those are named in order, so that kernels and cache keys do not depend on what a file calls its
+        sizes."""
         numbers = list(dict.fromkeys(x for x in signature.numbers if isinstance(x, Expr)))
         bare = {x.atom for x in numbers if isinstance(x.atom, Var)}
         meanings = [x for x in numbers if x.atom in bare or not x.variables <= bare]

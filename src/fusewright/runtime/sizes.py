@@ -20,7 +20,7 @@ LARGE_SAMPLE = 4096  # Samples of this many elements or more typically come in b
 
 
 def as_ranges(sizes: Any) -> Ranges:
-    """The option `sizes` in one form, in which "any" names no size."""
+    """Return the option `sizes` in one form, in which "any" names no size."""
     if isinstance(sizes, str) and sizes == "any":
         return {}
     if not isinstance(sizes, Mapping):
@@ -67,8 +67,8 @@ def check_ranges(shapes: Sequence[tuple[int, ...]], inputs: Mapping[str, TensorI
 
 
 def open_inputs(source: Source, ranges: Ranges, call: Sequence[Shape] | None = None) -> list[SymbolicArray]:
-    """All that a source's inputs may be. A call gives the ranks that it leaves open, and tells apart the axes that it
-    calls by one name though they differ."""
+    """Return all that a source's inputs may be. A call gives the ranks that it leaves open, and tells apart the axes
+    that it calls by one name though they differ."""
     symbols: dict[tuple[str, Index | None], Index] = {}
     arrays = []
     for position, (name, info) in enumerate(source.inputs.items()):
@@ -86,7 +86,7 @@ def open_inputs(source: Source, ranges: Ranges, call: Sequence[Shape] | None = N
 
 
 def with_a_number(shape: Shape, dtype: DType, name: str) -> SymbolicArray:
-    """An input whose element, if it has one alone, may be any count or flag."""
+    """Return an input whose element, if it has one alone, may be any count or flag."""
     single = volume(shape) == 1 and holds_sizes(dtype, 1)
     return SymbolicArray(shape, dtype, (any_number(name, dtype, -LARGEST_SIZE),) if single else None)
 

@@ -96,7 +96,7 @@ class Source(ABC):
 
     @abstractmethod
     def trace(self, inputs: Mapping[str, Value]) -> dict[str, Value]:
-        """The outputs, in order. It may ask about sizes through `index.guards`, and read values with `graph.known`."""
+        """Return the outputs in order. Ask about sizes through `index.guards`, and read values with `graph.known`."""
 
     def steps(self, compile: "Callable[[Source], Run]", stops_loops: bool = False) -> Steps | None:
         """If the model is not one graph (it has loops, or sizes that depend on data), return a function that runs it,
@@ -105,11 +105,11 @@ class Source(ABC):
         return None
 
     def is_one_graph(self, known: Collection[str]) -> bool:
-        """Whether it needs no `steps`, if tracing may read the elements of these inputs."""
+        """Tell whether it needs no `steps`, if tracing may read the elements of these inputs."""
         return self.steps(lambda _: dict) is None
 
     def nodes(self) -> list[NodeInfo]:
-        """All of the model's operators, if it lists them."""
+        """Return all of the model's operators, if it lists them."""
         return []
 
     def cut_by(self) -> str | None:
@@ -126,5 +126,5 @@ class Source(ABC):
         return None
 
     def serialised(self) -> dict[str, Array]:
-        """The whole model as arrays of bytes, in a form that every later release will read."""
+        """Return the whole model as arrays of bytes, in a form that every later release will read."""
         raise UnsupportedError("this kind of model cannot be saved; export it to ONNX and load that")

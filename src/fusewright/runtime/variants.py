@@ -63,7 +63,7 @@ class Variants:
         return [request for request, variants in list(self.loaded.items()) if variants]
 
     def describe(self) -> bytes:
-        """What a saved model holds so that it can find these variants among its cache entries."""
+        """Return what a saved model holds so that it can find these variants among its cache entries."""
         return json.dumps([self.key, [(x.signature.to_json(), *x[1:]) for x in self.requests]]).encode()
 
     def _load_saved(self, key: str, requests: Sequence[Any]) -> None:
@@ -78,7 +78,7 @@ class Variants:
         self._cache.put("plans", self.portable_key, json.dumps(self.read).encode())
 
     def serving(self, call: Signature) -> tuple[Loaded, Sizes]:
-        """The variant for a call, and the values of its sizes. Only a call that none serves yet can have to wait."""
+        """Return a call's variant, and the values of its sizes. Only a call that none serves yet may have to wait."""
         if found := self._find(call):
             return found
         form = call.form
@@ -156,7 +156,7 @@ class Variants:
         return found if len(found) == len(plans) else []
 
     def _as_tuned(self, plan: Plan) -> bool:
-        """Whether a cached plan has the winners that are remembered now, and all that were asked for."""
+        """Tell whether a cached plan has the winners that are remembered now, and all that were asked for."""
         complete = not self._workshop.options.tune or all(plan.tuning.values())
         return complete and all(self._cache.text("tuning", key) == name for key, name in plan.tuning.items())
 

@@ -32,7 +32,7 @@ def lives_in(steps: Sequence[Step]) -> Lives:
 
 
 def pack(lives: Lives, sizes: Sequence[int]) -> tuple[dict[int, int], int]:
-    """Each tensor's offset, and the total."""
+    """Return each tensor's offset, and the total."""
     offsets, slots = {}, slots_for(lives, sizes)
     for slot in slots:
         for number in slot.tensors:
@@ -69,7 +69,7 @@ class Slot:
 
 
 def _span(bits: int) -> int:
-    """All bits from the lowest one that is set to the highest."""
+    """Return all bits from the lowest one that is set to the highest."""
     return (1 << bits.bit_length()) - (bits & -bits)
 
 

@@ -44,7 +44,7 @@ class Gradients:
 
 
 def _state_of(expected: Any) -> Callable[[torch.Tensor], torch.Tensor] | None:
-    """How to make a result require gradients as the expected one does, if that does."""
+    """Find how to make a result require gradients as the expected one does, if that does."""
     if not getattr(expected, "requires_grad", False):
         return None
     return _computed if expected.grad_fn else _leaf

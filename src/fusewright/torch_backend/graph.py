@@ -106,7 +106,7 @@ def _may_divide_by_zero(node: Node) -> bool:
 
 
 def _device_of(module: GraphModule) -> str:
-    """The GPU, if any tensor is on one: PyTorch lets tensors without axes stay on the host beside it."""
+    """Return the GPU, if any tensor is on one: PyTorch lets tensors without axes stay on the host beside it."""
     tensors = (x for x in map(example, module.graph.nodes) if isinstance(x, torch.Tensor))
     accelerators = sorted({str(tensor.device) for tensor in tensors} - {"cpu"})
     if len(accelerators) > 1 or not all(name.startswith("cuda") for name in accelerators):

@@ -39,7 +39,7 @@ class InferenceModes:
 
 
 def _in_mode(x: Any, mode: bool | None) -> Any:
-    """A tensor on the same memory."""
+    """Return a tensor on the same memory."""
     if mode is None or mode == x.is_inference():
         return x
     with torch.inference_mode(mode):

@@ -48,7 +48,7 @@ _captured = WeakIdKeyDictionary()
 
 
 def picker(places: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
-    """A quick function that gives the items at these places."""
+    """Return a quick function that gives the items at these places."""
     return itemgetter(*places) if len(places) > 1 else lambda items: [items[place] for place in places]
 
 
@@ -171,7 +171,7 @@ def _place_of(node: Node) -> torch.device | None:
 
 
 def _is_read_in_place(node: Node, place: torch.device) -> bool:
-    """Whether an argument's address is all that a kernel needs. A GPU reads any strides, and the CPU no gaps."""
+    """Tell whether an argument's address is all that a kernel needs. A GPU reads any strides, and the CPU no gaps."""
     if _place_of(node) != place or example(node).is_neg() or example(node).is_conj():
         return False
     return place != _HOST or is_dense(example(node))

@@ -14,17 +14,17 @@ from fusewright.errors import UnsupportedError
 from fusewright.frontends.torch.internals import after_tracing, storage_of, views_from_strides, was_written
 from fusewright.runtime.recent import Recent
 
-MOST_LOWERINGS = 32  # So many lowerings of one graph are kept.
+MOST_LOWERINGS = 32  # This many lowerings of one graph are kept.
 
 
 def written_arguments(module: GraphModule) -> list[int]:
-    """The places of the arguments whose memory a graph of Dynamo's writes to."""
+    """Return the places of the arguments whose memory a graph of Dynamo's writes to."""
     fakes = filter(_has_memory, map(after_tracing, module.graph.nodes))
     return _arguments_beneath(module, filter(was_written, fakes))
 
 
 def _addressed_arguments(module: GraphModule) -> list[int]:
-    """The places of those that `as_strided` is given an offset into."""
+    """Return the places of those that `as_strided` is given an offset into."""
     views = (node for node in module.graph.nodes if getattr(node.target, "__name__", node.target) == "as_strided")
     with_offset = (node for node in views if len(node.args) > 3 or "storage_offset" in node.kwargs)
     return _arguments_beneath(module, map(after_tracing, with_offset))
@@ -70,8 +70,8 @@ class Overlaps:
         return forward(*plain)
 
     def _overlapping(self, arguments: Sequence[Any]) -> dict[int, tuple[int, ...]]:
-        """Where each argument lies, if a write reaches another argument in its storage: the storage's number and size,
-        and the offset."""
+        """Find where each argument lies, if a write reaches another argument in its storage: the storage's number and
+        size, and the offset."""
         storages = [storage_of(arguments[place]) for place in self._tensors]
         if len(set(storages)) == len(storages):
             return {}
@@ -90,6 +90,6 @@ def _meet(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 
 def _span(x: torch.Tensor) -> tuple[int, int]:
-    """The first byte that it covers in its storage, and the end."""
+    """Return the first byte that it covers in its storage, and the end."""
     reach = 1 + sum(stride * (extent - 1) for stride, extent in zip(x.stride(), x.shape)) if x.numel() else 0
     return x.storage_offset() * x.itemsize, (x.storage_offset() + reach) * x.itemsize

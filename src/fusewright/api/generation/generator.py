@@ -76,7 +76,7 @@ class Generator:
         seed: int | None = None,
         stop: Collection[int] | None = None,
     ) -> Iterator[int]:
-        """The tokens that follow these, each as soon as it is known. At a temperature of 0 it is the likeliest.
+        """Yield the tokens that follow these, each as soon as it is known. At a temperature of 0 it is the likeliest.
 
         They end before one of `stop`, which are otherwise the `stop_tokens`, after `max_tokens`, or at the capacity.
         As far as `ids` start as the tokens of the last call did, they are not computed again.
@@ -116,7 +116,7 @@ class Generator:
     def chat(
         self, messages: Sequence[Mapping[str, Any]], max_tokens: int | None = None, **settings: Any
     ) -> Iterator[str]:
-        """The answer to a conversation, in pieces of text. The settings are those of `tokens`."""
+        """Return the answer to a conversation, in pieces of text. The settings are those of `tokens`."""
         settings.setdefault("stop", [*self.stop_tokens, *self._text.stop_tokens])
         return self._text.pieces(self.tokens(self._text.prompt(messages), max_tokens, **settings))
 

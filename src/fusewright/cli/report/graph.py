@@ -54,7 +54,7 @@ def draw(plan: PlanInfo, timings: Sequence[Timing], inputs: Sequence[str], outpu
 
 
 def _rows(plan: PlanInfo, inputs: Sequence[str], outputs: Sequence[str]) -> list[Row]:
-    """The inputs, each kernel, a row for the host between the segments of a model that is cut, and the outputs."""
+    """List the inputs, each kernel, a row for the host between the segments of a cut model, and the outputs."""
     rows, places = [Row(["in:", *inputs])], dict[int, int]()
     for segment, numbers in groupby(range(len(plan.kernels)), lambda n: plan.kernels[n].segment):
         if places:
@@ -76,7 +76,7 @@ def _rows(plan: PlanInfo, inputs: Sequence[str], outputs: Sequence[str]) -> list
 
 
 def _lanes(rows: Sequence[Row]) -> dict[int, int]:
-    """A lane for each row that is read. Short flows choose first, so that long ones pass outside them."""
+    """Choose a lane for each row that is read. Short flows choose first, so that long ones pass outside them."""
     spans = {number: range(number, max(row.readers)) for number, row in enumerate(rows) if row.readers}
     taken: dict[int, set[int]] = defaultdict(set)
     lanes = {}

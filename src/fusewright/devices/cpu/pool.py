@@ -54,7 +54,7 @@ def driver() -> Callable[..., int]:
 
 
 class Pool:
-    """One per thread count and process. All runs that are under way share it."""
+    """A process has one pool for each count of threads. All runs that are under way share it."""
 
     def __init__(self, threads: int) -> None:
         self.threads = threads

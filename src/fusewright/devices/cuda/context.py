@@ -13,7 +13,7 @@ from typing import Any
 from fusewright.devices.cuda.driver import check, cu
 from fusewright.errors import DeviceError
 
-POOL_BYTES = 1 << 30  # Freed arrays of up to so many bytes are kept for the next run.
+POOL_BYTES = 1 << 30  # Freed arrays of up to this many bytes are kept for the next run.
 
 
 class PrimaryContext:

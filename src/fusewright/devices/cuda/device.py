@@ -34,7 +34,7 @@ OLDEST_CAPABILITY = 75  # This release of NVRTC compiles for nothing older.
 def _layout(
     shape: tuple[int, ...], steps: tuple[int, ...] | None, start: int, size: int
 ) -> tuple[Strides | None, int, int]:
-    """The strides of an array that starts `start` bytes past an aligned address, and the bytes it covers from there."""
+    """Return the strides of an array that starts `start` bytes past an aligned address, and its span from there."""
     if start % size:
         raise InputError(f"it is misaligned: its address must be a multiple of {size}")
     # CuPy 14 divides negative byte strides as unsigned numbers. Multiplying back, modulo 2^64, undoes that.

@@ -26,7 +26,7 @@ PER_THREAD_STREAM = 2
 
 
 def check(result: tuple[Any, ...]) -> Any:
-    """What a driver call returned besides its status."""
+    """Return what a driver call returned besides its status."""
     if result[0]:
         advice = "; use a smaller batch, or free other arrays" if result[0].name.endswith("OUT_OF_MEMORY") else ""
         raise DeviceError(f"the CUDA driver reported {result[0].name}{advice}")
@@ -50,5 +50,5 @@ def stream_handle(stream: Any) -> int:
 
 
 def is_capturing(stream: Any) -> bool:
-    """Whether work for a stream goes into someone's CUDA graph. The context must be current."""
+    """Tell whether work for a stream goes into someone's CUDA graph. The context must be current."""
     return (handle := stream_handle(stream)) != LEGACY_STREAM and bool(check(cu.cuStreamIsCapturing(handle)))

@@ -125,7 +125,7 @@ class CudaExecutor(Executor):
         return [_address_and_owner(x)[1] for x in arrays[len(inputs) :]]
 
     def time(self, job: Job, inputs: Sequence[Array]) -> list[float]:
-        """Each launch back to back with itself in a graph; alone, the events around it would take longer than it."""
+        """Each launch is repeated back to back in a graph. Alone, it would take less time than the events around it."""
         with self.stopwatch(job, inputs) as watch:
 
             def seconds(launch: Launch) -> float:

@@ -42,7 +42,7 @@ class StreamState:
         return allocation if allocation and allocation.size == size else Allocation(self.context, size, self.stream)
 
     def mark(self) -> Any:
-        """An event after all that is queued so far. It is destroyed some time after it has happened."""
+        """Return an event after all that is queued so far. It is destroyed some time after it has happened."""
         while self.marked and not cu.cuEventQuery(self.marked[0][0])[0]:
             cu.cuEventDestroy(self.marked.popleft()[0])
         event = check(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))

@@ -53,7 +53,7 @@ def devices() -> list[Any]:
 
 
 def entry_point(name: str) -> Any:
-    """A function of the OpenCL library that pyopencl has loaded."""
+    """Return a function of the OpenCL library that pyopencl has loaded."""
     return system.linked_function(inspect.getfile(cl.Context), "OpenCL.dll", name)
 
 

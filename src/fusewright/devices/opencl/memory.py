@@ -17,7 +17,7 @@ MOST_PINNED_BYTES = 8 * 2**20  # For more, the driver's own staging overlaps its
 
 
 def sharers(pieces: Iterable[tuple[int, int]]) -> list[list[tuple[int, int]]]:
-    """A workspace's pieces (offset, size) in groups that can each take turns in one buffer, the largest first.
+    """Return a workspace's pieces (offset, size) in groups that can each take turns in one buffer, the largest first.
 
     The pieces of a group have a byte in common, so no two are in use at once. Whole buffers stay below a device's
     limit on one allocation, and launch faster than overlapping sub-buffers: NVIDIA's driver takes up to 30 us on those.
@@ -32,7 +32,7 @@ def sharers(pieces: Iterable[tuple[int, int]]) -> list[list[tuple[int, int]]]:
 
 
 def image_of(device: DeviceContext, buffer: Any, dtype: str, width: int) -> Any:
-    """A buffer's floats as rows of `width` pixels or, if that is 0, as one line of them."""
+    """Return a buffer's floats as rows of `width` pixels or, if that is 0, as one line of them."""
     element = as_dtype(dtype)
     channel = cl.channel_type.HALF_FLOAT if element == F16 else cl.channel_type.FLOAT
     made_as = device.context, cl.mem_flags.READ_ONLY, cl.ImageFormat(cl.channel_order.RGBA, channel)

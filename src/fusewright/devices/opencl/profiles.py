@@ -37,7 +37,7 @@ PROFILES = {
     "rusticl-adreno": replace(
         _ADRENO,
         name="Adreno 643 under rusticl",
-        cores=9999,  # The driver claims so many.
+        cores=9999,  # The driver claims this many.
         real_local_memory=False,
         max_allocation=2 * GIB,
         parameter_bytes=4096,

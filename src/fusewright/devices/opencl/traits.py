@@ -28,9 +28,9 @@ class Traits:
     real_local_memory: bool = False
     max_allocation: int
     parameter_bytes: int = 1024
-    alignment: int = 128  # A sub-buffer starts at a multiple of so many bytes.
+    alignment: int = 128  # A sub-buffer starts at a multiple of this many bytes.
     image_side: int = 0  # It counts pixels, and is 0 without images.
-    image_buffer_pixels: int = 65536  # A one-dimensional image over a buffer may have so many.
+    image_buffer_pixels: int = 65536  # A one-dimensional image over a buffer may have this many.
     # A row of an image over a buffer has a multiple of so many pixels; 0 rules such images out.
     pitch_alignment: int = 0
     float64: bool = False
@@ -38,7 +38,7 @@ class Traits:
     unified_memory: bool = True
     extensions: frozenset[str] = frozenset()
     subgroup: int = LEAST_SUBGROUP
-    workgroup_registers: int = 0  # A workgroup may have so many of 32 bits; it is 0 if the driver does not say.
+    workgroup_registers: int = 0  # A workgroup may have this many of 32 bits; it is 0 if the driver does not say.
     core_vector_bytes: int = 0  # It is 0 unless the device is a CPU.
 
     def imposed_on(self, actual: "Traits") -> "Traits":
@@ -117,7 +117,7 @@ class Traits:
         )
 
     def spills(self, shared_bytes: Index) -> bool:
-        """Whether a kernel with so much shared memory has it in a buffer instead."""
+        """Tell whether a kernel with so much shared memory has it in a buffer instead."""
         return not isinstance(shared_bytes, int) or shared_bytes > self.local_bytes - RESERVED_LOCAL_BYTES
 
     def print(self, kernel: Kernel) -> str:

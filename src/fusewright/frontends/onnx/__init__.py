@@ -29,7 +29,7 @@ def read(
     download: Callable[[str], object] | None = None,
     custom: CustomOperators | None = None,
 ) -> OnnxSource:
-    """A model from a file or from memory. `extra_outputs` names intermediate values to give as outputs too.
+    """Read a model from a file or from memory. `extra_outputs` names intermediate values to give as outputs too.
 
     `download` is called with the location of each file of external data, to put it beside the model.
     """

@@ -49,7 +49,7 @@ class _Case:
     recording: Recording
 
     def operands(self, call: str, inputs: Mapping[str, Value]) -> dict[str, Value] | None:
-        """The recording's inputs, if this case serves such a call."""
+        """Return the recording's inputs, if this case serves such a call."""
         tensors = {key: x for key, x in inputs.items() if key not in self.lists}
         if call != self.call or not self.lists.keys() <= inputs.keys():
             return None
@@ -71,12 +71,12 @@ class CustomOperators:
         self._cases: list[_Case] = []
 
     def marked(self, graph: OnnxGraph) -> OnnxGraph:
-        """The graph with these operators set apart from any others of their names."""
+        """Return the graph with these operators set apart from any others of their names."""
         nodes = [replace(x, op=custom_name(x.op)) if x.op in self.names else x for x in graph.nodes]
         return replace(graph, nodes=[with_subgraphs(x, self.marked) for x in nodes]) if self.names else graph
 
     def bound(self, graph: OnnxGraph) -> OnnxGraph:
-        """A marked graph with their implementation."""
+        """Return a marked graph with their implementation."""
         replay = _Replay(_any_tensors, 1, self)
         nodes = [replace(x, function=replay) if self._defines(x) else x for x in graph.nodes]
         return replace(graph, nodes=[with_subgraphs(x, self.bound) for x in nodes]) if self.names else graph
@@ -152,7 +152,7 @@ class CustomOperators:
 
 
 def _any_tensors(*inputs: Value | None) -> None:
-    """The signature of every custom operator: tracing needs the elements of none of its inputs."""
+    """Every custom operator has this signature, so tracing needs the elements of none of its inputs."""
 
 
 @dataclass(frozen=True)

@@ -49,7 +49,7 @@ class Cuts:
         return {name: self.timing[name].stage for name in names}
 
     def nodes(self, parent: str = "") -> Iterator[NodeInfo]:
-        """Each node, and after it those of its subgraphs."""
+        """Yield each node, and after it those of its subgraphs."""
         for node in self.graph.nodes:
             stage = max(self.stages(filter(None, node.outputs)).values(), default=Stage.RUN)
             yield NodeInfo(node.op, node.name, tuple(node.uses), node.outputs, stage, node in self.on_host, parent)
@@ -93,7 +93,7 @@ class Cuts:
 
 
 def before_trimming(graph: OnnxGraph) -> tuple[OnnxGraph, Trims]:
-    """The graph without the last stages that only cut its outputs to their counts."""
+    """Return the graph without the last stages that only cut its outputs to their counts."""
     used = {name for node in graph.nodes for name in node.uses}
     last = {node.outputs[0]: node for node in graph.nodes if node.function is first and node.outputs[0] not in used}
     numbers: dict[str, int] = {}

@@ -29,7 +29,7 @@ class Stages:
         return [f"<{''.join(self.node.outputs)} {next(self.numbers)}>" for _ in range(how_many)]
 
     def inputs(self, how_many: int) -> list[str]:
-        """The node's inputs, with "" for those left out."""
+        """Return the node's inputs, with "" for those left out."""
         if len(self.node.inputs) > how_many:
             raise ModelError(f"it has {len(self.node.inputs)} inputs, but takes at most {how_many}")
         return [*self.node.inputs, *[""] * (how_many - len(self.node.inputs))]
@@ -41,7 +41,8 @@ class Stages:
         return found
 
     def add(self, function: Callable[..., Any], *inputs: str, results: int = 1, **attributes: Any) -> list[str]:
-        """A stage, written like an operator. It also receives those of the node's attributes that it names."""
+        """Add a stage, which is written like an operator. It also receives those of the node's attributes that it
+        names."""
         own = {name: a for name, a in self.node.attributes.items() if name in stage(function).parameters}
         self.understood.update(own)
         outputs = self.names(results)
@@ -56,7 +57,7 @@ class Stages:
 
 
 def first(x: Value, count: Size, *, along: int = 0) -> Value:
-    """The last stage of an operator whose result's size depends on data."""
+    """This is the last stage of an operator whose result's size depends on data."""
     axis = normalize_axis(along, x.rank)
     return x if x.shape[axis] == 0 else section(x, axis, 0, count)
 

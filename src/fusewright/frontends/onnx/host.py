@@ -35,7 +35,7 @@ def loop(node: OnnxNode, bodies: Sequence[Subgraph], data: Mapping[str, Data]) -
 
 
 def with_several_iterations(node: OnnxNode) -> OnnxGraph:
-    """A body for `loop_in_strides`. It has the inputs of the loop's own, and one more output."""
+    """Return a body for `loop_in_strides`. It has the inputs of the loop's own, and one more output."""
     body = loop_body(node)
     names = tuple(f"<{number} of {node.outputs}>" for number in range(len(body.inputs) + len(body.outputs) + 1))
     inputs, outputs = names[: len(body.inputs)], names[len(body.inputs) :]

@@ -22,7 +22,7 @@ _MOVING = {"Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten", "Gather", "
 
 
 def with_numbered_labels(graph: OnnxGraph) -> tuple[OnnxGraph, dict[str, tuple[str, ...]]]:
-    """The graph with integers in place of strings, and for each value that had some, what its integers stand for."""
+    """Return the graph with integers for strings, and for each value that had some, what its integers stand for."""
     labels: dict[str, tuple[str, ...]] = {}
 
     def positions(node: OnnxNode, texts: Sequence[str]) -> tuple[int, ...]:

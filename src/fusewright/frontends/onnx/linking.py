@@ -24,7 +24,7 @@ def link(graph: OnnxGraph, functions: Mapping[str, LocalFunction]) -> OnnxGraph:
 
 
 def with_outputs(graph: OnnxGraph, names: Sequence[str]) -> OnnxGraph:
-    """The graph with these values as further outputs. One from a branch that is not taken comes out empty."""
+    """Return the graph with these values as further outputs. One from a branch that is not taken comes out empty."""
     if not graph.outputs or "" in (*graph.inputs, *graph.outputs):
         raise ModelError("the graph has no outputs, or an input or output without a name")
     graph, defined = _exposed(graph, list(dict.fromkeys(names)))
@@ -48,13 +48,13 @@ def _exposed(graph: OnnxGraph, names: Sequence[str]) -> tuple[OnnxGraph, set[str
 
 
 def _giving(branch: OnnxGraph, names: Sequence[str], defined: set[str]) -> OnnxGraph:
-    """A branch with these values as further outputs, and an empty tensor for each that it does not define."""
+    """Return a branch with these values as further outputs, and an empty tensor for each that it does not define."""
     empty = [OnnxNode("Constant", 13, name, (), (name,), {"value_floats": ()}) for name in names if name not in defined]
     return replace(branch, nodes=[*branch.nodes, *empty], outputs=(*branch.outputs, *names))
 
 
 def instantiate(function: LocalFunction, call: OnnxNode, prefix: str) -> OnnxGraph:
-    """A function's body with the inputs and attributes of one call, and with a prefix on the names of its own."""
+    """Copy a function's body with the inputs and attributes of one call, and with a prefix on its own names."""
     if len(call.inputs) > len(function.body.inputs) or len(call.outputs) > len(function.body.outputs):
         raise ModelError(f"{call} has more inputs or outputs than its function")
     given = {**function.defaults, **call.attributes}
@@ -104,7 +104,7 @@ def _inlined(graph: OnnxGraph, functions: Mapping[str, LocalFunction], calls: It
 
 
 def ordered(graph: OnnxGraph) -> OnnxGraph:
-    """The nodes that the outputs need, each after those it uses. Files are meant to be sorted, but not all are."""
+    """Keep the nodes that the outputs need, each after those it uses. Files should be sorted, but not all are."""
     nodes = [with_subgraphs(node, ordered) for node in graph.nodes]
     producers: dict[str, OnnxNode | None] = {}
     for owner, names in [(None, graph.inputs), *((node, node.outputs) for node in nodes)]:
@@ -119,7 +119,7 @@ def ordered(graph: OnnxGraph) -> OnnxGraph:
 
 
 def _depth_first(roots: Sequence[OnnxNode | None], producers: Mapping[str, OnnxNode | None]) -> dict[OnnxNode, None]:
-    """The roots and all that they use, as an ordered set. It has a stack of its own, since graphs can be deep."""
+    """Return the roots and all that they use, as an ordered set. Graphs can be too deep for recursion."""
     order: dict[OnnxNode, None] = {}
     entered: set[OnnxNode] = set()
     stack = [(root, False) for root in reversed(roots)]

@@ -35,7 +35,7 @@ _KINDS = {
 
 
 def parse_model(files: Files) -> tuple[OnnxGraph, dict[str, LocalFunction]]:
-    """The main graph, and the local functions by the name that calls them."""
+    """Return the main graph, and the local functions by the name that calls them."""
     if not files.model.size:
         raise ModelError("the file is empty")
     model = Message(files.model.content().data)

@@ -143,15 +143,15 @@ class OnnxOperator:
         return next((p for p in self._positional if p.kind is p.VAR_POSITIONAL), None)
 
     def reads(self, position: int) -> bool:
-        """Whether tracing needs the elements of this input."""
+        """Tell whether tracing needs the elements of this input."""
         return (parameter := self._parameter(position)) is not None and parameter.annotation in _READERS
 
     def measures(self, position: int) -> bool:
-        """Whether the results are independent of the elements of this input."""
+        """Tell whether the results are independent of the elements of this input."""
         return (parameter := self._parameter(position)) is not None and parameter.annotation == Like
 
     def __call__(self, node: OnnxNode, inputs: Sequence[Item], **context: Any) -> Sequence[Item]:
-        """A node's results. Of the `context`, the function is given what it has parameters for."""
+        """Return a node's results. Of the `context`, the function is given what it has parameters for."""
         named = self.attributes(node.attributes)
         named |= {name: item for name, item in {"node": node, **context}.items() if name in self.parameters}
         variadic = []
@@ -188,7 +188,7 @@ class OnnxOperator:
         return _READERS[parameter.annotation](item)
 
     def attributes(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """A node's attributes as the function's arguments."""
+        """Return a node's attributes as the function's arguments."""
         for name in given.keys() & self.only_at.keys():
             if given[name] != (default := self.only_at[name]):
                 raise UnsupportedError(f"the attribute {name!r} is implemented for {default!r}, not {given[name]!r}")
@@ -217,7 +217,7 @@ def check_attributes(given: Iterable[str], implemented: Container[str]) -> None:
 
 
 def numbers_as_value(numbers: float | Sequence[float]) -> Value:
-    """A numeric attribute as a tensor of the type that ONNX stores it in."""
+    """Return a numeric attribute as a tensor of the type that ONNX stores it in."""
     listed = numbers if isinstance(numbers, Sequence) else [numbers]
     return constant(numbers, I64 if all(isinstance(x, int) for x in listed) else F32)
 
@@ -239,7 +239,7 @@ def operator(*names: str, since: int = 1) -> Callable[[_F], _F]:
 
 @cache
 def stage(function: Callable[..., Any]) -> OnnxOperator:
-    """A function that has no name in the table, such as one stage of an expanded operator."""
+    """Wrap a function that has no name in the table, such as one stage of an expanded operator."""
     return OnnxOperator(function, 1)
 
 
@@ -250,7 +250,7 @@ def operator_for(node: OnnxNode) -> OnnxOperator | None:
 
 
 def choose(what: str, found: Any, choices: dict[Any, Any]) -> Any:
-    """The entry for the value of an attribute."""
+    """Return the entry for the value of an attribute."""
     if found not in choices:
         raise UnsupportedError(f"{what} {found!r} is not implemented; use one of {sorted(choices)}")
     return choices[found]

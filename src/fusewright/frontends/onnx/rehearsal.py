@@ -60,7 +60,7 @@ class Rehearsal:
         )
 
     def merged(self, states: Sequence[Mapping[Any, Any]]) -> list[Any]:
-        """One state for each set of types, with a new variable wherever those states differ."""
+        """Return one state for each set of types, with a new variable wherever those states differ."""
         alike: dict[object, list[Mapping[Any, Any]]] = {}
         for state in states:
             alike.setdefault(tuple((name, _type(x)) for name, x in state.items()), []).append(state)
@@ -96,7 +96,7 @@ def _type(item: Any) -> object:
 
 
 def _pattern(state: Mapping[Any, Any]) -> object:
-    """A state without the names of its variables: its types, its fixed numbers, and which others are equal."""
+    """Return a state without the names of its variables: its types, its fixed numbers, and which others are equal."""
     arrays = [x for item in state.values() for x in (item if isinstance(item, list) else [item]) if x]
     numbers = [n for x in arrays for n in (*x.shape, *(x.elements or ()))]
     return list(map(_type, state.values())), [n if isinstance(n, int) else -1 - numbers.index(n) for n in numbers]

@@ -80,7 +80,7 @@ class GraphSource(Source):
         return list(Cuts(self._graph, {}).nodes())
 
     def cut_by(self) -> str | None:
-        """One that `bounded` can do without comes last."""
+        """An operator that `bounded` can do without comes last."""
         for cuts in (Cuts(graph, {}) for graph in (before_trimming(self._graph)[0], self._graph)):
             later = [node for node, piece in cuts.piece.items() if piece or node in cuts.on_host]
             if culprits := [*self.random_nodes, *later]:
@@ -125,7 +125,7 @@ class OnnxSource(GraphSource):
         return [None if isinstance(n, int) and n < 0 else n for n in self._graph.declared[name].shape or ()]
 
     def serialised(self) -> dict[str, Array]:
-        """The whole model as arrays of bytes, from which `restore` makes it again. No key is a name from the model."""
+        """Return the whole model as arrays of bytes, for `restore`. No key is a name from the model."""
         index = json.dumps({"files": list(self._external), "extra_outputs": self._extra_outputs}).encode()
         files = {f"data{number}": file.content() for number, file in enumerate(self._external.values())}
         return {"model": self._model.content(), "index": np.frombuffer(index, U8), **files, **self._custom.serialised()}
@@ -135,7 +135,7 @@ class OnnxSource(GraphSource):
 
 
 def restore(parts: Mapping[str, Array], custom: CustomOperators) -> OnnxSource:
-    """The source that gave these parts as its `serialised` form."""
+    """Return the source that gave these parts as its `serialised` form."""
     try:
         index = json.loads(bytes(parts["index"]))
         files = {location: Snapshot(parts[f"data{number}"]) for number, location in enumerate(index["files"])}
@@ -187,7 +187,7 @@ def _input_info(name: str, declared: Declared) -> TensorInfo:
 
 
 def _map_keys(graph: OnnxGraph) -> dict[str, Sequence[int | str]]:
-    """The labels of the outputs that the file makes lists of maps. Each is a matrix of float32 instead."""
+    """Return the labels of the outputs that the file makes lists of maps. Each is a matrix of float32 instead."""
     zipping = [node for node in graph.nodes if node.op == "ai.onnx.ml.ZipMap"]
     return {
         name: node.attributes.get("classlabels_int64s") or node.attributes.get("classlabels_strings", ())

@@ -41,7 +41,7 @@ def is_implemented(node: OnnxNode) -> bool:
 
 
 def standard_body(node: OnnxNode, inputs: Sequence[Item]) -> OnnxGraph:
-    """The graph that ONNX defines a node to mean, for inputs of these types."""
+    """Return the graph that ONNX defines a node to mean, for inputs of these types."""
     from onnx import helper
 
     def type_of(item: Item) -> bytes:
@@ -84,7 +84,7 @@ def _no_external_data(location: str) -> Any:
 
 
 def inferred_types(model: memoryview) -> dict[str, int]:
-    """The element types of a model's intermediate values, as far as ONNX can infer them."""
+    """Return the element types of a model's intermediate values, as far as ONNX can infer them."""
     from onnx import shape_inference
 
     try:

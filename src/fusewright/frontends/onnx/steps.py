@@ -94,8 +94,8 @@ class Program:
         return self._cuts.timing[name].stage is Stage.RUN
 
     def _steps(self) -> Iterator[tuple[Step, Sequence[str], Sequence[str]]]:
-        """Each step, with the arrays that it uses and those that it gives. What follows from constants and sizes is
-        traced again in every piece that needs it, and becomes an array only for the host."""
+        """Yield each step, with the arrays that it uses and those that it gives. What follows from constants and sizes
+        is traced again in every piece that needs it, and becomes an array only for the host."""
         cuts = self._cuts
         hosted: dict[int, list[tuple[Step, Sequence[str], Sequence[str]]]] = defaultdict(list)
         for node in filter(cuts.on_host.__contains__, self._graph.nodes):
@@ -121,7 +121,7 @@ class Program:
             yield from hosted[number]
 
     def _part(self, outputs: Sequence[str], piece: int) -> OnnxGraph:
-        """The nodes that compute these values within one piece."""
+        """Return the nodes that compute these values within one piece."""
         nodes: set[OnnxNode] = set()
         inputs: dict[str, None] = {}
         pending = list(outputs)

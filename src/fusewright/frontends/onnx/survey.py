@@ -54,7 +54,7 @@ class Survey(NameScope):
         return reshape(concat(sizes), x.shape) if sizes else x
 
     def _either(self, first: Any, second: Any) -> Any:
-        """A value whose shape is both of theirs."""
+        """Return a value whose shape is both of theirs."""
         if not isinstance(first, Value) or not isinstance(second, Value) or first.rank != second.rank:
             return second
         shape = tuple(a if a == b else self._size() for a, b in zip(first.shape, second.shape))

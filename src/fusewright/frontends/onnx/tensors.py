@@ -46,7 +46,7 @@ def element_type(code: int) -> DType:
 
 
 def stash_of(x: Value, stash_type: int) -> DType:
-    """The type of a node's intermediate values: the one that it asks for, but never less precise than arithmetic."""
+    """A node's intermediate values have the type that it asks for, but never one less precise than arithmetic."""
     return t.promote(t.promote(x.dtype, t.F32), element_type(stash_type))
 
 
@@ -123,7 +123,7 @@ class StoredTensor:
         return (data != 0 if dtype == t.BOOL else data.view(dtype)).reshape(self.shape)
 
     def pairs(self) -> Value | None:
-        """A tensor of 4-bit elements as it is stored, two to a byte, if its rows end with their bytes."""
+        """Return a tensor of 4-bit elements as it is stored, two to a byte, if its rows end with their bytes."""
         if not self.shape or self.shape[-1] % 2:
             return None
         return constant(self._data().view(self._dtype).reshape(*self.shape[:-1], self.shape[-1] // 2))

@@ -23,7 +23,7 @@ def _damaged(what: str) -> ModelError:
 
 
 def _varint(data: memoryview, position: int) -> tuple[int, int]:
-    """The signed 64-bit number at a position, and the position after it."""
+    """Return the signed 64-bit number at a position, and the position after it."""
     number = 0
     for shift, byte in enumerate(data[position : position + 10]):
         number |= (byte & 0x7F) << 7 * shift
@@ -33,7 +33,7 @@ def _varint(data: memoryview, position: int) -> tuple[int, int]:
 
 
 def _repacked(data: memoryview, position: int, tag: int) -> tuple[memoryview, int]:
-    """The numbers that follow under the same one-byte tag, as one packed field, and the position after them."""
+    """Return the numbers that follow under the same one-byte tag, as one packed field, and the position after them."""
     rest = np.frombuffer(data, np.uint8)[position:]
     if size := _FIXED_SIZES.get(tag & 7):
         ends = np.arange(size, len(rest), size + 1)
@@ -105,14 +105,14 @@ class Message:
         return [Message(field) for field in self.blobs(number)]
 
     def integers(self, number: int) -> Array:
-        """A repeated integer field, packed or not."""
+        """Read a repeated integer field, packed or not."""
         fields = self.fields.get(number, [])
         if all(type(field) is int for field in fields):
             return np.array(fields, I64)
         return np.concatenate([np.array([f], I64) if isinstance(f, int) else _unpack(f) for f in fields])
 
     def floats(self, number: int, dtype: DType) -> Array:
-        """A repeated floating-point field, packed or not."""
+        """Read a repeated floating-point field, packed or not."""
         data = self.blob(number)
         if len(data) % dtype.itemsize:
             raise _damaged("a list of floats is truncated")
@@ -134,10 +134,11 @@ def _unpack(packed: memoryview) -> Array:
 
 
 def serialized(model: Any) -> bytes:
-    """A ModelProto of any size. The library refuses over 2 GB at once, so it is given one initializer at a time."""
+    """Serialize a ModelProto of any size. The library refuses over 2 GB at once, so it is given one initializer at a
+    time."""
 
     def sized(number: int, parts: list[bytes]) -> list[bytes]:
-        """A field that holds the parts: its tag, their length as a varint, and the parts themselves."""
+        """Return a field that holds the parts: its tag, their length as a varint, and the parts themselves."""
         length = sum(map(len, parts))
         *low, top = (length >> shift & 0x7F for shift in range(0, max(length.bit_length(), 1), 7))
         return [bytes([number << 3 | _SIZED, *(digit | 0x80 for digit in low), top]), *parts]

@@ -172,7 +172,7 @@ class Captured:
 
 @functools.lru_cache(maxsize=1024)
 def _names_in(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
-    """The globals that code uses, and what it may read as attributes, with those of the functions inside it."""
+    """Return the globals that code uses, and what it may read as attributes, with those of the functions inside it."""
     variables = {step.argval for step in dis.get_instructions(code) if "GLOBAL" in step.opname}
     inner = [_names_in(part) for part in code.co_consts if isinstance(part, CodeType)]
     return frozenset(variables).union(*(a for a, _ in inner)), frozenset(code.co_names).union(*(b for _, b in inner))
@@ -180,7 +180,7 @@ def _names_in(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
 
 @functools.lru_cache(maxsize=1024)
 def _consulted_in(code: CodeType) -> frozenset[str]:
-    """The names that code reads for more than `name.append(...)` or `name += 1`."""
+    """Return the names that code reads for more than `name.append(...)` or `name += 1`."""
     steps = list(dis.get_instructions(code))
     names = {
         step.argval

@@ -22,7 +22,7 @@ Numbers = tuple[int, ...]  # The sizes of all inputs come first, and then the in
 
 
 def _with_numbers(script: dict[str, Any], size: Callable[[int], Any], argument: Callable[[int], Any]) -> dict[str, Any]:
-    """A script with `size` applied to each size of an input, and then `argument` to each integer in a call."""
+    """Return a script with `size` applied to each size of an input, and then `argument` to each integer in a call."""
 
     def visit(x: Any) -> Any:
         if isinstance(x, dict) and x.keys() <= {"dict", "slice"}:
@@ -39,7 +39,7 @@ def _with_numbers(script: dict[str, Any], size: Callable[[int], Any], argument: 
 
 
 def dissect(recording: Recording) -> tuple[str, Numbers]:
-    """What stays of a recording without its integers, and those."""
+    """Return what stays of a recording without its integers, and those."""
     numbers: list[int] = []
     form = _with_numbers(recording.script, numbers.append, numbers.append)
     return json.dumps([form, recording.parts_digests]), tuple(numbers)
@@ -54,8 +54,8 @@ class Pattern:
 
     @staticmethod
     def of(recording: Recording, seen: Sequence[Numbers]) -> "Pattern | None":
-        """The pattern that all of `seen` follow, if there is one and the recording's operators allow its sizes. An
-        input that has changed along one axis may well change along its others, so those are opened too."""
+        """Return the pattern that all of `seen` follow, if there is one and the recording's operators allow its sizes.
+        An input that has changed along one axis may well change along its others, so those are opened too."""
         return Pattern._of(recording, seen, foreseeing=True) or Pattern._of(recording, seen, foreseeing=False)
 
     @staticmethod
@@ -84,12 +84,12 @@ class Pattern:
         return pattern
 
     def covers(self, numbers: Numbers) -> bool:
-        """Whether the expressions give these numbers, for the sizes among them."""
+        """Tell whether the expressions give these numbers, for the sizes among them."""
         sizes = {str(e): n for e, n in zip(self.expressions[: self.sizes], numbers) if not isinstance(e, int)}
         return substitute(self.expressions, sizes) == numbers
 
     def applied_to(self, recording: Recording) -> Recording:
-        """The recording with the expressions in place of its numbers."""
+        """Return the recording with the expressions in place of its numbers."""
         remaining = iter(self.expressions)
 
         def written(spell: Callable[[Index], Any]) -> Callable[[int], Any]:
@@ -100,7 +100,7 @@ class Pattern:
 
 
 def _likely_to_change(recording: Recording, columns: Sequence[Numbers]) -> Iterator[int]:
-    """The places of the sizes that have stayed the same in inputs that have changed, except for a few channels."""
+    """Yield the places of the sizes that have stayed the same in changed inputs, except for a few channels."""
     end = 0
     for info in recording.inputs.values():
         places = range(end, end := end + len(info.shape or ()))
@@ -110,7 +110,7 @@ def _likely_to_change(recording: Recording, columns: Sequence[Numbers]) -> Itera
 
 
 def _explanations(column: Numbers, symbols: dict[Numbers, Any]) -> Iterator[Index]:
-    """A constant, a multiple of a product of sizes, or a size plus a constant."""
+    """A number may be a constant, a multiple of a product of sizes, or a size plus a constant."""
     for degree in range(4):
         for factors in combinations_with_replacement(symbols, degree):
             products = [prod(factor[row] for factor in factors) for row in range(len(column))]

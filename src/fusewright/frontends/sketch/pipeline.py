@@ -99,7 +99,7 @@ class _Part(Source):
 
 
 def _values_in(script: Any) -> Iterator[int]:
-    """The numbers of the values that a part of a script mentions."""
+    """Yield the numbers of the values that a part of a script mentions."""
     match script:
         case {"value": number}:
             yield number

@@ -24,7 +24,7 @@ from fusewright.runtime.source import Run, Source, Steps
 class Recording(Script):
     @classmethod
     def of(cls, inputs: Mapping[str, Term], outputs: Mapping[str, Term]) -> Self:
-        """Everything that the outputs depend on."""
+        """Record everything that the outputs depend on."""
         calls, constants = _ancestry(list(outputs.values()))
         sizes = {size for x in inputs.values() for size in x.shape}
         labels = tuple(f"{call.arguments['label']}." for call in calls if call.operator.name == APART)
@@ -82,7 +82,7 @@ class Recording(Script):
         return Pipeline(self, compile, stops_loops) if apart else None
 
     def serialised(self) -> dict[str, Array]:
-        """The whole model as arrays of bytes, from which `restore` makes it again."""
+        """Return the whole model as arrays of bytes, from which `restore` makes it again."""
         parts = {"script": np.frombuffer(json.dumps(self.script).encode(), U8)}
         parts |= {f"constant{n}": op.array.reshape(-1).view(U8) for n, op in enumerate(self.constants)}
         for number, model in enumerate(self.models):
@@ -91,7 +91,7 @@ class Recording(Script):
 
 
 def restore(parts: Mapping[str, Array], restore_model: Callable[[Mapping[str, Array]], Source]) -> Recording:
-    """The recording that gave these parts as its `serialised` form. `restore_model` does the same for what it calls."""
+    """Rebuild a recording from its `serialised` form. `restore_model` does the same for what it calls."""
     try:
         script = json.loads(bytes(parts["script"]))
         if unknown := sorted({step["op"] for step in script["steps"]} - OPERATORS.keys()):
@@ -117,7 +117,7 @@ def _plain(shape: Sequence[int | str]) -> list[int | str]:
 
 
 def _ancestry(outputs: list[Term]) -> tuple[list[Call], list[Constant]]:
-    """The calls behind some values in the order they were made, and their constants, equal ones counted once."""
+    """Return the calls behind some values in the order they were made, and their constants, equal ones counted once."""
     calls: set[Call] = set()
     pending = list(outputs)
     while pending:

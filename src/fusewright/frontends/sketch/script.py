@@ -48,7 +48,8 @@ class Script(Source):
     def replay(
         self, given: Mapping[int, Value], steps: range, declared: Mapping[int, TensorInfo] = {}, first: int = 0
     ) -> dict[int, Value]:
-        """The values by number after some steps, whose first result has the number `first` unless they open the script.
+        """Return the values by number after some steps, whose first result has the number `first` unless they open the
+        script.
 
         The shapes in `declared` name sizes of the given values, as those of the inputs do.
         """
@@ -94,13 +95,13 @@ class Script(Source):
         self.trace({name: open_input(name, info) for name, info in self.inputs.items()})
 
     def open_values(self, steps: int | None = None) -> dict[int, Value]:
-        """The values by number, after all steps or the first few, where symbolic sizes have no values yet."""
+        """Return the values by number, after all steps or the first few, where symbolic sizes have no values yet."""
         inputs = {n: open_input(name, info) for n, (name, info) in enumerate(self.inputs.items())}
         return self.replay(inputs, range(len(self.script["steps"]) if steps is None else steps))
 
 
 def open_input(name: str, info: TensorInfo) -> Value:
-    """An input whose symbolic sizes have no values."""
+    """Return an input whose symbolic sizes have no values."""
     return placeholder(name, tuple(named_size(n) if isinstance(n, str) else n for n in info.shape or ()), info.dtype)
 
 

@@ -16,7 +16,7 @@ LARGEST_SIZE = 2**31 - 1
 
 
 def named_size(name: str) -> Expr:
-    """A size that has no value until the model runs."""
+    """Return a size that has no value until the model runs."""
     return variable(name, 1, LARGEST_SIZE)
 
 
@@ -58,7 +58,7 @@ class Size(str):
 
 
 def shown(size: Index) -> int | Size:
-    """A size of a graph value as an entry of `Tensor.shape`."""
+    """Return a size of a graph value as an entry of `Tensor.shape`."""
     if not isinstance(size, Expr):
         return size
     result = Size(size)

@@ -35,7 +35,7 @@ def public(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def record(name: str, /, *args: Any) -> Tensor:
-    """The result of the operator of this name."""
+    """Return the result of the operator of this name."""
     result: Tensor = _record(OPERATORS[name], *args)
     return result
 
@@ -71,13 +71,13 @@ def _record(operator: Operator, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _float_type(x: Any) -> DType | None:
-    """The float type that an argument imposes on float64 constants."""
+    """Return the float type that an argument imposes on float64 constants."""
     imposes = isinstance(x, Tensor) or (isinstance(x, np.ndarray) and x.ndim > 0 and x.dtype != F64)
     return x.dtype if imposes and is_float(x.dtype) else None
 
 
 def as_tensor(x: Any, float_type: DType = F32) -> Tensor:
-    """A sketch value as it is, or a copy of anything array-like as a constant, with `float_type` for float64."""
+    """Return a sketch value as it is, or a copy of anything array-like as a constant, with `float_type` for float64."""
     if isinstance(x, Tensor):
         return x
     if type(x) is not np.ndarray and isinstance(x, np.ndarray) and np.ma.is_masked(x):
@@ -95,7 +95,7 @@ def _operator(name: str, reflected: bool = False) -> Callable[..., Tensor]:
 
 
 def _operators(name: str) -> tuple[Callable[..., Tensor], ...]:
-    """The methods for `x + y`, `y + x` and `x += y`."""
+    """Return the methods for `x + y`, `y + x` and `x += y`."""
 
     def in_place(self: Tensor, other: Any) -> Tensor:
         result = record(name, self, other)
@@ -135,7 +135,7 @@ class Tensor:
         return list(itertools.accumulate(self._path, lambda x, lens: lens.read(x), initial=Tensor(self._storage.term)))
 
     def through(self, lens: Lens, order: Order = Order.UNKNOWN) -> Tensor:
-        """A view: changing either of the two changes the other."""
+        """Make a view, so that changing either of the two changes the other."""
         view = Tensor(lens.read(Tensor(self.term)).term, order)
         view.is_scalar = self.is_scalar and not view.ndim and lens.key is None
         if not self.is_scalar:
@@ -143,7 +143,7 @@ class Tensor:
         return view
 
     def is_item(self, whole: Tensor, key: object) -> bool:
-        """Whether this is the view `whole[key]`."""
+        """Tell whether this is the view `whole[key]`."""
         return (
             self._storage is whole._storage
             and self._path[:-1] == whole._path != self._path
@@ -151,7 +151,7 @@ class Tensor:
         )
 
     def view_or_copy(self, result: Tensor) -> Tensor:
-        """A result that NumPy may or may not make a view. Once either is changed, the other cannot be used."""
+        """Return a result that NumPy may or may not make a view. Once either is changed, the other cannot be used."""
         view = Tensor(result.term, Order.UNKNOWN)
         view._storage = Storage(result.term, kin=self._storage)
         return view
@@ -222,7 +222,7 @@ class Tensor:
         return f"Tensor({self._term.value})"
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        """The methods of NumPy's arrays."""
+        """Look up the methods of NumPy's arrays."""
         method = getattr(np.ndarray, name, None)
         if method in NUMPY:
             return functools.partial(NUMPY[method], self)

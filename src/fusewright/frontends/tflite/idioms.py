@@ -45,7 +45,7 @@ class Producers:
         return is_integer and old in terms and any(_holds_only(x, 1) and x.shape in ((), old.shape) for x in terms)
 
     def first_of(self, vector: TfliteTensor, rest: int) -> TfliteTensor | None:
-        """The scalar that a vector starts with, if all its other elements are `rest`."""
+        """Return the scalar that a vector starts with, if all its other elements are `rest`."""
         if parts := self.operands(vector, "CONCATENATION", 2):
             if not _holds_only(parts[1], rest):
                 return None
@@ -54,7 +54,7 @@ class Producers:
 
 
 def _list_write(operation: TfliteOperation, producers: Producers) -> tuple[TfliteTensor, ...]:
-    """The list, the place and the item, if this is `concat(list[:i], item, list[i + 1:])`."""
+    """Return the list, the place and the item, if this is `concat(list[:i], item, list[i + 1:])`."""
     if len(operation.outputs) != 1 or not (parts := producers.operands(operation.outputs[0], "CONCATENATION", 3)):
         return ()
     head, item, tail = producers.operands(parts[0], "SLICE", 3), parts[1], producers.operands(parts[2], "SLICE", 3)
@@ -67,7 +67,7 @@ def _list_write(operation: TfliteOperation, producers: Producers) -> tuple[Tflit
 
 
 def _is_index(operation: TfliteOperation) -> bool:
-    """Whether this is `x[i, :, j]` with computed indices, where each axis is either picked from or kept whole."""
+    """Tell whether this is `x[i, :, j]` with computed indices, where each axis is either picked from or kept whole."""
     if operation.op != "STRIDED_SLICE" or operation.is_custom or len(operation.inputs) != 4:
         return False
     begin, masks = operation.inputs[1], operation.options

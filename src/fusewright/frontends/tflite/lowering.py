@@ -68,7 +68,7 @@ class Lowering:
         self.state = [variable for variable in self.initial if variable in block.assigned]
 
     def initializer(self) -> OnnxGraph:
-        """A graph that gives the initial values of `state`."""
+        """Return a graph that gives the initial values of `state`."""
         return ordered(OnnxGraph(self.prelude.nodes, (), tuple(map(self.initial.__getitem__, self.state)), {}))
 
     def fresh(self, hint: str) -> str:
@@ -87,7 +87,7 @@ class Lowering:
         return self._constants[tensor]
 
     def start(self, variable: Variable) -> str:
-        """A variable's initial value."""
+        """Return a variable's initial value."""
         if isinstance(variable, Resource) and variable not in self.prelude.assigned:
             raise ModelError(f"the variable {variable.name!r} is read before anything is assigned to it")
         name = self.prelude.assigned[variable] if isinstance(variable, Resource) else self.constant(variable)
@@ -134,7 +134,7 @@ class TfliteBlock:
         return item
 
     def inline(self, subgraph: Subgraph, arguments: Sequence[Any]) -> tuple[list[Any], Names]:
-        """The subgraph's outputs, and what all its tensors stand for."""
+        """Return the subgraph's outputs, and what all its tensors stand for."""
         if len(arguments) != len(subgraph.inputs) or not all(arguments):
             raise ModelError(f"a subgraph takes {len(subgraph.inputs)} inputs, but is given {len(arguments)}")
         inner = self.inner()
@@ -172,7 +172,7 @@ class Site:
         return [self.block.lowering.fresh(self.label) for _ in range(how_many)]
 
     def stage(self, function: Callable[..., Any], *inputs: str, **attributes: Any) -> str:
-        """One of the nodes that stand for the operation."""
+        """Add one of the nodes that stand for the operation."""
         self.block.add(self.operation.op, self.label, function, inputs, outputs := self.fresh(1), **attributes)
         return outputs[0]
 
@@ -209,7 +209,7 @@ class Site:
             self.block.add(node.op, self.label, first, [results[0], results[-1]], outputs[:1])
 
     def _updated(self, position: int) -> str:
-        """The name of the next value of the variable that is this operand."""
+        """Return the name of the next value of the variable that is this operand."""
         variable = self.operation.inputs[position] if position < len(self.operation.inputs) else None
         if not variable or not variable.is_variable:
             raise ModelError(f"{self}: its operand {position} must be a variable")
@@ -228,7 +228,7 @@ class Site:
 
 
 def _elements(*, tensor: Any) -> Value:
-    """A constant, or what a variable tensor holds at first: the integers that stand for 0."""
+    """Return a constant, or what a variable tensor holds at first: the integers that stand for 0."""
     if tensor.data:
         return constant(tensor.data())
     zero = tensor.encoding.zero_point[0] if tensor.encoding else 0

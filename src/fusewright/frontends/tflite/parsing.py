@@ -163,7 +163,7 @@ class _Parser:
 
 
 def _operator(code: Any) -> tuple[str, bool]:
-    """Its name, and whether it is a custom one."""
+    """Return an operator's name, and whether it is a custom one."""
     number = max(code.BuiltinCode(), code.DeprecatedBuiltinCode())
     name = names_of("BuiltinOperator").get(number, f"built-in operator {number}")
     return (text(code.CustomCode()), True) if name == "CUSTOM" else (name, False)

@@ -40,7 +40,7 @@ def stored(x: Value, tensor: TfliteTensor, *, ties_away: bool = False) -> Value:
 
 
 def rounded(x: Value, tensor: TfliteTensor) -> Value:
-    """The nearest numbers that a tensor can stand for."""
+    """Return the nearest numbers that a tensor can stand for."""
     return Encoded(stored(x, tensor), tensor.encoding).real
 
 
@@ -53,13 +53,13 @@ def as_bias(bias: Encoded | None, *factors: Encoding | None) -> Value | None:
 
 
 def is_hybrid(x: Encoded, weights: Encoded) -> bool:
-    """Whether float activations meet quantized weights."""
+    """Tell whether float activations meet quantized weights."""
     return is_float(x.stored.dtype) and weights.encoding is not None
 
 
 def factors(x: Encoded, weights: Encoded, axes: Axes, *, asymmetric: bool) -> tuple[Value, Value]:
-    """The numbers that a product multiplies. A hybrid one rounds its activations to 8 bits as it runs, with one scale
-    for all elements along `axes`."""
+    """Return the numbers that a product multiplies. A hybrid one rounds its activations to 8 bits as it runs, with one
+    scale for all elements along `axes`."""
     if not is_hybrid(x, weights):
         return x.real, weights.real
     return (_asymmetric if asymmetric else _symmetric)(x.stored, axes), signed(weights).real

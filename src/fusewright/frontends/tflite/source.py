@@ -75,7 +75,7 @@ class TfliteSource(GraphSource):
         return Variables(source, pairs, {name: np.array(known(start)) for name, start in zip(pairs, starts)})
 
     def serialised(self) -> dict[str, Array]:
-        """The whole model as arrays of bytes, from which `restore` makes it again."""
+        """Return the whole model as arrays of bytes, from which `restore` makes it again."""
         choices = np.frombuffer(json.dumps(asdict(self._choices)).encode(), U8)
         return {"tflite": self._snapshot.content(), "choices": choices, **self._custom.serialised()}
 
@@ -136,7 +136,7 @@ def _with_outputs(entry: EntryPoint, names: Sequence[str]) -> EntryPoint:
 
 
 def _implemented(graph: OnnxGraph) -> OnnxGraph:
-    """The graph, or else one error that reports everything that is missing."""
+    """Return the graph, or else one error that reports everything that is missing."""
     uses = defaultdict(list)
     for node in graph.walk():
         if not operator_for(node):

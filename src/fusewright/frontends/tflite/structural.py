@@ -155,7 +155,7 @@ def _counter(start: Value, iterations: Value) -> Value:
 
 
 def _with_rows(items: Value, start: Size, rows: Value) -> Value:
-    """A list after a loop has written these rows, one in each iteration."""
+    """Return a list after a loop has written these rows, one in each iteration."""
     if (count := rows.shape[0]) == 0:
         return items
     before, written, after = v.split(items, 0, [start, count, items.shape[0] - start - count])

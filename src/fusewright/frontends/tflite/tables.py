@@ -16,7 +16,7 @@ _FIRST_SLOT = 4  # A table's list of offsets opens with two sizes, and then take
 
 @cache
 def names_of(enumeration: str) -> dict[int, str]:
-    """The members of one of the schema's enumerations, by number."""
+    """Return the members of one of the schema's enumerations, by number."""
     return {number: name for name, number in vars(getattr(tflite, enumeration)).items() if isinstance(number, int)}
 
 
@@ -46,7 +46,7 @@ def text(raw: bytes | None) -> str:
 
 
 def member(kind: str, raw: Any) -> Any:
-    """The member of a union, as the table of that name."""
+    """Return the member of a union, as the table of that name."""
     table = getattr(tflite, kind)()
     table.Init(raw.Bytes, raw.Pos)
     return table
@@ -58,14 +58,14 @@ def integer_field(raw: Any, number: int) -> int:
 
 
 def unknown_fields(raw: Any, known: int) -> list[int]:
-    """The numbers of those fields, beyond the first so many, that a table has."""
+    """Return the numbers of those fields, beyond the first so many, that a table has."""
     offsets = raw.Pos - raw.Get(flatbuffers.number_types.SOffsetTFlags, raw.Pos)
     count = (raw.Get(flatbuffers.number_types.VOffsetTFlags, offsets) - _FIRST_SLOT) // 2
     return [number for number in range(known, count) if raw.Offset(_FIRST_SLOT + 2 * number)]
 
 
 def changed_fields(kind: str, raw: Any) -> dict[str, Any]:
-    """Every field that is not at its default. One that is newer than the generated accessors is named by its number."""
+    """Return every field that is not at its default. One newer than the generated accessors is named by its number."""
     count, defaults = _blank(kind)
     changed = {name: found for name, found in _fields(member(kind, raw)).items() if found != defaults[name]}
     return changed | {f"field {number} of {kind}": True for number in unknown_fields(raw, count)}
@@ -73,7 +73,7 @@ def changed_fields(kind: str, raw: Any) -> dict[str, Any]:
 
 @cache
 def _blank(kind: str) -> tuple[int, dict[str, Any]]:
-    """How many fields a table has, and their defaults, which are what an empty one reads as."""
+    """Return how many fields a table has, and their defaults, which are what an empty one reads as."""
     builder, module = flatbuffers.Builder(), sys.modules[getattr(tflite, kind).__module__]
     module.Start(builder)
     count = len(builder.current_vtable)
@@ -91,7 +91,7 @@ def _fields(table: Any) -> dict[str, Any]:
 
 @cache
 def _accessors(kind: str) -> list[tuple[str, str, bool]]:
-    """Each field's name in the schema, its accessor's, and whether it is a vector."""
+    """Return each field's name in the schema, its accessor's, and whether it is a vector."""
     table = getattr(tflite, kind)
     adders = (re.fullmatch(f"{kind}Add(.+)", name) for name in vars(sys.modules[table.__module__]))
     return [

@@ -18,14 +18,14 @@ def is_view(node: Node) -> bool:
 
 
 def base_of(node: Node) -> Node:
-    """The node that owns this one's memory."""
+    """Return the node that owns this one's memory."""
     while is_view(node):
         node = node.args[0]
     return node
 
 
 def is_free(node: Node) -> bool:
-    """Whether it is an argument, a view of one, or a number that follows from them. Those take no kernel."""
+    """Tell whether it is an argument, a view of one, or a number that follows from them. Those take no kernel."""
     if node.op != "call_function":
         return bool(node.op == "placeholder")
     cheap = is_view(node) or not isinstance(node.target, OperatorBase)
@@ -33,7 +33,7 @@ def is_free(node: Node) -> bool:
 
 
 def owners(results: Sequence[Node]) -> list[Node]:
-    """What kernels have to compute, so that every result is one of those, a view of one, or free.
+    """Return what kernels have to compute, so that every result is one of those, a view of one, or free.
 
     A view that fills memory which no other result shares is computed as it is, and its base is never made.
     """

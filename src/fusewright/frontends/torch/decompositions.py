@@ -61,7 +61,7 @@ _REPLACEMENTS = {functional.interpolate: _interpolate, functional.dropout: _drop
 
 
 def _itself(target: OpOverload, *arguments: Any, **keywords: Any) -> Any:
-    """A definition that is the operator itself. PyTorch asks for that one's definition in turn, and is refused."""
+    """This definition is the operator itself. PyTorch asks for that one's definition in turn, and is refused."""
     if _kept.get() is target:
         return NotImplemented
     token = _kept.set(target)
@@ -101,7 +101,7 @@ def _is_row_major(x: torch.Tensor) -> bool:
 
 
 def _on_zeros(target: Implementation, arguments: Any, keywords: Any) -> Any:
-    """The results for tensors of zeros with the sizes and strides that are being traced; None if it refuses zeros."""
+    """Return the results for zeros with the sizes and strides that are being traced, or None if it refuses zeros."""
 
     def real(x: Any) -> Any:
         if not isinstance(x, torch.Tensor):

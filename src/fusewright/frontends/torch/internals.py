@@ -51,7 +51,7 @@ def definitions() -> dict[Any, Callable[..., Any]]:
 
 
 def is_impure(target: OpOverload) -> bool:
-    """Whether an operator writes to an argument or draws random numbers."""
+    """Tell whether an operator writes to an argument or draws random numbers."""
     return target._schema.is_mutable or torch.Tag.nondeterministic_seeded in target.tags
 
 
@@ -88,19 +88,19 @@ def final_values(module: GraphModule) -> dict[Node, Node]:
 
 
 def is_module_state(placeholder: Node) -> bool:
-    """Whether an argument of Dynamo's graph is a parameter or a buffer of a module."""
+    """Tell whether an argument of Dynamo's graph is a parameter or a buffer of a module."""
     source = getattr(placeholder, "_dynamo_source", None)
     return source is not None and source.name.rpartition("[")[0].endswith(("._parameters", "._buffers"))
 
 
 def is_passed_anew(placeholder: Node) -> bool:
-    """Whether an argument of Dynamo's graph is one of the call's own, and not found in something that outlives it."""
+    """Tell whether an argument of Dynamo's graph is the call's own, and not found in something that outlives it."""
     name = getattr(getattr(placeholder, "_dynamo_source", None), "name", "")
     return bool(re.fullmatch(r"L\['\w+'\](\[\d+\])*|L\['kwargs'\]\['\w+'\]", name))
 
 
 def after_tracing(node: Any) -> Any:
-    """A fake tensor in the state in which eager PyTorch would leave the result of a node of Dynamo's graph."""
+    """Put a fake tensor in the state in which eager PyTorch would leave the result of a node of Dynamo's graph."""
     return node.meta.get("example_value") if isinstance(node, Node) else None
 
 
@@ -109,7 +109,7 @@ def was_written(fake: torch.Tensor) -> bool:
 
 
 def hint_of(number: Any) -> Any:
-    """What a symbolic number was when it was traced. `int` would make PyTorch compile again for any other value."""
+    """Return a symbolic number's value when it was traced. `int` would make PyTorch compile again for any other."""
     return number.node.hint if isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool) else number
 
 

@@ -15,7 +15,7 @@ from fusewright.operators.linear import matmul
 
 
 def whole_product(node: Node, values: Mapping[Node, Any]) -> Value | None:
-    """The node's result, or None if it is no such product."""
+    """Return the node's result, or None if it is no such product."""
     implementation = implementation_of(node.target)
     if implementation is None or implementation not in (matmul, product_and_sum):
         return None
@@ -30,7 +30,7 @@ def whole_product(node: Node, values: Mapping[Node, Any]) -> Value | None:
 
 
 def _before_joining(node: Node, values: Mapping[Node, Any], kept: int) -> Value | None:
-    """What a node is a reshape of, if that only joins the axes before the last few."""
+    """Return what a node is a reshape of, if that only joins the axes before the last few."""
     if implementation_of(node.target) is not reshape:
         return None
     whole: Value = values[node.args[0]]

@@ -115,7 +115,7 @@ class TorchSource(Source):
 
 
 def ancestry(module: GraphModule, results: Sequence[Node]) -> list[Node]:
-    """The nodes that the results depend on, in order. That leaves out PyTorch's assertions about sizes."""
+    """Return the nodes that the results depend on, in order. That leaves out PyTorch's assertions about sizes."""
     needed = set(results)
     for node in reversed(module.graph.nodes):
         if node in needed and not is_given(node):

@@ -32,7 +32,7 @@ def given_in(module: GraphModule) -> list[Node]:
 
 
 def addressed(node: Node) -> Node:
-    """The tensor whose memory an operator addresses."""
+    """Return the tensor whose memory an operator addresses."""
     return base_of(node.args[0]) if node.target in _STRIDED_VIEWS else node.args[0]
 
 

@@ -15,7 +15,7 @@ _TYPES = {getattr(torch, str(dtype)): dtype for dtype in SUPPORTED}
 
 
 def example(node: Node) -> Any:
-    """A fake tensor or a symbolic number, like the result of a node of an ATen graph."""
+    """Return a fake tensor or a symbolic number, like the result of a node of an ATen graph."""
     return node.meta.get("val")
 
 
@@ -41,14 +41,14 @@ def plain(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def snapshot(tensor: torch.Tensor) -> Array:
-    """A copy on the host."""
+    """Return a copy on the host."""
     copied = plain(tensor.detach()).to("cpu", copy=True, memory_format=torch.contiguous_format)
     array: Array = copied.reshape(-1).view(torch.uint8).numpy()
     return array.view(element_type(tensor.dtype)).reshape(copied.shape)
 
 
 def memory_order(tensor: torch.Tensor) -> tuple[int, ...]:
-    """The axes from the longest stride to the shortest. Those that take no part in the layout keep their places."""
+    """Order the axes from the longest stride to the shortest. Those with no part in the layout keep their places."""
     sizes, strides = hints(tensor.shape), hints(tensor.stride())
     laid_out = [axis for axis in range(tensor.ndim) if sizes[axis] > 1 and strides[axis]]
     moved = dict(zip(laid_out, sorted(laid_out, key=lambda axis: -strides[axis])))
@@ -76,13 +76,13 @@ def packed_strides(shape: Sequence[Any], order: Sequence[int]) -> tuple[Any, ...
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
-    """Whether its elements neither overlap nor have gaps between them, whatever its symbolic sizes turn out to be."""
+    """Tell whether a tensor's elements neither overlap nor have gaps between them, whatever its symbolic sizes are."""
     axes = zip(tensor.shape, tensor.stride(), packed_strides(tensor.shape, memory_order(tensor)))
     return all(surely_equal(extent, 1) or surely_equal(stride, packed) for extent, stride, packed in axes)
 
 
 def is_fixed(tensor: torch.Tensor) -> bool:
-    """Whether PyTorch's guards hold its sizes and strides to those that it was traced with."""
+    """Tell whether PyTorch's guards hold its sizes and strides to those that it was traced with."""
     return all(isinstance(number, int) for number in (*tensor.shape, *tensor.stride()))
 
 

@@ -54,7 +54,7 @@ def _uses_only_the_shape(user: Node, x: Node) -> bool:
 
 
 def update(node: Node, values: Mapping[Node, Any]) -> tuple[Value, Value]:
-    """The result for the runtime, and the same in the argument's shape."""
+    """Return the result for the runtime, and the same in the argument's shape."""
     x, *arguments = map_arg(node.args, values.__getitem__)
     axis, places, part = _PARTS[implementation_of(node.target)](x, *arguments)
     part = around_axis(broadcast_to(cast(part, x.dtype), replaced(x.shape, axis, places.shape[0])), axis)

@@ -19,7 +19,7 @@ from fusewright.graph.walk import replace_each, with_operands
 from fusewright.index import volume
 
 LARGEST_GAIN = 1024  # More could make a filter overflow. An epsilon of 1e-5 keeps a gain below 316 times its scale.
-MOST_STEPS = 12  # At most so many views and biases may lie between a convolution and its norm.
+MOST_STEPS = 12  # At most this many views and biases may lie between a convolution and its norm.
 
 
 def fold_batch_norms(outputs: Sequence[Value], target: Target) -> Sequence[Value]:
@@ -60,7 +60,7 @@ def _is_gain(factor: Value) -> bool:
 
 
 def _is_finite(constant: Value) -> bool:
-    """Whether an infinity meets another, or a zero, depends on the order of operations."""
+    """Tell whether an infinity meets another, or a zero, depends on the order of operations."""
     return bool(np.isfinite(known(constant)).all())
 
 

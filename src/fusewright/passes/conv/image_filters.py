@@ -20,7 +20,7 @@ from fusewright.operators.elementwise import sum_of_products
 from fusewright.passes.conv.convolutions import Convolution
 
 LEAST_PIXELS = 4096
-MOST_TAPS = 49  # Fusion inlines a sum of so many terms whole.
+MOST_TAPS = 49  # Fusion inlines a sum of this many terms whole.
 
 
 def unroll_image_filters(outputs: Sequence[Value], target: Target) -> Sequence[Value]:

@@ -23,7 +23,7 @@ class Transforms(NamedTuple):
     of_patches: Matrix
     of_filters: Matrix
     of_results: Matrix
-    gain: int = 1  # The results are so many times too large.
+    gain: int = 1  # The results are this many times too large.
 
 
 @cache

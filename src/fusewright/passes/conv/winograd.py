@@ -36,9 +36,9 @@ LARGEST_WEIGHT = 2.0**32  # The check keeps pixels below 2^64, so no sum of prod
 LEAST_DENSITY = 0.75  # A causal mask leaves 5 of 9 taps, and a block-diagonal filter at most half.
 LEAST_PRODUCTS = 1e7  # Below this the gain is small, and the convolution stays one kernel.
 
-INTEGER_OPERATIONS = 1.35  # A multiply-add of 16-bit integers takes as long as so many floating-point operations.
+INTEGER_OPERATIONS = 1.35  # A multiply-add of 16-bit integers takes as long as this many floating-point operations.
 GATHERING = 0.2  # Gathering its windows adds this share to a direct convolution without a stride.
-SPARSE_VECTORS, SPARSE_TILES, SPARSE_SHARE = 8, 128, 0.7  # So many tiles this wide take this share of the time.
+SPARSE_VECTORS, SPARSE_TILES, SPARSE_SHARE = 8, 128, 0.7  # This many tiles this wide take this share of the time.
 UNHIDDEN = 0.25  # Arithmetic and the fetching of weights overlap, except for this share of the shorter.
 
 
@@ -107,7 +107,7 @@ def _seconds(convolution: Convolution, axes: Sequence[Axis], hardware: Hardware)
     operations, weight_bytes = (INTEGER_OPERATIONS, min(points, 2)) if whole else (2, F32.itemsize)
     multiplying = operations * points * rows * depth * outputs / hardware.flops
     fetching = weight_bytes * points * depth * outputs / hardware.bandwidth
-    per_element = sum(1 + axis.stride for axis in axes if axis.m > 1)  # Moving so many bytes takes as long.
+    per_element = sum(1 + axis.stride for axis in axes if axis.m > 1)  # Moving this many bytes takes as long.
     transforming = per_element * points * rows * (depth + outputs) / hardware.bandwidth
     if points == 1:  # This is the direct convolution.
         multiplying *= 1 + GATHERING / prod(axis.stride for axis in axes)

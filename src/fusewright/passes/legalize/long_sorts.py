@@ -14,7 +14,7 @@ from fusewright.operators.indexing import take_along_axis
 from fusewright.operators.reductions import reduce
 
 LEAST_BLOCK = 16  # The minima of shorter blocks take longer to find than they save.
-INSERTED = 32  # A core picks so many int32 keys from a row in about the time that it takes to read them.
+INSERTED = 32  # A core picks this many int32 keys from a row in about the time that it takes to read them.
 
 
 def narrow_sorts(outputs: Sequence[Value], target: Target) -> Sequence[Value]:
@@ -33,7 +33,7 @@ def narrow_sorts(outputs: Sequence[Value], target: Target) -> Sequence[Value]:
 
 
 def _least(keys: Value, count: Index) -> Value:
-    """The places of the least keys. Those of 64 bits are sorted by their low halves, then stably by the high ones."""
+    """Find the least keys' places. Those of 64 bits are sorted by their low halves, then stably by the high ones."""
     if keys.dtype == I32:
         return Value(Sort(), (keys,), (keys.shape[0], count), I32)
     by_low = _least(cast(keys, I32) + limits(I32)[0], keys.shape[1])

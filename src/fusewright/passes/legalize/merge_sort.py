@@ -19,8 +19,8 @@ from fusewright.operators.elementwise import clip, where
 from fusewright.operators.indexing import positions
 from fusewright.operators.reductions import reduce
 
-FEW = 1024  # A core picks so many from a row of any length.
-RUN = 32  # So many are sorted by comparing each with each, which takes whole vectors and no gathers.
+FEW = 1024  # A core picks this many from a row of any length.
+RUN = 32  # This many are sorted by comparing each with each, which takes whole vectors and no gathers.
 LEAST_BLOCK = 4  # A shortlist of smaller blocks saves less than it costs.
 LONG_ROW = 1 << 20
 LAST = limits(I64)[1]  # It fills the runs up, and sorts behind every real element.

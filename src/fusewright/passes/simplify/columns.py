@@ -21,7 +21,7 @@ from fusewright.index import Index, axes_of
 from fusewright.operators.indexing import take
 
 LEAST_COLUMNS = 16
-DEEPEST = 32  # A column is followed back through at most so many operators.
+DEEPEST = 32  # A column is followed back through at most this many operators.
 
 _SCALAR, _OTHER = 0, 1  # These kinds of column exist from the start.
 
@@ -57,7 +57,7 @@ class _Columns:
         return whole if (np.diff(order) == 1).all() else take(v.copy(whole), constant(order.argsort(), I32), self._axis)
 
     def _find_kind(self, column: Value, depth: int) -> int:
-        """A number that is equal for columns that differ only in their scalars and in where they were picked."""
+        """Return a number that is equal for columns that differ only in their scalars and in where they were picked."""
         if scalar(column) is not None:
             return _SCALAR
         if isinstance(column.op, p.Elementwise) and depth < DEEPEST and not column.origin.demands:

@@ -13,9 +13,9 @@ from fusewright.graph.walk import replace_each, with_operands
 from fusewright.index import Expr, size_hint, volume
 from fusewright.operators.linear import contract
 
-SCATTERED_READ = 60  # Fetching one element on its own costs so many floating-point operations at the peak rate.
-GPU_LAUNCHES, CPU_LAUNCHES = 0.05, 20  # A copy pays if it saves scattered reads that take as long as so many launches.
-ROWS_PER_READ = 64  # A GEMM reads its right side again for about so many rows.
+SCATTERED_READ = 60  # Fetching one element on its own costs this many floating-point operations at the peak rate.
+GPU_LAUNCHES, CPU_LAUNCHES = 0.05, 20  # A copy pays if the scattered reads that it saves take this many launches' time.
+ROWS_PER_READ = 64  # A GEMM reads its right side again for about this many rows.
 FEW_ROWS = FEW_COLUMNS = 256
 SHORT_K, SHORT_K_IF_RAGGED = 32, 128  # The second applies if a copy's rows would not be whole vectors.
 LEAST_PLANE = 256  # A plane of fewer pixels is too short a row for a GEMM.

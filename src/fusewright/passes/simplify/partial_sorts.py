@@ -35,8 +35,8 @@ def shorten_sorts(outputs: Sequence[Value], target: Target) -> Sequence[Value]:
 
 
 def _columns_read(order: Value, users: Mapping[Value, Sequence[Value]], outputs: Sequence[Value]) -> set[Index]:
-    """The columns of a sort's result that reach anything but views, casts and the places of gathers. Those may be
-    given place 0 in all other columns without harm."""
+    """Return the columns of a sort's result that reach anything but views, casts and the places of gathers. Those may
+    be given place 0 in all other columns without harm."""
     read: set[Index] = set()
     pending, seen = [(order, axes_of(order.shape)[1])], set[tuple[Value, Index]]()
     while pending:

@@ -17,7 +17,7 @@ from fusewright.passes.split.pieces import reduce_in_two
 LEAST_BYTES_PER_CORE = 64 << 10
 MOST_BAND_PIXELS = 8192
 MOST_CHANNELS = 512  # If a sequence has more, the cores share out its channels instead.
-LONG_RUN = 64  # So many neighbours in memory are reduced well as a row.
+LONG_RUN = 64  # This many neighbours in memory are reduced well as a row.
 
 
 def pool_in_bands(outputs: Sequence[Value], target: Target) -> Sequence[Value]:

@@ -20,7 +20,7 @@ from fusewright.index.guards import is_within
 from fusewright.operators.linear import contract
 from fusewright.operators.reductions import reduce
 
-LONGEST_SUM = 8192  # So many random terms are still within 5e-6 of their sum.
+LONGEST_SUM = 8192  # This many random terms are still within 5e-6 of their sum.
 LONGEST_COARSE_SUM = 65536
 MMA_K = 16  # A matrix instruction adds this many terms to the running sum at once.
 SHORTEST_PIECE = 1024

@@ -11,10 +11,10 @@ from fusewright.graph.views import permute, reshape
 from fusewright.index import ceil_div, size_hint, volume
 from fusewright.passes.split.pieces import reduce_in_two
 
-COLUMNS_TOGETHER = 32  # One core takes so many neighbouring columns at once.
+COLUMNS_TOGETHER = 32  # One core takes this many neighbouring columns at once.
 PIECES_PER_CORE = 4
 PIECE_MULTIPLE = 64  # A piece starts on a whole vector, and on a cache line.
-GPU_LAUNCHES, CPU_LAUNCHES = 24, 200  # A row is cut if it takes a core as long as so many launches.
+GPU_LAUNCHES, CPU_LAUNCHES = 24, 200  # A row is cut if it takes a core as long as this many launches.
 
 
 def split_long_rows(outputs: Sequence[Value], target: Target) -> Sequence[Value]:

@@ -96,7 +96,7 @@ class Weight:
     value: Value
     dtype: DType
     packing: Packing | None = None
-    image_width: int | None = None  # If it is read as an image, a row has so many pixels.
+    image_width: int | None = None  # If it is read as an image, a row has this many pixels.
     quantized: tuple[int, int] | None = None  # If it stays block-quantized in memory, these are its K and N.
 
     @property
@@ -140,7 +140,7 @@ Argument = Value | Weight | Faults | FaultCode
 
 
 class Arguments:
-    """Each becomes a parameter of the kernel when it is first touched."""
+    """Each argument becomes a parameter of the kernel when it is first touched."""
 
     def __init__(self, k: Builder, context: Context) -> None:
         self.k, self.context = k, context

@@ -80,7 +80,7 @@ class ChainSchedule(Schedule):
         return max((size_hint(extent.stop) for extent in self.extents.values()), default=0)
 
     def loses_to(self, apart: Iterable[Schedule]) -> bool:
-        """Whether the stages are likely to be faster as these kernels."""
+        """Tell whether the stages are likely to be faster as these kernels."""
         return False
 
     def allocate(self, k: Builder, block: Block) -> tuple[int, dict[Value, Location]]:

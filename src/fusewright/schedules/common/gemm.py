@@ -43,7 +43,7 @@ from fusewright.schedules.common.schedule import BlockSchedule
 
 LEAST_QUANTIZED = 1 << 16  # Fewer weights than this are not worth dequantizing on every run.
 MOST_ACCUMULATORS = 512  # This is far more than any device has registers for.
-MOST_UNROLLED = 8192  # One step of the inner loop has at most so many multiply-adds.
+MOST_UNROLLED = 8192  # One step of the inner loop has at most this many multiply-adds.
 
 
 class Gemm:
@@ -70,7 +70,7 @@ class Gemm:
         fits = dot and dot.accumulator == self.accumulator_type and not self.anchor.origin.tile
         # Block-quantized floats are scaled in float32.
         self.dot = dot if exact and fits and not (self.accumulator_type == F32 and self._block_format) else None
-        self.k_pack = self.dot.k_pack if self.dot else 1  # One multiply-add takes so many elements along K.
+        self.k_pack = self.dot.k_pack if self.dot else 1  # One multiply-add takes this many elements along K.
         self.k_steps = ceil_div(self.k, self.k_pack)
         matrix = self.dot and self.hardware.matrix(self.dot)
         self.in_tiles = bool(matrix and matrix.shape[0] == TILE)

@@ -13,7 +13,7 @@ from fusewright.kernel.ops import PIXEL
 from fusewright.machines.hardware import Hardware
 from fusewright.schedules.common.arguments import Context, Packing
 
-WEIGHT_WIDTH = 256  # So many pixels are a multiple of the pitch alignment of every known device.
+WEIGHT_WIDTH = 256  # This many pixels are a multiple of the pitch alignment of every known device.
 
 
 def weight_image(anchor: Value, dtype: DType, packing: Packing, hardware: Hardware) -> int | None:

@@ -30,10 +30,10 @@ WINDOW_UNROLL = 32
 @dataclass(frozen=True)
 class Pointwise(RegisterReductions, Schedule):
     region: Region
-    column_axes: int  # So many of the last kept axes make up the columns.
+    column_axes: int  # This many of the last kept axes make up the columns.
     width: int  # A tile has this many lanes in a row.
     height: int  # A tile has this many rows.
-    strips: Index  # A workgroup takes so many.
+    strips: Index  # A workgroup takes this many.
     transposed: bool = False  # The lanes follow the inputs' order, and the rows of a tile the result's.
 
     @property

@@ -41,7 +41,7 @@ def plausible_spans(region: Region, axes: Axes, among: tuple[int, ...], context:
 
 
 def is_contiguous(region: Region, axes: Axes, span: tuple[int, ...], context: Context) -> bool:
-    """Whether these axes are as good as one: along them, each address counts up or stays, and no condition changes."""
+    """Tell whether these axes act as one: along them, each address counts up or stays, and no condition changes."""
     position = counter("@position", axes.size(span))
     point = axes.point(dict(enumerate(axes_of(axes.domain))) | axes.locate(position, span))
 

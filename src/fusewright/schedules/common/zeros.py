@@ -21,7 +21,7 @@ _finite: WeakKeyDictionary[Value, bool] = WeakKeyDictionary()
 
 
 def constants_keep_zeros(region: Region) -> bool:
-    """Whether a 0 from padding stays 0 under every constant that the anchors multiply by: an infinite one makes NaN."""
+    """Tell whether a 0 from padding stays 0 under each constant factor of the anchors. An infinite one makes NaN."""
     read = topological(region.anchors, lambda x: x in region.places or x in region.inlined)
     if not any(isinstance(x.op, p.View) and x.op.valid for x in read):
         return True
@@ -30,7 +30,7 @@ def constants_keep_zeros(region: Region) -> bool:
 
 
 def has_idle_terms(region: Region) -> bool:
-    """Whether it is a GEMM of what a ReLU has left, by constants that make zeros of zeros."""
+    """Tell whether it is a GEMM of what a ReLU has left, by constants that make zeros of zeros."""
     if not isinstance(region.kind, p.Contract):
         return False
     lhs, rhs = region.anchors[0].operands
@@ -38,7 +38,7 @@ def has_idle_terms(region: Region) -> bool:
 
 
 def has_short_factors(region: Region) -> bool:
-    """Whether it sums products of int32 by constants whose upper 16 bits say nothing."""
+    """Tell whether it sums products of int32 by constants whose upper 16 bits say nothing."""
     if not isinstance(region.kind, p.Reduce) or not is_fn(terms := region.anchors[0].operands[0], Fn.MUL):
         return False
     factors = beneath_views(terms.operands[1])

@@ -24,7 +24,7 @@ IDLE_WAVES = 0.2  # Cores never keep pace exactly, so some wait this long for th
 
 @dataclass(frozen=True)
 class CpuChain(ChainSchedule):
-    blocks: int = 1  # A task takes so many blocks of rows, for which it packs each right operand once.
+    blocks: int = 1  # A task takes this many blocks of rows, for which it packs each right operand once.
 
     @property
     def name(self) -> str:

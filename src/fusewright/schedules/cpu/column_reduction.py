@@ -41,7 +41,7 @@ from fusewright.schedules.common.reduction import Aside, Axes, Coordinates, Mask
 from fusewright.schedules.common.schedule import Schedule, steps
 from fusewright.schedules.cpu.pointwise import vector_width
 
-LONGEST_STRIP = 1024  # So many columns are a page of each row.
+LONGEST_STRIP = 1024  # This many columns are a page of each row.
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class ColumnReduction(Reductions, Schedule):
     span: int  # The columns are this many of the last kept axes, taken as one.
     width: int
     strip: int
-    height: int  # So many rows are read side by side.
+    height: int  # This many rows are read side by side.
 
     @cached_property
     def outer(self) -> tuple[int, ...]:

@@ -12,8 +12,8 @@ from fusewright.schedules.common.access import Access
 from fusewright.schedules.common.schedule import steps
 from fusewright.schedules.cpu.serial import SERIAL_ELEMENTS, CpuSerial
 
-FEW_ROWS = 8  # So many, such as one of coordinates for each axis, share one pass over the mask.
-WIDE = 64  # If so many elements go with a place, moving them outweighs that each task reads all of the mask.
+FEW_ROWS = 8  # This many, such as one of coordinates for each axis, share one pass over the mask.
+WIDE = 64  # If this many elements go with a place, moving them outweighs that each task reads all of the mask.
 
 
 def picked(

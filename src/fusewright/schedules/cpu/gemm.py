@@ -55,7 +55,7 @@ from fusewright.schedules.cpu.packed_weights import PackedWeights, packed_panels
 
 K_UNROLL = 4
 SHORT_ROW = 96  # A matrix with no more columns than this is read in place.
-FEW_WEIGHTS = 6400  # So many words stay in the first-level cache.
+FEW_WEIGHTS = 6400  # This many words stay in the first-level cache.
 WIDENED_ROWS = 48  # With fewer rows, converting 16-bit weights for each tile costs less than storing them.
 PREFETCHED_WEIGHTS = 16384  # Fewer weights than this are not worth prefetching.
 
@@ -279,7 +279,7 @@ class PackedGemm(CpuGemm):
             access.prefetch(block.row(number, self.m0)[0] + unflatten(first + j, self.gemm.n_shape))
 
     def is_plain(self, side: int) -> bool:
-        """Whether an operand can be read in place: in one load, at addresses that advance evenly along K."""
+        """Tell whether an operand can be read in place: in one load, at addresses that advance evenly along K."""
         probe, row = self.probe()
         gemm, k = self.gemm, probe.k
         for outer in nest(k, gemm.k_shape[:-1]):
@@ -419,7 +419,7 @@ def register_tiles(gemm: Gemm) -> Iterator[tuple[int, int]]:
     if gemm.in_tiles:
         yield from ((TILE * down, min(MOST_TILES, -(-n // TILE) or 1)) for down in range(1, MOST_TILES + 1))
         return
-    rows = gemm.matrix.shape[0] if gemm.matrix else 1  # One instruction takes so many, and so many vectors of weights.
+    rows = gemm.matrix.shape[0] if gemm.matrix else 1  # One instruction takes these, and as many vectors of weights.
     spare = 1 + (gemm.k_pack // 2 if gemm.dot and not gemm.dot.accumulates else 0)  # They hold unadded products.
 
     def tallest(vectors: int) -> int:

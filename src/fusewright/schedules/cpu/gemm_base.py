@@ -22,8 +22,8 @@ SHORT_RUN = 16  # A window whose pixels have no more channels than this has its 
 class CpuGemm(GemmSchedule):
     m0: int
     width: int  # It is N0, in a unit that `n0` knows.
-    tiles: int  # A task has so many tiles of M0 rows.
-    panels: int  # It has so many panels of N0 columns.
+    tiles: int  # A task has this many tiles of M0 rows.
+    panels: int  # It has this many panels of N0 columns.
 
     @property
     def n0(self) -> int:

@@ -22,9 +22,9 @@ from fusewright.schedules.cpu.gemm import PackedGemm
 from fusewright.schedules.cpu.gemm_dot import DotGemm
 
 TILE_SLOTS, TILE_LOAD_SLOTS = 32, 44  # A product of tiles takes 16 cycles, and a load from the second-level cache more.
-STAGING_SLOTS = 6  # Copying a line of the left operand takes so many.
-CACHED_SHARE = 0.6  # Weights may take so much of the second-level cache, and stay there.
-MANY_ROWS = 256  # So many rows on each core make up for waiting for those weights the first time.
+STAGING_SLOTS = 6  # Copying a line of the left operand takes this many.
+CACHED_SHARE = 0.6  # Weights may take this much of the second-level cache, and stay there.
+MANY_ROWS = 256  # This many rows on each core make up for waiting for those weights the first time.
 STEPS_AHEAD = 2  # So early, tiles are fetched into the first-level cache.
 
 

@@ -30,9 +30,9 @@ from fusewright.schedules.cpu.gemm import register_tiles
 from fusewright.schedules.cpu.gemm_base import CpuGemm, even_parts
 from fusewright.schedules.cpu.packed_weights import PackedWeights
 
-FEW = 8  # A GEMV has at most so many rows, or columns.
-STREAMS = 8  # So many rows of a matrix are read side by side.
-MOST_COLUMNS = 2048  # The accumulators of so many columns stay in the first-level cache.
+FEW = 8  # A GEMV has at most this many rows, or columns.
+STREAMS = 8  # This many rows of a matrix are read side by side.
+MOST_COLUMNS = 2048  # The accumulators of this many columns stay in the first-level cache.
 
 Staged = Callable[[Index, Index, Mask], Reg]  # It takes a row's number, a position along K and a mask.
 Adder = Callable[[RegisterTile, list[Index]], None]  # It adds to a tile the products for these vectors of columns.
@@ -205,7 +205,7 @@ def _panel_width(gemm: Gemm) -> int:
 
 
 def _is_decoded(value: Value, region: Region) -> bool:
-    """Whether floats are made of integers as the kernel loads them."""
+    """Tell whether floats are made of integers as the kernel loads them."""
     if value in region.inputs or isinstance(value.op, Gather):
         return is_integer(value.dtype)
     return any(_is_decoded(operand, region) for operand in value.operands if operand.stage is Stage.RUN)
@@ -235,7 +235,7 @@ def gemvs(region: Region, context: Context, axpy: type[AxpyGemv] = AxpyGemv) -> 
     elif m <= most_rows:
         least = _panel_width(gemm) if gemm.packed else lanes
         for m0 in {-(-m // parts) for parts in range(1, 2 + -(-m // 6))}:
-            held = m0 + 2 * bool(gemm.quantized)  # A vector of columns takes so many registers.
+            held = m0 + 2 * bool(gemm.quantized)  # A vector of columns takes this many registers.
             widest = min(8, (context.hardware.registers - 4) // held) * lanes
             for n0 in range(least, min(widest, n + least - 1) + 1, least):
                 for panels in even_parts(-(-n // n0)):

@@ -60,7 +60,7 @@ class Neighbourhood:
         return range(first, bisect_left(range(extent), True, seed, key=lambda i: not is_clear(seed, i)))
 
     def is_shared_along(self, axis: int) -> bool:
-        """Whether neighbours along an axis read much the same elements, as those of a sum of shifted images do."""
+        """Tell whether neighbours along an axis read much the same elements, as those of a sum of shifted images do."""
         own = [(x, point) for x, point in self.reads if x in self.region.inputs and axis in axes_in(*point)]
         even = 2 * variable("@pair", 1, 2)
         one, other = ({(x, substitute(point, {f"#{axis}": i})) for x, point in own} for i in (even, even + 1))

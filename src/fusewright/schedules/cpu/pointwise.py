@@ -22,10 +22,10 @@ from fusewright.schedules.cpu.neighbourhoods import Neighbourhood, around
 TASK_ELEMENTS = 4096  # Less work than this is not worth handing to another core.
 TASKS_PER_CORE = 8
 STRIP_ELEMENTS = 16384  # A longer row is cut if there are too few rows for the cores.
-LARGE = 16384  # So many elements are worth the further code that treats their edges apart, or that shares loads.
-SHARING_ROWS = 12  # A map whose rows read the same elements has so many in a tile.
-MOST_UNROLLED = 16  # A loop holds at most so many rows of tiles.
-CACHE_SET_PITCH = 256  # Rows that lie a multiple of so many elements apart share a few sets of the cache.
+LARGE = 16384  # This many elements are worth the further code that treats their edges apart, or that shares loads.
+SHARING_ROWS = 12  # A map whose rows read the same elements has this many in a tile.
+MOST_UNROLLED = 16  # A loop holds at most this many rows of tiles.
+CACHE_SET_PITCH = 256  # Rows that lie a multiple of this many elements apart share a few sets of the cache.
 
 P = TypeVar("P", bound="CpuPointwise")
 

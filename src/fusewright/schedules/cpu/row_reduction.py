@@ -24,7 +24,7 @@ LONG_ROW = 1024  # A few copies of a longer one crowd a core's first-level cache
 @dataclass(frozen=True)
 class CpuRowReduction(RowReduction):
     rows: int
-    together: int  # So many short rows are taken at once, so that one need not wait for another's results.
+    together: int  # This many short rows are taken at once, so that one need not wait for another's results.
 
     @property
     def block_m(self) -> int:
@@ -32,7 +32,8 @@ class CpuRowReduction(RowReduction):
 
     @property
     def lanes(self) -> int:
-        """An accumulator's. Each step's vectors are folded into one, which leaves registers for the work."""
+        """An accumulator has this many lanes. Each step's vectors are folded into one, which leaves registers for the
+        work."""
         widest = max(arithmetic(x.dtype).itemsize for x in self.region.anchors)
         return min(self.width, self.hardware.vector_bytes // max(4, widest))
 

@@ -14,9 +14,9 @@ from fusewright.schedules.common.schedule import steps
 from fusewright.schedules.common.serial import Scan, Scatter, Serial
 from fusewright.schedules.common.suppression import Suppression
 
-SERIAL_ELEMENTS = 16384  # A workgroup has about so many, which outweighs claiming it.
-SCAN_VECTORS = 8  # A task scans so many side by side, which hides the latency of each step.
-STRIP = 1024  # So many columns of float32 fill a page, which is as far as a prefetcher runs ahead.
+SERIAL_ELEMENTS = 16384  # A workgroup has about this many, which outweighs claiming it.
+SCAN_VECTORS = 8  # A task scans this many side by side, which hides the latency of each step.
+STRIP = 1024  # This many columns of float32 fill a page, which is as far as a prefetcher runs ahead.
 STREAMED_ELEMENTS = 1 << 21
 
 

@@ -18,7 +18,7 @@ from fusewright.schedules.cpu.compaction import picked
 from fusewright.schedules.cpu.serial import CpuSerial
 
 DIGIT_BITS = 8
-SAMPLED = 8  # One part in so many of a long row is read ahead, to bound the keys that can be among the least.
+SAMPLED = 8  # One part in this many of a long row is read ahead, to bound the keys that can be among the least.
 
 
 class Sort(CpuSerial):

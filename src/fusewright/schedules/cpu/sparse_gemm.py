@@ -37,7 +37,7 @@ MOST_STAGED = 1 << 20  # Each thread holds the bytes of the rows that it copies,
 
 @dataclass(frozen=True)
 class SparseGemm(PackedGemm):
-    span: int  # A tile is so many panels wide.
+    span: int  # A tile is this many panels wide.
 
     @property
     def k_blocks(self) -> int:

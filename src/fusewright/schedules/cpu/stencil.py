@@ -54,7 +54,7 @@ from fusewright.schedules.common.zeros import constants_keep_zeros, has_short_fa
 from fusewright.schedules.cpu.pointwise import TASKS_PER_CORE, places_of_task, rows_per_task
 
 MOST_TERMS = 8192  # A window is summed in one go, as a GEMM of no greater K is.
-MOST_TAPS = 16  # The unrolled row has at most so many.
+MOST_TAPS = 16  # The unrolled row has at most this many.
 OPEN_TILE, SHORT_TILE = 10, 3  # These are the pixels in the tiles of a line whose length is open.
 MOST_TILE_KINDS = 5  # Each is a copy of the kernel's body.
 
@@ -100,8 +100,8 @@ class Stencil(Schedule):
     axes: Axes
     reading: Reading
     tap_axes: tuple[int]  # This reduced axis is unrolled.
-    pixels: int  # A tile has so many.
-    parts: int  # The channels are cut into so many, which different tasks may take.
+    pixels: int  # A tile has this many.
+    parts: int  # The channels are cut into this many, which different tasks may take.
 
     @cached_property
     def in_16_bits(self) -> bool:
@@ -296,7 +296,7 @@ def stencils(region: Region, context: Context) -> list[Stencil]:
 
 
 def _is_linear(condition: Index, axes: set[int]) -> bool:
-    """Whether it is a weighted sum of these axes' coordinates and of sizes, so that its extremes lie in the corners."""
+    """Tell whether it is a weighted sum of these axes' coordinates and of sizes, with its extremes in the corners."""
     moving = [
         monomial
         for monomial in terms_of(condition)

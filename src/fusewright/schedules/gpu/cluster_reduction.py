@@ -34,7 +34,7 @@ from fusewright.schedules.common.reduction import Axes, Masked, RegisterReductio
 from fusewright.schedules.common.schedule import Schedule, ranked, steps
 from fusewright.schedules.gpu.gemm import SM_REGISTERS
 
-MOST_VALUES = 128  # So many fit in one thread's registers.
+MOST_VALUES = 128  # This many fit in one thread's registers.
 SHORTEST = {True: 8192, False: 64}  # Up to here other schedules are as good, with the lanes along a row and across.
 
 
@@ -42,9 +42,9 @@ SHORTEST = {True: 8192, False: 64}  # Up to here other schedules are as good, wi
 class ClusterReduction(RegisterReductions, Schedule):
     region: Region
     width: int  # The lanes lie along whichever axis is innermost in memory.
-    share: int  # If they run across the rows, a workgroup takes so many vectors of neighbouring rows.
-    team: int  # So many threads of one workgroup share a row.
-    cluster: int  # So many workgroups do.
+    share: int  # If they run across the rows, a workgroup takes this many vectors of neighbouring rows.
+    team: int  # This many threads of one workgroup share a row.
+    cluster: int  # This many workgroups do.
 
     @property
     def lengthwise(self) -> bool:

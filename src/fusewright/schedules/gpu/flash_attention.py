@@ -44,7 +44,7 @@ class FlashAttention(GpuGemm):
 
     chain: Chain
     warps: int  # They lie along the queries.
-    steps: int  # So many come between one rescaling and the next.
+    steps: int  # This many come between one rescaling and the next.
 
     @property
     def threads(self) -> int:

@@ -26,7 +26,7 @@ from fusewright.schedules.gpu.gemm import SM_REGISTERS, Fragment, Work, before
 from fusewright.schedules.gpu.gemm_wgmma import permuted
 from fusewright.schedules.gpu.pipeline import AsyncPipeline
 
-LINE = 64  # A row of a swizzled tile has so many 16-bit elements.
+LINE = 64  # A row of a swizzled tile has this many 16-bit elements.
 
 
 class WgmmaFlashAttention(FlashAttention):

@@ -25,7 +25,7 @@ from fusewright.schedules.common.arguments import Weight
 from fusewright.schedules.common.gemm import GemmSchedule
 from fusewright.schedules.common.schedule import Block
 
-PANEL = 32  # So many columns of packed weights lie together.
+PANEL = 32  # This many columns of packed weights lie together.
 SM_REGISTERS = 65536  # The threads on one SM share them.
 LINE_BYTES = 128
 
@@ -47,12 +47,12 @@ class Work(NamedTuple):
     rhs_loads: float
     round_trips: float  # These go to memory one after another; the first does not count.
     serial: float  # This counts the instructions of one warp.
-    occupancy: int  # An SM has room for so many such workgroups.
+    occupancy: int  # An SM has room for this many such workgroups.
 
 
 @dataclass(frozen=True)
 class GpuGemm(GemmSchedule):
-    split_k: int  # So many sets of threads each take a part of K, and add up their sums at the end.
+    split_k: int  # This many sets of threads each take a part of K, and add up their sums at the end.
 
     @property
     @abstractmethod

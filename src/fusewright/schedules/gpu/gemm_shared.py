@@ -28,12 +28,12 @@ from fusewright.schedules.gpu.gemm import SM_REGISTERS, Fragment, Work, before, 
 from fusewright.schedules.gpu.gemm_simt import SimtGemm
 from fusewright.schedules.gpu.pipeline import RegisterPipeline
 
-SM_SHARED_BYTES = 220_000  # An H100 has so many, and the estimate is fitted to it.
+SM_SHARED_BYTES = 220_000  # An H100 has this many, and the estimate is fitted to it.
 MOST_SHARED_BYTES = 48 * 1024  # Deeper tiles gain little, and crowd out other workgroups.
-MOST_FETCHED = 12  # A thread holds at most so many vectors for the next step.
+MOST_FETCHED = 12  # A thread holds at most this many vectors for the next step.
 K_UNROLL = 8  # More takes longer to build, and runs no faster.
-HEIGHTS = 4  # A tile whose rows are open has code for so many.
-FETCH_COST = 14  # Fetching one element takes as long as so many multiply-adds.
+HEIGHTS = 4  # A tile whose rows are open has code for this many.
+FETCH_COST = 14  # Fetching one element takes as long as this many multiply-adds.
 
 
 class SharedGemm(SimtGemm):

@@ -27,7 +27,7 @@ from fusewright.schedules.common.register_tile import RegisterTile
 from fusewright.schedules.common.schedule import Block, ranked
 from fusewright.schedules.gpu.gemm import PANEL, SM_REGISTERS, Fragment, GpuGemm, Work, before
 
-THREAD_COUNTS = 1, 2, 4, 8, 16, 32  # A workgroup may have so many along either side.
+THREAD_COUNTS = 1, 2, 4, 8, 16, 32  # A workgroup may have this many along either side.
 
 # A GPU without shared memory starts from these M0 x N0 x K0, by the bytes of an operand. They follow what Arm Compute
 # Library chooses for a Mali-G610, whose tile for float16 is a row taller since it sums in 16 bits, and whose tile for

@@ -18,13 +18,13 @@ from fusewright.schedules.common.pointwise import Pointwise
 from fusewright.schedules.common.reduction import Axes, Masked
 from fusewright.schedules.common.schedule import power_above, steps
 
-THREADS_PER_SM = 512  # So many in flight hide the latency of memory.
+THREADS_PER_SM = 512  # This many in flight hide the latency of memory.
 
 
 @dataclass(frozen=True)
 class GpuPointwise(Pointwise):
     strips: int
-    team: int = 1  # So many threads share one row.
+    team: int = 1  # This many threads share one row.
 
     @property
     def threads(self) -> int:

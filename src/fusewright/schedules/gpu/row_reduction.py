@@ -25,9 +25,9 @@ VALUES_IN_REGISTERS = 64  # A row that gives each thread no more than this is lo
 
 @dataclass(frozen=True)
 class GpuRowReduction(RowReduction):
-    team: int  # So many threads share one row.
+    team: int  # This many threads share one row.
     teams: int
-    rounds: int  # Each team takes so many rows, one after another.
+    rounds: int  # Each team takes this many rows, one after another.
 
     @property
     def threads(self) -> int:

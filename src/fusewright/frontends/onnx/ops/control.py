@@ -69,7 +69,7 @@ def repeat(
     join: Callable[[list[Any]], _T],
     from_array: Callable[[Array], _T],
 ) -> list[_T]:
-    """What Loop means, on values and on arrays alike: the last carried items, then all the rows that the body gave.
+    """Run a Loop on values or on arrays alike. Return the last carried items, then all the rows that the body gave.
 
     `body` runs some iterations from a given one on. It gives their number, whether to go on, the items and rows."""
     graph, number = node.attributes["body"], 0
@@ -112,7 +112,7 @@ def loop(
 
 @expansion("Loop")
 def classified_loop(stages: Stages) -> Sequence[str]:
-    """One that only counts, and whose body declares that the states keep their shapes, is a `counted_loop`."""
+    """A Loop that only counts, and whose body declares that the states keep their shapes, is a `counted_loop`."""
     node, body = stages.node, loop_body(stages.node)
     stages.attribute("body", body)
     passed_on = [x.inputs[0] for x in body.nodes if x.op == "Identity" and x.inputs and x.outputs == body.outputs[:1]]
@@ -132,7 +132,7 @@ def _is_definite(declared: Declared | None) -> bool:
 def counted_loop(
     trips: Size, going: bool = True, *states: Value, body: OnnxGraph, node: OnnxNode, scope: NameScope
 ) -> tuple[Item, ...]:
-    """A Loop whose condition stays as it is, and whose states keep their shapes."""
+    """Trace a Loop whose condition stays as it is, and whose states keep their shapes."""
     if not going or at_most(trips, 0):
         return loop(0, None, *states, body=body, node=node, scope=scope)
 
@@ -191,7 +191,7 @@ def _scan(
     output_axes: Sequence[int] = (),
     output_directions: Sequence[int] = (),
 ) -> list[str]:
-    """A Loop whose body first takes its rows from the scanned operands."""
+    """A Scan is a Loop whose body first takes its rows from the scanned operands."""
     states = len(operands) - scanned
     if not 0 < scanned <= len(operands) == len(body.inputs) or len(body.outputs) < states:
         raise ModelError("its inputs, its body and num_scan_inputs do not match")

@@ -30,7 +30,7 @@ def _selected(
     *,
     center_point_box: bool = False,
 ) -> tuple[Value, Value]:
-    """Rows of (image, class, box), and how many of them are real."""
+    """Return rows of (image, class, box), and how many of them are real."""
     if boxes.rank != 3 or scores.rank != 3 or not all(map(equal, boxes.shape, (*scores.shape[::2], 4))):
         raise ModelError(f"its boxes {boxes} and scores {scores} do not fit together")
     if is_empty((*scores.shape, most)):

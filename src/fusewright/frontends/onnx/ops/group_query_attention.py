@@ -44,7 +44,7 @@ class _Step:
     end: Value
 
     def appended(self, past: Value, new: Value, total: Index) -> Value:
-        """A cache that grows to `total` places, unless it has that many already."""
+        """The cache grows to `total` places, unless it has that many already."""
         if new.shape[2] == 0:
             return past
         shape = v.replaced(new.shape, 2, maximum(total, past.shape[2]))
@@ -108,7 +108,7 @@ class _Coding:
 
 
 def _softmax_with_sink(scores: Value, sink: Value) -> Value:
-    """A softmax over the scores and one more for each head, whose weight goes to no value."""
+    """Take a softmax over the scores and one more for each head, whose weight goes to no value."""
     sink = v.reshape(cast(sink, scores.dtype), (volume(sink.shape), 1, 1))
     greatest = apply(Fn.MAX, reduce(Fn.MAX, scores, 3, keepdims=True), sink)
     weights = apply(Fn.EXP, scores - greatest)

@@ -41,7 +41,7 @@ def gemm(
 
 
 def with_bias(y: Value, bias: Value | None) -> Value:
-    """A channels-last result, finished and in ONNX's layout."""
+    """Return a channels-last result, finished and in ONNX's layout."""
     if bias and not (bias.rank == 1 and equal(bias.shape[0], y.shape[-1])):
         raise ModelError(f"its bias {bias} must hold one number for each of {y.shape[-1]} output channels")
     return channels_first(y + bias if bias else y)

@@ -39,7 +39,7 @@ def linear_attention(
     (batch, time, _), depth, heads = q.shape, q.shape[2] // q_num_heads, max(q_num_heads, kv_num_heads)
 
     def by_time(x: Value, count: Index, wanted: Index) -> Value:
-        """[time, batch, heads, width], with each head repeated for all that share it."""
+        """Return [time, batch, heads, width], with each head repeated for all that share it."""
         split = v.reshape(widened(x), (batch, time, count, x.shape[2] // count))
         return v.move_axis(repeat(split, 2, wanted // count), 1, 0)
 
@@ -80,7 +80,7 @@ def causal_conv_with_state(
     channels_last: bool = False,
     dilation: int = 1,
 ) -> tuple[Value, Value]:
-    """A depthwise convolution over the state and then the input. The next state is the end of the two."""
+    """This is a depthwise convolution over the state and then the input. The next state is the end of the two."""
 
     def by_time(signal: Value) -> Value:
         return v.reshape(signal, (*signal.shape[:2], w.shape[0])) if channels_last else linear.channels_last(signal)

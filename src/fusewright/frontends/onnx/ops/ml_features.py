@@ -80,7 +80,7 @@ def _refuse_strings(*strings: Texts) -> None:
 
 
 def _places(x: Value, listed: Array) -> Value:
-    """Where each element is in a list, found by a binary search, or the list's length if it is not there."""
+    """Find where each element is in a list, found by a binary search, or the list's length if it is not there."""
     keys, order = np.unique(keys_of(listed.astype(x.dtype)), return_index=True)
     table, wanted, place = constant(keys), ordered_integers(x), constant(0, I32)
     for bit in reversed(range((len(keys) - 1).bit_length())):

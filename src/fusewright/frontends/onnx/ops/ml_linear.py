@@ -161,7 +161,7 @@ def _among_rivals(x: Value) -> Value:
 
 
 def _coupled(wins: Value) -> Value:
-    """The chance of each class, from its chances against each rival, by the iteration of Wu, Lin and Weng.
+    """Return the chance of each class, from its chances against each rival, by the iteration of Wu, Lin and Weng.
 
     It minimises p.Qp. Each step improves one class, and a row stops at libsvm's tolerance."""
     count, _, rows = wins.shape

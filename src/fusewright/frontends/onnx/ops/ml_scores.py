@@ -27,7 +27,7 @@ def as_rows(x: Value) -> Value:
 
 
 def _probit(p: Value) -> Value:
-    """The normal distribution's quantiles, by Winitzki's approximation of the inverse of erf, as in onnxruntime."""
+    """Compute the normal distribution's quantiles by Winitzki's approximation of erf's inverse, as onnxruntime does."""
     x, a = 2 * p - 1, 0.147
     log = apply(Fn.LOG, (1 - x) * (1 + x))
     middle = 2 / (math.pi * a) + log / 2

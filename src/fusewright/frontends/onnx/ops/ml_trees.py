@@ -134,7 +134,7 @@ def _scores(
     order = np.argsort(names, kind="stable")
 
     def places(trees: Ints, numbers: Ints) -> Array:
-        """-1 for a node that does not exist."""
+        """A node that does not exist gets -1."""
         wanted = np.array(trees, I64) << 32 | np.array(numbers, I64)
         found = order[np.minimum(np.searchsorted(names[order], wanted), len(names) - 1)]
         return np.where(names[found] == wanted, found, -1)
@@ -197,7 +197,7 @@ def tree_ensemble_classifier(
 
 
 def _sets(listed: Array) -> Iterator[Array]:
-    """Each is ended by a NaN."""
+    """A NaN ends each set."""
     return (part[~np.isnan(part)] for part in np.split(listed, np.flatnonzero(np.isnan(listed))))
 
 

@@ -55,7 +55,7 @@ def hardmax(x: Value, *, axis: int = -1) -> Value:
 
 
 def per_channel(parameter: Value, x: Value) -> Value:
-    """A vector, shaped to broadcast along axis 1 of x."""
+    """Return a vector, shaped to broadcast along axis 1 of x."""
     if x.rank > 1 and not equal(parameter.shape[0], x.shape[1]):
         raise ModelError(f"{parameter} must hold one number for each channel of {x}")
     return reshape(parameter, parameter.shape + (1,) * (x.rank - 1 - parameter.rank))

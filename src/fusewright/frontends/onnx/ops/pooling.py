@@ -77,7 +77,7 @@ def pool(
 
 
 def _places_of(maxima: Value, x: Value, window: Window, column_major: bool) -> Value:
-    """Where in the whole of x each window first has its maximum."""
+    """Find where in the whole of x each window first has its maximum."""
     count, nowhere = len(window.size), limits(I64)[1]
     values = window.over(channels_last(x))
     places = window.over(channels_last(iota(x.shape, flatten(axes_of(x.shape), x.shape))), nowhere)

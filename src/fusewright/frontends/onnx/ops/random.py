@@ -29,7 +29,7 @@ def _random(function: Callable[..., Value], *names: str) -> None:
 
 
 def stream_node(user: OnnxNode, name: str, seed: object) -> OnnxNode:
-    """The stage that gives a node its stream of random numbers, which is new in every run unless there is a seed."""
+    """Make the stage that gives a node its random numbers, which are new in every run unless there is a seed."""
     salt = xxhash.xxh3_64_intdigest(repr(user.outputs if seed is None else seed).encode()) >> 1
     inputs = (SEED if seed is None else "",)
     return replace(user, inputs=inputs, outputs=(name,), attributes={"salt": salt}, function=_stream)

@@ -83,7 +83,7 @@ def _projected(x: Value, w: Value, bias: Value | None) -> Value:
 
 
 def _in_order(x: Value, lengths: Value | None, direction: str) -> Value:
-    """[time, direction, batch, n], with each sequence reversed within its length for the backward direction."""
+    """Return [time, direction, batch, n], with each sequence reversed within its length for the backward direction."""
     if direction == "forward":
         return x
     forward = int(direction == "bidirectional")

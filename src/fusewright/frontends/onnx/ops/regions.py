@@ -54,8 +54,9 @@ def _bins(
 
 
 def _chunks(counts: Value) -> tuple[Value, Value, Value]:
-    """How many chunks each region has, how many there are in all, and their length. With that at half the mean number
-    of samples, there are at most a few chunks for each region, and at most a third of the work is for padding."""
+    """Return how many chunks each region has, how many there are in all, and their length. With that at half the mean
+    number of samples, there are at most a few chunks for each region, and at most a third of the work is for
+    padding."""
     samples = reduce(Fn.MUL, cast(counts, I64), 1)
     length = apply(Fn.MAX, apply(Fn.DIV, reduce(Fn.ADD, samples), 2 * maximum(counts.shape[0], 1)), 2)
     own = apply(Fn.MAX, apply(Fn.DIV, samples + length - 1, length), 1)
@@ -74,8 +75,8 @@ def _pooled(
     output_width: int = 1,
     mode: str = "avg",
 ) -> Value:
-    """The sum or the maximum over each bin, channels-last. `fractions` say, as [regions, samples] for y and for x, how
-    far into a bin the samples lie."""
+    """Return the sum or the maximum over each bin, channels-last. `fractions` say, as [regions, samples] for y and for
+    x, how far into a bin the samples lie."""
 
     def spread(table: Value) -> Value:
         return v.reshape(table, (table.shape[0], 1, 1, volume(table.shape[1:])))

@@ -31,7 +31,7 @@ def upsample(x: Value, scales: Floats, *, mode: str = "nearest") -> Value:
 
 
 def _keeping_aspect(sizes: Sizes, extents: Sizes, larger: bool) -> resize.Ratio:
-    """The least of the ratios of sizes to extents, or the greatest."""
+    """Return the least of the ratios of sizes to extents, or the greatest."""
     (new, old), *others = zip(sizes, extents)
     for size, extent in others:
         if at_most(new * extent, size * old) == larger:

@@ -104,7 +104,7 @@ def _mask(x: Value, condition: Value, axis: int | None) -> Value:
 
 
 def _count(x: Like, condition: Value, *, axis: int | None = None) -> Value:
-    """A stage of its own, since a constant condition then needs no cut."""
+    """This is a stage of its own, since a constant condition then needs no cut."""
     return count_true(_mask(x, condition, axis))
 
 

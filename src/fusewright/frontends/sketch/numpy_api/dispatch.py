@@ -61,7 +61,7 @@ def _holds_values(x: Any) -> bool:
 
 
 def is_number(x: Any) -> bool:
-    """Whether x adopts the type of the arrays that it meets."""
+    """Tell whether x adopts the type of the arrays that it meets."""
     return type(x) in (int, float) or isinstance(x, Size)
 
 
@@ -71,7 +71,7 @@ def common_type(*operands: Any) -> DType:
 
 
 def promoted(*operands: Any) -> list[Any]:
-    """Values of the type that NumPy gives the operands together."""
+    """Return values of the type that NumPy gives the operands together."""
     given = [x if is_number(x) else tensor(x) for x in operands]
     return [tensor(x, common_type(*given)) for x in given]
 

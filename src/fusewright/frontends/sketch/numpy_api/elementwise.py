@@ -102,7 +102,7 @@ def polyval(p: Any, x: Any) -> Any:
 
 @implements(np.searchsorted, np.ndarray.searchsorted)
 def searchsorted(a: Any, v: Any, side: str = "left") -> Any:
-    """A binary search, which finds one bit of each place in each round. NaN is the greatest."""
+    """This binary search finds one bit of each place in each round. NaN is the greatest."""
     only("side", side, "left", "right")
     table, v = promoted(tensor(a), tensor(v))
     place, length = ops.zeros_like(v, "int64"), len(table)

@@ -46,7 +46,7 @@ def _have_sizes(first: Shape, second: Shape) -> bool:
 
 
 def _spelled_out(x: Tensor, items: list[Any]) -> list[tuple[Any, int]]:
-    """Each item and the first axis that it applies to."""
+    """Return each item and the first axis that it applies to."""
     widths = [0 if item is None or item is ... else item.ndim if _is_mask(item) else 1 for item in items]
     widths = [x.ndim - sum(widths) if item is ... else width for item, width in zip(items, widths)]
     placed = [(item, sum(widths[:n])) for n, item in enumerate(items)]
@@ -57,7 +57,7 @@ def _spelled_out(x: Tensor, items: list[Any]) -> list[tuple[Any, int]]:
 
 
 def items_of(x: Tensor, key: Any) -> list[Any]:
-    """The items of a subscript. A constant mask stands for the places where it holds."""
+    """Return the items of a subscript. A constant mask stands for the places where it holds."""
     given, items = key if isinstance(key, tuple) else (key,), list[Any]()
     for original, (item, _) in zip(given, _spelled_out(x, _normalized(key))):
         is_constant = _is_mask(item) and not any(isinstance(part, Tensor) for part in leaves(original))
@@ -97,7 +97,7 @@ NUMPY[np.ndarray.__getitem__], NUMPY[np.ndarray.__setitem__] = get_item, set_ite
 
 
 def _masked(x: Tensor, items: list[Any]) -> tuple[Any, Any, int]:
-    """The view that a subscript gives without its mask, the mask to go with it, and how many axes follow the mask's."""
+    """Return the view that a subscript gives without its mask, the mask for it, and how many axes follow the mask's."""
     (place, *others) = (n for n, item in enumerate(items) if isinstance(item, Tensor))
     if others or not items[place].ndim:
         raise UnsupportedError("a mask that depends on the data goes only with integers and slices; use np.where")
@@ -116,7 +116,7 @@ class Selection(np.lib.mixins.NDArrayOperatorsMixin):
         self.values, self.mask, self.inner = values, mask, inner
 
     def aligned(self, other: Any) -> Any:
-        """An operand as it goes with all of the values."""
+        """Return an operand as it goes with all of the values."""
         if isinstance(other, Selection):
             if digest(other.mask.value) == digest(self.mask.value) and other.values.ndim == self.values.ndim:
                 return other.values

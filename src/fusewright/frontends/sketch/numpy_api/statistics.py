@@ -69,7 +69,7 @@ def peak_to_peak(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
 
 
 def _divided(a: Any, axis: Any, keepdims: bool, where: Any, less: float = 0) -> Any:
-    """The sum of the chosen elements over their count less something, in at least float32."""
+    """Return the sum of the chosen elements over their count less something, in at least float32."""
     count = ops.count_nonzero(ops.broadcast_to(tensor(where), a.shape), axis, keepdims=keepdims)
     wide = arithmetic(a.dtype)
     return total(a, axis, wide, keepdims=keepdims, where=where) / ops.maximum(tensor(count, wide) - less, 0)

@@ -271,7 +271,7 @@ def pool2d(
 
 
 def _checked_scale(scale: Value, zero_point: Value, dtype: DType) -> Value:
-    """The scale as a float of at most 32 bits."""
+    """Return the scale as a float of at most 32 bits."""
     if not is_integer(dtype) or not is_integer(zero_point.dtype):
         raise ModelError(f"quantized values and zero points are integers, not {dtype} and {zero_point.dtype}")
     scale = scale if is_float(scale.dtype) and scale.dtype != F64 else cast(scale, F32)

@@ -27,14 +27,14 @@ def _missing_axes(x: Value, layout: Layout) -> tuple[int, ...]:
 
 
 def _as_batch(x: Value, layout: Layout) -> Value:
-    """A batch of pictures, one picture, or one without channels, as NHWC."""
+    """Return a batch of pictures, one picture, or one without channels, as NHWC."""
     if x.rank not in (2, 3, 4):
         raise ModelError(f"a picture has 2 or 3 axes, and a batch of them 4, unlike {x}")
     return as_nhwc(views.expand_dims(x, _missing_axes(x, layout)), layout)
 
 
 def _like(result: Value, x: Value, layout: Layout) -> Value:
-    """The inverse of `_as_batch`. Integers are rounded to the nearest, and saturate."""
+    """Undo `_as_batch`. Integers are rounded to the nearest, and saturate."""
     result = result if is_float(x.dtype) or result.dtype == x.dtype else apply(Fn.RINT, result)
     return views.squeeze(in_layout(cast(result, x.dtype), layout), _missing_axes(x, layout))
 

@@ -29,7 +29,7 @@ def _kept(edges: Value, scores: Value, wanted: Value, overlap: Value | float, mo
 
 
 def _picked(x: Value, numbers: Value) -> Value:
-    """Rows of x, and zeros for -1."""
+    """Return rows of x, and zeros for -1."""
     return take(v.pad(x, [(1, 0)] + [(0, 0)] * (x.rank - 1)), numbers + 1)
 
 

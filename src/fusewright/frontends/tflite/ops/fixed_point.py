@@ -57,7 +57,7 @@ def resize_bilinear(x: Value, size: Shape, mode: str) -> Value:
 
 
 def drifts(extents: Shape, size: Shape, mode: str) -> bool:
-    """Whether `resize_bilinear` may sample at other places than the exact ones."""
+    """Tell whether `resize_bilinear` may sample at other places than the exact ones."""
     pairs = (_span_and_steps(extent, count, mode) for extent, count in zip(extents, size))
     return any((span * (1 << POSITION_BITS - 1)) % steps != 0 for span, steps in pairs)
 
@@ -78,7 +78,8 @@ def _interpolated(x: Value, axis: int, count: Index, mode: str) -> Value:
 
 
 def rescaled(x: Value, factor: float) -> Value:
-    """Integers times a factor, which is a fraction of 31 bits and a power of two. Each of the two steps rounds."""
+    """Multiply integers by a factor, which is a fraction of 31 bits and a power of two. Each of the two steps
+    rounds."""
     fraction, exponent = math.frexp(factor)
     product = _shifted(cast(x, I64) * (round(fraction * 2**31) << max(exponent, 0)), 31)
     return product if exponent >= 0 else where(product < 0, -1, 1) * _shifted(apply(Fn.ABS, product), -exponent)
@@ -96,7 +97,7 @@ def comparable(x: Encoded) -> Value:
 
 
 def scale_of_words(x: Encoded, target: TfliteTensor) -> float | None:
-    """The scale of an operand, if it and the result are quantized to 16 bits."""
+    """Return the scale of an operand, if it and the result are quantized to 16 bits."""
     are_words = x.stored.dtype == target.dtype == I16 and target.encoding
     return x.encoding.scale.item() if are_words and x.encoding else None
 
@@ -104,8 +105,8 @@ def scale_of_words(x: Encoded, target: TfliteTensor) -> float | None:
 def looked_up(
     function: Callable[[Value], Value], x: Value, ends: tuple[float, float], step: float, undefined: int = 32767
 ) -> Value:
-    """A function of 16-bit integers that span `ends`, in units of `step`, as straight lines between 513 points. Each
-    point is moved to halve the error in the middle of its segment."""
+    """Interpolate between 513 points a function of 16-bit integers that span `ends`, in units of `step`. Each point is
+    moved to halve the error in the middle of its segment."""
     segments = 1 << 16 - SEGMENT_BITS
     exact = function(constant(np.linspace(*ends, 2 * segments + 1))) * (65536 / (65535 * step))
     exact = where(is_finite(exact), exact, undefined)

@@ -198,7 +198,7 @@ def _pairs(widths: Sizes) -> list[tuple[Index, Index]]:
 
 
 def zero_of(operation: TfliteOperation) -> int:
-    """What the result holds for the number 0."""
+    """Return what the result holds for the number 0."""
     encoding = operation.outputs[0].encoding
     return int(encoding.zero_point[0]) if encoding and operation.outputs[0].dtype.itemsize <= 2 else 0
 

@@ -37,7 +37,7 @@ _NORM_STEP = Encoding(np.full(1, 2**-10, F32), np.zeros(1, I32))  # An integer l
 def _through_time(
     projected: Value, step: Step, states: Sequence[Value], time_major: bool, backward: bool
 ) -> list[Value]:
-    """The outputs of all steps, and the last states. A state that the file made for one sequence serves a batch."""
+    """Return all steps' outputs, and the last states. A state that the file made for one sequence serves a batch."""
     rows = projected if time_major else v.move_axis(projected, 0, 1)
     (time, batch, _), rows = rows.shape, flip(rows, 0) if backward else rows
     first = [broadcast_to(v.reshape(x, (-1, x.shape[-1])), (batch, x.shape[-1])) for x in states]
@@ -123,7 +123,7 @@ def _padded(operands: Operands, count: int) -> list[Encoded | None]:
 
 
 def _stacked(parts: Operands) -> Encoded:
-    """The weights or biases of all gates as one tensor, with an encoding for each row."""
+    """Return the weights or biases of all gates as one tensor, with an encoding for each row."""
     present = [x for x in parts if x]
     joined = v.concat([x.stored for x in present])
     if not (encodings := [x.encoding for x in present if x.encoding]):
@@ -136,8 +136,8 @@ def _stacked(parts: Operands) -> Encoded:
 
 @dataclass(frozen=True)
 class _Lstm:
-    """One direction. The gates come in the order input, forget, cell, output. Without an input gate, what is
-    forgotten is replaced."""
+    """An LSTM runs in one direction. The gates come in the order input, forget, cell, output. Without an input gate,
+    what is forgotten is replaced."""
 
     weights: Operands  # The input has four and the output four; three peepholes, four biases and a projection follow.
     states: Operands  # These are the output and the cell.

@@ -26,7 +26,7 @@ def _forward(indices: Value) -> Value:
 
 
 def _row_of_iteration(x: Value, indices: Value, axis: int) -> Value | None:
-    """What an index picks, if it is a loop's counter that stays within the axis, and so needs no check."""
+    """Return what an index picks, if it is a loop's counter that stays within the axis, and so needs no check."""
     while indices.op == Elementwise(Fn.CAST) and indices.dtype.itemsize >= 4 and not is_float(indices.dtype):
         (indices,) = indices.operands
     if indices.rank or not isinstance(indices.op, Iota):

@@ -56,7 +56,8 @@ def biased_attention(
 
 @operator("_safe_softmax")
 def safe_softmax(x: Value, dim: int, _: Any = None) -> Value:
-    """What is left of attention where PyTorch's fused kernels refuse the operands. A row all masked gives zeros."""
+    """This is what is left of attention where PyTorch's fused kernels refuse the operands. A row all masked gives
+    zeros."""
     if is_fn(x, Fn.ADD) and _is_zero(x.operands[1]):
         x = x.operands[0]
     return where(reduce(Fn.MAX, x, dim, keepdims=True) <= -math.inf, 0, softmax(x, dim))

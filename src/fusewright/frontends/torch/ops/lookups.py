@@ -143,7 +143,7 @@ def scatter_reduce(x: Value, dim: int, indices: Value, source: Value, how: str, 
 
 
 def _spread(indices: Value, axis: int, like: Value) -> Value:
-    """A vector of indices along an axis, repeated along the others."""
+    """Return a vector of indices along an axis, repeated along the others."""
     return broadcast_to(v.reshape(indices, v.replaced((1,) * like.rank, axis, indices.shape[0])), like.shape)
 
 

@@ -35,7 +35,7 @@ def sort(x: Value, dim: int = -1, descending: bool = False, *, stable: bool = Fa
 
 
 def _ranked(rank_in: Callable[[Value], Value], x: Value, dim: int = -1, keepdim: bool = False) -> list[Value]:
-    """One element of each row along an axis, and its place. `rank_in` picks it from the sorted row."""
+    """Return one element of each row along an axis, and its place. `rank_in` picks it from the sorted row."""
     rows = v.move_axis(_with_an_axis(x), dim, -1)
     order = argsort(rows)
     place = take_along_axis(order, broadcast_to(rank_in(take_along_axis(rows, order)), (*rows.shape[:-1], 1)))
@@ -44,7 +44,7 @@ def _ranked(rank_in: Callable[[Value], Value], x: Value, dim: int = -1, keepdim:
 
 
 def _middle(skips_nan: bool, rows: Value) -> Value:
-    """The lower of two, or the first NaN. Those are sorted last."""
+    """Return the lower of two, or the first NaN. Those are sorted last."""
     count = reduce(Fn.ADD, cast(~is_nan(rows), I64), -1, keepdims=True)
     middle = apply(Fn.DIV, count - 1, 2)
     return middle if skips_nan else where(count < rows.shape[-1], count, middle)
@@ -77,7 +77,7 @@ def search_sorted(
     side: str | None = None,
     sorter: Value | None = None,
 ) -> Value:
-    """A binary search, which finds the bits of each result from the highest down."""
+    """This binary search finds the bits of each result from the highest down."""
     dtype, length = common_type(rows, wanted), rows.shape[-1]
     rows, x = cast(take_along_axis(rows, sorter) if sorter else rows, dtype), cast(as_value(wanted, dtype), dtype)
     count = full(x.shape, 0, I64)
@@ -98,7 +98,7 @@ def _powers_of_two(end: Index) -> list[int]:
 
 
 def _scanned(combine: Callable[..., Sequence[Value]], states: Sequence[Value], dim: int) -> Sequence[Value]:
-    """A running combination by doubling: each step joins every element's span with the one that ends before it."""
+    """Scan by doubling: each step joins every element's span with the one that ends before it."""
     states = list(map(_with_an_axis, states))
     axis = v.normalize_axis(dim, states[0].rank)
     for step in _powers_of_two(states[0].shape[axis]):
