@@ -32,6 +32,7 @@ from fusewright.index import (
 MAX_STAGES = 4
 MAX_PASSED = 1 << 26  # A chain that passes on more elements than this never runs as separate kernels.
 LEAST_TILES = 12  # A Winograd convolution in one kernel needs so many tiles for each core.
+OPEN_GROWTH = 4  # One kernel gains more on a larger picture than it loses on a smaller one, so open sizes count more.
 REDUCING_WORK = 24  # An element of a norm takes as long as so many floating-point operations.
 
 
@@ -133,8 +134,9 @@ def _winograd(first: Region, readers: dict[Value, list[Region]], target: Target)
         return ()
     (lhs, weights), cores = middle.anchors[0].operands, target.hardware.cores
     groups, tiles = size_hint(lhs.shape[0]), _size(lhs.shape[op.batch : op.batch + op.rows])
-    passes_much = _size(lhs.shape) + _size(middle.domain) > 2 * _size(weights.shape)
-    pays = (passes_much or groups >= 2 * cores) and groups * tiles >= LEAST_TILES * cores
+    growth = OPEN_GROWTH if variables(*lhs.shape) else 1
+    passes_much = growth * (_size(lhs.shape) + _size(middle.domain)) > 2 * _size(weights.shape)
+    pays = (passes_much or groups >= 2 * cores) and groups * tiles * growth >= LEAST_TILES * cores
     return (first, middle, last) if pays else ()
 
 

@@ -42,7 +42,7 @@ from fusewright.kernel.builder import Builder, lane, room_for
 from fusewright.kernel.dots import Matrix
 from fusewright.kernel.ir import Reg, join
 from fusewright.kernel.memory import Write
-from fusewright.kernel.ops import Load
+from fusewright.kernel.ops import Load, Op
 from fusewright.machines.hardware import CACHE_LINE
 from fusewright.machines.instructions import MOST_TILES, TILE
 from fusewright.schedules.common.access import Access
@@ -180,6 +180,9 @@ class PackedGemm(CpuGemm):
                     for inner, accumulators in zip(k.loop(size, unroll=True), cycle(tiles)):
                         row = [rhs(first + inner, j * self.lanes + lane(self.lanes)) for j in range(self.vectors)]
                         accumulators.add_outer_product(partial(_factor, lhs, lines, top, first, inner), row)
+                        if isinstance(self.gemm.m, Expr) and not by_lane and height == self.m0:
+                            # With a pointer for each row, LLVM would load for all steps at once, and spill.
+                            k.here(Op.KEEP_ALIVE, (accumulators.accumulators[-1][-1].value,))
             for other in tiles[1:]:
                 tiles[0].add(other)
             self.finish(
