@@ -212,7 +212,8 @@ def planar(region: Region, context: Context, axes: Axes) -> Planar | None:
     if not (found := channel_axes(region, context)):
         return None
     (*rows, pixel), width = _without(axes, found[0]).kept, vector_width(region, context)
-    if size_hint(axes.domain[pixel]) < width:
+    along_rows = axes.innermost in axes.reduced and size_hint(axes.domain[axes.innermost]) >= width
+    if size_hint(axes.domain[pixel]) < width or along_rows:  # Such rows are whole vectors already.
         return None
     neighbourhood = Neighbourhood(region, axes.kept)
     height = _even_height(axes.domain[rows[-1]], 4) if rows and neighbourhood.is_shared_along(rows[-1]) else 1
