@@ -7,7 +7,8 @@ from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any, TypeVar, cast
 
-SELDOM = 500_000, 1 << 30  # objects for each collection of the youngest, and how many of those for one of the older
+# These count objects for each collection of the youngest, and those collections for one of the older.
+SELDOM = 500_000, 1 << 30
 FEW_OBJECTS = 5000
 MANY_COLLECTIONS = 10
 

@@ -115,7 +115,6 @@ def _constant(result: Any) -> Any:
 
 
 def _containers(structure: Any) -> Iterator[Any]:
-    """Yield the lists and dicts among some arguments."""
     if isinstance(structure, list | dict):
         yield structure
     if isinstance(structure, tuple | list | dict):

@@ -51,7 +51,6 @@ def open_saved(path: Path, trusted: bool) -> Opened:
 
 
 def restore(parts: Mapping[str, Array]) -> Source:
-    """Return the source whose `serialised` form this is."""
     if "script" in parts:
         from fusewright.frontends.sketch import recording
 

@@ -34,8 +34,7 @@ class Sketch:
         self._calls = itertools.count()  # This numbers the models that run apart, whose outputs have their own sizes.
 
     def input(self, name: str, shape: Sequence[int | str], dtype: Any = "float32") -> Tensor:
-        """Declare a new input. A string in `shape` is a symbolic size, and stands for the same number wherever it
-        occurs."""
+        """Declare an input. A string in `shape` is a symbolic size, which is the same number wherever it occurs."""
         with blaming(f"input {name!r}"):
             _check_name(name, self._inputs)
             tensor = Tensor(Term(open_input(name, TensorInfo(_declared(shape), as_dtype(dtype))), self))

@@ -135,8 +135,7 @@ class Stream:
         return [shapes[: len(self.outputs)] for _, shapes in plans]
 
     def _with_room(self, state: State, own: _Held, room: int) -> _Held:
-        """Copy the state into a new buffer on the device. On the host, the pages that are not yet filled take no
-        memory."""
+        """Copy the state to a new buffer on the device. On the host, pages that are not yet filled take no memory."""
         spec = Spec(tuple(room if axis == state.axis else n for axis, n in enumerate(state.shape)), state.dtype)
         buffer = zero_bytes(spec.nbytes).view(state.dtype).reshape(spec.shape)
         _filled(state, own._replace(buffer=buffer))[...] = _filled(state, own)

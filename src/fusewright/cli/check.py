@@ -88,7 +88,6 @@ class Checker:
         return max(ROUNDED_TOLERANCES.get(str(kind), TOLERANCE) for kind in {self.session.options.precision, *rounded})
 
     def compare(self, found: Mapping[str, Array], expected: Mapping[str, Array], tolerance: float) -> list[str]:
-        """Return the names of the outputs that differ."""
         errors = {name: relative_error(found[name], array) for name, array in expected.items()}
         for name, error in errors.items():
             shape = typed(found[name].dtype, found[name].shape)
@@ -100,8 +99,7 @@ class Checker:
         return differing
 
     def check(self, source: Source, inputs: Mapping[str, Array]) -> dict[str, Array]:
-        """Check one graph. A model with host steps has several, and each is given what the kernels before it
-        computed."""
+        """Check one graph. A model with host steps has several, each given what the kernels before it computed."""
         found = PieceRunner(Dispatcher(source, self.session))(inputs)
         if self.fault is None:
             log.info("evaluating the reference")

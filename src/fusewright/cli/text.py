@@ -86,5 +86,5 @@ def typed(dtype: DType, shape: Sequence[int | str]) -> str:
 
 
 def summary(ops: Sequence[str]) -> str:
-    """Conv, Add x2, Relu"""
+    """An example is "Conv, Add x2, Relu"."""
     return ", ".join(op if count == 1 else f"{op} x{count}" for op, count in Counter(ops).items()) or "(a copy)"

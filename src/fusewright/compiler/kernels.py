@@ -75,7 +75,6 @@ def write(schedule: Schedule, device: Device | Printer) -> KernelSource:
 
 
 def values_of(chain: Chain) -> list[Value]:
-    """Return everything that a chain computes or reads."""
     computed = {value for stage in chain.stages for value in (*stage.places, *stage.inlined)}
     return topological((value for stage in chain.stages for value in stage.places), computed.__contains__)
 

@@ -122,7 +122,7 @@ class Partition:
         return self._tasks[chain]
 
     def afresh(self, chain: Chain) -> TuningTask:
-        """Return the same under the present hints."""
+        """Make the chain's task again under the present hints."""
         return TuningTask("", chain, candidates(chain, self.context))
 
     def moved(self, kernel: KernelSource, chain: Chain) -> KernelSource:

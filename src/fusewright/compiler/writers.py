@@ -27,7 +27,7 @@ _T = TypeVar("_T")
 FEW_KERNELS = 8  # This many are written before a process has started.
 FEW_CORES = 3  # This many are kept busy by one writer and the device's compiler.
 MOST_WRITERS = 8
-ROOM_FOR_A_WRITER = 1 << 30  # of the machine's memory; it takes about a tenth of that
+ROOM_FOR_A_WRITER = 1 << 30  # The machine must have this much memory for each, though one takes about a tenth of it.
 SENT_BYTES = 1 << 14  # A kernel that depends on the elements of a larger constant is written at home.
 
 

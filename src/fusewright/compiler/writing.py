@@ -16,14 +16,14 @@ from fusewright.index import Index, guards, variables
 from fusewright.runtime.background import Background
 from fusewright.schedules.common.schedule import Schedule
 
-Kernels = list[tuple[KernelSource, Index]]  # each with an expression that is 1 for the sizes at which it runs
+Kernels = list[tuple[KernelSource, Index]]  # Each comes with an expression that is 1 for the sizes at which it runs.
 
 
 class Assignment(NamedTuple):
-    key: str  # of the chain's structure
+    key: str  # This identifies the chain's structure.
     chain: Chain
     usual: Schedule
-    wanted: Index | None  # as for `alternatives`, if there are to be any
+    wanted: Index | None  # If there are to be alternatives, `alternatives` is given this.
 
 
 class _Written(NamedTuple):

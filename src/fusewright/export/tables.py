@@ -30,8 +30,7 @@ class Place(NamedTuple):
 
 
 def call(function: str, *arguments: Place | Number, tasks: Number = 1, **others: Any) -> Launch:
-    """Make a step. The driver hands every function its arguments in the same way, be it a kernel or one of the
-    library's."""
+    """The driver hands every function its arguments in the same way, be it a kernel or one of the library's."""
     places: Any = tuple(x if isinstance(x, Place) else Place(Base.ZERO, x) for x in arguments)
     return Launch((function,), tasks, 1, 0, places, **{"sizes": ()} | others)  # type: ignore[arg-type]
 

@@ -9,8 +9,7 @@ DEEPEST = 12  # A GEMM's operand is followed back to its activation through at m
 
 
 def is_rectified(value: Value) -> bool:
-    """Tell whether it is the result of a ReLU, perhaps rearranged, capped or scaled since. Only speed may rest on
-    this."""
+    """Tell whether it is a ReLU's result, perhaps rearranged, capped or scaled since. Only speed may rest on this."""
     for _ in range(DEEPEST):
         match value.op:
             case p.Elementwise(Fn.MAX):

@@ -266,8 +266,7 @@ def result_type(*operands: Operand) -> DType:
 
 
 def as_value(x: Operand, dtype: DType) -> Value:
-    """Convert an operand to a value for arithmetic of type `dtype`. A number keeps the precision that the arithmetic
-    has."""
+    """Convert an operand to a value for arithmetic of type `dtype`. A number keeps that arithmetic's precision."""
     if isinstance(x, Value):
         return cast(x, dtype)
     if isinstance(x, Expr):

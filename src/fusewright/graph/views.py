@@ -215,8 +215,7 @@ def composed(x: Value) -> tuple[Value, Point]:
 
 
 def varying_axes(x: Value) -> set[int]:
-    """Return the axes along which x may not be merely repeated. Composing the views' indices could take exponential
-    time."""
+    """Return the axes along which x may not be merely repeated. Composing the views could take exponential time."""
     origins = [axes_in(coordinate) for coordinate in axes_of(x.shape)]
     while isinstance(x.op, p.View) and not x.op.valid:
         origins, x = [{a for axis in axes_in(index) for a in origins[axis]} for index in x.op.source], x.operands[0]

@@ -248,7 +248,7 @@ def from_terms(terms: Mapping[Monomial, int]) -> Index:
 
 
 def bounds(x: Index) -> tuple[int, int]:
-    """Return the least and the greatest value, inclusive."""
+    """Both ends are inclusive."""
     return x.bounds if isinstance(x, Expr) else (x, x)
 
 

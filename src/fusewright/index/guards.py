@@ -164,7 +164,7 @@ def expect_at_most(a: Index, b: Index) -> bool:
 
 
 def expect_equal(a: Index, b: Index) -> bool:
-    """`equal` for a caller that raises an error otherwise."""
+    """This is `equal` for a caller that raises an error otherwise."""
     if a == b:
         return True
     with _setting(_reason, Reason.REQUIREMENT):
@@ -181,7 +181,7 @@ def needs_no_broadcast(a: Index, b: Index) -> bool:
 
 
 def is_within(x: Index, limit: int) -> bool:
-    """`at_most` for a limit that few models ever reach."""
+    """This is `at_most` for a limit that few models ever reach."""
     with _setting(_reason, Reason.LIMIT):
         return at_most(x, limit)
 

@@ -183,7 +183,7 @@ def interleave(a: Reg, b: Reg, first: int, span: int) -> Reg:
 
 
 def _channels(pending: Container[tuple[Buffer, Index, Mask]], buffer: Buffer, address: Index, mask: Mask) -> int:
-    """Count the vectors that are to fill a stretch of memory in turns, as the channels of whole pixels do."""
+    """Count the vectors that are to be interleaved in a stretch of memory, as the channels of whole pixels are."""
     width = lanes_of(address)
     for count in range(2, MOST_CHANNELS + 1) if width > 1 and lanes_of(*uniform(mask)) == 1 else ():
         if lanes_of(address - count * lane(width)) == 1:

@@ -23,7 +23,7 @@ def join_heads(x: Value) -> Value:
 
 
 def scores_of(q: Value, k: Value, scale: float | None = None) -> Value:
-    """Return [batch, heads, queries, keys], widened."""
+    """The result is [batch, heads, queries, keys], widened."""
     return widened(product_by_heads(q, move_axis(k, 2, 3))) * (
         specialise(q.shape[3]) ** -0.5 if scale is None else scale
     )

@@ -84,7 +84,7 @@ def next_after(a: Operand, b: Operand) -> Value:
 
 
 def divide(a: Operand, b: Operand) -> Value:
-    """True division: integers give float32."""
+    """This is true division, so integers give float32."""
     dtype = result_type(a, b, 1.0)
     return apply(
         Fn.DIV, *(cast(x, dtype) if isinstance(x, Value) else x if isinstance(x, Expr) else float(x) for x in (a, b))
@@ -193,13 +193,13 @@ def saturating(fn: Fn, a: Operand, b: Operand) -> Value:
 
 
 def log_add_exp(a: Operand, b: Operand) -> Value:
-    """log(exp(a) + exp(b)), without overflow."""
+    """Compute log(exp(a) + exp(b)) without overflow."""
     gap = where(apply(Fn.EQ, a, b), 0, apply(Fn.MIN, a, b) - apply(Fn.MAX, a, b))  # Equal infinities have no gap.
     return apply(Fn.MAX, a, b) + apply(Fn.LOG1P, apply(Fn.EXP, gap))
 
 
 def hypotenuse(a: Operand, b: Operand) -> Value:
-    """sqrt(a*a + b*b), without overflow."""
+    """Compute sqrt(a*a + b*b) without overflow."""
     x, y, dtype = _as_floats(a, b)
     x, y = apply(Fn.ABS, x), apply(Fn.ABS, y)
     long, short = apply(Fn.MAX, x, y), apply(Fn.MIN, x, y)

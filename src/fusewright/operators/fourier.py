@@ -35,7 +35,6 @@ def rfft(x: Value, axis: int, length: Index | None = None) -> Value:
 
 
 def irfft(x: Value, axis: int, length: Index | None = None) -> Value:
-    """Return the real signal of which x is the `rfft`."""
     axis = v.normalize_axis(axis, x.rank)
     length = 2 * (x.shape[axis] - 1) if length is None else length
     x = _fitted(to_float(x), axis, minimum(x.shape[axis], length // 2 + 1))

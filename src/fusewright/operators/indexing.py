@@ -188,13 +188,12 @@ def repeat(x: Value, axis: int, count: Index) -> Value:
 
 
 def eye(shape: Sequence[Index], diagonal: int) -> Value:
-    """True on one diagonal of a matrix."""
+    """Make a mask that is true on one diagonal of a matrix."""
     row, column = axes_of(tuple(shape))
     return apply(Fn.EQ, iota(tuple(shape), column - row), diagonal)
 
 
 def vector_of(sizes: Sequence[Index]) -> Value:
-    """Return sizes as an int64 vector."""
     if not any(isinstance(size, Expr) for size in sizes):
         return constant(sizes, I64)
     return v.concat([iota((1,), size) for size in sizes])

@@ -33,7 +33,7 @@ def contract(a: Value, b: Value, batch: int, depth: int, dtype: DType | None = N
 
 
 def matmul(a: Value, b: Value, dtype: DType | None = None) -> Value:
-    """NumPy's matmul."""
+    """This follows NumPy's rules."""
     if not a.rank or not b.rank or not expect_equal(a.shape[-1], b.shape[-min(2, b.rank)]):
         raise ModelError(f"cannot multiply {a} by {b}: the inner sizes differ")
     if b.rank == 1:

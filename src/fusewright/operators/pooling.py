@@ -76,7 +76,7 @@ class Window:
         return [(before, after + extra) for (before, after), extra in zip(self.padding, self.overhang(extents))]
 
     def over(self, x: Value, fill: float = 0) -> Value:
-        """[N, *positions, *taps, C]"""
+        """The result is [N, *positions, *taps, C]."""
         if x.rank != len(self.size) + 2:
             raise ModelError(f"a window of {list(self.size)} needs an input of rank {len(self.size) + 2}, not {x}")
         return windows(
@@ -101,12 +101,10 @@ def average_pool(x: Value, window: Window | None, *, count_padding: bool = False
 
 
 def lp_pool(x: Value, window: Window | None, p: float) -> Value:
-    """Return the p-norm of each window."""
     return cast(power(pool(Fn.ADD, power(apply(Fn.ABS, widened(x)), p), window), 1 / p), to_float(x).dtype)
 
 
 def rms_pool(x: Value, window: Window | None, *, count_padding: bool = False) -> Value:
-    """Return the root of each window's mean square."""
     wide = widened(x)
     return cast(apply(Fn.SQRT, average_pool(wide * wide, window, count_padding=count_padding)), to_float(x).dtype)
 

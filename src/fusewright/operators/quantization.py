@@ -38,7 +38,7 @@ def unpacked(packed: Value, bits: int) -> Value:
 
 
 def minus_zero_point(q: Value, zero_point: Value | None, axis: int | None = None, block: int = 0) -> Value:
-    """q - zero_point, in a type that holds it exactly."""
+    """The result has a type that holds the difference exactly."""
     wide = cast(q, I32) if is_integer(q.dtype) and q.dtype.itemsize < 4 else q
     if zero_point is None or scalar(zero_point) == 0:
         return wide

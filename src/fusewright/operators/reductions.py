@@ -15,7 +15,7 @@ Axes: TypeAlias = int | Sequence[int] | None
 
 
 def reduce(fn: Fn, x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
-    """ADD, MUL, MAX or MIN over axes, in the type of x."""
+    """Reduce by ADD, MUL, MAX or MIN, in the type of x."""
     axes = tuple(sorted(normalize_axes(axis, x.rank)))
     if x.dtype == BOOL:
         fn = {Fn.ADD: Fn.MAX, Fn.MUL: Fn.MIN}.get(fn, fn)

@@ -100,7 +100,7 @@ def sample_grid(x: Value, grid: Value, kernel: Filter | None, padding: str, alig
 
 
 def _reflected(position: Value, lo: float, span: Index) -> Value:
-    """Mirrored back and forth into [lo, lo + span]."""
+    """Mirror a position back and forth into [lo, lo + span]."""
     if equal(span, 0):
         return position * 0
     return lo + (span - apply(Fn.ABS, modulo(position - lo, 2 * span) - span))

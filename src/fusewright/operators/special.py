@@ -52,7 +52,7 @@ def _integral(integrand: Callable[..., Value], end: Value, *parameters: Value) -
 
 
 def _reduced_angle(x: Value) -> Value:
-    """Pi times x, less the nearest multiple of pi."""
+    """Return pi times x, less the nearest multiple of pi."""
     return (x - apply(Fn.RINT, x)) * math.pi
 
 

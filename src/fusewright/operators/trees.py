@@ -61,7 +61,6 @@ class Forest:
         return bool(astray.any() or (trees[self.roots] != np.arange(len(self.roots))).any())
 
     def with_empty_leaf(self) -> "Forest":
-        """Add one more node, which belongs to no tree."""
         own = len(self.passed)
         ends = {"features": 0, "falling": False, "bounds": 0, "passed": own, "failed": own}
         return replace(self, **{name: np.insert(getattr(self, name), own, end) for name, end in ends.items()})

@@ -25,8 +25,7 @@ _OPTIONS = ["freezing", *(field.name for field in fields(Options) if field.name 
 def compile_graph(
     module: GraphModule, examples: Sequence[Any], *, mode: str = "default", options: Mapping[str, Any] | None = None
 ) -> Callable[..., Any]:
-    """This is the back end's entry point. `options` takes `freezing` and those of `fw.load`; the mode "max-autotune"
-    tunes."""
+    """PyTorch calls this. `options` takes `freezing` and those of `fw.load`, and the mode "max-autotune" tunes."""
     chosen = {"tune": mode.startswith("max-autotune"), **(options or {})}
     if unknown := sorted(chosen.keys() - _OPTIONS):
         raise InputError(f"there is no option {unknown[0]!r}; the options are {_OPTIONS}")

@@ -156,8 +156,7 @@ class _Shared:
 
 
 def _shared(x: Any, order: tuple[int, ...]) -> Any:
-    """Share a tensor with its axes in the order of memory. NumPy is the quickest to take a capsule apart, but lacks
-    bfloat16."""
+    """Share a tensor with its axes in memory order. NumPy takes a capsule apart fastest, but lacks bfloat16."""
     if not isinstance(x, torch.Tensor):
         return x
     x = plain(x.detach()).permute(order)
@@ -166,7 +165,6 @@ def _shared(x: Any, order: tuple[int, ...]) -> Any:
 
 
 def _place_of(node: Node) -> torch.device | None:
-    """A number has no place."""
     return getattr(example(node), "device", None)
 
 

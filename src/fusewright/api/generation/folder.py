@@ -52,7 +52,7 @@ class Folder:
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        """The settings of either tool's files, on one level."""
+        """This joins the settings of either tool's files on one level."""
         genai = self.settings("genai_config.json").get("model", {})
         if not isinstance(genai, dict) or not isinstance(decoder := genai.get("decoder", {}), dict):
             raise ModelError(f"{self._at('genai_config.json')} does not describe a decoder")

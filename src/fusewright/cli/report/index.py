@@ -58,7 +58,6 @@ def _fate(node: NodeInfo, running: set[str]) -> str:
 
 
 def end_entries(model: Model, plan: PlanInfo) -> Iterator[Entry]:
-    """Yield the model's inputs and outputs."""
     users: dict[tuple[str, str], list[int]] = defaultdict(list)
     for tensor in plan.tensors:
         users[kind_of(tensor, model), tensor.name] += tensor.kernels

@@ -47,7 +47,6 @@ class KernelNode:
         self.values[len(launch.buffers) :], self._parameters.gridDimX = launch.sizes, launch.workgroups
 
     def arguments(self, addresses: Addresses) -> int:
-        """Return the address of the pointers to the arguments."""
         for position, (slot, offset) in self.movable.items():
             self.values[position] = addresses[slot] + offset
         return self._table
@@ -60,8 +59,7 @@ class KernelNode:
 def _add_in_order(
     graph: Any, after: list[Any], parameters: Sequence[Any], launches: Sequence[Launch], hardware: Hardware
 ) -> list[Any]:
-    """Add the nodes of launches that follow one another. Where the device can, each starts when the one before says
-    so."""
+    """Add the nodes of consecutive launches. Where the device can, each starts when the one before says so."""
     edge = cu.CUgraphEdgeData()
     if hardware.dependent_launch:
         edge.type = cu.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC.value

@@ -20,8 +20,7 @@ Slot = tuple[Role, int]  # A slot is an input, an output or a group of the works
 
 @cache
 def _native() -> tuple[Callable[[int, int], int], Library]:
-    """The function takes a table of launches and a queue, and returns a status. The code lasts as long as its
-    library."""
+    """The function maps a table of launches and a queue to a status. Its code lasts as long as its library."""
     source = files(__package__).joinpath("enqueue.ll").read_text()
     library = load_driver(source, "enqueue_all")
     enqueue_all = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 3)(library.address("enqueue_all"))

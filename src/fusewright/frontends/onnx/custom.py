@@ -126,7 +126,7 @@ class CustomOperators:
         return json.dumps(list(map(_identity, self._cases)))
 
     def serialised(self) -> dict[str, Array]:
-        """Parts to go beside those of the model."""
+        """These parts go beside those of the model."""
         if not self.names:
             return {}
         index = {"names": self.names, "cases": [[case.call, case.lists] for case in self._cases]}

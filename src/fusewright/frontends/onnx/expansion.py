@@ -41,8 +41,7 @@ class Stages:
         return found
 
     def add(self, function: Callable[..., Any], *inputs: str, results: int = 1, **attributes: Any) -> list[str]:
-        """Add a stage, which is written like an operator. It also receives those of the node's attributes that it
-        names."""
+        """A stage is written like an operator. It also receives those of the node's attributes that it names."""
         own = {name: a for name, a in self.node.attributes.items() if name in stage(function).parameters}
         self.understood.update(own)
         outputs = self.names(results)
@@ -52,7 +51,6 @@ class Stages:
         return outputs
 
     def inner(self) -> "Stages":
-        """Start collecting the stages of a loop's body."""
         return replace(self, nodes=[])
 
 

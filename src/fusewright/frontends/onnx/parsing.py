@@ -133,7 +133,6 @@ class Parser:
 
 
 def _declared(message: Message) -> Declared:
-    """Read a TypeProto."""
     kind = next((kind for number, kind in _KINDS.items() if number in message), "")
     tensor = message.message(TypeProto.tensor_type)
     dims = tensor.message(TypeProto.TensorType.shape).messages(TensorShapeProto.dim)

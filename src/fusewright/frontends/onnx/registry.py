@@ -250,7 +250,6 @@ def operator_for(node: OnnxNode) -> OnnxOperator | None:
 
 
 def choose(what: str, found: Any, choices: dict[Any, Any]) -> Any:
-    """Return the entry for the value of an attribute."""
     if found not in choices:
         raise UnsupportedError(f"{what} {found!r} is not implemented; use one of {sorted(choices)}")
     return choices[found]

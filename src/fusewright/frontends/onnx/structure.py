@@ -63,7 +63,6 @@ class OnnxGraph:
         return [name for name in used if name not in defined]
 
     def walk(self) -> Iterator[OnnxNode]:
-        """Yield the graph's nodes and those of its subgraphs."""
         for node in self.nodes:
             yield node
             for graph in node.subgraphs:

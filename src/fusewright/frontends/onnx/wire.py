@@ -134,8 +134,7 @@ def _unpack(packed: memoryview) -> Array:
 
 
 def serialized(model: Any) -> bytes:
-    """Serialize a ModelProto of any size. The library refuses over 2 GB at once, so it is given one initializer at a
-    time."""
+    """A ModelProto may have any size. The library refuses over 2 GB at once, so it gets one initializer at a time."""
 
     def sized(number: int, parts: list[bytes]) -> list[bytes]:
         """Return a field that holds the parts: its tag, their length as a varint, and the parts themselves."""

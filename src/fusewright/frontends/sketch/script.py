@@ -101,7 +101,6 @@ class Script(Source):
 
 
 def open_input(name: str, info: TensorInfo) -> Value:
-    """Return an input whose symbolic sizes have no values."""
     return placeholder(name, tuple(named_size(n) if isinstance(n, str) else n for n in info.shape or ()), info.dtype)
 
 

@@ -35,7 +35,6 @@ def public(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def record(name: str, /, *args: Any) -> Tensor:
-    """Return the result of the operator of this name."""
     result: Tensor = _record(OPERATORS[name], *args)
     return result
 
@@ -222,7 +221,6 @@ class Tensor:
         return f"Tensor({self._term.value})"
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        """Look up the methods of NumPy's arrays."""
         method = getattr(np.ndarray, name, None)
         if method in NUMPY:
             return functools.partial(NUMPY[method], self)

@@ -87,7 +87,6 @@ class Lowering:
         return self._constants[tensor]
 
     def start(self, variable: Variable) -> str:
-        """Return a variable's initial value."""
         if isinstance(variable, Resource) and variable not in self.prelude.assigned:
             raise ModelError(f"the variable {variable.name!r} is read before anything is assigned to it")
         name = self.prelude.assigned[variable] if isinstance(variable, Resource) else self.constant(variable)
@@ -172,7 +171,6 @@ class Site:
         return [self.block.lowering.fresh(self.label) for _ in range(how_many)]
 
     def stage(self, function: Callable[..., Any], *inputs: str, **attributes: Any) -> str:
-        """Add one of the nodes that stand for the operation."""
         self.block.add(self.operation.op, self.label, function, inputs, outputs := self.fresh(1), **attributes)
         return outputs[0]
 

@@ -1,4 +1,4 @@
-"""Between the integers that tensors hold and the numbers that they stand for. `passes.quantize` turns the float
+"""This converts between stored integers and the numbers that they stand for. `passes.quantize` turns the float
 arithmetic that this gives back into integer arithmetic."""
 
 from dataclasses import dataclass, replace

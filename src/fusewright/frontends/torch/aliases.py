@@ -18,7 +18,7 @@ def is_view(node: Node) -> bool:
 
 
 def base_of(node: Node) -> Node:
-    """Return the node that owns this one's memory."""
+    """Find the node that owns this one's memory."""
     while is_view(node):
         node = node.args[0]
     return node

@@ -71,8 +71,7 @@ def _looks_trained(convolution: Convolution) -> bool:
 
 
 def _tilings(convolution: Convolution) -> Iterator[list[Axis]]:
-    """Yield the direct convolution, and then tilings of the last one or two axes that can be transformed, which must be
-    alike."""
+    """Yield the direct convolution, then tilings of the last one or two transformable axes, which must be alike."""
     windows = convolution.windows
     direct = [Axis(*own) for own in zip(convolution.positions[1:], convolution.taps, windows.stride, windows.dilation)]
     yield direct

@@ -75,8 +75,7 @@ def _least(numbers: Value, count: Index) -> Value:
 
 
 def _sorted_runs(numbers: Value) -> Value:
-    """Sort [rows, n] into [rows, runs, RUN]. The element of rank r is the least of those with at least r others
-    below."""
+    """Sort [rows, n] into [rows, runs, RUN]. The element of rank r is the least of those with r or more below."""
     runs = _in_blocks(numbers, RUN)
     ranks = reduce(Fn.ADD, cast(expand_dims(runs, -1) < expand_dims(runs, -2), I32), -2)
     wanted = iota((RUN,), axes_of((RUN,))[0], I32)

@@ -54,8 +54,7 @@ def slice_batches(outputs: Sequence[Value], target: Target) -> Sequence[Value]:
 
 
 def _pays(cuts: dict[Value, Cut], joined: list[Value], count: int, room: int) -> bool:
-    """Tell whether more bytes stay in the cache than it takes to join the results and to fetch the weights for each
-    slice."""
+    """Tell whether more bytes stay in the cache than joining the results and fetching each slice's weights take."""
     kept = sum(_bytes(x) for x in cuts if _is_heavy(x) and _bytes(x) > room and not _has_batch(x))
     weights = sum(_bytes(x.operands[1]) for x in cuts if isinstance(x.op, p.Contract) and x.operands[1] not in cuts)
     return kept > 2 * sum(map(_bytes, joined)) + count * weights * WEIGHT_COST
@@ -128,8 +127,7 @@ def _view_cut(value: Value, op: p.View, axis: int, source_axis: int, count: int)
 
 
 def _overflowing(cuts: dict[Value, Cut], room: int) -> dict[Value, Cut]:
-    """Return the layers that read or write more than `room`, with the light work after them, and everything before
-    them."""
+    """Return the layers that read or write more than `room`, with the light work after them, and all before them."""
     held: dict[Value, int] = {}  # This is the most that reading a value takes from memory.
     large: set[Value] = set()
     for value in cuts:

@@ -39,7 +39,7 @@ class Serial(Schedule):
 
     @property
     def elements(self) -> int:
-        """A measure of the work."""
+        """This measures the work."""
         return size_hint(volume(self.region.domain))
 
     @property

@@ -16,7 +16,7 @@ PREFETCH_BYTES = 1024  # On Zen 3, a distance of 512 does as well, and 4096 wors
 
 
 def steps_side_by_side(gemm: Gemm) -> int:
-    """A column has so many words in one piece."""
+    """A column has this many words in one piece."""
     return 1 if gemm.in_tiles else gemm.k_multiple // gemm.k_pack
 
 

@@ -32,7 +32,7 @@ class CpuRowReduction(RowReduction):
 
     @property
     def lanes(self) -> int:
-        """An accumulator has this many lanes. Each step's vectors are folded into one, which leaves registers for the
+        """An accumulator has this many. Each step's vectors are folded into one, which leaves registers for the
         work."""
         widest = max(arithmetic(x.dtype).itemsize for x in self.region.anchors)
         return min(self.width, self.hardware.vector_bytes // max(4, widest))

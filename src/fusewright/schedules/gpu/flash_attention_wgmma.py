@@ -36,7 +36,7 @@ class WgmmaFlashAttention(FlashAttention):
 
     @property
     def head_size(self) -> int:
-        """That of queries and keys, rounded up to whole lines."""
+        """This is the size of queries and keys, rounded up to whole lines."""
         return -(-specialise(self.scoring.k) // LINE) * LINE
 
     @property

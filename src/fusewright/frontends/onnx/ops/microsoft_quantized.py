@@ -211,7 +211,7 @@ def gather_nibbles(
     table: StoredTensor,
     **attributes: Annotated[Any, _looked_up],
 ) -> Value:
-    """GatherBlockQuantized from a table of int4 or uint4."""
+    """This is GatherBlockQuantized for a table of int4 or uint4."""
     pairs = table.pairs()
     return _looked_up(pairs or table.value, 4 if pairs else 8, indices, scales, zeros, **attributes)
 

@@ -58,8 +58,7 @@ def linear_classifier(
 
 
 def squared_distances(x: Value, columns: Value) -> Value:
-    """Measure from each row to each column. Differences are taken first, since the products of near vectors would
-    cancel."""
+    """Measure from each row to each column. Differences come first, since products of near vectors would cancel."""
     differences = v.expand_dims(x, 2) - v.copy(columns)
     return reduce(Fn.ADD, differences * differences, 1)
 

@@ -30,7 +30,6 @@ def clamped(x: Value, activation: int) -> Value:
 
 
 def clamped_as_stored(x: Value, activation: int, tensor: TfliteTensor) -> Value:
-    """Clamp elements that already are what a tensor holds."""
     ends = _RANGES.get(_name(activation), ())
     return clip(x, *(None if end is None else stored(constant(end), tensor, ties_away=True) for end in ends))
 

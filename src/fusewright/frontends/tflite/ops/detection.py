@@ -82,7 +82,7 @@ def _softly_kept(
 
 
 def _overlaps(edges: Value, box: Value) -> Value:
-    """Intersection over union."""
+    """Compute the intersection over union."""
 
     def area(least: Value, greatest: Value) -> Value:
         sides = apply(Fn.MAX, greatest - least, 0)

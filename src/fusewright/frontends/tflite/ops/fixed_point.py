@@ -78,15 +78,14 @@ def _interpolated(x: Value, axis: int, count: Index, mode: str) -> Value:
 
 
 def rescaled(x: Value, factor: float) -> Value:
-    """Multiply integers by a factor, which is a fraction of 31 bits and a power of two. Each of the two steps
-    rounds."""
+    """Multiply integers by a factor that is a fraction of 31 bits and a power of two. Both steps round."""
     fraction, exponent = math.frexp(factor)
     product = _shifted(cast(x, I64) * (round(fraction * 2**31) << max(exponent, 0)), 31)
     return product if exponent >= 0 else where(product < 0, -1, 1) * _shifted(apply(Fn.ABS, product), -exponent)
 
 
 def _shifted(x: Value, bits: int) -> Value:
-    """x / 2**bits, with ties going up."""
+    """Return x / 2**bits, with ties going up."""
     return apply(Fn.SHR, x + (1 << bits >> 1), bits)
 
 

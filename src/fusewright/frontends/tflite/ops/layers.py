@@ -165,7 +165,7 @@ def mediapipe_transpose_conv(x: Value, w: Value, bias: Value, *, options: Any, o
 
 
 def dense(x: Encoded, w: Encoded, bias: Encoded | None, asymmetric: bool) -> Value:
-    """[..., C] times the transpose of [O, C], plus a bias."""
+    """Multiply [..., C] by the transpose of [O, C], and add a bias."""
     rows, weights = factors(x, w, -1, asymmetric=asymmetric or bool(w.encoding and w.encoding.block))
     return _biased(linear.matmul(rows, move_axis(weights, 0, 1)), bias, x, w)
 

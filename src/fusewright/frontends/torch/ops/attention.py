@@ -56,8 +56,7 @@ def biased_attention(
 
 @operator("_safe_softmax")
 def safe_softmax(x: Value, dim: int, _: Any = None) -> Value:
-    """This is what is left of attention where PyTorch's fused kernels refuse the operands. A row all masked gives
-    zeros."""
+    """Attention comes to this where PyTorch's fused kernels refuse the operands. A row all masked gives zeros."""
     if is_fn(x, Fn.ADD) and _is_zero(x.operands[1]):
         x = x.operands[0]
     return where(reduce(Fn.MAX, x, dim, keepdims=True) <= -math.inf, 0, softmax(x, dim))

@@ -93,7 +93,6 @@ operator("bucketize")(lambda x, boundaries, **options: search_sorted(boundaries,
 
 
 def _powers_of_two(end: Index) -> list[int]:
-    """List the powers of two below `end`."""
     return list(takewhile(lambda power: not at_most(end, power), (1 << bit for bit in range(63))))
 
 
