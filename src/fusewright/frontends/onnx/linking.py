@@ -72,7 +72,15 @@ def instantiate(function: LocalFunction, call: OnnxNode, prefix: str) -> OnnxGra
 
     def rewritten(graph: OnnxGraph) -> OnnxGraph:
         nodes = [
-            OnnxNode(n.op, n.version, f"{call.name}/{n.name}", names(n.inputs), names(n.outputs), dict(attributes(n)))
+            OnnxNode(
+                n.op,
+                n.version,
+                f"{call.name}/{n.name}",
+                names(n.inputs),
+                names(n.outputs),
+                dict(attributes(n)),
+                n.function,
+            )
             for n in graph.nodes
         ]
         declared = dict(zip(names(list(graph.declared)), graph.declared.values()))

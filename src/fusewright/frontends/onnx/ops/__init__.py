@@ -7,6 +7,7 @@ from fusewright.frontends.onnx.ops import (  # noqa: F401 (importing a family re
     detection,
     diffusion,
     experts,
+    generation,
     group_query_attention,
     linear,
     linear_attention,

@@ -28,14 +28,14 @@ from fusewright.operators.indexing import flip, take
 _T = TypeVar("_T")
 
 
-def _subgraph(node: OnnxNode, name: str) -> OnnxGraph:
+def subgraph(node: OnnxNode, name: str) -> OnnxGraph:
     if not isinstance(graph := node.attributes.get(name), OnnxGraph):
         raise ModelError(f"its attribute {name!r} must be a graph")
     return graph
 
 
 def branches_of(node: OnnxNode) -> list[OnnxGraph]:
-    branches = [_subgraph(node, "then_branch"), _subgraph(node, "else_branch")]
+    branches = [subgraph(node, "then_branch"), subgraph(node, "else_branch")]
     if not all(node.inputs) or len(node.inputs) != 1:
         raise ModelError("it must have one input, its condition")
     if any(graph.inputs or len(graph.outputs) != len(node.outputs) for graph in branches):
@@ -52,7 +52,7 @@ def branch(
 
 
 def loop_body(node: OnnxNode) -> OnnxGraph:
-    body = _subgraph(node, "body")
+    body = subgraph(node, "body")
     if not 2 <= len(body.inputs) == len(node.inputs) or len(body.outputs) <= max(
         len(node.outputs), len(node.inputs) - 2
     ):
@@ -166,7 +166,7 @@ def some_iterations(first: Value, end: Value, *states: Item, body: OnnxGraph, sc
 @expansion("Scan")
 def scan(stages: Stages) -> Sequence[str]:
     node, scanned = stages.node, stages.attribute("num_scan_inputs", 0)
-    body = stages.attribute("body", _subgraph(node, "body"))
+    body = stages.attribute("body", subgraph(node, "body"))
     if node.version >= 9:
         layout = [stages.attribute(f"scan_{side}_{what}", ()) for side in ("input", "output") for what in _LAYOUT]
         return _scan(stages, body, node.inputs, scanned, *layout)
