@@ -135,7 +135,10 @@ class Model:
         key = repr(pairs)
         if key not in self._steppers:
             self._steppers[key] = Stepper(self.source, pairs, self._runner, self._ranges)
-        return Stream(self._steppers[key], capacity)
+        stream = Stream(self._steppers[key], capacity)
+        if self.options.sizes is not None or all(info.is_fixed for info in stream.inputs.values()):
+            stream._compile_ahead()
+        return stream
 
     def synchronize(self) -> None:
         """Wait for runs on device arrays, and raise any error that their kernels recorded."""

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,10 +12,10 @@ from fusewright.api.stepper import Stepper
 from fusewright.devices.base import Argument, DeviceArray, Spec, on_host
 from fusewright.devices.memory import zero_bytes
 from fusewright.dtypes import U8, Array
-from fusewright.errors import InputError, UnsupportedError
+from fusewright.errors import InputError, ModelError, UnsupportedError
 from fusewright.index import Shape
 from fusewright.runtime.arguments import Arguments
-from fusewright.runtime.dispatcher import Dispatcher
+from fusewright.runtime.dispatcher import Binding, Dispatcher
 from fusewright.runtime.sizes import Ranges, check_ranges, open_inputs
 from fusewright.runtime.source import TensorInfo
 from fusewright.runtime.state import Change, State
@@ -41,6 +42,16 @@ class _Moment(NamedTuple):
     shapes: Sequence[tuple[int, ...]] | None = None  # Inputs with the last step's shapes need no second check.
 
 
+class _Call(NamedTuple):
+    """What a step has worked out, which serves the next if that finds the same buffers and shapes."""
+
+    moment: _Moment
+    binding: Binding
+    buffers: list[Any]  # of the states, as inputs
+    targets: list[Any]  # for the outputs that change them
+    others: list[tuple[int, Change, int]]  # the position of each of those that is no extension, and its state's number
+
+
 class Stream:
     """`Model.stateful` makes a stream. `inputs` and `outputs` are those of the model that are not state."""
 
@@ -52,6 +63,7 @@ class Stream:
         self._stepper, self._device, self._lock = stepper, stepper.session.device, threading.Lock()
         self._now: _Moment | None = None
         self._has_memory = self._device.name != "cpu"  # of its own, even where OpenCL runs on the processor
+        self._call: _Call | None = None
 
     @property
     def length(self) -> int:
@@ -61,7 +73,7 @@ class Stream:
     def reset(self) -> None:
         """Start again. The next step may have another batch size."""
         with self._lock:
-            self._now = None
+            self._now = self._call = None
 
     def truncate(self, length: int) -> None:
         """Go back to when the caches had this length. Nothing is copied."""
@@ -134,6 +146,17 @@ class Stream:
         plans = now.dispatcher.variants.prepare(open_inputs(now.dispatcher.source, {**bounded, **ranges}))
         return [shapes[: len(self.outputs)] for _, shapes in plans]
 
+    def _compile_ahead(self) -> None:
+        """For the smallest batch. What it cannot foresee is compiled, or refused, when it comes."""
+        ranges = self._stepper.ranges
+
+        def least(info: TensorInfo) -> Array:
+            shape = [max(1, ranges.get(n, (1,))[0]) if isinstance(n, str) else n for n in info.shape or ()]
+            return np.zeros(shape, info.dtype)
+
+        with suppress(InputError, ModelError, UnsupportedError):
+            self._prepare({name: least(info) for name, info in self.inputs.items()}, ranges)
+
     def _with_room(self, state: State, own: _Held, room: int) -> _Held:
         """Copy the state to a new buffer on the device. On the host, pages that are not yet filled take no memory."""
         spec = Spec(tuple(room if axis == state.axis else n for axis, n in enumerate(state.shape)), state.dtype)
@@ -154,39 +177,59 @@ class Stream:
                 f"is {self.capacity}; reset it, cut it back, or make one with more"
             )
 
+    def _call_for(self, now: _Moment, given: Mapping[str, Argument]) -> _Call:
+        """Its moment has the lengths after the step, and room for them."""
+        assert now.dispatcher
+        held, count, before = list(now.held), len(self.outputs), [own.length for own in now.held]
+        buffers = [own.buffer for own in held]
+        binding = now.dispatcher.binding([*given.values(), *buffers, Spec((0, *before), U8)])  # type: ignore[list-item]
+        lengths, changes = binding.job.outputs[-1].shape[1:], list(map(Change.named, [*binding.plan.outputs][count:-1]))
+        if list(lengths) != before:
+            for change, number in changes:
+                state, own, length = now.states[number], held[number], lengths[number]
+                self._check_capacity(state, own.length, length)
+                if change is Change.EXTEND and length > own.buffer.shape[state.axis or 0]:
+                    room = self.capacity if self.capacity and state.grows else max(2 * length, LEAST_ROOM)
+                    held[number] = self._with_room(state, own, room)
+            if any(own.buffer is not buffer for own, buffer in zip(held, buffers)):
+                return self._call_for(now._replace(held=held), given)
+            now = now._replace(held=[_Held(own.buffer, length, own.floor) for own, length in zip(held, lengths)])
+        targets = [buffers[number] if change is Change.EXTEND else None for change, number in changes]
+        others = [(n, *own) for n, own in enumerate(changes, count) if own[0] is not Change.EXTEND]
+        return _Call(now, binding, buffers, targets, others)
+
     def _in_place(
         self, now: _Moment, given: Mapping[str, Argument], on_device: Collection[str]
     ) -> tuple[dict[str, Any], _Moment]:
-        assert now.dispatcher
-        held, count, before = list(now.held), len(self.outputs), [own.length for own in now.held]
-        inputs: list[Any] = [*given.values(), *[own.buffer for own in held]]
-        binding = now.dispatcher.binding([*inputs, Spec((0, *before), U8)])  # type: ignore[list-item]
-        lengths, changes = binding.job.outputs[-1].shape[1:], list(map(Change.named, [*binding.plan.outputs][count:-1]))
-        cramped = False
-        for change, number in changes if list(lengths) != before else ():
-            state, own, length = now.states[number], held[number], lengths[number]
-            self._check_capacity(state, own.length, length)
-            if change is Change.EXTEND and length > own.buffer.shape[state.axis or 0]:
-                room = self.capacity if self.capacity and state.grows else max(2 * length, LEAST_ROOM)
-                held[number], cramped = self._with_room(state, own, room), True
-        if cramped:
-            return self._in_place(now._replace(held=held), given, on_device)
+        packed = not any(type(x) is DeviceArray and x.strides for x in given.values())
+        call = self._call if packed and self._call and self._call.moment is now else self._call_for(now, given)
         out: list[Any] = [
             np.empty(*spec) if self._has_memory and name not in on_device else None
-            for name, spec in zip(self.outputs, binding.job.outputs)
+            for name, spec in zip(self.outputs, call.binding.job.outputs)
         ]
-        out += [held[number].buffer if change is Change.EXTEND else None for change, number in changes]
         # An output on the host, though an empty one, makes the call wait and report the kernels' faults.
-        arrays = binding.program([*inputs, _NOTHING], [*out, _NOTHING], None, None)
-        floor = _longest(now, lengths)
-        for (change, number), array in zip(changes, arrays[count:]):
-            if change is not Change.EXTEND:
-                state = now.states[number]
-                harmless = not before[number] and state.axis is not None and (change is Change.START or not state.grows)
-                held[number] = _Held(self._adopted(array), lengths[number], 0 if harmless else floor)
-            elif lengths[number] != before[number]:
-                held[number] = held[number]._replace(length=lengths[number])
-        return dict(zip(self.outputs, arrays)), _Moment(now.states, now.inputs, now.dispatcher, held, now.shapes)
+        inputs = [*given.values(), *call.buffers, _NOTHING]
+        arrays = call.binding.program(inputs, [*out, *call.targets, _NOTHING], None, None)
+        after, results = call.moment, dict(zip(self.outputs, arrays))
+        self._call = (
+            call if packed and after is now and not (call.others or (now.dispatcher and now.dispatcher.read)) else None
+        )
+        if not call.others:
+            return results, after
+        held, floor = list(after.held), _longest(now, [own.length for own in after.held])
+        for position, change, number in call.others:
+            state, was_empty = now.states[number], not now.held[number].length
+            harmless = was_empty and state.axis is not None and (change is Change.START or not state.grows)
+            held[number] = _Held(self._adopted(arrays[position]), held[number].length, 0 if harmless else floor)
+        return results, _Moment(now.states, now.inputs, now.dispatcher, held, now.shapes)
+
+    def _start_again(self, given: Sequence[Argument], out: Sequence[DeviceArray]) -> bool:
+        """Start a step like the last on other arrays, and do not wait for it. It must have left all lengths as they
+        were; otherwise nothing is done. The arrays in `out` end with an empty one."""
+        if not (call := self._call) or call.moment is not self._now or [x.shape for x in given] != call.moment.shapes:
+            return False
+        call.binding.program([*given, *call.buffers, _NOTHING], [*out[:-1], *call.targets, out[-1]], None, None)
+        return True
 
     def _by_copying(
         self, now: _Moment, given: Mapping[str, Argument], on_device: Collection[str]

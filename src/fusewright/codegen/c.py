@@ -24,6 +24,7 @@ LIBRARY_NAMES = {Fn.ABS: "fabs", Fn.REM: "fmod", Fn.MAX: "greater", Fn.MIN: "les
 LONG_BODY = 40  # Unrolling a loop of this many instructions gains little, and then misses the instruction cache.
 VECTOR_WIDTHS = (2, 4, 8, 16)
 PERIODIC = Fn.SIN, Fn.COS, Fn.TAN  # In PoCL's vector forms one huge lane spoils the others, so these are scalar.
+BY_LANE = ops.Dot, ops.Shuffle, Op.UNIFORM, Op.EXP2, Op.RECIPROCAL, Op.HALF_FMA, Op.POPCOUNT, Op.TRAILING_ZEROS
 
 
 @dataclass(frozen=True)
@@ -269,7 +270,7 @@ class _Printer:
                 self.line(f"{self.vectors[args[0]]} = {self.vector(args[1])};")
             case Op.ASSIGN:
                 self.line(" ".join(f"{a} = {b};" for a, b in zip(self.lanes[args[0]], self.lanes[args[1]])))
-            case ops.Dot() | ops.Shuffle() | Op.UNIFORM | Op.EXP2 | Op.RECIPROCAL | Op.POPCOUNT | Op.TRAILING_ZEROS:
+            case _ if reg.kind in BY_LANE:
                 by_lane = zip(*(self.lanes[arg] for arg in args))
                 self.define(reg, [self.dialect.statements[reg.kind].format(*lanes, op=op) for lanes in by_lane])
             case ops.Mma(instruction):

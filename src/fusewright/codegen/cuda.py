@@ -19,6 +19,9 @@ INLINE float from_half(ushort h) { float x; asm("cvt.f32.f16 %0, %1;" : "=f"(x) 
 INLINE ushort to_half(float x) { ushort h; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(h) : "f"(x)); return h; }
 INLINE float exp2_quick(float x) { asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
 INLINE float reciprocal(float x) { asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
+INLINE uint half_fma(uint a, uint b, uint c) {
+  asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c)); return a;
+}
 INLINE float greaterf(float a, float b) { asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }
 INLINE float lesserf(float a, float b) { asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }
 INLINE uint shared_address(const void* p) { return (uint)__cvta_generic_to_shared(p); }
@@ -123,12 +126,14 @@ CUDA = Dialect(
         ops.Shuffle: "__shfl_xor_sync(0xffffffffu, {0}, {op.xor})",
         Op.EXP2: "exp2_quick({0})",
         Op.RECIPROCAL: "reciprocal({0})",
+        Op.HALF_FMA: "half_fma({0}, {1}, {2})",
         ops.AsyncCopy: "copy16({0}, {1}, {2});",
         Op.COPY_COMMIT: 'asm volatile("cp.async.commit_group;");',
         ops.CopyWait: 'asm volatile("cp.async.wait_group {op.pending};" ::: "memory");',
         ops.Prefetch: 'asm volatile("prefetch.global.L2 [%0];" :: "l"{0});',
         Op.DEPENDENT_LAUNCH_WAIT: 'asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;"'
         ' ::: "memory");',
+        Op.LAUNCH_DEPENDENTS: 'asm volatile("griddepcontrol.launch_dependents;");',
         ops.BulkCopy: "copy_in_bulk({0}, {1}, shared + {2}, {op.bytes});",
         ops.SetRegisters: 'asm volatile("setmaxnreg.{op.change}.sync.aligned.u32 {op.count};");',
         Op.UNIFORM: "__shfl_sync(0xffffffffu, {0}, 0)",

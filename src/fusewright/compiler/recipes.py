@@ -57,7 +57,8 @@ def recipe_for(weight: Weight, source: Mapping[str, Array]) -> bytes | None:
         return [encode(item) for item in x] if isinstance(x, tuple) else x
 
     values = [encode((value.op, value.operands, value.shape, value.dtype)) for value in numbers]
-    recipe = json.dumps([values, encode((weight.dtype, weight.packing, weight.image_width, weight.quantized))]).encode()
+    form = weight.dtype, weight.packing, weight.image_width, weight.quantized, weight.part
+    recipe = json.dumps([values, encode(form)]).encode()
     return recipe if len(recipe) < size_hint(volume(weight.value.shape)) * weight.dtype.itemsize else None
 
 

@@ -249,6 +249,11 @@ class Executor(ABC):
     def raise_fault(self) -> None:  # noqa: B027 (a device that cannot tell without waiting does nothing)
         """Raise what the kernels of finished runs have recorded."""
 
+    def download_later(self, array: DeviceArray) -> Callable[[], Array]:
+        """Give a function that returns what the runs so far leave in a packed array on a GPU, or raises their faults.
+        Nothing waits until it is called, and then not for the runs that were started since."""
+        raise NotImplementedError
+
 
 class Refusing(Executor):
     """A device that is only described has this executor."""

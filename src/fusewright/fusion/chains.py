@@ -30,6 +30,7 @@ from fusewright.index import (
 )
 
 MAX_STAGES = 4
+DECODING_ROWS = 16  # Attention with no more queries for the same keys is bound by reading its cache.
 MAX_PASSED = 1 << 26  # A chain that passes on more elements than this never runs as separate kernels.
 LEAST_TILES = 12  # A Winograd convolution in one kernel needs so many tiles for each core.
 OPEN_GROWTH = 4  # One kernel gains more on a larger picture than it loses on a smaller one, so open sizes count more.

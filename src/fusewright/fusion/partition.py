@@ -22,6 +22,7 @@ from fusewright.index.guards import is_empty
 from fusewright.machines.hardware import MOST_CHANNELS, Hardware
 
 MAX_DEPTH = 100  # Kernels are written by recursion over an element's expression, so its depth is limited.
+NEIGHBOURS = 8  # A write to a cache looks for its sibling among so many of the latest regions.
 MAX_MEMBERS = 400
 MAX_INLINED_WORK = 120  # An inlined value may take so many instructions for each element.
 LEAST_TRANSPOSED = 1 << 15  # A GEMM's result of so many elements is transposed by a kernel of its own.
@@ -116,6 +117,12 @@ class _Partition:
             for region in (latest, *self.regions[-1:]):
                 same_rows = region and region.domain == domain and _reduces(region, value.op.axes)
                 if region and same_rows and self.fits(value, axes_of(domain), region):
+                    self.admit(value, place, region)
+                    return
+        elif self.hardware.simt and self.fuse and value.op == p.Scatter(None, in_place=True, distinct=True):
+            latest = self.latest(value)
+            for region in self.regions[-NEIGHBOURS:]:
+                if (not latest or latest.key < region.key) and _writes_alike(region, value):
                     self.admit(value, place, region)
                     return
         latest = self.latest(value)
@@ -293,6 +300,12 @@ class _Partition:
             region.anchors.append(value)
         self.home[value] = region
         self.work.pop(value, None)
+
+
+def _writes_alike(region: Region, scatter: Value) -> bool:
+    """Whether one launch can serve both, as it does the caches of a layer's keys and values."""
+    shapes = [[x.shape for x in own.operands] for own in (scatter, *region.anchors)]
+    return len(region.places) == 1 and region.kind == scatter.op and shapes[0] == shapes[1]
 
 
 def _reduces(region: Region, axes: tuple[int, ...]) -> bool:

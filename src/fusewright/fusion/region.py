@@ -10,6 +10,7 @@ from fusewright.index import Mask, Point, Shape, at, size_hint, volume
 
 MAX_FOLDED = 1 << 28  # For more elements than this, NumPy's temporaries would take too much memory.
 COLUMNS_PER_READ = 64  # A GEMM reads its left operand again for about so many columns.
+GEMV_ROWS = 4  # On a GPU, a product of so few rows with weights is a GEMV.
 LIGHT = (p.Elementwise, p.View, p.Concat, p.Gather, p.Iota, p.Copy)  # Each element can be computed on its own.
 
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import NamedTuple
 
-from fusewright.dtypes import F32, I16, I32, DType, is_float, is_integer, limits
+from fusewright.dtypes import F32, I16, I32, U8, U32, DType, is_float, is_integer, limits
 from fusewright.functions import Fn
 from fusewright.graph import primitives as p
 from fusewright.graph.known import scalar
-from fusewright.graph.value import Value, apply, bitcast, broadcast_to, cast, constant
+from fusewright.graph.value import Value, apply, bitcast, broadcast_to, cast, constant, is_fn
 from fusewright.graph.views import concat, replaced, reshape, section
 from fusewright.index import Index, Point, at, counter, specialise, variables
 
@@ -26,6 +26,11 @@ class BlockFormat(NamedTuple):
     bits: int
     block: int
     has_zeros: bool
+    scale_type: DType = F32  # On a GPU, the scales and zero points lie apart from the codes, in this type.
+
+    @property
+    def word_codes(self) -> int:
+        return 32 // self.bits
 
     @property
     def lane_type(self) -> DType:
@@ -90,9 +95,37 @@ class BlockQuantized:
         least, most = span
         bits = 4 if most - least < 16 else 8
         half, dtype = 2 ** (bits - 1), I16 if weights.dtype == I16 else F32
-        if -half <= whole[0] and whole[1] < half:  # The differences themselves fit, as signed codes.
-            return BlockQuantized(BlockFormat(dtype, bits, block, has_zeros=False), differences, zeros, scales, 0)
-        return BlockQuantized(BlockFormat(dtype, bits, block, has_zeros=True), codes, zeros, scales, least)
+        has_zeros = whole[0] < -half or whole[1] >= half  # Otherwise the differences themselves fit, as signed codes.
+        scale_type = weights.dtype if _uncast(scales).dtype == weights.dtype else F32
+        form = BlockFormat(dtype, bits, block, has_zeros, scale_type)
+        return BlockQuantized(form, _uncast(codes), zeros, scales, least if has_zeros else 0)
+
+    def _by_block(self, parameter: Value) -> Value:
+        return section(parameter, 0, 0, parameter.shape[0] // self.format.block, self.format.block)
+
+    def part(self, name: str) -> Value:
+        """Return the "codes", "scales" or "zeros" as a GPU reads them: see `schedules.gpu.quantized`."""
+        form, columns = self.format, self.codes.shape[1]
+        if name != "codes":
+            return cast(self._by_block(self.scales), F32) if name == "scales" else self._zero_points
+        # Bytes wrap around to the right result, and NumPy is quickest with them.
+        codes = cast(self.codes if is_integer(self.codes.dtype) else cast(self.codes, I32), U8)
+        half = 1 << form.bits - 1
+        if form.has_zeros:
+            codes -= self.least % 256
+        elif _range(self.zeros) != (half, half):
+            zeros = cast(cast(self._zero_points - half, I32), U8)
+            codes = reshape(codes, (-1, form.block, columns)) - reshape(zeros, (-1, 1, columns))
+        codes = reshape(codes, (-1, form.word_codes, columns))
+        fields = (
+            apply(Fn.SHL, cast(section(codes, 1, i, 1), U32), i % 2 * 16 + i // 2 * form.bits)
+            for i in range(form.word_codes)
+        )
+        return reshape(reduce(Value.__or__, fields), (-1, columns))
+
+    @property
+    def _zero_points(self) -> Value:
+        return cast(self._by_block(self.zeros), F32) - self.least
 
     @property
     def lanes(self) -> Value:
@@ -101,14 +134,15 @@ class BlockQuantized:
         blocks = depth // form.block
 
         def heading(parameter: Value, dtype: DType) -> Value:
-            firsts = reshape(section(parameter, 0, 0, blocks, form.block), (blocks, 1, columns))
+            firsts = reshape(self._by_block(parameter), (blocks, 1, columns))
             return cast(broadcast_to(firsts, (blocks, form.run, columns)), dtype)
 
         def field(number: int) -> Value:
             codes = cast(section(by_field, 1, number, 1), form.lane_type) - self.least
             return apply(Fn.SHL, codes & (1 << form.bits) - 1, form.bits * number)
 
-        by_field = reshape(self.codes, (-1, form.fields, form.run, columns))
+        codes = self.codes if form.has_zeros else cast(self.codes, form.lane_type) - cast(self.zeros, form.lane_type)
+        by_field = reshape(codes, (-1, form.fields, form.run, columns))
         words = reshape(reduce(Value.__or__, map(field, range(form.fields))), (blocks, -1, columns))
         scales = [bitcast(heading(self.scales, F32), I32)] if is_float(form.dtype) else []
         zeros = [heading(self.zeros, form.lane_type) - self.least] if form.has_zeros else []
@@ -135,6 +169,19 @@ def _operands(value: Value, fn: Fn, dtype: DType, steps: int = DEEPEST) -> tuple
     return left, right
 
 
+def _uncast(value: Value, steps: int = DEEPEST) -> Value:
+    """Return the same numbers in the type that they were widened from."""
+    match value.op if steps else None:
+        case p.Elementwise(Fn.CAST) if value.operands[0].dtype.itemsize < value.dtype.itemsize:
+            if is_float(value.dtype) == is_float(value.operands[0].dtype) or _range(value):
+                return _uncast(value.operands[0], steps - 1)
+        case p.View(valid=()) as view:
+            return Value(view, (x := _uncast(value.operands[0], steps - 1),), value.shape, x.dtype)
+        case p.Concat(axis):
+            return _joined([_uncast(x, steps - 1) for x in value.operands], axis)
+    return value
+
+
 def _joined(parts: Sequence[Value], axis: int) -> Value:
     """Without their casts, parts may differ in type. float32 holds any code, and is what scales become anyway."""
     alike = len({part.dtype for part in parts}) == 1
@@ -144,7 +191,8 @@ def _joined(parts: Sequence[Value], axis: int) -> Value:
 def _range(value: Value, steps: int = DEEPEST) -> tuple[int, int] | None:
     """Return the least and the greatest that its elements can be, if they are small integers and nothing wraps
     around."""
-    ranges = [_range(x, steps - 1) if steps else None for x in value.operands]
+    looks_behind = steps and not is_fn(value, Fn.AND)  # That would read all the packed bytes.
+    ranges = [_range(x, steps - 1) if looks_behind else None for x in value.operands]
     found: tuple[int, int] | None = None
     match value.op, ranges:
         case p.Constant(array), _ if array.size == 1 and float(array.item()).is_integer():

@@ -125,6 +125,9 @@ def _compute(value: Value, shape: tuple[int, ...], operands: Sequence[Array]) ->
             return convert(operands[0], value.dtype)
         case p.Elementwise(Fn.BITCAST):
             return operands[0].astype(value.operands[0].dtype).view(value.dtype)
+        case p.Elementwise(fn) if shape[-1:] == (2,) and math.prod(shape) > 1 << 16:
+            # NumPy would start its inner loop anew for each pair, as of the codes in a byte.
+            return np.stack([FUNCTIONS[fn](*(x[..., i] for x in operands)) for i in (0, 1)], -1)
         case p.Elementwise(fn):
             return FUNCTIONS[fn](*operands)
         case p.Copy():

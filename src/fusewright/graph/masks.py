@@ -1,5 +1,6 @@
 """Masks that are made of positions, such as attention's causal one, read back as conditions on the coordinates."""
 
+from collections.abc import Container
 from math import inf
 
 from fusewright.dtypes import I32, I64, is_float, is_integer
@@ -17,6 +18,18 @@ def causal_offset(scores: Value) -> Index | None:
     *_, query, key = point = (0, *axes_of(scores.shape))
     offsets = (margin + key - query for margin in _unmasked(scores, point[1:], MOST_STEPS))
     return next((offset for offset in offsets if not axes_in(offset)), None)
+
+
+def hiding(scores: Value, computed: Container[Value]) -> list[Value]:
+    """List masks beneath the `computed` values. Scores are minus infinity wherever one of those is, or is false."""
+    if scores not in computed:
+        return [scores] if scalar(scores) is None else []
+    match scores.op:
+        case p.Elementwise(Fn.WHERE) if scalar(scores.operands[2]) == -inf:
+            return [scores.operands[0]]
+        case p.Elementwise(Fn.ADD):
+            return [mask for x in scores.operands for mask in hiding(x, computed)]
+    return []
 
 
 def _unmasked(value: Value, point: Point, steps: int) -> Mask:

@@ -141,6 +141,11 @@ class Builder(Emitter):
         yield
         self.scope, self.open = scope, opened
 
+    def launch_dependents(self) -> None:
+        """Let the next kernel start to load its weights even before the previous one has ended."""
+        if self.hardware.dependent_launch:
+            self.here(Op.LAUNCH_DEPENDENTS, scope=self.root)
+
     def load_late(self) -> None:
         """From here on, loads of constants stay where they are written: there are no registers to hold them longer."""
         self.after_wait = None

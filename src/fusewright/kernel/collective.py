@@ -67,8 +67,14 @@ class Cluster:
 
     def reduce(self, fn: Fn, x: Reg, stride: int) -> Reg:
         """The values have 32 bits. In each workgroup, threads that are `stride` apart give the same one."""
+        receiver, column = unflatten(self.k.thread, (self.k.threads // stride, stride))
+        board = self.exchange(x, receiver, column, stride)
+        return _gather(self.k, fn, board, [rank * stride + column for rank in range(self.k.cluster)], x.lanes)
+
+    def exchange(self, x: Reg, receiver: Index, column: Index, stride: int) -> Buffer:
+        """Each workgroup sends `stride` values to each, and gets a row of them from each. A thread whose receiver is
+        none of the cluster sends nothing."""
         k, number = self.k, next(self.numbers)
-        receiver, column = unflatten(k.thread, (k.threads // stride, stride))
         board = k.shared(x.dtype, k.cluster * stride * x.lanes)
         k.emit(
             Op.CLUSTER_BARRIER, (), BOOL, outermost=k.scope.depth
@@ -81,7 +87,7 @@ class Cluster:
         with k.when(k.thread < 1):
             self.mbarriers.expect(number, 4 * k.cluster * stride * x.lanes)
         self.mbarriers.wait(number, 0)
-        return _gather(k, fn, board, [rank * stride + column for rank in range(k.cluster)], x.lanes)
+        return board
 
 
 def publish(k: Builder, x: Reg) -> Buffer:

@@ -251,6 +251,14 @@ def prefetch(k: Builder, buffer: Buffer, address: Index, near: bool = False) -> 
         k.here(Prefetch(where, near), (base,))
 
 
+def prefetch_loads(k: Builder, values: Iterable[Reg]) -> None:
+    """Before the previous kernel has ended, ask the cache for those of these values that are plain loads."""
+    for x in (x.args[0] if x.op is Fn.BITCAST else x for x in values):
+        if isinstance(x.op, Load) and x.args[0].scope is k.root and k.scope is k.after_wait:
+            with k.before_wait():
+                k.here(Prefetch(x.op.address, near=False), x.args[:1])
+
+
 def locate(k: Builder, buffer: Buffer, address: Index) -> tuple[Reg, Address]:
     """The constant part of an address stays apart, so that neighbouring accesses share one register."""
     offset = terms_of(address := address + buffer.start).get((), 0)

@@ -55,6 +55,7 @@ class Op(Enum):
     TRAILING_ZEROS = auto()  # (word) must not be 0.
     EXP2 = auto()  # This and the next are quick, and wrong in a bit or two.
     RECIPROCAL = auto()
+    HALF_FMA = auto()  # (a, b, c) are words that hold two float16 each.
     VARIABLE = auto()  # (initial value)
     READ = auto()  # (variable)
     ASSIGN = auto()  # (variable, value)
@@ -69,6 +70,7 @@ class Op(Enum):
     CLUSTER_BARRIER = auto()  # It waits until every workgroup of the cluster has arrived.
     CLUSTER_STORE = auto()  # (workgroup in the cluster, offsets of the target and of an mbarrier there, 1 or 4 words)
     DEPENDENT_LAUNCH_WAIT = auto()  # The body runs once the previous kernel's stores are visible.
+    LAUNCH_DEPENDENTS = auto()  # The next kernel may start. Otherwise it may once this one has passed its wait.
     COPY_COMMIT = auto()  # It ends a batch of asynchronous copies.
 
     # An mbarrier is a word at some offset in shared memory. A phase of it ends once all threads and bytes have arrived.
@@ -192,7 +194,7 @@ Kind: TypeAlias = Fn | Op | type[Attributed]
 
 EFFECTS: set[Kind] = {Op.ASSIGN, Op.BREAK_IF, Op.KEEP_ALIVE, Op.BARRIER, Op.CLUSTER_BARRIER, Op.DEPENDENT_LAUNCH_WAIT}
 EFFECTS |= {Store, Prefetch, Wgmma, WgmmaWait, AsyncCopy, Op.COPY_COMMIT, CopyWait}
-EFFECTS |= {BulkCopy, Op.CLUSTER_STORE, Op.CLUSTER_ARRIVE, SetRegisters, Op.PROXY_FENCE, Op.EXIT}
+EFFECTS |= {BulkCopy, Op.CLUSTER_STORE, Op.CLUSTER_ARRIVE, SetRegisters, Op.PROXY_FENCE, Op.EXIT, Op.LAUNCH_DEPENDENTS}
 EFFECTS |= {TileLoad, TileStore, TileZero, TileDot}
 EFFECTS |= {op for op in Op if op.name.startswith("MBARRIER")}
 

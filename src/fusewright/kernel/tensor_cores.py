@@ -3,7 +3,7 @@
 As in NVIDIA's manual, thread 4*g + t of a warp is number t of group g.
 """
 
-from fusewright.dtypes import DType
+from fusewright.dtypes import F16, F32, U32, DType
 from fusewright.functions import Fn
 from fusewright.index import Index
 from fusewright.kernel.builder import Builder, lane
@@ -11,7 +11,7 @@ from fusewright.kernel.collective import across_lanes, publish
 from fusewright.kernel.ir import Reg, Variable, join
 from fusewright.kernel.math import convert
 from fusewright.kernel.memory import load
-from fusewright.kernel.ops import Buffer, Mma, Wgmma, WgmmaWait
+from fusewright.kernel.ops import Buffer, Mma, Op, Wgmma, WgmmaWait
 from fusewright.machines.instructions import WARP, WARPGROUP
 
 SWIZZLE_BYTES = 128  # A swizzled tile has rows of this length.
@@ -41,6 +41,19 @@ def mma(k: Builder, a: Reg, b: Reg, accumulators: Reg, dtype: DType) -> Reg:
             products = [across_lanes(Fn.ADD, row * column) for row in rows for column in columns]
             total.value += join(products)
     return total.value
+
+
+def upper_rows(words: Reg, first: int) -> Reg:
+    """Make the larger operand of `mma` from two words of row g. Row g + 8 repeats them, and its sums are not used."""
+    return join([words.slice(first + i // 2) for i in range(4)])
+
+
+def half_fma(a: Reg, b: Reg, c: Reg) -> Reg:
+    """Multiply and add words that hold two float16 each, as any GPU with tensor cores can."""
+    if (instruction := a.k.hardware.mma(F16)) and instruction.spelling:
+        return a.k.emit(Op.HALF_FMA, (a, b, c), U32)
+    a, b, c = (convert(x.bitcast(F16), F32) for x in (a, b, c))
+    return convert(a * b + c, F16).bitcast(U32)
 
 
 def swizzled(k: Builder, row: Index, vector: Index, dtype: DType) -> Index:

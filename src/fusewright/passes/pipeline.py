@@ -31,6 +31,7 @@ from fusewright.passes.simplify.shifted_rows import read_diagonals
 from fusewright.passes.simplify.siblings import merge_siblings
 from fusewright.passes.split.banded_pools import pool_in_bands
 from fusewright.passes.split.batch_slices import slice_batches
+from fusewright.passes.split.long_caches import split_long_caches
 from fusewright.passes.split.long_products import split_long_products
 from fusewright.passes.split.long_rows import split_long_rows
 from fusewright.passes.split.split_k import split_k
@@ -64,6 +65,7 @@ def passes_for(target: Target) -> list[Pass]:
         Pass(merge_siblings, when=fusing),
         Pass(read_diagonals, when=fusing),
         Pass(divide_late, when=fusing),
+        Pass(split_long_caches, when=gpu and hardware.has_shared_memory and fusing),
         Pass(split_k, when=gpu and hardware.has_shared_memory and fusing),
         Pass(unroll_image_filters, when=cpu and full_precision and fusing),
         # Rounding to 16 bits would ruin the transforms, and a GPU gains less than two further launches cost.

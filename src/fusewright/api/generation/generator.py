@@ -102,14 +102,14 @@ class Generator:
         def following() -> Iterator[int]:
             for _ in range(room if max_tokens is None else min(room, max_tokens)):
                 with self._lock:
-                    found = self._context.after(prompt)
-                    token = (
-                        self._drawn(found["logits"], [*settings, random.random()]) if temperature else found["token"]
-                    )
-                if token[0] in ends:
+                    if temperature:
+                        token = self._drawn(self._context.after(prompt)["logits"], [*settings, random.random()])
+                    else:
+                        token = self._context.likeliest(prompt)
+                if token in ends:
                     return
-                prompt.append(int(token[0]))
-                yield prompt[-1]
+                prompt.append(token)
+                yield token
 
         return following()
 
@@ -134,7 +134,7 @@ class Generator:
             raise InputError(f"token {token} is not among the model's {self._vocabulary}")
         return list(map(int, tokens))  # type: ignore[arg-type]
 
-    def _drawn(self, logits: Any, settings: Sequence[float]) -> Any:
+    def _drawn(self, logits: Any, settings: Sequence[float]) -> int:
         device, token = self._session.device, np.empty(1, I64)
         self._sample(
             [logits if isinstance(logits, np.ndarray) else device.adopt(logits, None), np.array(settings, F32)],
@@ -142,4 +142,4 @@ class Generator:
             None,
             None,
         )
-        return token
+        return int(token[0])

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from math import inf
 
 from fusewright.api.stepper import is_length, usual_pairs
 from fusewright.api.stream import CACHE_FLAG
@@ -10,8 +11,8 @@ from fusewright.dtypes import F32, I32, I64, U8
 from fusewright.errors import UnsupportedError
 from fusewright.functions import Fn
 from fusewright.graph import Value, apply, broadcast_to, cast, constant, iota
-from fusewright.graph.views import flattened, section
-from fusewright.index import axes_of, equal
+from fusewright.graph.views import flattened, in_pieces, reshape, section
+from fusewright.index import axes_of, ceil_div, equal
 from fusewright.operators.elementwise import where
 from fusewright.operators.indexing import arg_reduce, positions, take
 from fusewright.operators.reductions import reduce
@@ -20,6 +21,7 @@ from fusewright.operators.sorting import top_k
 from fusewright.runtime.source import Source, TensorInfo
 
 _DERIVED = "attention_mask", "position_ids", "cache_position", CACHE_FLAG
+PIECE = 1024  # logits
 
 
 class Decoder(Source):
@@ -27,7 +29,8 @@ class Decoder(Source):
     compiler leaves out all that follows the last of them.
 
     If it is `padded`, only the mask tells the model how much of its caches is filled. It is then also given that `past`
-    length as data, and the `span` of the caches as the shape of an empty input.
+    length as data, and the `span` of the caches as the shape of an empty input. Its `token` and `next` can be the
+    `input_ids` and `past` of the step after it.
     """
 
     names_bind = False
@@ -52,7 +55,8 @@ class Decoder(Source):
         self.inputs = {"input_ids": replace(model.inputs["input_ids"], shape=(1, "new"))}
         self.inputs |= {"past": TensorInfo((1,), I64), "span": TensorInfo((0, "span"), U8)} if self.padded else {}
         self.inputs |= {name: model.inputs[name] for name in self.pairs}
-        self.outputs = {"token": TensorInfo(None, I64), "logits": TensorInfo(None, F32)}
+        self.outputs = {"token": TensorInfo(None, self.inputs["input_ids"].dtype), "logits": TensorInfo(None, F32)}
+        self.outputs |= {"next": TensorInfo((1,), I64)} if self.padded else {}
         self.outputs |= {name: model.outputs[name] for name in self.pairs.values()}
 
     def is_one_graph(self, known: Collection[str]) -> bool:
@@ -69,11 +73,22 @@ class Decoder(Source):
         derived = mask, broadcast_to(places, ids.shape), flattened(places), constant([True])
         given = {**dict(zip(_DERIVED, derived)), **inputs}
         traced = self._model.trace({name: cast(given[name], x.dtype) for name, x in self._model.inputs.items()})
-        results = {"token": constant([], I64), "logits": constant([], F32)}
+        results = {"token": constant([], ids.dtype), "logits": constant([], F32)}
         if equal(new, 1):
             logits = cast(flattened(traced["logits"]), F32)
-            results = {"token": arg_reduce(Fn.MAX, logits, 0, keepdims=True), "logits": logits}
+            results = {
+                "token": reshape(cast(_likeliest(logits), ids.dtype), (1, 1)),
+                "logits": logits,
+            }
+        results |= {"next": inputs["past"] + new} if self.padded else {}
         return results | {name: traced[name] for name in self.pairs.values()}
+
+
+def _likeliest(logits: Value) -> Value:
+    """Pieces come first, since a GPU gives a row to one workgroup."""
+    pieces = in_pieces(logits, 0, ceil_div(logits.shape[0], PIECE), PIECE, -inf)
+    best = arg_reduce(Fn.MAX, reduce(Fn.MAX, pieces, 1), 0, keepdims=True)
+    return best * PIECE + take(arg_reduce(Fn.MAX, pieces, 1), best)
 
 
 class Sampler(Source):

@@ -2,18 +2,18 @@
 
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
-from fusewright.devices.base import DeviceArray, Executor, Job, Launch, Program
+from fusewright.devices.base import DeviceArray, Executor, Job, Launch, Program, Spec
 from fusewright.devices.cuda.context import PrimaryContext
 from fusewright.devices.cuda.driver import check, cu, is_capturing, stream_handle
 from fusewright.devices.cuda.graphs import WORKSPACE, Graphs, add_to_capture
 from fusewright.devices.cuda.loops import Turns, parts_of
-from fusewright.devices.cuda.memory import CudaArray
+from fusewright.devices.cuda.memory import CudaArray, Download
 from fusewright.devices.cuda.stopwatch import Stopwatch
 from fusewright.devices.cuda.streams import StreamState
 from fusewright.dtypes import Array
@@ -31,6 +31,7 @@ class CudaExecutor(Executor):
     def __init__(self, context: PrimaryContext, hardware: Hardware) -> None:
         self.context, self.hardware, self.lock = context, hardware, threading.Lock()
         self.states: dict[int, StreamState] = {}
+        self.downloads: list[Download] = []  # that are not in use
         # Callers' graphs use the kernels, weights and faults of these, and a replay may be under way at any time.
         self.captured: dict[int, tuple[Job, StreamState]] = {}
 
@@ -65,15 +66,18 @@ class CudaExecutor(Executor):
         def run(state: StreamState, inputs: Sequence[Any], out: Sequence[Any] | None, workspace: Any) -> list[Any]:
             scratch = state.address(WORKSPACE, job.workspace_bytes) if workspace is None else workspace.span[1]
             addresses, uploads, outputs, downloads = [state.faults_address, scratch], 0, list[Any](), []
+            copied = False
             for x in inputs:
                 if isinstance(x, np.ndarray):
                     addresses.append(state.address(len(addresses), x.nbytes))
-                    check(cu.cuMemcpyHtoDAsync(addresses[-1], x.ctypes.data, x.nbytes, state.handle))
+                    if x.size:
+                        check(cu.cuMemcpyHtoDAsync(addresses[-1], x.ctypes.data, x.nbytes, state.handle))
+                        copied = True
                     uploads += 1
                 else:
                     addresses.append(_address_and_owner(x)[0])
             stays = uploads < len(inputs)
-            if stays and uploads:  # pinned memory is read later, and its owner may refill it once we return
+            if stays and copied:  # pinned memory is read later, and its owner may refill it once we return
                 check(cu.cuEventSynchronize(state.mark()))
             for number, shape, dtype, size in specs:
                 if isinstance(own := out[number] if out else None, tuple):
@@ -153,6 +157,22 @@ class CudaExecutor(Executor):
         for state in list(self.states.values()):
             with state.lock:
                 state.raise_fault()
+
+    def download_later(self, array: DeviceArray) -> Callable[[], Array]:
+        with self.context, (state := self.state(None)).lock:
+            size = Spec(array.shape, array.dtype).nbytes
+            download = self.downloads.pop() if self.downloads else None
+            download = download if download and download.size == size else Download(self.context, size)
+            download.start(array.memory, state.handle)
+
+        def finish() -> Array:
+            with self.context:
+                found = download.finish().view(array.dtype).reshape(array.shape)
+            self.downloads.append(download)
+            self.raise_fault()
+            return found
+
+        return finish
 
     def synchronize(self) -> None:
         with self.context:

@@ -19,6 +19,7 @@ MOST_GRAPHS = 4  # One job keeps at most this many.
 LEAST_CARVEOUT = 28  # This is a percentage. On an H100, MobileNetV2 takes 74 us with it and 82 us without.
 _CARVEOUT = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
 BORROWED_RUNS = 4  # Patching a graph this often takes about as long as making one.
+FEW_PATCHES = 8  # Patching no more nodes is not worth a graph. A decoder's token comes from two buffers in turn.
 
 
 class KernelNode:
@@ -95,8 +96,8 @@ class GraphExec:
         self.executable = check(cu.cuGraphInstantiate(graph, 0))
         weakref.finalize(self, _destroy, graph, self.executable).atexit = False
 
-    def move(self, addresses: Addresses, launches: Sequence[Launch]) -> None:
-        """Patch the nodes whose addresses or sizes have changed. Launches under way keep the old ones."""
+    def move(self, addresses: Addresses, launches: Sequence[Launch]) -> int:
+        """Patch and count the nodes whose addresses or sizes have changed. Launches under way keep the old ones."""
         changed = {i for old, new, users in zip(self.addresses, addresses, self.users) if old != new for i in users}
         for i, launch in enumerate(() if launches is self.launches else launches):
             if launch is not self.launches[i]:
@@ -107,6 +108,7 @@ class GraphExec:
                 cu.cuGraphExecKernelNodeSetParams(self.executable, self.handles[i], self.nodes[i].parameters(addresses))
             )
         self.addresses, self.launches = addresses, launches
+        return len(changed)
 
 
 def carveouts(launches: Sequence[Launch], hardware: Hardware) -> list[int]:
@@ -146,11 +148,12 @@ class Graphs:
             check(cu.cuGraphLaunch(graph.executable, stream))
 
     def _borrowed(self, addresses: Addresses) -> GraphExec:
-        self.runs_to_borrow -= 1
         if not self.shared:
             self.shared.append(GraphExec(self.job.launches, len(self.job.inputs), addresses, self.hardware))
-        self.shared[0].move(addresses, self.job.launches)
-        return self.shared[0]
+        graph = self.shared[0]
+        was_lent = graph.launches is not self.job.launches
+        self.runs_to_borrow -= graph.move(addresses, self.job.launches) > FEW_PATCHES or was_lent
+        return graph
 
     def _own(self, addresses: Addresses) -> GraphExec:
         if (graph := self.recent.pop(addresses, None)) is None:

@@ -1,5 +1,7 @@
 """Memory on an NVIDIA GPU."""
 
+import ctypes
+import weakref
 from collections import deque
 from typing import Any
 
@@ -31,6 +33,24 @@ class Allocation:
                     cu.cuMemFreeAsync(self.address, self.stream)
         except Exception:  # At exit or after a fork there is nothing left to free, and no `suppress`.
             pass
+
+
+class Download:
+    """Pinned memory, into which a copy runs while the host goes on. The context must be current."""
+
+    def __init__(self, context: PrimaryContext, size: int) -> None:
+        self.size, self._address = size, int(check(cu.cuMemHostAlloc(size or 1, 0)))
+        self._event = check(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+        weakref.finalize(self, context.defer, cu.cuMemFreeHost, self._address).atexit = False
+        weakref.finalize(self, context.defer, cu.cuEventDestroy, self._event).atexit = False
+
+    def start(self, source: int, stream: int) -> None:
+        check(cu.cuMemcpyDtoHAsync(self._address, source, self.size, stream))
+        check(cu.cuEventRecord(self._event, stream))
+
+    def finish(self) -> Array:
+        check(cu.cuEventSynchronize(self._event))
+        return np.frombuffer(bytearray(ctypes.string_at(self._address, self.size)), np.uint8)
 
 
 class CudaArray:

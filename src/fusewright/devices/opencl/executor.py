@@ -1,17 +1,18 @@
 """Running on OpenCL: ordering runs, and moving their inputs and outputs."""
 
 import threading
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from statistics import median
 from typing import Any
 
 import numpy as np
 
-from fusewright.devices.base import DeviceArray, Executor, Job, Program, Role, fault_error
+from fusewright.devices.base import DeviceArray, Executor, Job, Program, Role, Spec, fault_error
 from fusewright.devices.opencl.context import DeviceContext
 from fusewright.devices.opencl.driver import cl, flush_others, reporting
 from fusewright.devices.opencl.launches import Launches
-from fusewright.devices.opencl.memory import Borrowing, Copying, Mapping, Staging, Store
+from fusewright.devices.opencl.memory import Borrowing, Copying, Mapping, Staging, Store, pinned
 from fusewright.dtypes import Array
 from fusewright.errors import InputError
 
@@ -28,6 +29,7 @@ class OpenCLExecutor(Executor):
         self.copying = Copying(self.store)
         sharing = Borrowing if device.traits.core_vector_bytes else Mapping
         self.sharing = (sharing if device.traits.unified_memory else Staging)(self.store)
+        self.stages: dict[int, list[Array]] = defaultdict(list)  # These are not in use, and are listed by size.
         self.last_queue: Any = None
         self.followed: list[Any] = []  # The last queue need not wait for these events again.
         self.messages: dict[int, str] = {}  # They are for the faults of runs that nobody has checked yet.
@@ -56,6 +58,27 @@ class OpenCLExecutor(Executor):
     def synchronize(self) -> None:
         with self.lock, reporting("finish a run"):
             self.finish()
+
+    def download_later(self, array: DeviceArray) -> Callable[[], Array]:
+        """The word for faults comes along, behind the elements. Only a copy to pinned memory is sure not to wait."""
+        size = Spec(array.shape, array.dtype).nbytes
+        with self.lock, _RUNNING:
+            queue, stages = self.last_queue or self.device.queue, self.stages[size]
+            stage = stages.pop() if stages else pinned(self.store, queue, size + 4)
+            parts = (stage[:size], array.original.base_data), (stage[size:], self.store.faults)
+            copies = [cl.enqueue_copy(queue, *part, is_blocking=False) for part in parts]
+            queue.flush()
+
+        def finish() -> Array:
+            with _RUNNING:
+                cl.wait_for_events(copies)
+            found = stage.copy()
+            stages.append(stage)
+            if found[size:].any():
+                self.synchronize()
+            return found[:size].view(array.dtype).reshape(array.shape)
+
+        return finish
 
     def follow(self, queue: Any, events: list[Any]) -> None:
         """Have the queue wait for these events, and for the run before."""

@@ -97,6 +97,12 @@ class Copying:
         return array.nbytes >= LEAST_SHARED_BYTES
 
 
+def pinned(store: Store, queue: Any, size: int) -> Array:
+    memory, access = store.device.allocate(size, Mapping.flags), cl.map_flags.READ | cl.map_flags.WRITE
+    array: Array = cl.enqueue_map_buffer(queue, memory, access, 0, size, U8)[0]
+    return array
+
+
 class Staging(Copying):
     """For a GPU with memory of its own, copies pass through pinned memory, which it reads and writes by itself."""
 
@@ -110,9 +116,7 @@ class Staging(Copying):
 
     def stage(self, queue: Any, buffer: Any, size: int) -> Array:
         if buffer not in self.pinned:
-            memory = self.store.device.allocate(buffer.size, Mapping.flags)
-            access = cl.map_flags.READ | cl.map_flags.WRITE
-            self.pinned[buffer], _ = cl.enqueue_map_buffer(queue, memory, access, 0, buffer.size, U8)
+            self.pinned[buffer] = pinned(self.store, queue, buffer.size)
         return self.pinned[buffer][:size]
 
     def send(self, queue: Any, buffer: Any, array: Array) -> Any:

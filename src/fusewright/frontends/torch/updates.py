@@ -59,7 +59,8 @@ def update(node: Node, values: Mapping[Node, Any]) -> tuple[Value, Value]:
     axis, places, part = _PARTS[implementation_of(node.target)](x, *arguments)
     part = around_axis(broadcast_to(cast(part, x.dtype), replaced(x.shape, axis, places.shape[0])), axis)
     data, indices = around_axis(x, axis), broadcast_to(expand_dims(places, -1), part.shape)
-    written = Value(Scatter(None, in_place=True), (data, indices, part), data.shape, x.dtype)
+    distinct = places.shape == (1,) or implementation_of(node.target) is movement.slice_scatter
+    written = Value(Scatter(None, in_place=True, distinct=distinct), (data, indices, part), data.shape, x.dtype)
     return written, reshape(written, x.shape)
 
 

@@ -7,14 +7,16 @@ from functools import reduce
 
 from fusewright.dtypes import F32, is_float
 from fusewright.functions import Fn
+from fusewright.fusion.region import GEMV_ROWS
 from fusewright.fusion.target import Target
 from fusewright.graph import Origin, Stage, Value, apply, constant, originating, rewrite, scalar, topological, users_of
 from fusewright.graph import primitives as p
 from fusewright.graph.views import concat, section, view
 from fusewright.graph.walk import replace_each, with_operands
-from fusewright.index import at, axes_of, axis_of, size_hint, variables, volume
+from fusewright.index import at, axes_of, axis_of, bounds, size_hint, variables, volume
 
 ALIGNMENT = 8  # Each part must start on a whole vector of so many columns.
+FEW_WEIGHTS = 1 << 23
 NEUTRAL = {Fn.ADD: -0.0, Fn.MUL: 1.0}
 
 
@@ -28,7 +30,7 @@ def merge_siblings(outputs: Sequence[Value], target: Target) -> Sequence[Value]:
         families[value.operands[0], value.op, value.dtype, value.operands[1].dtype].append(value)
     ends: dict[Value, _Family] = {}
     for members in families.values():
-        if len(members) > 1 and (family := _Family(members, users, outputs)).gains():
+        if len(members) > 1 and ((family := _Family(members, users, outputs)).gains() or _small(members, target)):
             ends |= dict.fromkeys(family.ends, family)
 
     lhs: dict[Value, Value] = {}  # This has each GEMM's operand, as rewritten.
@@ -39,6 +41,12 @@ def merge_siblings(outputs: Sequence[Value], target: Target) -> Sequence[Value]:
         return ends[old].part(old, lhs[ends[old].members[0].operands[0]]) if old in ends else None
 
     return replace_each(outputs, rule)
+
+
+def _small(members: Sequence[Value], target: Target) -> bool:
+    """Whether they are GEMVs on a GPU that take no longer than a launch. Other sizes get a second copy of these."""
+    lhs, weights = members[0].operands[0], sum(size_hint(volume(x.operands[1].shape)) for x in members)
+    return target.hardware.simt and bounds(volume(lhs.shape[:-1]))[1] <= GEMV_ROWS and weights <= FEW_WEIGHTS
 
 
 def _scale_before_view(value: Value) -> Value | None:

@@ -9,9 +9,11 @@ from math import sqrt
 from operator import add
 
 from fusewright.dtypes import F32, arithmetic
+from fusewright.fusion.region import GEMV_ROWS
 from fusewright.fusion.target import Target
 from fusewright.graph import Stage, Value, cast, topological, users_of
 from fusewright.graph import primitives as p
+from fusewright.graph.block_quantized import BlockQuantized
 from fusewright.graph.views import copy, in_pieces, move_axis, reshape, section
 from fusewright.graph.walk import replace_each
 from fusewright.index import size_hint, volume
@@ -41,7 +43,9 @@ def split_k(outputs: Sequence[Value], target: Target) -> Sequence[Value]:
         dtype = target.operand_type(rhs)
         in_tiles = dtype == F32 or target.hardware.multiplies_halves(dtype)
         is_slow = side < SMALL_TILE and 2 * side * k * dtype.itemsize > SLOW_BYTES
-        if not (in_tiles and is_slow and ends_in_reduction(old)):
+        if not (in_tiles and is_slow and ends_in_reduction(old)) or size_hint(volume(lhs.shape[:-1])) <= GEMV_ROWS:
+            return None
+        if BlockQuantized.of(rhs, k, size_hint(rhs.shape[1])):  # Its parts would be held as floats.
             return None
         lhs = move_axis(in_pieces(lhs, lhs.rank - 1, PARTS, k // PARTS), -2, 0)
         parts = copy(contract(lhs, in_pieces(rhs, 0, PARTS, k // PARTS), 1, 1, arithmetic(value.dtype)), partial=True)

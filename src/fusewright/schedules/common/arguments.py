@@ -98,15 +98,16 @@ class Weight:
     packing: Packing | None = None
     image_width: int | None = None  # If it is read as an image, a row has this many pixels.
     quantized: tuple[int, int] | None = None  # If it stays block-quantized in memory, these are its K and N.
+    part: str = ""  # A GPU has the codes, scales and zero points of such a weight apart.
 
     @property
     def stored(self) -> Value:
         blocks = self.quantized and BlockQuantized.of(self.value, *self.quantized)
-        return blocks.lanes if blocks else self.value
+        return (blocks.part(self.part) if self.part else blocks.lanes) if blocks else self.value
 
     @property
     def key(self) -> str:
-        return digest(self.value, repr((self.dtype, self.packing, self.image_width, self.quantized)))
+        return digest(self.value, repr((self.dtype, self.packing, self.image_width, self.quantized, self.part)))
 
     @property
     def peak_bytes(self) -> int:

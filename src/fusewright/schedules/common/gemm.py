@@ -9,11 +9,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from operator import or_
 
-from fusewright.dtypes import F32, I16, U16, U32, DType, arithmetic
+from fusewright.dtypes import F16, F32, FLOAT16_OVERFLOW, I16, U16, U32, DType, arithmetic
 from fusewright.errors import UnsupportedError
 from fusewright.fusion.region import Region, work_of
 from fusewright.fusion.target import suits_small_byte_dot
-from fusewright.graph import Stage, Value
+from fusewright.graph import Stage, Value, known
 from fusewright.graph.block_quantized import BlockFormat, BlockQuantized
 from fusewright.graph.primitives import Contract, View
 from fusewright.graph.requests import TileSettings
@@ -79,7 +79,8 @@ class Gemm:
         self.k_multiple = self.matrix.shape[2] if self.matrix else self.k_pack  # K is padded to a multiple of it.
         self.padded_steps = ceil_div(self.k, self.k_multiple) * (self.k_multiple // self.k_pack)
         self.given_panels = self._usable_panels(region, context)
-        self.packed = self.constant or bool(self.given_panels)
+        # A GPU decodes quantized weights as it loads them, which to its schedules is like any producer.
+        self.packed = (self.constant and not (self.hardware.simt and self.quantized)) or bool(self.given_panels)
 
     def _usable_panels(self, region: Region, context: Context) -> tuple[Value, int] | None:
         """A CPU reads the caller's packing as its own, if that has whole vectors, and is as wide as AMX's tiles."""
@@ -92,9 +93,16 @@ class Gemm:
         fits = width == MOST_TILES * TILE and self.k % self.k_multiple == 0 if self.in_tiles else width % lanes == 0
         return found if fits and stored.dtype == self.operand_type and size_hint(self.n) > max(lanes, 8) else None
 
+    @property
+    def sizes(self) -> tuple[int, int]:
+        """K and N, of weights."""
+        return specialise(self.k), specialise(self.n)
+
     @cached_property
     def k_order(self) -> tuple[int, ...] | None:
         """If the right operand is not packed and lies along K: the order of K's axes in memory."""
+        if self.hardware.simt and self.quantized:
+            return (0,)
         first, order = len(self.batch), [a for a in self._layouts.order(self.rhs) if self.rhs.shape[a] != 1]
         own = tuple(axis - first for axis in order if first <= axis < first + len(self.k_shape))
         return own if own and not self.packed and order[-1] == own[-1] + first else None
@@ -105,17 +113,18 @@ class Gemm:
         x = self.rhs
         while x not in self._inputs and isinstance(x.op, View):
             x = x.operands[0]
-        return x if x in self._inputs and not self.packed and volume(x.shape) == volume(self.rhs.shape) else None
+        stored = x in self._inputs and x.stage is not Stage.CONSTANT
+        return x if stored and volume(x.shape) == volume(self.rhs.shape) else None
 
     @property
     def has_weights(self) -> bool:
         """Whether the right operand is there before any kernel has run."""
-        return self.packed or bool(self.stored_rhs and is_weight(self.stored_rhs))
+        return self.constant or bool(self.stored_rhs and is_weight(self.stored_rhs))
 
     def weight(
         self, panel: int, k_pack: int = 1, digits: tuple[Digit, ...] = (), swizzled: bool = False
     ) -> tuple[Weight, Packing]:
-        packing = Packing(self.batch, specialise(self.k), specialise(self.n), panel, k_pack, digits, swizzled)
+        packing = Packing(self.batch, *self.sizes, panel, k_pack, digits, swizzled)
         packing = replace(packing, k_multiple=self.k_multiple) if self.matrix else packing
         image_width = weight_image(self.anchor, self.operand_type, packing, self.hardware)
         return Weight(self.rhs, self.operand_type, packing, image_width), packing
@@ -127,10 +136,14 @@ class Gemm:
 
     @cached_property
     def _block_format(self) -> BlockFormat | None:
-        plain = self.batch or self.anchor.origin.tile or self.hardware.simt or not self.constant
+        plain = self.batch or self.anchor.origin.tile or not self.constant
+        plain = plain or (self.hardware.simt and (self.accumulator_type != F32 or len(self.k_shape) > 1))
         if plain or specialise(self.k * self.n) < LEAST_QUANTIZED:
             return None
-        blocks = BlockQuantized.of(self.rhs, specialise(self.k), specialise(self.n))
+        blocks = BlockQuantized.of(self.rhs, *self.sizes)
+        if blocks and self.hardware.simt and self.operand_type == F16 != self.rhs.dtype:
+            # Packing the floats reports those that `precision` would make infinite.
+            blocks = blocks if abs(known(blocks.part("scales"))).max() * 256 < FLOAT16_OVERFLOW else None
         return blocks.format if blocks else None
 
     @property

@@ -20,6 +20,7 @@ from fusewright.schedules.gpu.gemm import GpuGemm
 from fusewright.schedules.gpu.gemm_mma import mma_gemms
 from fusewright.schedules.gpu.gemm_shared import shared_gemms
 from fusewright.schedules.gpu.gemm_simt import simt_gemms
+from fusewright.schedules.gpu.gemv import Gemv, gemvs
 from fusewright.schedules.gpu.row_reduction import GpuRowReduction, chained_row_reduction
 
 VISIBLE_LAUNCH = 2e-6  # Any more seconds of a launch are the host's, and hidden behind a GEMM.
@@ -78,7 +79,7 @@ class GpuChain(ChainSchedule):
 
     def loses_to(self, apart: Iterable[Schedule]) -> bool:
         """Only blocks of rows that fit in shared memory can follow a norm, which for a large GEMM is a poor shape."""
-        if not isinstance(self.stages[0], GpuRowReduction):
+        if not isinstance(self.stages[0], GpuRowReduction) or isinstance(self.lead, Gemv):
             return False
         passed = sum(size_hint(volume(x.shape)) * self.context.stored_type(x).itemsize for x in self.chain.passed)
         overhead = min(self.hardware.launch_seconds, VISIBLE_LAUNCH) + 2 * passed / self.hardware.bandwidth
@@ -101,6 +102,16 @@ class GpuChain(ChainSchedule):
             stage.emit_block(k, Access(arguments, stage.region, placement), own)
             if not last:
                 k.barrier()
+
+
+def gemv_chains(chain: Chain, context: Context) -> Iterator[GpuChain]:
+    """A norm of a few rows takes less time in each workgroup of a GEMV than a launch would."""
+    *norms, last = chain.stages
+    if isinstance(last.kind, Contract) and not any(isinstance(x.kind, Contract) for x in norms):
+        for gemv in gemvs(last, context):
+            stages = (chained_row_reduction(x, context, gemv.rows, gemv.threads) for x in norms)
+            if (schedule := GpuChain(context, chain, (*stages, gemv), spread=True)).fits:
+                yield schedule
 
 
 def chains(chain: Chain, context: Context) -> list[GpuChain]:

@@ -12,8 +12,9 @@ from fusewright.schedules.common.gemm import Gemm
 from fusewright.schedules.common.reduction import Axes
 from fusewright.schedules.common.schedule import Schedule, ranked
 from fusewright.schedules.common.vectorize import families, fastest, plausible_spans
-from fusewright.schedules.gpu.chain import chains
+from fusewright.schedules.gpu.chain import chains, gemv_chains
 from fusewright.schedules.gpu.cluster_reduction import cluster_reductions
+from fusewright.schedules.gpu.decode_attention import decode_attentions
 from fusewright.schedules.gpu.flash_attention_mma import mma_flash_attentions
 from fusewright.schedules.gpu.flash_attention_wgmma import wgmma_flash_attentions
 from fusewright.schedules.gpu.gemm_mma import mma_gemms
@@ -21,6 +22,7 @@ from fusewright.schedules.gpu.gemm_persistent import persistent_gemms
 from fusewright.schedules.gpu.gemm_shared import shared_gemms
 from fusewright.schedules.gpu.gemm_simt import given_tile_gemms, mobile_gemms, simt_gemms
 from fusewright.schedules.gpu.gemm_wgmma import wgmma_gemms
+from fusewright.schedules.gpu.gemv import gemvs
 from fusewright.schedules.gpu.pointwise import pointwise, transpositions
 from fusewright.schedules.gpu.row_reduction import row_reductions
 from fusewright.schedules.gpu.serial import GpuScan, GpuScatter, GpuSuppression
@@ -37,12 +39,15 @@ _SERIAL: dict[type, Callable[[Context, Region], Schedule]] = {
 def gpu_candidates(chain: Chain, context: Context) -> Sequence[Schedule]:
     region = chain.stages[0]
     if is_flash_attention(chain, context):
-        return ranked([*mma_flash_attentions(chain, context), *wgmma_flash_attentions(chain, context)])
+        for_prompts = ranked([*mma_flash_attentions(chain, context), *wgmma_flash_attentions(chain, context)])
+        return [*decode_attentions(chain, context), *for_prompts]
     if len(chain.stages) > 1:
-        return ranked(chains(chain, context))
+        return [*gemv_chains(chain, context), *ranked(chains(chain, context))]
     if serial := _SERIAL.get(type(region.kind)):
         return [serial(context, region)]
-    return _gemms(region, context) if isinstance(region.kind, p.Contract) else _reductions(region, context)
+    if isinstance(region.kind, p.Contract):
+        return [*gemvs(region, context), *_gemms(region, context)]
+    return _reductions(region, context)
 
 
 def _gemms(region: Region, context: Context) -> Sequence[Schedule]:

@@ -11,11 +11,12 @@ from functools import cached_property, partial, reduce
 from math import hypot
 from typing import NamedTuple
 
+from fusewright.dtypes import DType
 from fusewright.functions import Fn
 from fusewright.graph.primitives import Gather
 from fusewright.index import Index, Mask, Point, ceil_div, minimum, predicate, size_hint, unflatten, volume
 from fusewright.kernel import math, memory
-from fusewright.kernel.builder import Builder, lane
+from fusewright.kernel.builder import Builder, lane, lanes_of
 from fusewright.kernel.ir import Reg
 from fusewright.kernel.memory import Write
 from fusewright.kernel.ops import Buffer
@@ -24,6 +25,7 @@ from fusewright.schedules.common.access import Access
 from fusewright.schedules.common.arguments import Weight
 from fusewright.schedules.common.gemm import GemmSchedule
 from fusewright.schedules.common.schedule import Block
+from fusewright.schedules.gpu.quantized import Run, load_run, weights_of
 
 PANEL = 32  # This many columns of packed weights lie together.
 SM_REGISTERS = 65536  # The threads on one SM share them.
@@ -167,6 +169,14 @@ class GpuGemm(GemmSchedule):
         address = weight.packing.address(batch, kk, column) + lane(lanes)
         return memory.load(access.k, access.arguments.buffer(weight), address, mask)
 
+    def rhs(self, access: Access, batch: Point, kk: Index, column: Index, mask: Mask, dtype: DType) -> Reg:
+        """Quantized weights are read along K."""
+        if not (form := self.gemm.quantized):
+            return super().rhs(access, batch, kk, column, mask, dtype)
+        count = lanes_of(kk)
+        run = Run(form, *load_run(access.arguments, self.gemm, kk - lane(count), column, count, predicate(mask)))
+        return math.convert(run.weights(self.gemm.operand_type), dtype).slice(0, count)
+
     def emit_block(self, k: Builder, access: Access, block: Block) -> None:
         own, every = self.fragments(k), block.column_block is None
         final = own if self.split_k == 1 else self.shares(k)
@@ -229,7 +239,9 @@ class GpuGemm(GemmSchedule):
         if gemm.stored_rhs:
             buffer, elements = access.arguments.buffer(gemm.stored_rhs), volume(gemm.rhs.shape)
         else:
-            weight, packing = gemm.weight(PANEL, k_pack)
+            weight = weights_of(gemm)[0] if gemm.quantized else gemm.weight(PANEL, k_pack)[0]
+            packing = weight.packing
+            assert packing
             buffer, elements = access.arguments.buffer(weight), volume(packing.batch) * packing.k * packing.n
         line, threads = LINE_BYTES // buffer.dtype.itemsize, size_hint(k.workgroups) * self.threads
         lines = elements // line

@@ -126,7 +126,7 @@ class MmaGemm(GpuGemm):
                 as_words(self.packed(access, weight, block.batch, kk + i, column, end, 4 * n), 4 * n)
                 for i in (0, 2 * n)
             ]
-        if self.context.layouts.innermost(gemm.rhs) == gemm.rhs.rank - 1:
+        if not gemm.quantized and self.context.layouts.innermost(gemm.rhs) == gemm.rhs.rank - 1:
             lines = [rhs(kk + i, column - 2 * tile + lane(2 * self.run)) for i in range(4 * n)]
             places = [product((i, i + n), (2 * tile, 2 * tile + 1), range(n)) for i in (0, 2 * n)]
             return [as_words(join([lines[i + odd].slice(j) for i, j, odd in four]), 4 * n) for four in places]

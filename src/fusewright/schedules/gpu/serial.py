@@ -1,5 +1,7 @@
 """Scans, scatters and suppression on a GPU."""
 
+from dataclasses import replace
+
 from fusewright.graph import primitives as p
 from fusewright.index import Index, ceil_div, size_hint, unflatten, volume
 from fusewright.kernel.builder import Builder
@@ -24,7 +26,10 @@ class GpuSerial(Serial):
         return ceil_div(volume(self.grid), self.threads)
 
     def emit(self, k: Builder, arguments: Arguments) -> None:
-        with k.when((number := k.workgroup * self.threads + k.thread) < volume(self.grid)):
+        self.emit_as(k, arguments, k.workgroup)
+
+    def emit_as(self, k: Builder, arguments: Arguments, workgroup: Index) -> None:
+        with k.when((number := workgroup * self.threads + k.thread) < volume(self.grid)):
             self.emit_task(k, Access(arguments, self.region), unflatten(k.opaque(number), self.grid))
 
 
@@ -36,6 +41,20 @@ class GpuScatter(GpuSerial, Scatter):
     @property
     def by_updates(self) -> bool:
         return self.anchor.op == p.Scatter(None, in_place=True, distinct=True)
+
+    @property
+    def workgroups(self) -> Index:
+        return super().workgroups * len(self.region.anchors)
+
+    def emit(self, k: Builder, arguments: Arguments) -> None:
+        """Several anchors have nothing in common but their shapes, and take the workgroups in turn."""
+        workgroup, turn = k.workgroup // len(self.region.anchors), k.workgroup % len(self.region.anchors)
+        for number, anchor in enumerate(self.region.anchors):
+            own = [x for x in self.region.stored if x is anchor or x not in self.region.anchors]
+            with k.when(turn >= number, turn <= number):
+                replace(self, region=replace(self.region, anchors=[anchor], stored=own)).emit_as(
+                    k, arguments, workgroup
+                )
 
     def parts(self, blocks: int) -> int:
         return min(self.hardware.cores * SCATTERS_PER_SM // blocks, size_hint(self.region.domain[1]) // 4)
