@@ -17,12 +17,12 @@ from fusewright.graph import Value, cast, constant, placeholder
 from fusewright.graph.primitives import Input
 from fusewright.graph.views import move_axis
 from fusewright.index import variable
-from fusewright.index.guards import traced
 from fusewright.machines.instructions import emulated
 from fusewright.operators.attention import attended, scores_of
 from fusewright.operators.linear import matmul
 from fusewright.operators.quantization import dequantize
 from fusewright.operators.reductions import unit_rms
+from fusewright.runtime.signature import value_of
 
 K, N = 576, 139
 
@@ -109,7 +109,7 @@ def test_attention_shares_keys_within_a_group(gpu, dtype, keys, head, queries):
 def test_without_clusters_a_long_cache_is_cut_into_pieces(gpu, keys, open_length):
     outputs, inputs = attention(F32, keys, 24, open_length=open_length)
     steps = checked(gpu, outputs, inputs, sizes={"n": keys})
-    assert traced(steps[0].workgroups) >= 4 * -(-keys // 128) and len(steps) <= 3
+    assert value_of(steps[0].workgroups, {"n": keys}) >= 4 * -(-keys // 128) and len(steps) <= 3
 
 
 @pytest.mark.parametrize("dtype", [F16, F32])

@@ -145,6 +145,8 @@ WORKLOADS = {
     "attention": lambda: sketched(attention, normal(1, 19, 16), normal(1, 21, 16), normal(1, 21, 16)),
     "open attention": lambda: few_of_many(lambda x: attention(x, x, x)),
     "decoding": lambda: sketched(attention, normal(2, 1, 12), normal(2, 21, 12), normal(2, 21, 12)),
+    "grouped": lambda: sketched(attention, normal(1, 3, 8), normal(1, 45, 8), normal(1, 45, 8)),
+    "gemv": lambda: sketched(lambda x: x @ normal(136, 11), normal(2, 136)),
     "layers": lambda: sketched(two_layers, normal(19, 12)),
     "rectified": lambda: sketched(rectified_layer, normal(9, 70)),
     "normed": lambda: sketched(normed_layer, normal(11, 24)),
@@ -163,6 +165,7 @@ CONTRACTIONS = "convolution", "matmul", "attention", "layers", "normed"
 _PLAIN = {
     "warp_specialization": False,
     "shuffles": False,
+    "max_cluster": 1,
     "async_copies": False,
     "dependent_launch": False,
     "quick_math": False,
@@ -178,7 +181,7 @@ CASES = [
     ("quantized", Target(replace(_CPU, instructions=(DP4A,)))),
     *((name, Target(PROFILES["mali-g610"].hardware)) for name in ("convolution", "rows", "quantized")),
     ("convolution", Target(PROFILES["mali-g610"].hardware, F16)),
-    *((name, Target(_MATRIX_UNITS, F16)) for name in (*CONTRACTIONS, "quantized")),
+    *((name, Target(_MATRIX_UNITS, F16)) for name in (*CONTRACTIONS, "quantized", "grouped", "gemv")),
     *((name, Target(_MATRIX_UNITS, BF16)) for name in CONTRACTIONS if FULL),
 ]
 

@@ -7,6 +7,7 @@ import os
 import shutil
 from collections import Counter
 from functools import cache
+from itertools import islice
 
 import numpy as np
 import onnx
@@ -68,6 +69,15 @@ def test_greedy_tokens_are_those_of_onnxruntime(folders, device, grouped):
         assert list(generator.tokens(prompt, max_tokens=8, stop=[])) == greedy(prompt, 8, grouped)
     assert list(generator.tokens(PROMPT, 4, temperature=5, top_k=1, stop=[])) == greedy(PROMPT, 4, grouped)
     assert generator.compilations == compilations
+
+
+def test_a_gpu_runs_ahead_while_the_caches_grow_and_answers_take_turns(folders, device, monkeypatch):
+    generator = loaded(folders[1], device)
+    monkeypatch.setattr(generator._context, "_growth", 8)
+    assert list(generator.tokens(PROMPT[:45], stop=[])) == greedy(PROMPT[:45], CAPACITY + 1 - 45)
+    answers = [generator.tokens(prompt, stop=[]) for prompt in (PROMPT[:5], PROMPT[3:9])]
+    turns = [[list(islice(answer, 4)) for answer in answers] for _ in range(2)]
+    assert [a + b for a, b in zip(*turns)] == [greedy(PROMPT[:5], 8), greedy(PROMPT[3:9], 8)]
 
 
 def test_it_ends_at_a_stop_token_or_at_the_capacity(folders):

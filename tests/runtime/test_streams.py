@@ -168,3 +168,15 @@ def test_mistakes_are_named():
         model.stateful().truncate(1)
     with pytest.raises(fw.Error, match=r"output 'y' .* cannot replace 'past'"):
         total(model.stateful({"past": "y"}), 1)
+
+
+@pytest.mark.parametrize("sizes", [None, {"new": (1, 8)}])
+def test_a_stream_compiles_when_it_is_made_if_its_sizes_are_known(sizes):
+    sketch = fw.Sketch()
+    past, x = sketch.input("past", ("length", 3)), sketch.input("x", ("new" if sizes else 1, 3))
+    sketch.output("total", sketch.output("present", np.concatenate([past, x])).sum())
+    model = sketch.compile(sizes=sizes)
+    stream, compilations = model.stateful(capacity=100), model.compilations
+    rows = (1, 5, 2) if sizes else (1,) * 8
+    assert [stream.run({"x": np.ones((n, 3), np.float32)})["total"] for n in rows][-1] == 24
+    assert model.compilations == compilations

@@ -48,7 +48,7 @@ class ContextWindow:
                 token = int(awaited().item())
             else:
                 token = int(self.after(tokens)["token"].item())
-                ahead = self._runs_ahead and self._run_ahead(token)
+                ahead = self._run_ahead(token) if self._runs_ahead else None
         except Error:
             self._forget()
             raise
