@@ -27,7 +27,8 @@ def collecting_seldom() -> Iterator[None]:
     """What is left is collected at the end of the outermost block, with the weights that it holds, so that no later
     run pauses for that."""
     usual, before = gc.get_threshold(), gc.get_stats()[0]["collections"]
-    if outermost := 0 < usual[0] < SELDOM[0]:
+    outermost = usual[:2] != SELDOM
+    if outermost and usual[0]:  # A program may have turned the collector off.
         gc.set_threshold(*SELDOM)
     try:
         yield
@@ -35,6 +36,7 @@ def collecting_seldom() -> Iterator[None]:
         if outermost:
             for memo in _memos:
                 memo.cache_clear()
+        if outermost and usual[0]:
             # What a long compilation leaves behind would soon set off a full collection.
             gc.collect(1 if gc.get_stats()[0]["collections"] < before + MANY_COLLECTIONS else 2)
             gc.set_threshold(*usual)

@@ -6,7 +6,7 @@ import threading
 import numpy as np
 import pytest
 from onnx_models import assert_like_onnxruntime, assert_same, floats, parsed, reference_session
-from runtime.samples import assert_works, feed, layers, output_of, start
+from runtime.samples import assert_answer, assert_works, feed, layers, output_of, start
 
 import fusewright as fw
 from fusewright.cli import main
@@ -231,12 +231,20 @@ print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
     assert output_of(start(script)).split() == ["1"]
 
 
-def test_memory_goes_back_after_a_large_call():
-    model = assert_works(layers(sizes="any"), 400_000)
-    executor = model._dispatcher.session.executor
-    assert sum(map(len, executor.spare)) > 50e6
-    assert_works(model, 10)
-    assert sum(map(len, executor.spare)) < 5e6 and not any(x.free for x in executor.recyclers.values())
+def held_bytes(executor):
+    if hasattr(executor, "store"):
+        bound = (x.buffer for launches in executor.launches for x in launches.bound.values())
+        return sum(x.size for x in {*executor.store.buffers.values(), *bound})
+    if hasattr(executor, "states"):
+        return sum(x.size for state in executor.states.values() for x in state.allocations.values())
+    return sum(map(len, executor.spare)) + sum(len(block) for x in executor.recyclers.values() for block in x.free)
+
+
+def test_memory_goes_back_after_a_large_call(device):
+    model = assert_works(assert_works(layers(sizes="any", device=device), 10), 300_000)
+    assert held_bytes(model.session.executor) > 40e6
+    assert held_bytes(assert_works(model, 10).session.executor) < 5e6
+    assert_works(model, 30_000)
 
 
 def test_a_gpu_indexes_in_32_bits_until_the_sizes_need_more():
@@ -248,3 +256,29 @@ def test_a_gpu_indexes_in_32_bits_until_the_sizes_need_more():
         k.finish("probe")
     served = [all(value_of(x, {"n": size}) >= 0 for x in assumed) for size in (0, 500_000, 2**31 // 4096 + 1)]
     assert served == [True, True, False]
+
+
+def test_a_sum_that_grows_long_is_shared_out(ahead):
+    model = parsed("(float[n] x) => (float y) { y = ReduceMean<keepdims = 0>(x) }")
+    loaded = ahead("cpu", model, [{"x": floats(n)} for n in (1, 1000, 3_000_001)], threads=2)
+    assert [len(loaded.plan({"x": (n,)}).kernels) for n in (1000, 3_000_001)] == [1, 2]
+
+
+def on_gpu(device, array):
+    if device == "cuda":
+        return pytest.importorskip("torch").from_numpy(array).cuda()
+    return pytest.importorskip("pyopencl.array").to_device(open_device(device).queue, array)
+
+
+@pytest.mark.parametrize("sizes", ["any", None])
+def test_slices_on_a_gpu_need_no_plan_each(folder, device, sizes, monkeypatch):
+    if device == "cpu":
+        pytest.skip("the host packs them")
+    model, inputs = layers(device=device, sizes=sizes), {"x": floats(30, 50), "c": floats(50, 30)}
+    x, c = (on_gpu(device, array) for array in inputs.values())
+    for number, rows in enumerate((5, 6, 1, 15, 7)):
+        if sizes or number > 1:
+            monkeypatch.setattr(type(open_device(device)), "load", lambda *_: pytest.fail("a kernel came late"))
+        cut = lambda x, c: {"x": x[: 2 * rows : 2, rows : rows + 24], "c": c.T[:rows, 3:43]}  # noqa: B023, E731
+        y = model.run(cut(x, c))["y"]
+        assert_answer(y.numpy() if device == "cuda" else y.get(), cut(**inputs))

@@ -14,7 +14,7 @@ from fusewright.api.stepper import Stepper
 from fusewright.api.stream import Stream
 from fusewright.api.writing import write_all
 from fusewright.devices import open_device
-from fusewright.devices.base import Device, Program, on_host
+from fusewright.devices.base import Device, DeviceArray, Program, on_host
 from fusewright.devices.cache import Cache
 from fusewright.dtypes import Array
 from fusewright.errors import InputError, UnsupportedError
@@ -59,6 +59,8 @@ class Model:
             if unranked := [name for name, info in self.inputs.items() if info.shape is None]:
                 raise UnsupportedError(f"sizes= needs the rank of every input, and the model gives none for {unranked}")
             runner.prepare(open_inputs(self.source, self._ranges))
+            if self.device.startswith(("cuda", "opencl")):
+                runner.packer.prepare(self.inputs.values())
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(f"{name}: {x}" for name, x in own.items()) for own in (self.inputs, self.outputs))
@@ -96,10 +98,13 @@ class Model:
                         named[name] = made[number]
                     return self._spelled(named, stream) if self._labels else named
         checked = self._checked_arguments(inputs, out, workspace, stream)
+        runner, on_gpu = self._runner_in(checked.home(self._device)), DeviceArray in map(type, checked.inputs.values())
+        # A caller who brings a workspace counts on a run that allocates nothing.
+        copies = runner.packed(checked.inputs, stream) if on_gpu and workspace is None else {}
         with arguments.minding_names([x.shape for x in checked.inputs.values()], self.inputs, self.source.names_bind):
-            results, program = self._runner_in(checked.home(self._device)).run(checked)
+            results, program = runner.run(checked._replace(inputs=checked.inputs | copies))
         converted = any(isinstance(x, np.ndarray) and x is not inputs[name] for name, x in checked.inputs.items())
-        if key and program and not converted:
+        if key and program and not (converted or copies):
             self._checked.put(key, program)
         return self._spelled(results, stream) | dict(out or {})
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from fusewright.collecting import collecting_seldom
+from fusewright.collecting import collecting_seldom, memoised
 from fusewright.compiler import writers
 from fusewright.compiler.coverage import Coverage
 from fusewright.compiler.kernels import write
@@ -14,6 +14,7 @@ from fusewright.compiler.observers import is_observed
 from fusewright.compiler.pipeline import Partition, TuningTask, compile_graph
 from fusewright.compiler.tracing import SizeError, Trace, tightened, trace
 from fusewright.compiler.tuner import Tuner
+from fusewright.compiler.writing import Writing, Written
 from fusewright.devices.base import Device
 from fusewright.errors import ModelError
 from fusewright.fusion.target import Target
@@ -61,6 +62,11 @@ class _Case:
     signature: Signature  # The guards have tightened this.
     branchless: bool
     traced: Trace | None  # The trace is kept only if tightening has changed nothing.
+
+
+@memoised
+def _written_for(loader: Loader) -> dict[object, Written]:
+    return {}
 
 
 class Builder:
@@ -120,8 +126,9 @@ class Builder:
         partition = Partition(results, self._target, strides)
         if self._tune:
             self._tuner.tune(partition)
+        writing = Writing(_written_for(self._loader), loading.start_kernel)
         return compile_graph(
-            inputs, partition, self._device, self._choose, self._tuner.splits, with_alternatives, loading.start_kernel
+            inputs, partition, self._device, self._choose, self._tuner.splits, with_alternatives, writing
         )
 
     def _choose(self, tasks: Sequence[TuningTask]) -> list[Schedule]:

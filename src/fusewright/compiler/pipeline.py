@@ -20,7 +20,7 @@ from fusewright.compiler.kernels import (
     write,
 )
 from fusewright.compiler.observers import show
-from fusewright.compiler.writing import Assignment, write_all
+from fusewright.compiler.writing import Assignment, Writing
 from fusewright.devices.base import Device, Role
 from fusewright.errors import UnsupportedError
 from fusewright.fusion.chains import Chain, link
@@ -144,7 +144,7 @@ def compile_graph(
     choose: Choose = best_estimates,
     splits: Callable[[TuningTask, Iterable[TuningTask]], bool] = estimated_apart,
     with_alternatives: bool = False,
-    on_written: Callable[[str], None] = lambda source: None,
+    writing: Writing | None = None,
 ) -> tuple[Plan, dict[str, Weight]]:
     """Return a plan, and how to make its weights. `splits` says whether a chain's stages run apart."""
     task_of = partition.task_of
@@ -169,7 +169,7 @@ def compile_graph(
     chosen = {task.key: usual for task, usual in zip(tasks, choose(tasks))}
     wanted = {key: sum(spans) if with_alternatives else None for key, spans in uses.items()}
     assignments = [Assignment(task.key, task.chain, chosen[task.key], wanted[task.key]) for task in tasks]
-    written = dict(zip(chosen, write_all(assignments, device, on_written)))
+    written = dict(zip(chosen, (writing or Writing({}))(assignments, device)))
     for chain, _ in chains if os.environ.get("FUSEWRIGHT_CHECK_SHARING") else ():
         partition.check_sharing(chain, chosen[task_of(chain).key], device)
     kernels = [

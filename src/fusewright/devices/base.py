@@ -20,6 +20,8 @@ from fusewright.machines.hardware import Hardware
 if TYPE_CHECKING:
     from fusewright.kernel.ir import Kernel
 
+KEPT_BYTES = 32 << 20  # beyond what the latest run needed, so that runs of mixed sizes seldom wait for fresh memory
+
 
 class Role(StrEnum):
     INPUT = auto()
@@ -221,9 +223,22 @@ class Executor(ABC):
 
     moves_tensors = False  # `prepare_like` then takes any job with the same steps, wherever its tensors lie.
     in_pieces = False  # A run of the model is then several programs, and only its end tells how much memory it needed.
+    held = 0  # The most bytes that a run has needed since memory was last given back.
 
-    def need(self, size: int) -> None:  # noqa: B027 (a device may keep what it has)
-        """Learn that a run needed about so many bytes."""
+    def need(self, size: int) -> None:
+        """Give back what only much larger runs needed. Getting it again takes little beside their own time."""
+        if self.held > 4 * size + KEPT_BYTES:
+            self.held = 0
+            self.give_back()
+        self.held = max(self.held, size)
+
+    def begin(self, total_bytes: int) -> None:
+        """A program says so before it runs, holding none of this executor's locks."""
+        if total_bytes > self.held or not self.in_pieces:
+            self.need(total_bytes)
+
+    def give_back(self) -> None:  # noqa: B027 (a device that runs nothing has nothing)
+        """Let go of the workspace and of the room for inputs and results. Runs under way keep theirs."""
 
     @abstractmethod
     def prepare(self, job: Job) -> Program: ...

@@ -58,6 +58,9 @@ class Dispatcher:
             self.variants.also_read(error.inputs)
             return None
 
+    def binding_of(self, call: Signature) -> Binding:
+        return self.bindings.get(call) or self._bind(call, call)
+
     def _bind(self, key: object, call: Signature) -> Binding:
         variant, sizes = self.variants.serving(call)
         with self.session.lock:

@@ -3,15 +3,16 @@
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from functools import partial
-from typing import Any
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from fusewright.collecting import collecting_seldom
-from fusewright.devices.base import DeviceArray, Program, Spec
+from fusewright.devices.base import Argument, DeviceArray, Program, Spec
 from fusewright.dtypes import Array
 from fusewright.errors import ModelError, UnsupportedError
+from fusewright.forking import no_fork
 from fusewright.index import Shape
 from fusewright.runtime import pieces
 from fusewright.runtime.arguments import Arguments, check_output, check_workspace
@@ -20,12 +21,27 @@ from fusewright.runtime.signature import SymbolicArray
 from fusewright.runtime.sizes import open_inputs, with_a_number
 from fusewright.runtime.source import Source, Steps, Trims
 
+if TYPE_CHECKING:
+    from fusewright.runtime.strided import Packer
+
 log = logging.getLogger(__name__)
 
 
 class Runner(ABC):
     def __init__(self, dispatcher: Dispatcher) -> None:
         self.dispatcher, self.session = dispatcher, dispatcher.session
+
+    @cached_property
+    def packer(self) -> "Packer":
+        from fusewright.runtime.strided import Packer  # Only a GPU needs it.
+
+        return Packer(self.session)
+
+    def packed(self, inputs: Mapping[str, Argument], stream: Any) -> dict[str, Argument]:
+        """Return copies of those inputs on a GPU whose strides would need another plan."""
+        if copies := self.packer(inputs, stream):
+            self.dispatcher.variants.specialises_first = False  # The first call has had its own plan.
+        return copies
 
     @abstractmethod
     def run(self, arguments: Arguments) -> tuple[dict[str, Any], Program | None]:
@@ -91,6 +107,7 @@ class _InSteps(Runner):
         self._rehearse(inputs)
         self._ready = True
 
+    @no_fork()
     @collecting_seldom()
     def _rehearse(self, inputs: Sequence[SymbolicArray]) -> None:
         """However many pieces it compiles, a caller waits once."""

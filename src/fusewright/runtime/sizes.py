@@ -91,10 +91,10 @@ def with_a_number(shape: Shape, dtype: DType, name: str) -> SymbolicArray:
     return SymbolicArray(shape, dtype, (any_number(name, dtype, -LARGEST_SIZE),) if single else None)
 
 
-def any_number(name: str, dtype: DType, least: int = 0) -> Expr:
+def any_number(name: str, dtype: DType, least: int = 0, example: int = TYPICAL_LENGTH) -> Expr:
     if dtype == BOOL:
         return variable(name, 0, 1, example=1)
-    return variable(name, least, LARGEST_SIZE, example=TYPICAL_LENGTH)
+    return variable(name, least, LARGEST_SIZE, example=example)
 
 
 def _typical(shape: Sequence[int | str], axis: int) -> int:

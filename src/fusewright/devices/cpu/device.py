@@ -15,7 +15,7 @@ import numpy as np
 from fusewright import system
 from fusewright.codegen import object_code
 from fusewright.codegen.native import Library, Processor
-from fusewright.devices.base import Device, Executor, Job, Program, fault_error
+from fusewright.devices.base import KEPT_BYTES, Device, Executor, Job, Program, fault_error
 from fusewright.devices.builders import Builders
 from fusewright.devices.cpu.pool import Pool, driver
 from fusewright.devices.cpu.records import Records
@@ -38,7 +38,6 @@ if TYPE_CHECKING:
 
 RECYCLED_BYTES = 1 << 18
 # Keeping this much beyond the latest run's need spares runs of mixed sizes most waits for fresh pages.
-KEPT_BYTES = 32 << 20
 
 
 @cache
@@ -97,16 +96,11 @@ class CpuExecutor(Executor):
         driver()  # With an empty cache it has to be compiled, which no run should wait for.
         self.spare: list[Array] = []  # There is a block for each run that was ever in flight at the same time.
         self.recyclers: dict[int, Recycler] = defaultdict(Recycler)  # Each output has its own.
-        self.held = 0  # The most bytes that a run has needed since memory was last given back.
 
-    def need(self, size: int) -> None:
-        """Give back what only much larger runs needed. Mapping it again takes little beside their own time."""
-        if self.held > 4 * size + KEPT_BYTES:
-            self.spare.clear()
-            for recycler in list(self.recyclers.values()):
-                recycler.forget()
-            self.held = 0
-        self.held = max(self.held, size)
+    def give_back(self) -> None:
+        self.spare.clear()
+        for recycler in list(self.recyclers.values()):
+            recycler.forget()
 
     def prepare(self, job: Job) -> Program:
         return self._program(job, Records(job))

@@ -45,6 +45,13 @@ class CudaExecutor(Executor):
                     oldest.wait()
         return state
 
+    def give_back(self) -> None:
+        """The allocations go back to the pool in their streams' order."""
+        for state in list(self.states.values()):
+            with state.lock:
+                state.allocations.clear()
+                state.spare.clear()
+
     def prepare(self, job: Job) -> Program:
         return self._program(job, parts_of(job, self.hardware))
 
@@ -52,7 +59,7 @@ class CudaExecutor(Executor):
         return self._program(job, parts_of(job, self.hardware, earlier.parts))
 
     def _program(self, job: Job, parts: Sequence[Graphs | Turns]) -> Program:
-        context = self.context
+        context, total_bytes = self.context, job.total_bytes
         specs = [(number, *spec, spec.nbytes) for number, spec in enumerate(job.outputs)]
 
         def program(inputs: Sequence[Any], out: Sequence[Any] | None, workspace: Any, stream: Any) -> list[Any]:
@@ -60,6 +67,7 @@ class CudaExecutor(Executor):
             with context:
                 if is_capturing(stream):
                     return self._capture(job, inputs, out, workspace, stream)
+                self.begin(total_bytes)
                 with (state := self.state(stream)).lock:
                     return run(state, inputs, out, workspace)
 

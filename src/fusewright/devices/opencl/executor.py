@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from statistics import median
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 
@@ -30,9 +31,19 @@ class OpenCLExecutor(Executor):
         sharing = Borrowing if device.traits.core_vector_bytes else Mapping
         self.sharing = (sharing if device.traits.unified_memory else Staging)(self.store)
         self.stages: dict[int, list[Array]] = defaultdict(list)  # These are not in use, and are listed by size.
+        self.launches: WeakSet[Launches] = WeakSet()
         self.last_queue: Any = None
         self.followed: list[Any] = []  # The last queue need not wait for these events again.
         self.messages: dict[int, str] = {}  # They are for the faults of runs that nobody has checked yet.
+
+    def give_back(self) -> None:
+        """The driver keeps a buffer until the kernels that were enqueued with it have ended."""
+        with self.lock:
+            self.store.buffers.clear()
+            if isinstance(self.sharing, Staging):
+                self.sharing.pinned.clear()
+            for launches in self.launches:
+                launches.bound, launches.memory = {}, None
 
     def prepare(self, job: Job) -> Program:
         return _Program(self, job, self.sharing)
@@ -54,6 +65,10 @@ class OpenCLExecutor(Executor):
                 queue.finish()
                 rounds.append([(event.profile.end - event.profile.start) * 1e-9 for event in events])
         return [median(samples) for samples in zip(*rounds)]
+
+    def new_launches(self, job: Job) -> Launches:
+        self.launches.add(launches := Launches(job, self.store))
+        return launches
 
     def synchronize(self) -> None:
         with self.lock, reporting("finish a run"):
@@ -108,15 +123,15 @@ class _Program:
     def __init__(self, executor: OpenCLExecutor, job: Job, sharing: Copying, borrowed: Launches | None = None) -> None:
         self.executor, self.job, self.sharing = executor, job, sharing
         self.fresh = [None] * len(job.outputs)
-        self.resizes = 0
+        self.resizes, self.total_bytes = 0, job.total_bytes
         with executor.lock, reporting("prepare a run"):
-            self.launches = borrowed or Launches(job, executor.store)
+            self.launches = borrowed or executor.new_launches(job)
 
     def claim_launches(self) -> None:
         """Jobs that resemble each other share their kernels, unless they keep taking turns with them."""
         self.resizes += 1
         if self.resizes > MOST_RESIZES:
-            self.launches = Launches(self.job, self.executor.store)
+            self.launches = self.executor.new_launches(self.job)
         else:
             self.launches.resize(self.job)
 
@@ -136,6 +151,7 @@ class _Program:
                 memory.append(array.base_data)
         queue, outputs = queue or executor.device.queue, arrays[count:-1]
         all_on_device = workspace is None and len(memory) == count + len(outputs)
+        executor.begin(self.total_bytes)
         with executor.lock, _RUNNING:
             if queue is not executor.last_queue or events != executor.followed:
                 executor.follow(queue, events)
