@@ -97,8 +97,8 @@ def _loads(data: bytes, shared: Sequence[object]) -> Any:
 @lru_cache(maxsize=1)
 def _graph(size: int, data: bytes) -> list[Any]:
     """The values exist before they are filled in, so that no pickle is as deep as the graph."""
-    *values, context = shared = [*(Value.__new__(Value) for _ in range(size)), Context.__new__(Context)]
-    listed, fields = _loads(data, shared)
+    values, context = [Value.__new__(Value) for _ in range(size)], Context.__new__(Context)
+    listed, fields = _loads(data, shared := [*values, context])
     for x, own in zip(values, listed):
         x.op, x.operands, x.shape, x.dtype, x.origin, x.stage = own
     vars(context).update(fields)

@@ -304,12 +304,12 @@ def never_negative(x: Index) -> bool:
 
 
 @memoised
-def _never_negative_below_tops(x: Expr) -> bool:
-    atoms = [atom for monomial in x.terms for atom in monomial]
+def _never_negative_below_tops(x: Index) -> bool:
+    atoms = [atom for monomial in terms_of(x) for atom in monomial]
     if not any(atom.top for atom in atoms):
         return False
     least: dict[Monomial, int] = {}
-    for monomial, coefficient in x.terms.items():
+    for monomial, coefficient in terms_of(x).items():
         for part, factor in terms_of(_extreme(monomial, coefficient < 0)).items():
             least[part] = least.get(part, 0) + coefficient * factor
     return bounds(from_terms(least))[0] >= 0
