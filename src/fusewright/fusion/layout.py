@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 from fusewright.graph import Stage, Value
 from fusewright.graph import primitives as p
-from fusewright.index import Index, Point, Strides, axes_in, flatten
+from fusewright.index import Index, Point, Strides, axes_in, flatten, size_hint
 from fusewright.index.expr import recombine
 
 Order = tuple[int, ...]  # The outermost axis comes first.
@@ -51,8 +51,11 @@ class Layouts:
             case p.Reduce():  # Even a sum of repeated elements, as in a first layer, is computed in a definite order.
                 strength, order = self._entry(value.operands[0])
                 return max(strength, _GIVEN), order
-            case p.Elementwise() | p.Concat():
+            case p.Elementwise():
                 return max(map(self._entry, value.operands), key=lambda entry: entry[0])
+            case p.Concat(axis):  # The largest part is the one that should not have to be transposed.
+                parts = sorted(value.operands, key=lambda part: -size_hint(part.shape[axis]))
+                return max(map(self._entry, parts), key=lambda entry: entry[0])
             case p.View(source) | p.Gather(source):
                 strength, order = self._entry(value.operands[0])
                 depth = {own: rank for rank, axis in enumerate(order) for own in axes_in(source[axis] or 0)}

@@ -6,8 +6,9 @@ that region has at hand. Otherwise it is inlined: its readers compute it, until 
 """
 
 from collections.abc import Iterable, Sequence
+from math import inf
 
-from fusewright.dtypes import F32
+from fusewright.dtypes import F32, is_float
 from fusewright.fusion.demands import leaving_kernels
 from fusewright.fusion.narrowing import store_narrow
 from fusewright.fusion.reasons import UNFUSED, why_anchored, why_not_repeated, why_stored
@@ -50,6 +51,12 @@ def regions_of(outputs: Sequence[Value], hardware: Hardware, fuse: bool = True) 
 
 def _size(shape: Shape) -> int:
     return size_hint(volume(shape))
+
+
+def _pads_with_colour(value: Value) -> bool:
+    return (
+        isinstance(value.op, p.View) and bool(value.op.valid) and is_float(value.dtype) and 0 < abs(value.op.fill) < inf
+    )
 
 
 class _Partition:
@@ -168,6 +175,9 @@ class _Partition:
         if value.origin.kernel:
             return
         if repeated > hardware.launch_seconds + 2 * size * value.dtype.itemsize / hardware.bandwidth:
+            # Another operator's padding is stored too, unless it is zeros, which windows can leave out.
+            padded = next((x for x in views if _pads_with_colour(x) and x.origin != reader.origin), None)
+            value, views = (padded, views[: views.index(padded)]) if padded else (value, views)
             self.store_apart(value, why_not_repeated(value, reader, reads // max(size, 1)))
             self.work |= dict.fromkeys(views, 0)
             self.depth |= {view: len(views) - number for number, view in enumerate(views)}

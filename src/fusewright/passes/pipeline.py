@@ -10,6 +10,7 @@ from fusewright.passes.conv.batch_norms import fold_batch_norms
 from fusewright.passes.conv.filters import repack_filters
 from fusewright.passes.conv.image_filters import unroll_image_filters
 from fusewright.passes.conv.narrow_convolutions import slide_narrow_convolutions
+from fusewright.passes.conv.parallel_branches import merge_parallel_branches
 from fusewright.passes.conv.winograd import use_winograd
 from fusewright.passes.legalize.compaction import compact_by_scanning
 from fusewright.passes.legalize.empty import drop_empty
@@ -22,6 +23,7 @@ from fusewright.passes.legalize.wide_concats import nest_concats
 from fusewright.passes.quantize.integers import use_integers
 from fusewright.passes.simplify.columns import merge_columns
 from fusewright.passes.simplify.common_subexpressions import eliminate_common_subexpressions
+from fusewright.passes.simplify.concat_parts import read_concat_parts
 from fusewright.passes.simplify.group_norms import unflatten_group_norms
 from fusewright.passes.simplify.late_division import divide_late
 from fusewright.passes.simplify.operands import arrange_operands
@@ -59,9 +61,11 @@ def passes_for(target: Target) -> list[Pass]:
         Pass(narrow_sorts),
         Pass(sort_by_merging),
         Pass(compact_by_scanning, when=gpu),
+        Pass(read_concat_parts, when=fusing),
         Pass(use_reciprocals),
         Pass(eliminate_common_subexpressions),
-        # Siblings are recognised by their common operand, which is one value by now.
+        # Branches and siblings are recognised by their common operand, which is one value by now.
+        Pass(merge_parallel_branches, when=fusing),
         Pass(merge_siblings, when=fusing),
         Pass(read_diagonals, when=fusing),
         Pass(divide_late, when=fusing),

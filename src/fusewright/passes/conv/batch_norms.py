@@ -8,15 +8,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fusewright.dtypes import F32, F64, HALVES, is_float
+from fusewright.dtypes import F32, F64
 from fusewright.functions import Fn
 from fusewright.fusion.target import Target
-from fusewright.graph import Stage, Value, broadcast_to, is_fn, known, originating, topological, users_of
+from fusewright.graph import Value, broadcast_to, is_fn, known, originating, topological, users_of
 from fusewright.graph import primitives as p
 from fusewright.graph.broadcasts import compact, compact_constant, varies
 from fusewright.graph.views import reshape
 from fusewright.graph.walk import replace_each, with_operands
 from fusewright.index import volume
+from fusewright.passes.conv.convolutions import is_plain
 
 LARGEST_GAIN = 1024  # More could make a filter overflow. An epsilon of 1e-5 keeps a gain below 316 times its scale.
 MOST_STEPS = 12  # At most this many views and biases may lie between a convolution and its norm.
@@ -69,16 +70,10 @@ def _scaled(x: Value, gain: Value) -> Value | None:
     if isinstance(op := x.op, p.Contract) and op.depth > 1 and not varies(gain, range(op.batch, op.batch + op.rows)):
         patches, filters = x.operands
         per_column = reshape(gain, gain.shape[: op.batch] + (1,) * op.depth + gain.shape[op.batch + op.rows :])
-        return with_operands(x, [patches, filters * per_column]) if _is_plain(filters) else None
+        return with_operands(x, [patches, filters * per_column]) if is_plain(filters) else None
     if isinstance(op, p.Reduce) and op.fn is Fn.ADD and is_fn(terms := x.operands[0], Fn.MUL):  # It is depthwise.
         taps = compact(terms.operands[1])
-        if taps and _is_plain(taps) and not varies(gain, range(x.rank - 1)):
+        if taps and is_plain(taps) and not varies(gain, range(x.rank - 1)):
             scaled = broadcast_to(taps * gain, terms.shape)
             return with_operands(x, [with_operands(terms, [terms.operands[0], scaled])])
     return None
-
-
-def _is_plain(filters: Value) -> bool:
-    """Quantized filters must keep their form, to stay small in memory."""
-    wide = filters.stage is Stage.CONSTANT and filters.dtype not in HALVES
-    return wide and all(is_float(x.dtype) for x in topological([filters])) and _is_finite(filters)

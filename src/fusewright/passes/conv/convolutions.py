@@ -3,9 +3,13 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from fusewright.dtypes import F32, I64
-from fusewright.graph import Stage, Value, known
+import numpy as np
+
+from fusewright.dtypes import F32, HALVES, I64, is_float
+from fusewright.functions import Fn
+from fusewright.graph import Stage, Value, broadcast_to, is_fn, known, topological
 from fusewright.graph import primitives as p
+from fusewright.graph.broadcasts import compact_constant, varies
 from fusewright.graph.views import composed, move_axis, reshape
 from fusewright.index import Index, axes_of, specialise, volume
 
@@ -67,3 +71,25 @@ class Convolution:
         if self.result.rank == image.rank:
             return image
         return move_axis(reshape(image, (*self.positions, self.groups, self.outputs)), -2, 0)
+
+
+def depthwise_operands(value: Value) -> tuple[Value, Value] | None:
+    """If it is a depthwise convolution with constant filters, give its windows, and those as [*taps, channels]."""
+    if not isinstance(value.op, p.Reduce) or value.op.fn is not Fn.ADD or not is_fn(terms := value.operands[0], Fn.MUL):
+        return None
+    patches, first_tap = terms.operands[0], terms.rank // 2
+    if (
+        value.origin.demands
+        or type(patches.op) is not p.Windows
+        or value.op.axes != (*range(first_tap, terms.rank - 1),)
+    ):
+        return None
+    if (filters := compact_constant(terms.operands[1])) is None or varies(filters, range(first_tap)):
+        return None
+    return patches, broadcast_to(reshape(filters, filters.shape[first_tap:]), terms.shape[first_tap:])
+
+
+def is_plain(filters: Value) -> bool:
+    """Whether new filters may be computed from these. Quantized ones must keep their form, to stay small in memory."""
+    wide = filters.stage is Stage.CONSTANT and filters.dtype not in HALVES
+    return wide and all(is_float(x.dtype) for x in topological([filters])) and bool(np.isfinite(known(filters)).all())

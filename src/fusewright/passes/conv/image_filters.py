@@ -9,15 +9,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from fusewright.dtypes import F32, F64, Array
-from fusewright.functions import Fn
 from fusewright.fusion.target import Target
-from fusewright.graph import Stage, Value, broadcast_to, constant, is_fn, known, rewrite
+from fusewright.graph import Stage, Value, constant, known, rewrite
 from fusewright.graph import primitives as p
 from fusewright.graph.views import reshape, section, windows
 from fusewright.index import size_hint, specialise, volume
 from fusewright.machines.hardware import MOST_CHANNELS
 from fusewright.operators.elementwise import sum_of_products
-from fusewright.passes.conv.convolutions import Convolution
+from fusewright.passes.conv.convolutions import Convolution, depthwise_operands
 
 LEAST_PIXELS = 4096
 MOST_TAPS = 49  # Fusion inlines a sum of this many terms whole.
@@ -52,24 +51,14 @@ def _common_filter(value: Value) -> tuple[Value, Array] | None:
     """If a convolution of an image gives each of a few channels the same filter, return the image and that filter."""
     if (convolution := Convolution.of(value)) and convolution.filters.shape[-2:] == (1, 1):
         patches, filters = convolution.patches, convolution.filters
-    elif value.op == p.Reduce(Fn.ADD, (3, 4)) and is_fn(value.operands[0], Fn.MUL):
-        patches, repeated = value.operands[0].operands
-        filters = repeated.operands[0] if isinstance(repeated.op, p.View) else repeated
-        if filters.shape != patches.shape[3:] or repeated.op != broadcast_to(filters, patches.shape).op:
-            return None
+    elif found := depthwise_operands(value):
+        patches, filters = found
     else:
         return None
-    op = patches.op
-    if (
-        not isinstance(op, p.Windows)
-        or (op.stride, op.dilation) != ((1, 1), (1, 1))
-        or filters.stage is not Stage.CONSTANT
-    ):
+    assert isinstance(patches.op, p.Windows)
+    if (patches.op.stride, patches.op.dilation) != ((1, 1), (1, 1)):
         return None
-    if (
-        patches.shape[-1] not in range(1, MOST_CHANNELS + 1)
-        or not 0 < specialise(volume(patches.shape[3:5])) <= MOST_TAPS
-    ):
+    if patches.shape[-1] not in range(1, MOST_CHANNELS + 1) or volume(filters.shape[:2]) not in range(1, MOST_TAPS + 1):
         return None
     weights = known(filters).reshape(*map(specialise, filters.shape[:2]), -1)
     return (patches.operands[0], weights[..., 0]) if (weights == weights[..., :1]).all() else None

@@ -55,5 +55,6 @@ def _suits(convolution: Convolution, hardware: Hardware) -> bool:
         return False
     if convolution.groups == 1:
         return not hardware.simt and outputs % lanes == 0 and prod(taps) * inputs <= MOST_TERMS
-    fills_vectors = outputs % lanes == 0 or lanes in (2 * outputs, 4 * outputs)
+    # A vector holds a part of one group, or several whole ones.
+    fills_vectors = outputs % lanes == 0 or (lanes % outputs == 0 and (lanes <= 4 * outputs or not hardware.simt))
     return fills_vectors and inputs <= (MOST_ON_A_GPU if hardware.simt else MOST_IN_A_GROUP)

@@ -37,7 +37,11 @@ class Neighbourhood:
                         found.append((operand, where))
         return found
 
-    def interior(self, axis: int) -> range | None:
+    @cached_property
+    def interiors(self) -> dict[int, range | None]:
+        return {axis: self._interior(axis) for axis in self.kept}
+
+    def _interior(self, axis: int) -> range | None:
         """Find the positions along an axis at which nothing is padding, and no index is clamped or mirrored."""
         if not isinstance(extent := self.region.domain[axis], int):
             return None

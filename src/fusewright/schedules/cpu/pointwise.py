@@ -9,7 +9,21 @@ from typing import TypeVar
 from fusewright.dtypes import arithmetic
 from fusewright.fusion.region import Region
 from fusewright.graph import primitives as p
-from fusewright.index import Index, Point, bounds, ceil_div, maximum, minimum, predicate, size_hint, substitute, volume
+from fusewright.graph.views import replaced
+from fusewright.index import (
+    Index,
+    Mask,
+    Point,
+    bounds,
+    ceil_div,
+    impossible,
+    maximum,
+    minimum,
+    predicate,
+    size_hint,
+    substitute,
+    volume,
+)
 from fusewright.kernel.builder import Builder, lane
 from fusewright.machines.hardware import MOST_CHANNELS
 from fusewright.schedules.common.access import Access
@@ -101,40 +115,50 @@ class CpuPointwise(Pointwise):
         if not (self.is_large and self.column_axes and isinstance(self.columns, int) and self.grid[-1] == 1):
             return None, []
         axis, *inner_axes = self.axes.kept[len(self.row_axes) :]
-        interior, channels = self.neighbourhood.interior(axis), size_hint(self.axes.size(inner_axes))
+        interior, channels = self.neighbourhood.interiors[axis], size_hint(self.axes.size(inner_axes))
         if not interior or len(interior) == self.axes.domain[axis]:
             return None, []
         columns = range(interior.start * channels, interior.stop * channels)
         inner, edges = around(columns, self.width, -(-self.columns // self.width))
         return (inner, edges) if len(inner) >= 4 else (None, [])
 
-    def branches(self, k: Builder, rows: Sequence[Index]) -> Iterator[Point]:
+    def branches(self, k: Builder, place: Sequence[Index], position: int = 0) -> Iterator[Point]:
         """Give the same place in the grid in branches that each know more about it."""
-        if not rows or not (self.height > 1 or self.is_large):
-            yield tuple(rows)
-            return
-        clear = [self.clear_tiles(position) for position in range(len(rows))]
-        if self.transposed or (self.axes.reduced and self.height > 1):  # Edges are much of such a tile's axis.
-            count, inner = self.grid[-2], clear.pop()
-            runs = [inner, *around(inner, 1, count)[1]] if inner is not None and isinstance(count, int) else []
-            for run in k.cases(*((predicate(rows[-1] >= x.start, rows[-1] < x.stop), x) for x in runs if x)):
-                last = k.between(rows[-1], run.start, run.stop - 1)
-                yield from ((*others, last) for others in _within_or_not(k, rows[:-1], clear))
-            if runs:
-                return
-        yield from _within_or_not(k, rows, [*clear, None][: len(rows)])
+        if position == len(place):
+            yield from _within_or_not(k, place, [self.clear_tiles(i) for i in range(len(place))])
+        elif runs := self.row_runs(position):
+            for run in k.cases(*((_within(place[position], run), run) for run in runs)):
+                known = replaced(place, position, k.between(place[position], run.start, run.stop - 1))
+                yield from self.branches(k, known, position + 1)
+        else:
+            yield from self.branches(k, place, position + 1)
+
+    def row_runs(self, position: int) -> list[range]:
+        """Cut an axis of the grid into runs of like tiles, if its edges are much of it."""
+        if (inner := self.clear_tiles(position)) is None or not isinstance(count := self.grid[position], int):
+            return []
+        tall = position == len(self.row_axes) - 1 and self.height > 1 and (self.transposed or self.axes.reduced)
+        wide_edges = not self.axes.reduced and count - len(inner) >= max(4, count // 8)
+        return [run for run in (inner, *around(inner, 1, count)[1]) if run] if tall or wide_edges else []
 
     def clear_tiles(self, position: int) -> range | None:
         """Find the places along one axis of the grid whose tiles are whole and clear of its ends."""
-        if position < len(self.row_axes) - 2 or not (interior := self.neighbourhood.interior(self.row_axes[position])):
+        if position < len(self.row_axes) - 2 or not (self.height > 1 or self.is_large):
+            return None
+        if not (interior := self.neighbourhood.interiors[self.row_axes[position]]):
             return None
         size = self.height if position == len(self.row_axes) - 1 else 1
         return range(-(-interior.start // size), interior.stop // size)
 
 
+def _within(i: Index, run: range) -> Mask:
+    return predicate(i >= run.start, i < run.stop)
+
+
 def _within_or_not(k: Builder, place: Sequence[Index], ranges: Sequence[range | None]) -> Iterator[Point]:
-    """Give a place twice: with its bounds where it lies within all the given ranges, and as it is elsewhere."""
-    margins = predicate(*(test for i, own in zip(place, ranges) if own for test in (i >= own.start, i < own.stop)))
+    """Give a place twice: with its bounds where it lies within all the ranges that it can, and as it is elsewhere."""
+    ranges = [None if not own or impossible(_within(i, own)) else own for i, own in zip(place, ranges)]
+    margins = predicate(*(_within(i, own) for i, own in zip(place, ranges) if own))
     least = reduce(minimum, margins) if margins else 0
     for within in k.cases((least >= 0, bool(margins)), (least < 0, False)):
         yield tuple(k.between(i, own.start, own.stop - 1) if own and within else i for i, own in zip(place, ranges))

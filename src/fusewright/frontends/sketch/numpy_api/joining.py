@@ -119,6 +119,8 @@ def pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values: 
     only("mode", mode, "constant", "edge", "reflect", "symmetric", "wrap")
     if mode != "constant" or type(constant_values) is int:
         return ops.pad(array, pad_width, constant_values, mode=mode)
+    if isinstance(constant_values, float) and array.dtype in (np.float32, np.float64):
+        return ops.pad(array, pad_width, float(array.dtype.type(constant_values)))
     widths = np.broadcast_to(np.array(pad_width, object), (array.ndim, 2))
     fills = ops.broadcast_to(tensor(constant_values, array.dtype), (array.ndim, 2))
     for axis, sides in enumerate(widths):

@@ -9,8 +9,7 @@ from fusewright.errors import ModelError
 from fusewright.frontends.sketch.ops.layers import Layout, as_nhwc, in_layout, pair
 from fusewright.frontends.sketch.tensor import public
 from fusewright.functions import Fn
-from fusewright.graph import Operand, Stage, Value, apply, as_value, cast, views
-from fusewright.graph.value import current_origin
+from fusewright.graph import Operand, Value, apply, as_value, cast, views
 from fusewright.index import Index, at_most, equal, volume
 from fusewright.operators import detection, sampling
 from fusewright.operators import resize as resizing
@@ -39,12 +38,6 @@ def _like(result: Value, x: Value, layout: Layout) -> Value:
     return views.squeeze(in_layout(cast(result, x.dtype), layout), _missing_axes(x, layout))
 
 
-def _stored(image: Value) -> Value:
-    """Elementwise work still joins its kernel. Padding does not: inside that, every tap would be a masked load, which
-    takes three times as long."""
-    return image if current_origin().demands or image.stage is not Stage.RUN else views.copy(image)
-
-
 @public
 def resize(
     x: Value,
@@ -60,7 +53,7 @@ def resize(
     if method == "nearest":
         return _like(resizing.resize_image(image, sizes, mode, bilinear=False), x, layout)
     if method == "bilinear":
-        return _like(_stored(resizing.resize_image(image, sizes, mode, bilinear=True)), x, layout)
+        return _like(resizing.resize_image(image, sizes, mode, bilinear=True), x, layout)
     if not all(at_most(1, extent) for extent in (*sizes, *image.shape[1:3])):
         raise ModelError(f"cannot resize {x} to {list(sizes)}: it takes sizes of at least 1")
     if method == "area" and sampling != "center":
@@ -72,7 +65,7 @@ def resize(
         else:
             samples = resizing.sampling(mode, image.shape[axis], count)
             image = resizing.interpolate(image, axis, samples, resizing.cubic())
-    return _like(_stored(image), x, layout)
+    return _like(image, x, layout)
 
 
 @public
