@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from fusewright.dtypes import DType
+from fusewright.graph import topological
+from fusewright.graph.primitives import Concat
 from fusewright.index import Index, Mask, Point, ceil_div, flatten, predicate, specialise, unflatten, volume
 from fusewright.kernel import memory
 from fusewright.kernel.builder import Builder, lane, room_for
@@ -16,6 +18,7 @@ from fusewright.schedules.common.gemm import GemmSchedule
 from fusewright.schedules.common.schedule import Block, nest, steps
 
 SHORT_RUN = 16  # A window whose pixels have no more channels than this has its taps unrolled.
+MOST_UNROLLED = 64  # A row with seams is staged without a loop if it has at most so many vectors.
 
 
 @dataclass(frozen=True)
@@ -54,10 +57,18 @@ class CpuGemm(GemmSchedule):
         k_shape = self.gemm.k_shape or (1,)
         axes = 2 if short and self.has_rows_of_taps else 1
         for outer in nest(k, k_shape[:-axes], unroll=9 if short else 1):
-            for start, size in steps(k, volume(k_shape[-axes:]), lanes, unroll=short):
+            for start, size in steps(k, volume(k_shape[-axes:]), lanes, unroll=short or self.has_seams):
                 width = size if isinstance(size, int) else lanes
                 point = *outer, *unflatten(start + lane(width), k_shape[-axes:])
                 yield point[: len(self.gemm.k_shape)], predicate(lane(width) < size)
+
+    @cached_property
+    def has_seams(self) -> bool:
+        """Whether a row of the left operand is put together from parts, and short enough to unroll. Each vector then
+        knows its part, and does not have to read them all."""
+        short = self.gemm.k_shape[-1:] == (self.gemm.k,) and self.gemm.k in range(MOST_UNROLLED * self.lanes + 1)
+        computed = topological([self.gemm.lhs], self.region.inlined.__contains__) if short else ()
+        return any(isinstance(x.op, Concat) and x in self.region.inlined for x in computed)
 
     def probe(self) -> tuple[Access, Point]:
         """Give an access and any row, to find out what reading an operand would take."""
