@@ -54,9 +54,7 @@ def _size(shape: Shape) -> int:
 
 
 def _pads_with_colour(value: Value) -> bool:
-    return (
-        isinstance(value.op, p.View) and bool(value.op.valid) and is_float(value.dtype) and 0 < abs(value.op.fill) < inf
-    )
+    return isinstance(value.op, p.View) and is_float(value.dtype) and 0 < abs(value.op.fill) < inf
 
 
 class _Partition:

@@ -46,7 +46,7 @@ def picked(buffer: Buffer, first: Index, places: Sequence[int], load: Callable[[
     of_bytes = buffer.dtype.itemsize == 1 and buffer.dtype != BOOL and width % 4 == 0
     if of_bytes and SHUFFLED_BYTES <= span <= 2 * SHUFFLED_BYTES * width:
         return _picked_bytes(pixels, channel, channels, part).cast(buffer.dtype)
-    if span > MOST_CHANNELS * width:
+    if span > MOST_CHANNELS * width * (channels if width >= 16 else 1):
         return None
     size = min(width, 1 << span.bit_length() - 1)
     offsets = [min((pixel + channel) // size * size, span - size) for pixel in pixels]

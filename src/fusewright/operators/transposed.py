@@ -2,6 +2,7 @@
 infinity would reach results that do not depend on it."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from math import gcd
 
 import numpy as np
@@ -18,6 +19,15 @@ from fusewright.operators.linear import convolve
 from fusewright.operators.reductions import reduce
 
 Cropping = Sequence[tuple[Index, Index]]
+
+
+@dataclass(frozen=True)
+class Overlaps(View):
+    """The products of pixels and taps, seen as [N, *results, *terms of a result, C]."""
+
+    stride: tuple[int, ...] = ()
+    dilation: tuple[int, ...] = ()
+    cropped: tuple[Index, ...] = ()  # So many results are left out at the start of each axis.
 
 
 def convolve_transposed(
@@ -93,5 +103,6 @@ def _overlap_added(products: Value, stride: Sequence[int], cropping: Cropping, d
         pixels.append((place - first * d) // s - point[rank + axis] * (d // common))
         valid += (-(place % common),)
     source = image, *pixels, *chosen, channel // outputs, channel % outputs
-    terms = View(source, unproven(valid + inside(source, products.shape)))
+    valid = unproven(valid + inside(source, products.shape))
+    terms = Overlaps(source, valid, stride=(*stride,), dilation=(*dilation,), cropped=tuple(n for n, _ in cropping))
     return reduce(Fn.ADD, Value(terms, (products,), shape, products.dtype), range(rank + 1, 2 * rank + 1))

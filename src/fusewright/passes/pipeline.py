@@ -11,6 +11,7 @@ from fusewright.passes.conv.filters import repack_filters
 from fusewright.passes.conv.image_filters import unroll_image_filters
 from fusewright.passes.conv.narrow_convolutions import slide_narrow_convolutions
 from fusewright.passes.conv.parallel_branches import merge_parallel_branches
+from fusewright.passes.conv.phases import convolve_by_phases
 from fusewright.passes.conv.winograd import use_winograd
 from fusewright.passes.legalize.compaction import compact_by_scanning
 from fusewright.passes.legalize.empty import drop_empty
@@ -73,6 +74,7 @@ def passes_for(target: Target) -> list[Pass]:
         Pass(split_k, when=gpu and hardware.has_shared_memory and fusing),
         Pass(unroll_image_filters, when=cpu and full_precision and fusing),
         # Rounding to 16 bits would ruin the transforms, and a GPU gains less than two further launches cost.
+        Pass(convolve_by_phases, when=cpu and full_precision and fusing),
         Pass(use_winograd, when=cpu and full_precision and fusing),
         Pass(slide_narrow_convolutions, when=(gpu or full_precision) and fusing),
         # Winograd's transforms read their input only once, so they need no copy of it.

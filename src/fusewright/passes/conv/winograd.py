@@ -44,13 +44,18 @@ UNHIDDEN = 0.25  # Arithmetic and the fetching of weights overlap, except for th
 
 def use_winograd(outputs: Sequence[Value], target: Target) -> Sequence[Value]:
     def rule(value: Value) -> Value | None:
-        if (convolution := Convolution.of(value)) is None or not _is_large(convolution):
-            return None
-        best = min(_tilings(convolution), key=lambda axes: _seconds(convolution, axes, target.hardware))
-        pays = any(axis.m > 1 for axis in best)
-        return _convolve(convolution, best) if pays and _looks_trained(convolution) else None
+        axes = (convolution := Convolution.of(value)) and best_tiling(convolution, target.hardware)
+        return _convolve(convolution, axes) if convolution and axes else None
 
     return rewrite(outputs, rule)
+
+
+def best_tiling(convolution: Convolution, hardware: Hardware) -> list[Axis] | None:
+    """Give None if the convolution had better stay direct."""
+    if not _is_large(convolution):
+        return None
+    best = min(_tilings(convolution), key=lambda axes: _seconds(convolution, axes, hardware))
+    return best if any(axis.m > 1 for axis in best) and _looks_trained(convolution) else None
 
 
 def _is_large(convolution: Convolution) -> bool:
