@@ -218,8 +218,6 @@ class _Printer:
                 return self.value(self.call(kind, "llvm.cttz.i64", (kind, self.names[args[0]]), ("i1", "true")))
             case ops.Load(address):
                 return self.load(reg, self.pointer(address, args[0]), *args[1:])
-            case ops.Gather(address):
-                return self.gather(reg, address, *args)
             case ops.Store(address):
                 self.store(self.pointer(address, args[0]), *args[1:])
             case ops.Prefetch(address, near):  # It is for writing if the kernel writes.
@@ -323,14 +321,6 @@ class _Printer:
             self.declarations["@zeros = private constant [1024 x i8] zeroinitializer, align 64"] = None
             pointer = self.value(f"select {self.typed(predicate)}, ptr {pointer}, ptr @zeros, !unpredictable !{{}}")
         return self.value(f"load {kind}, ptr {pointer}, align 1")
-
-    def gather(self, reg: Reg, address: Address, base: Reg, offsets: Reg, predicate: Reg | None = None) -> str:
-        kind, pointers = _type(reg.dtype, reg.lanes), f"<{reg.lanes} x ptr>"
-        element = _type(U8 if address.buffer.dtype == BOOL else address.buffer.dtype)
-        places = self.value(f"getelementptr {element}, ptr {self.pointer(address, base)}, {self.typed(offsets)}")
-        mask = _type(BOOL, reg.lanes), _literal(1, BOOL, reg.lanes) if predicate is None else self.names[predicate]
-        name = f"llvm.masked.gather.{_mangled(reg.dtype, reg.lanes)}.v{reg.lanes}p0"
-        return self.value(self.call(kind, name, (pointers, places), mask, (kind, "zeroinitializer")))
 
     def store(self, pointer: str, value: Reg, predicate: Reg | None = None) -> None:
         kind = _type(value.dtype, value.lanes)

@@ -132,12 +132,16 @@ class Scope:
             if reg.body:
                 yield from reg.body.walk()
 
-    def cost(self, one_branch: bool = False) -> float:
-        """Estimate the instructions of one run through this scope; with `one_branch`, only its longest counts."""
+    def cost(self, one_branch: bool = False, register_bytes: int = 0) -> float:
+        """Estimate the instructions of one run through this scope; with `one_branch`, only its longest counts.
+        With `register_bytes`, an instruction counts once for each register that it fills or joins."""
 
         def own(reg: Reg) -> float:
             count = reg.op.typical_count or 1 if isinstance(reg.op, Loop) else 1
-            return reg.body.cost(one_branch) * count if reg.body else COSTS.get(reg.kind, 1)
+            if register_bytes and not reg.body:
+                joined = len(reg.args) - 1 if reg.op is Op.JOIN else 0
+                count = max(joined, -(-reg.lanes * reg.dtype.itemsize // register_bytes))
+            return count * (reg.body.cost(one_branch, register_bytes) if reg.body else COSTS.get(reg.kind, 1))
 
         costs = list(map(own, self.code))
         branches = sorted(cost for reg, cost in zip(self.code, costs) if one_branch and reg.op is Op.IF)

@@ -82,10 +82,10 @@ def _not_in_one_piece(k: Builder, buffer: Buffer, address: Index, mask: Mask) ->
         return _cut_short(k, buffer, address, mask) if buffer.dtype.itemsize < 4 else None
     if (places := scattered.distances(address)) is None:
         has_runs = isinstance(substitute([address], {"@lane": 1})[0] - first, int)
-        return None if has_runs else scattered.gathered(k, buffer, address, mask)
+        return None if has_runs or buffer.dtype.itemsize > 1 else scattered.gathered(k, buffer, address, mask)
     if lanes_of(*mask) > 1:
         return _cut_short(k, buffer, address, mask)
-    return scattered.picked(buffer, first, places, lambda vector: load(k, buffer, vector, mask))
+    return scattered.picked(k, buffer, first, places, lambda vector: load(k, buffer, vector, mask))
 
 
 def _cut_short(k: Builder, buffer: Buffer, address: Index, mask: Mask) -> Reg | None:

@@ -111,10 +111,6 @@ class Load(Attributed):  # (base, [predicate]) give 0 where the predicate is fal
     address: Address
 
 
-class Gather(Attributed):  # (base, offsets, [predicates]) give what lies at each offset, which may be several elements.
-    address: Address
-
-
 class Store(Attributed):  # (base, value, [predicate])
     address: Address
 
@@ -207,14 +203,13 @@ COSTS: dict[Kind, float] = {
     Fn.DIV: 4,
     Fn.REM: 5,
     Store: 2,
-    Gather: 32,
     Wgmma: 50,
 }
 
 
 def buffers_of(op: Operation) -> list[Buffer]:
     match op:
-        case Load(address) | Gather(address) | Store(address) | Prefetch(address):
+        case Load(address) | Store(address) | Prefetch(address):
             return [address.buffer]
         case TileLoad(address) | TileStore(address):
             return [address.buffer]

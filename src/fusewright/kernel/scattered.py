@@ -11,15 +11,16 @@ from functools import reduce
 from math import gcd
 from operator import or_
 
-from fusewright.dtypes import BOOL, U8, U32, U64
-from fusewright.index import Index, Mask, at_most, common_factor, never_negative, substitute
+from fusewright.dtypes import BOOL, I32, I64, U8, U32, U64
+from fusewright.index import Index, Mask, at_most, bounds, common_factor, never_negative, substitute
 from fusewright.index.expr import terms_of
 from fusewright.kernel.builder import Builder, lane, lanes_of
 from fusewright.kernel.ir import Reg, join, permute, select
-from fusewright.kernel.ops import Address, Buffer, Gather
+from fusewright.kernel.ops import Address, Buffer, Load
 from fusewright.machines.hardware import MOST_CHANNELS
 
 SHUFFLED_BYTES = 16  # Every processor can rearrange this many bytes at will, in each such part of a vector.
+LONGEST_TABLE = 256  # No more bytes than this are a lookup table, whose neighbouring entries are of no use.
 WORD = U64.itemsize
 
 
@@ -33,7 +34,7 @@ def distances(address: Index) -> list[int] | None:
     return found
 
 
-def picked(buffer: Buffer, first: Index, places: Sequence[int], load: Callable[[Index], Reg]) -> Reg | None:
+def picked(k: Builder, buffer: Buffer, first: Index, places: Sequence[int], load: Callable[[Index], Reg]) -> Reg | None:
     """Give the elements at these distances from `first`, if they are close together. `load` reads a whole vector."""
     width, least = len(places), min(places)
     channel, channels = _channel(buffer, first + least, gcd(*places))
@@ -46,7 +47,7 @@ def picked(buffer: Buffer, first: Index, places: Sequence[int], load: Callable[[
     of_bytes = buffer.dtype.itemsize == 1 and buffer.dtype != BOOL and width % 4 == 0
     if of_bytes and SHUFFLED_BYTES <= span <= 2 * SHUFFLED_BYTES * width:
         return _picked_bytes(pixels, channel, channels, part).cast(buffer.dtype)
-    if span > MOST_CHANNELS * width * (channels if width >= 16 else 1):
+    if span > MOST_CHANNELS * width * (channels if k.hardware.lanes(buffer.dtype) >= 16 else 1):
         return None
     size = min(width, 1 << span.bit_length() - 1)
     offsets = [min((pixel + channel) // size * size, span - size) for pixel in pixels]
@@ -111,8 +112,9 @@ def interleaved(planes: Sequence[Reg]) -> Reg:
 def gathered(k: Builder, buffer: Buffer, address: Index, mask: Mask) -> Reg:
     """Give the elements at any addresses, and 0 where the mask does not hold."""
     width, dtype = k.lanes(address, *mask), U8 if buffer.dtype == BOOL else buffer.dtype
-    if dtype.itemsize > 1 or buffer.written or buffer.size == 0 or not at_most(WORD, buffer.size):
-        value = _gather(k, buffer, k.index(address).splat(width), mask, wide=False)
+    is_image = dtype.itemsize == 1 and not buffer.written and bounds(buffer.size)[1] > LONGEST_TABLE
+    if not (is_image and at_most(WORD, buffer.size)):
+        value = join(_in_each_lane(k, buffer, k.index(address).splat(width), mask, 1))
     else:
         words, byte = _words_around(k, buffer, address, mask)
         half = permute(words.bitcast(U32), words.bitcast(U32), range(byte // 4, 2 * width, 2))
@@ -128,20 +130,30 @@ def _words_around(k: Builder, buffer: Buffer, address: Index, mask: Mask) -> tup
     byte = _channel(buffer, address, common_factor(address - terms_of(address).get((), 0)))[0]
     wanted = k.index(address - byte).splat(k.lanes(address, *mask))
     if never_negative(buffer.size - WORD - address + byte):
-        words = _gather(k, buffer, wanted, mask, wide=True)
+        words = _words(k, buffer, wanted, mask)
     else:  # A word that would leave the buffer is read from further back, and shifted.
         last = k.index(buffer.size - WORD)
         wanted = wanted if k.fits_int32(buffer.size) else wanted.cast(last.dtype)
         start = select(wanted < last.cast(wanted.dtype), wanted, last.cast(wanted.dtype))
         shift = ((wanted - start) << 3 & 63).cast(U32).cast(U64)
-        words = _gather(k, buffer, start, mask, wide=True) >> shift
+        words = _words(k, buffer, start, mask) >> shift
     k.gathered[buffer, address - byte, mask] = words
     return words, byte
 
 
-def _gather(k: Builder, buffer: Buffer, offsets: Reg, mask: Mask, wide: bool) -> Reg:
-    op, dtype = Gather(Address(buffer, 0, 1)), U64 if wide else U8 if buffer.dtype == BOOL else buffer.dtype
-    args = k.index(buffer.start), offsets, *([k.holds(mask).splat(offsets.lanes)] if mask else [])
-    if buffer.written:
-        return k.here(op, args, dtype, offsets.lanes)
-    return k.emit(op, args, dtype, offsets.lanes, outermost=k.scope.depth)
+def _words(k: Builder, buffer: Buffer, offsets: Reg, mask: Mask) -> Reg:
+    return join([part.bitcast(U64) for part in _in_each_lane(k, buffer, offsets, mask, WORD)])
+
+
+def _in_each_lane(k: Builder, buffer: Buffer, offsets: Reg, mask: Mask, count: int) -> list[Reg]:
+    """Load so many elements at each offset. On most processors that is no slower than an instruction that gathers."""
+    op, dtype, loaded = Load(Address(buffer, 0, 1)), U8 if buffer.dtype == BOOL else buffer.dtype, []
+    for number in range(offsets.lanes):
+        # An offset is negative only where it is masked, and an unsigned one takes no instruction to widen.
+        offset = offsets.slice(number).cast(U32 if offsets.dtype == I32 else U64).cast(I64)
+        args = [offset + k.index(buffer.start) if buffer.start != 0 else offset]
+        args += [k.holds(mask).slice(number)] if mask else []
+        loaded.append(
+            k.here(op, args, dtype, count) if buffer.written else k.emit(op, args, dtype, count, k.scope.depth)
+        )
+    return loaded

@@ -20,7 +20,7 @@ from fusewright.schedules.cpu.gemm import given_tile_gemms, packed_gemms
 from fusewright.schedules.cpu.gemm_matrix import packed_kind
 from fusewright.schedules.cpu.gemv import AxpyGemv, gemvs
 from fusewright.schedules.cpu.gemv_dot import DotGemv, byte_dot
-from fusewright.schedules.cpu.pointwise import CpuPointwise, planar, pointwise, transposition
+from fusewright.schedules.cpu.pointwise import planar, pointwise, transposition
 from fusewright.schedules.cpu.row_reduction import row_reduction
 from fusewright.schedules.cpu.serial import CpuScan, CpuScatter, CpuSuppression
 from fusewright.schedules.cpu.sort import sorts
@@ -65,9 +65,8 @@ def _reductions(region: Region, context: Context) -> Sequence[Schedule]:
         lambda span: [pointwise(region, context, axes, span)],
     )
     if by_planes := planar(region, context, axes):
-        (other,) = fastest(found)  # The count takes no notice of how many registers a vector fills.
-        lanes = other.width if isinstance(other, CpuPointwise) else by_planes.width
-        if by_planes.seconds() * by_planes.width < other.seconds() * lanes:
+        (other,) = fastest(found)
+        if _instructions(by_planes) < _instructions(other):
             return [by_planes, other]
     if tiled := transposition(region, context, axes):
         # The count takes every tile for a ragged one, and misses that the other ways may fetch a line for each element.
@@ -77,6 +76,11 @@ def _reductions(region: Region, context: Context) -> Sequence[Schedule]:
         if tiled.seconds() < allowance * fastest(found)[0].seconds():
             return [tiled]
     return [*fastest(found), *by_columns]
+
+
+def _instructions(schedule: Schedule) -> float:
+    """Count those of the busiest core in a way that is fair to vectors of different widths."""
+    return schedule.waves * schedule.trace().k.finish("probe").body.cost(True, schedule.hardware.vector_bytes)
 
 
 def _spans(region: Region, context: Context, axes: Axes, among: tuple[int, ...]) -> list[int]:

@@ -37,6 +37,10 @@ class Neighbourhood:
                         found.append((operand, where))
         return found
 
+    @property
+    def loads(self) -> list[tuple[Value, Point]]:
+        return [(x, point) for x, point in self.reads if x in self.region.inputs]
+
     @cached_property
     def interiors(self) -> dict[int, range | None]:
         return {axis: self._interior(axis) for axis in self.kept}
@@ -65,7 +69,7 @@ class Neighbourhood:
 
     def is_shared_along(self, axis: int) -> bool:
         """Tell whether neighbours along an axis read much the same elements, as those of a sum of shifted images do."""
-        own = [(x, point) for x, point in self.reads if x in self.region.inputs and axis in axes_in(*point)]
+        own = [(x, point) for x, point in self.loads if axis in axes_in(*point)]
         even = 2 * variable("@pair", 1, 2)
         one, other = ({(x, substitute(point, {f"#{axis}": i})) for x, point in own} for i in (even, even + 1))
         return 2 * len(one & other) >= len(one) > 0
@@ -73,7 +77,7 @@ class Neighbourhood:
     def period(self, axis: int) -> int:
         """Say after how many steps along an axis all addresses have moved alike, as in a resize by a fraction."""
         (step,) = terms_of(axes_of(self.region.domain)[axis])
-        indices = {x for value, point in self.reads if value in self.region.inputs for x in point}
+        indices = {x for _, point in self.loads for x in point}
         divisions = (x for x in _operations(*indices) if x.kind in ("//", "%") and isinstance(x.right, int))
         return lcm(*(Fraction(terms_of(x.left).get(step, 0), specialise(x.right)).denominator for x in divisions))
 

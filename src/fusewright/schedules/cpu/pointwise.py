@@ -39,6 +39,7 @@ STRIP_ELEMENTS = 16384  # A longer row is cut if there are too few rows for the 
 LARGE = 16384  # This many elements are worth the further code that treats their edges apart, or that shares loads.
 SHARING_ROWS = 12  # A map whose rows read the same elements has this many in a tile.
 MOST_UNROLLED = 16  # A loop holds at most this many rows of tiles.
+FEW_LOADS = 8  # More loads for one element leave no registers to spare.
 CACHE_SET_PITCH = 256  # Rows that lie a multiple of this many elements apart share a few sets of the cache.
 
 P = TypeVar("P", bound="CpuPointwise")
@@ -120,7 +121,7 @@ class CpuPointwise(Pointwise):
             return None, []
         columns = range(interior.start * channels, interior.stop * channels)
         inner, edges = around(columns, self.width, -(-self.columns // self.width))
-        return (inner, edges) if len(inner) >= 4 else (None, [])
+        return (inner, edges) if len(inner) >= 2 else (None, [])
 
     def branches(self, k: Builder, place: Sequence[Index], position: int = 0) -> Iterator[Point]:
         """Give the same place in the grid in branches that each know more about it."""
@@ -240,9 +241,13 @@ def planar(region: Region, context: Context, axes: Axes) -> Planar | None:
     if size_hint(axes.domain[pixel]) < width or along_rows:  # Such rows are whole vectors already.
         return None
     neighbourhood = Neighbourhood(region, axes.kept)
+    if sum(x.dtype.itemsize > 1 for x, _ in neighbourhood.loads) > FEW_LOADS:  # Each takes many shuffles.
+        return None
     height = _even_height(axes.domain[rows[-1]], 4) if rows and neighbourhood.is_shared_along(rows[-1]) else 1
-    if width % neighbourhood.period(pixel) == 0 or neighbourhood.period(pixel) > MOST_UNROLLED:
-        width *= 1 + (size_hint(axes.domain[pixel]) >= 8 * width)  # A second vector hides the latency of the first.
+    unrolls = width % (period := neighbourhood.period(pixel)) != 0 and period <= MOST_UNROLLED
+    light = len(neighbourhood.loads) <= FEW_LOADS and all(x.dtype.itemsize == 1 for x in region.stored)
+    if light and not unrolls and size_hint(axes.domain[pixel]) >= 8 * width:
+        width *= 2  # A second vector hides the latency of the first.
     work = size_hint(axes.size((*axes.reduced, found[0])))
     return _shared_out(Planar(context, region, 1, width, height, 1), work)
 
