@@ -55,7 +55,10 @@ class Layouts:
                 return max(map(self._entry, value.operands), key=lambda entry: entry[0])
             case p.Concat(axis):  # The largest part is the one that should not have to be transposed.
                 parts = sorted(value.operands, key=lambda part: -size_hint(part.shape[axis]))
-                return max(map(self._entry, parts), key=lambda entry: entry[0])
+                strength, order = max(map(self._entry, parts), key=lambda entry: entry[0])
+                if axis == value.rank - 1 and parts[0].shape[axis] == 1:  # The parts have no say about such an axis.
+                    order = *(other for other in order if other != axis), axis
+                return strength, order
             case p.View(source) | p.Gather(source):
                 strength, order = self._entry(value.operands[0])
                 depth = {own: rank for rank, axis in enumerate(order) for own in axes_in(source[axis] or 0)}

@@ -436,7 +436,9 @@ def register_tiles(gemm: Gemm) -> Iterator[tuple[int, int]]:
         return panels * vectors * (max(1, loads_per_fma * hardware.cpu_costs.load_slots) + 0.05 * loads_per_fma)
 
     # With 16 registers a third vector leaves none to spare, so it is only for a few columns that two would not suit.
-    vectors = min(range(1, 1 + (5 if hardware.registers > 16 else 3 if n < SHORT_ROW else 2)), key=cost)
+    most = 4 if hardware.registers > 16 else 3 if n < SHORT_ROW else 2
+    most += n == 5 * lanes and hardware.registers > 16 and lanes >= 16  # Two panels would waste a sixth of the work.
+    vectors = min(range(1, 1 + most), key=cost)
     lowest = 4 + hardware.multiplies_by_lane  # Those cores decode few instructions beside their multiply-adds.
     for m0 in range(1, tallest(vectors) + 1):
         if (
