@@ -4,10 +4,11 @@ import warnings
 
 import numpy as np
 import pytest
-from onnx import helper
+from onnx import helper, save
 from onnx_models import FULL, assert_like_onnxruntime, assert_same, floats, only_in_full, reference_session
 
 import fusewright as fw
+from fusewright.cli import main
 from fusewright.onnxruntime import InferenceSession
 
 to_onnx = pytest.importorskip("skl2onnx").to_onnx
@@ -136,6 +137,19 @@ def test_labels_that_are_strings(name):
     for found, wanted in zip(scores, expected[1], strict=True):
         assert found == pytest.approx(wanted, abs=1e-5)
     assert next(iter(ours.model.run(feed).values())).tolist() == labels.tolist()
+
+
+def test_labels_outlast_the_cache_and_the_command_checks_them(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model, feed = labelled(*LABELLED["linear"]), {"X": floats(9, 4)}
+    save(model, "model.onnx")
+    expected = reference_session(model).run(["output_label"], feed)[0].astype(str)
+    for _ in range(2):
+        assert fw.load("model.onnx", device="cpu").run(feed)["output_label"].tolist() == expected.tolist()
+    np.savez("inputs.npz", **feed)
+    for status, labels in enumerate([expected, np.char.upper(expected)]):
+        np.savez("expected.npz", output_label=labels)
+        assert main(["check", "model.onnx", "--device=cpu", "--inputs=inputs.npz", "--expected=expected.npz"]) == status
 
 
 def test_strings_are_not_computed_with_nor_written_in_place():

@@ -30,13 +30,17 @@ def remembered(snapshot: Snapshot, choices: object, parse: Callable[[], Source])
 
 
 def _listed(infos: Mapping[str, TensorInfo]) -> list[Any]:
-    return [(name, x.shape, x.dtype.name, x.quantization and astuple(x.quantization)) for name, x in infos.items()]
+    return [
+        (name, x.shape, x.dtype.name, x.quantization and astuple(x.quantization), x.labels) for name, x in infos.items()
+    ]
 
 
 def _infos(listed: list[Any]) -> dict[str, TensorInfo]:
     return {
-        name: TensorInfo(None if shape is None else tuple(shape), as_dtype(dtype), scale and Quantization(*scale))
-        for name, shape, dtype, scale in listed
+        name: TensorInfo(
+            None if shape is None else tuple(shape), as_dtype(dtype), scale and Quantization(*scale), tuple(labels)
+        )
+        for name, shape, dtype, scale, labels in listed
     }
 
 

@@ -47,7 +47,7 @@ def checked(
     checker = Checker(model.session, tolerance)
     found = model.run(inputs)  # This also finds any fault in the inputs.
     if expected:
-        checker.compare(found, _expected_outputs(expected, model), checker.tolerance_for([]))
+        checker.compare(_numbered(found, model), _expected_outputs(expected, model), checker.tolerance_for([]))
     else:
         typed_inputs = {name: inputs[name].astype(info.dtype) for name, info in model.inputs.items()}
         steps = model.source.steps(lambda piece: partial(checker.check, piece))
@@ -55,8 +55,17 @@ def checked(
     return checker
 
 
+def _numbered(outputs: Mapping[str, Array], model: Model) -> dict[str, Array]:
+    """With positions in place of labels that are strings, and -1 for a string that is none of them."""
+    numbered = dict(outputs)
+    for name in (name for name, info in model.outputs.items() if info.labels and name in outputs):
+        places = {label: place for place, label in enumerate(model.outputs[name].labels)}
+        numbered[name] = np.reshape([places.get(x, -1) for x in outputs[name].flat], outputs[name].shape)
+    return numbered
+
+
 def _expected_outputs(path: Path, model: Model) -> dict[str, Array]:
-    expected = by_name(read_arrays(path), list(model.outputs))
+    expected = _numbered(by_name(read_arrays(path), list(model.outputs)), model)
     check_names(expected, model.outputs, str(path), partial=True)
     for name, array in expected.items():
         if not np.can_cast(array.dtype, F64, "same_kind"):
