@@ -48,6 +48,7 @@ def _type(dtype: DType, lanes: int = 1) -> str:
     return element if lanes == 1 else f"<{lanes} x {element}>"
 
 
+@cache
 def _mangled(dtype: DType, lanes: int) -> str:
     return f"{f'v{lanes}' if lanes > 1 else ''}{'f' if dtype in FLOAT_TYPES else 'i'}{8 * dtype.itemsize}"
 

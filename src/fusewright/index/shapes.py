@@ -1,6 +1,7 @@
 """Shapes, and positions within them."""
 
 from collections.abc import Iterable, Sequence
+from itertools import filterfalse
 from typing import NamedTuple, TypeAlias
 
 from fusewright.collecting import memoised
@@ -60,8 +61,13 @@ def flatten(point: Sequence[Index], shape: Sequence[Index]) -> Index:
     """Return the row-major position of a point."""
     position: Index = 0
     for coordinate, extent in zip(point, shape, strict=True):
-        position = recombine(position * extent + coordinate)
+        position = _appended(position, extent, coordinate)
     return position
+
+
+@memoised
+def _appended(position: Index, extent: Index, coordinate: Index) -> Index:
+    return recombine(position * extent + coordinate)
 
 
 def unflatten(position: Index, shape: Sequence[Index]) -> Point:
@@ -77,7 +83,7 @@ def unflatten(position: Index, shape: Sequence[Index]) -> Point:
 
 def unproven(conditions: Iterable[Index]) -> Mask:
     """Return the conditions that still have to be checked at run time."""
-    return tuple(dict.fromkeys(c for c in conditions if not never_negative(c)))
+    return tuple(dict.fromkeys(filterfalse(never_negative, conditions)))
 
 
 def predicate(*tests: Test) -> Mask:

@@ -5,6 +5,7 @@ from contextlib import contextmanager, suppress
 from functools import reduce
 from typing import TypeVar
 
+from fusewright.collecting import memoised
 from fusewright.dtypes import BOOL, I32, I64, U32, U64, DType
 from fusewright.functions import Fn
 from fusewright.index import (
@@ -43,6 +44,7 @@ def lane(width: int) -> Index:
     return counter("@lane", width)
 
 
+@memoised
 def lanes_of(*indices: Index) -> int:
     for x in indices:
         for var in x.variables if isinstance(x, Expr) else ():
@@ -291,6 +293,7 @@ def _in_each_lane(x: Index) -> list[int] | None:
     return [size_hint(substitute([x], {"@lane": number})[0]) for number in range(lanes_of(x))]
 
 
+@memoised
 def uniform(mask: Mask) -> Mask:
     """Return the conditions left to check, each without the lane number if all lanes give the same answer."""
     result = []

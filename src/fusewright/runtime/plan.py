@@ -80,8 +80,14 @@ class Plan:
         return all(value_of(guard, sizes) >= 0 for guard in self.guards)
 
     def encode(self) -> bytes:
+        """Layers have most of their expressions in common, so each is spelled out only where it first comes."""
+        numbers: dict[Expr, int] = {}
+
         def plain(x: Any) -> Any:
-            return {"@": to_json(x)} if isinstance(x, Expr) else x.to_json() if isinstance(x, Signature) else vars(x)
+            if not isinstance(x, Expr):
+                return x.to_json() if isinstance(x, Signature) else vars(x)
+            is_new = x not in numbers
+            return {"@": [numbers.setdefault(x, len(numbers)), is_new and to_json(x)]}
 
         return json.dumps(self, default=plain).encode()
 
@@ -98,8 +104,12 @@ class Plan:
             return Step(**fields)
 
         def expression(fields: dict[str, Any]) -> Any:
-            return from_json(fields["@"]) if isinstance(fields.get("@"), list) else fields
+            if not isinstance(entry := fields.get("@"), list):
+                return fields
+            expressions.extend([from_json(entry[1])] if entry[1] else [])
+            return expressions[entry[0]]
 
+        expressions: list[Index] = []
         plan = json.loads(data, object_hook=expression)
         return Plan(
             tuple(map(step, plan["steps"])),
