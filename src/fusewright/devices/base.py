@@ -184,7 +184,7 @@ class Device(ABC):
 
     def fast_path_key(self, arrays: Sequence[Any], stream: Any, located: bool) -> tuple[object, Sequence[Any]] | None:
         """This shortcut serves calls like an earlier one. It returns all that there is to check about these arrays, as
-        a key, and the arrays as a program takes them. None if that cannot be told so quickly. With `located`, the key
+        a key, and the arrays as a program takes them. It returns None if that would be slow. With `located`, the key
         also says where they are, and so whether they overlap."""
         if stream is not None:
             return None

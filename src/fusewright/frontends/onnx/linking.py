@@ -34,7 +34,7 @@ def with_outputs(graph: OnnxGraph, names: Sequence[str]) -> OnnxGraph:
 
 
 def _exposed(graph: OnnxGraph, names: Sequence[str]) -> tuple[OnnxGraph, set[str]]:
-    """Make each If give those of the values that its branches define. Also tells all that the graph then defines."""
+    """Make each If give those of the values that its branches define. Also return all that the graph then defines."""
     defined, nodes = {*graph.inputs, *(name for node in graph.nodes for name in node.outputs)}, []
     for node in graph.nodes:
         if node.op == "If" and (wanted := [name for name in names if name not in defined]):
