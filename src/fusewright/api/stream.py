@@ -47,9 +47,10 @@ class _Call(NamedTuple):
 
     moment: _Moment
     binding: Binding
-    buffers: list[Any]  # of the states, as inputs
-    targets: list[Any]  # for the outputs that change them
-    others: list[tuple[int, Change, int]]  # the position of each of those that is no extension, and its state's number
+    buffers: list[Any]  # These hold the states, as inputs.
+    targets: list[Any]  # These take the outputs that change the states.
+    # Each of those outputs that is no extension has its position, its change and its state's number here.
+    others: list[tuple[int, Change, int]]
 
 
 class Stream:
@@ -62,7 +63,7 @@ class Stream:
         self.capacity = capacity and int(capacity)
         self._stepper, self._device, self._lock = stepper, stepper.session.device, threading.Lock()
         self._now: _Moment | None = None
-        self._has_memory = self._device.name != "cpu"  # of its own, even where OpenCL runs on the processor
+        self._has_memory = self._device.name != "cpu"  # An OpenCL device has its own even where it runs on the CPU.
         self._call: _Call | None = None
 
     @property

@@ -20,7 +20,8 @@ from fusewright.machines.hardware import Hardware
 if TYPE_CHECKING:
     from fusewright.kernel.ir import Kernel
 
-KEPT_BYTES = 32 << 20  # beyond what the latest run needed, so that runs of mixed sizes seldom wait for fresh memory
+# Keeping this much beyond the latest run's need spares runs of mixed sizes most waits for fresh memory.
+KEPT_BYTES = 32 << 20
 
 
 class Role(StrEnum):

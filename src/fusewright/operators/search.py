@@ -20,17 +20,17 @@ from fusewright.operators.reductions import reduce
 from fusewright.operators.scatter import scatter_along_axis
 from fusewright.operators.sorting import argsort, top_k
 
-FORBIDDEN = float(np.finfo(F32).min)  # the score of a token that may not come next
+FORBIDDEN = float(np.finfo(F32).min)  # A token that may not come next gets this score.
 UNBORN = -1e9  # At first all beams have the same text, so all but one get this score.
 
 
 class Search(NamedTuple):
-    texts: Value  # [batch, beams, room]
-    length: Value  # of them all, so far
-    scores: Value  # [batch, beams]: the sums of the tokens' log-probabilities
-    ended: Value  # the best texts that have ended, as many as there are beams, and the best first
-    ended_scores: Value  # per length, and minus infinity where there is no text yet
-    done: Value  # [batch, 1]
+    texts: Value  # These are [batch, beams, room].
+    length: Value  # All texts are this long so far.
+    scores: Value  # These are the sums of the tokens' log-probabilities, as [batch, beams].
+    ended: Value  # These are the best texts that have ended, as many as there are beams, with the best first.
+    ended_scores: Value  # These are per length, and minus infinity where there is no text yet.
+    done: Value  # This is [batch, 1].
 
     @staticmethod
     def after(prompts: Value, beams: Index, room: Index, padding: int) -> "Search":

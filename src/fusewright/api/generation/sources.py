@@ -21,7 +21,7 @@ from fusewright.operators.sorting import top_k
 from fusewright.runtime.source import Source, TensorInfo
 
 _DERIVED = "attention_mask", "position_ids", "cache_position", CACHE_FLAG
-PIECE = 1024  # logits
+PIECE = 1024  # A piece has this many logits.
 
 
 class Decoder(Source):

@@ -31,7 +31,7 @@ class CudaExecutor(Executor):
     def __init__(self, context: PrimaryContext, hardware: Hardware) -> None:
         self.context, self.hardware, self.lock = context, hardware, threading.Lock()
         self.states: dict[int, StreamState] = {}
-        self.downloads: list[Download] = []  # that are not in use
+        self.downloads: list[Download] = []  # These are not in use.
         # Callers' graphs use the kernels, weights and faults of these, and a replay may be under way at any time.
         self.captured: dict[int, tuple[Job, StreamState]] = {}
 
@@ -85,7 +85,7 @@ class CudaExecutor(Executor):
                 else:
                     addresses.append(_address_and_owner(x)[0])
             stays = uploads < len(inputs)
-            if stays and copied:  # pinned memory is read later, and its owner may refill it once we return
+            if stays and copied:  # Pinned memory is read later, and its owner may refill it once we return.
                 check(cu.cuEventSynchronize(state.mark()))
             for number, shape, dtype, size in specs:
                 if isinstance(own := out[number] if out else None, tuple):

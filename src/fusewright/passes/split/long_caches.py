@@ -34,7 +34,7 @@ from fusewright.operators.elementwise import where
 from fusewright.operators.linear import contract
 from fusewright.operators.reductions import reduce
 
-PIECE = 128  # keys
+PIECE = 128  # A piece has this many keys.
 
 
 def split_long_caches(outputs: Sequence[Value], target: Target) -> Sequence[Value]:

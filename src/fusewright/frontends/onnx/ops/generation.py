@@ -39,9 +39,9 @@ class _Start:
 
     prompts: str
     logits: str
-    caches: dict[str, str]  # by the decoder's inputs, in the order of its outputs
-    others: dict[str, str]  # the rest of its inputs, but for the tokens
-    cache_axis: int = 0  # on which the rows lie
+    caches: dict[str, str]  # The keys are the decoder's inputs, in the order of its outputs.
+    others: dict[str, str]  # These are the rest of its inputs, but for the tokens.
+    cache_axis: int = 0  # The rows lie on this axis.
 
 
 @expansion("com.microsoft.BeamSearch", "com.microsoft.WhisperBeamSearch", "com.microsoft.GreedySearch")
