@@ -12,7 +12,7 @@ from fusewright.devices.base import DeviceArray, Executor, Job, Launch, Program,
 from fusewright.devices.cuda.context import PrimaryContext
 from fusewright.devices.cuda.driver import check, cu, is_capturing, stream_handle
 from fusewright.devices.cuda.graphs import WORKSPACE, Graphs, add_to_capture
-from fusewright.devices.cuda.loops import Turns, parts_of
+from fusewright.devices.cuda.loops import LoopLaunches, parts_of
 from fusewright.devices.cuda.memory import CudaArray, Download
 from fusewright.devices.cuda.stopwatch import Stopwatch
 from fusewright.devices.cuda.streams import StreamState
@@ -58,7 +58,7 @@ class CudaExecutor(Executor):
     def prepare_like(self, job: Job, earlier: Any) -> Program:
         return self._program(job, parts_of(job, self.hardware, earlier.parts))
 
-    def _program(self, job: Job, parts: Sequence[Graphs | Turns]) -> Program:
+    def _program(self, job: Job, parts: Sequence[Graphs | LoopLaunches]) -> Program:
         context, total_bytes = self.context, job.total_bytes
         specs = [(number, *spec, spec.nbytes) for number, spec in enumerate(job.outputs)]
 
@@ -131,7 +131,7 @@ class CudaExecutor(Executor):
         state.messages = job.faults or state.messages
         addresses = state.faults_address, workspace.span[1], *(_address_and_owner(x)[0] for x in arrays)
         if any(launch.loops for launch in job.launches):
-            Turns(job).launch(addresses, stream_handle(stream))
+            LoopLaunches(job).launch(addresses, stream_handle(stream))
         else:
             add_to_capture(job, addresses, self.hardware, stream_handle(stream))
         return [_address_and_owner(x)[1] for x in arrays[len(inputs) :]]

@@ -12,7 +12,7 @@ from fusewright.devices.cuda.graphs import Addresses, Graphs, KernelNode
 from fusewright.machines.hardware import Hardware
 
 
-class Turns:
+class LoopLaunches:
     def __init__(self, job: Job) -> None:
         self.launches, self.lock = job.launches, threading.Lock()
         self.nodes = [KernelNode(launch, len(job.inputs)) for launch in job.launches]
@@ -27,12 +27,12 @@ class Turns:
                 check(cu.cuLaunchKernel(*calls[number]))
 
 
-def parts_of(job: Job, hardware: Hardware, like: Sequence[Graphs | Turns] = ()) -> list[Graphs | Turns]:
+def parts_of(job: Job, hardware: Hardware, like: Sequence[Graphs | LoopLaunches] = ()) -> list[Graphs | LoopLaunches]:
     """`like` are those of a job that this one resembles."""
-    parts: list[Graphs | Turns] = []
+    parts: list[Graphs | LoopLaunches] = []
     for repeats, launches in groupby(job.launches, lambda launch: bool(launch.loops)):
         part, earlier = replace(job, launches=tuple(launches)), like[len(parts)] if like else None
         parts.append(
-            Turns(part) if repeats else Graphs(part, hardware, earlier if isinstance(earlier, Graphs) else None)
+            LoopLaunches(part) if repeats else Graphs(part, hardware, earlier if isinstance(earlier, Graphs) else None)
         )
     return parts

@@ -105,8 +105,8 @@ class DecodeAttention(GemmSchedule):
         # Only the loads of this rehearsal stay, so that nothing waits for them at the end.
         made_up = Sums(k.const(0, F32), k.const(1, F32), k.const(0, F32, 4))
         self.finish(Access(access.arguments, self.region, rehearsal=True), warp.softmax, block, own, made_up)
-        for turn in k.loop(maximum(ceil_div(self.gemm.k, stride), 1) - 1):
-            with k.when_any(warp.sees(later := first + (turn + 1) * stride)):
+        for iteration in k.loop(maximum(ceil_div(self.gemm.k, stride), 1) - 1):
+            with k.when_any(warp.sees(later := first + (iteration + 1) * stride)):
                 warp.take(later)
         sums = self.merged(warp.exchanged(minimum(k.thread, last)))
         if cluster:

@@ -133,9 +133,9 @@ class Gemv(GpuGemm):
             k.launch_dependents()  # Nothing is left to load, so the memory would be idle.
         rows, sums = self.staged(access, block), self.accumulators(k)
         pending = [[[Variable(x) for x in run] for run in step] for step in first]
-        for turn in k.loop(-(-steps // depth)):
+        for iteration in k.loop(-(-steps // depth)):
             for slot, runs in enumerate(pending):
-                kk = (step := turn * depth + slot) * self.step + number * self.run
+                kk = (step := iteration * depth + slot) * self.step + number * self.run
                 with k.when(step < steps):
                     self.accumulate(k, sums, rows, kk, [[x.value for x in run] for run in runs])
                 with k.when(step + depth < steps):

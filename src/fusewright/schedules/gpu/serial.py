@@ -48,10 +48,10 @@ class GpuScatter(GpuSerial, Scatter):
 
     def emit(self, k: Builder, arguments: Arguments) -> None:
         """Several anchors have nothing in common but their shapes, and take the workgroups in turn."""
-        workgroup, turn = k.workgroup // len(self.region.anchors), k.workgroup % len(self.region.anchors)
+        workgroup, which = k.workgroup // len(self.region.anchors), k.workgroup % len(self.region.anchors)
         for number, anchor in enumerate(self.region.anchors):
             own = [x for x in self.region.stored if x is anchor or x not in self.region.anchors]
-            with k.when(turn >= number, turn <= number):
+            with k.when(which >= number, which <= number):
                 replace(self, region=replace(self.region, anchors=[anchor], stored=own)).emit_as(
                     k, arguments, workgroup
                 )
