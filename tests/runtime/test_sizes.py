@@ -243,7 +243,9 @@ def held_bytes(executor):
 def test_memory_goes_back_after_a_large_call(device):
     model = assert_works(assert_works(layers(sizes="any", device=device), 10), 300_000)
     assert held_bytes(model.session.executor) > 40e6
-    assert held_bytes(assert_works(model, 10).session.executor) < 5e6
+    for _ in range(1 if device == "cpu" else 8):
+        assert_works(model, 10)
+    assert held_bytes(model.session.executor) < 5e6
     assert_works(model, 30_000)
 
 

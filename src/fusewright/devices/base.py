@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 # Keeping this much beyond the latest run's need spares runs of mixed sizes most waits for fresh memory.
 KEPT_BYTES = 32 << 20
+SMALL_RUNS = 8
 
 
 class Role(StrEnum):
@@ -225,6 +226,7 @@ class Executor(ABC):
     moves_tensors = False  # `prepare_like` then takes any job with the same steps, wherever its tensors lie.
     in_pieces = False  # A run of the model is then several programs, and only its end tells how much memory it needed.
     held = 0  # The most bytes that a run has needed since memory was last given back.
+    _small_runs = 0
 
     def need(self, size: int) -> None:
         """Give back what only much larger runs needed. Getting it again takes little beside their own time."""
@@ -234,8 +236,10 @@ class Executor(ABC):
         self.held = max(self.held, size)
 
     def begin(self, total_bytes: int) -> None:
-        """A program says so before it runs, holding none of this executor's locks."""
-        if total_bytes > self.held or not self.in_pieces:
+        """A program on a GPU says so before it runs, holding none of this executor's locks. A small one may be only a
+        part of a call, as a copy or a sampler is, so it takes a few in a row to give memory back."""
+        self._small_runs = self._small_runs + 1 if self.held > 4 * total_bytes + KEPT_BYTES else 0
+        if total_bytes > self.held or (self._small_runs >= SMALL_RUNS and not self.in_pieces):
             self.need(total_bytes)
 
     def give_back(self) -> None:  # noqa: B027 (a device that runs nothing has nothing)
