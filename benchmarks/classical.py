@@ -1,4 +1,4 @@
-"""Exports of scikit-learn and XGBoost on one thread beside onnxruntime, for one row and for a thousand.
+"""Exports of scikit-learn and XGBoost on one thread beside onnxruntime, for one row, a few and a thousand.
 
 python -m benchmarks.classical [FOLDER]    # keeps the exported models there
 """
@@ -34,6 +34,7 @@ def exports() -> Iterator[tuple[str, onnx.ModelProto]]:
     for name, estimator in {
         "scaler and logistic regression": scaled.fit(x, classes),
         "support vectors": svm.SVC().fit(x[:1000], classes[:1000]),
+        "support vectors with chances": svm.SVC(probability=True, random_state=0).fit(x[:1000], classes[:1000]),
         "one tree": tree.DecisionTreeClassifier(random_state=0).fit(x, classes),
         "random forest": ensemble.RandomForestClassifier(50, random_state=0).fit(x, classes),
     }.items():
@@ -63,7 +64,7 @@ def main(folder: Path) -> None:
         for name, model in exports():
             onnx.save(model, folder / f"{name}.onnx")
     for path in sorted(folder.glob("*.onnx")):
-        print(f"{path.stem:32}", compare(path, 1), compare(path, 1000))
+        print(f"{path.stem:32}", *(compare(path, rows) for rows in (1, 10, 1000)))
 
 
 if __name__ == "__main__":

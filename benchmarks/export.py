@@ -79,14 +79,15 @@ def main() -> None:
         low, middle, high = quantiles(c / python for c, python in rounds)
         print(f"a run: {in_c:.3f} ms in C, {in_python:.3f} ms from Python: {middle:.3f}x ({low:.3f} to {high:.3f})")
 
-        start, memory = map(median, zip(*(started(folder) for _ in range(5))))
-        workspace = model.plan().workspace_bytes / 2**20
+        np.savez(folder / "inputs.npz", **inputs)
+        starts, peers = [], []
+        for _ in range(7):  # They take turns, since what fresh memory costs varies with the machine's state.
+            starts.append(started(folder))
+            if options.model.suffix == ".onnx":
+                peers.append(measure(PEER, [options.model, folder / "inputs.npz"], folder)[0])
+        (start, memory), workspace = np.median(starts, axis=0), model.plan().workspace_bytes / 2**20
         print(f"MB: object {code:.2f}, weights {weights:.1f}, workspace {workspace:.1f}, most resident {memory:.1f}")
-        print(f"first result: {start:.3f} s")
-        if options.model.suffix == ".onnx":
-            np.savez(folder / "inputs.npz", **inputs)
-            peer = median(measure(PEER, [options.model, folder / "inputs.npz"], folder)[0] for _ in range(3))
-            print(f"onnxruntime's first result: {peer:.3f} s")
+        print(f"first result: {start:.3f} s", *[f"against onnxruntime's {median(peers):.3f} s"] if peers else [])
 
 
 if __name__ == "__main__":
