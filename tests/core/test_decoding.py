@@ -19,6 +19,7 @@ from fusewright.graph.views import move_axis
 from fusewright.index import variable
 from fusewright.machines.instructions import emulated
 from fusewright.operators.attention import attended, scores_of
+from fusewright.operators.indexing import repeat
 from fusewright.operators.linear import matmul
 from fusewright.operators.quantization import dequantize
 from fusewright.operators.reductions import unit_rms
@@ -124,3 +125,12 @@ def test_rows_that_are_masked_or_not_finite_stay_so(gpu, dtype):
     (y,) = run(loaded.job({}), gpu, list(inputs.values()), None)
     assert np.isnan(y[1, :, 0]).all(1).tolist() == [False, True, True, True, False, False]
     assert np.isfinite(y[0]).all() and np.isfinite(y[1, 4]).all()
+
+
+def test_copies_of_the_keys_for_each_head_are_read_once(gpu):
+    _, inputs = attention(F16, 70, 16)
+    q, k, v, mask = inputs
+    outputs = {"y": attended(scores_of(q, repeat(k, 1, 3)) + cast(mask, F32), repeat(v, 1, 3))}
+    (step,) = checked(gpu, outputs, inputs)
+    cluster = int(step.kernel.split("_")[2].split("x")[0])
+    assert step.workgroups == 4 * cluster

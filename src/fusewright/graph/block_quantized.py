@@ -10,8 +10,8 @@ from fusewright.functions import Fn
 from fusewright.graph import primitives as p
 from fusewright.graph.known import scalar
 from fusewright.graph.value import Value, apply, bitcast, broadcast_to, cast, constant, is_fn
-from fusewright.graph.views import concat, replaced, reshape, section
-from fusewright.index import Index, Point, at, counter, specialise, variables
+from fusewright.graph.views import concat, repeats, reshape, section
+from fusewright.index import Index, specialise
 
 BLOCKS = 128, 64, 32, 16  # This many steps of K may share a scale and a zero point.
 DEEPEST = 12  # A weight is followed back to its codes through at most this many values.
@@ -89,7 +89,7 @@ class BlockQuantized:
         if not (whole := _range(differences)) or (weights.dtype == I16 and _range(scales) != (1, 1)):
             return None
         codes, zeros = _operands(differences, Fn.SUB, weights.dtype)
-        block = next((n for n in BLOCKS if depth % n == 0 and _is_blocked(scales, n) and _is_blocked(zeros, n)), None)
+        block = next((n for n in BLOCKS if depth % n == 0 and repeats(scales, 0, n) and repeats(zeros, 0, n)), None)
         if not block or not (span := _range(codes)) or span[1] - span[0] > 255:
             return None
         least, most = span
@@ -209,23 +209,3 @@ def _range(value: Value, steps: int = DEEPEST) -> tuple[int, int] | None:
     lowest, highest = limits(value.dtype) if is_integer(value.dtype) else (-256, 256)  # Even bfloat16 has all these.
     fits = found and max(lowest, -256) <= found[0] and found[1] <= min(highest, 256)
     return found if fits and (is_integer(value.dtype) or is_float(value.dtype)) else None
-
-
-def _is_blocked(matrix: Value, block: int) -> bool:
-    """Tell whether each block of so many rows repeats its first."""
-    within = counter("within", block)
-
-    def repeats(value: Value, point: Point) -> bool:
-        match value.op:
-            case _ if variables(within).isdisjoint(variables(*point)):
-                return True
-            case p.View(source, valid=()):
-                return repeats(value.operands[0], at(source, point))
-            case p.Concat(axis) if variables(within).isdisjoint(variables(point[axis])):
-                return all(repeats(x, replaced(point, axis, counter("part", x.shape[axis]))) for x in value.operands)
-            case p.Elementwise(Fn.CAST):
-                return repeats(value.operands[0], point)
-        return False
-
-    depth, columns = matrix.shape
-    return repeats(matrix, (counter("block", depth // block) * block + within, counter("column", columns)))

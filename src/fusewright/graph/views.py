@@ -6,6 +6,7 @@ from math import copysign
 
 from fusewright.dtypes import is_float
 from fusewright.errors import ModelError
+from fusewright.functions import Fn
 from fusewright.graph import primitives as p
 from fusewright.graph.value import Value, broadcast_to, cast, result_type
 from fusewright.index import (
@@ -15,11 +16,13 @@ from fusewright.index import (
     at,
     axes_in,
     axes_of,
+    counter,
     expect_at_most,
     expect_equal,
     flatten,
     inside,
     unflatten,
+    variables,
     volume,
 )
 from fusewright.index.expr import complexity
@@ -220,6 +223,26 @@ def varying_axes(x: Value) -> set[int]:
     while isinstance(x.op, p.View) and not x.op.valid:
         origins, x = [{a for axis in axes_in(index) for a in origins[axis]} for index in x.op.source], x.operands[0]
     return set[int]().union(*origins)
+
+
+def repeats(x: Value, axis: int, count: int) -> bool:
+    """Tell whether each `count` positions along an axis are known to repeat their first."""
+    within = counter("within", count)
+
+    def ignores(value: Value, point: Point) -> bool:
+        match value.op:
+            case _ if variables(within).isdisjoint(variables(*point)):
+                return True
+            case p.View(source, valid=()):
+                return ignores(value.operands[0], at(source, point))
+            case p.Concat(own) if variables(within).isdisjoint(variables(point[own])):
+                return all(ignores(y, replaced(point, own, counter("part", y.shape[own]))) for y in value.operands)
+            case p.Elementwise(Fn.CAST):
+                return ignores(value.operands[0], point)
+        return False
+
+    point = [counter(f"axis{number}", extent) for number, extent in enumerate(x.shape)]
+    return ignores(x, replaced(point, axis, counter("first", x.shape[axis] // count) * count + within))
 
 
 def stack(parts: Sequence[Value], axis: int = 0) -> Value:

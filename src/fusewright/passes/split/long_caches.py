@@ -1,9 +1,9 @@
 """Attention with few queries, which has little to share out but its cache.
 
-Heads that share their keys are rows of one product, but have a softmax in the shape of all heads. That is restated in
-the product's shape, so that the stages can be a chain. Unless a cluster of workgroups can share out the keys, they are
-also cut into pieces, each with a softmax and a product of its own. A reduction then weighs the pieces by their greatest
-scores (Dao et al., Flash-Decoding).
+Heads that share their keys become rows of one product, and their softmax is restated in its shape, so that the stages
+can be a chain. Unless a cluster of workgroups can share out the keys, they are also cut into pieces, each with a
+softmax and a product of its own. A reduction then weighs the pieces by their greatest scores (Dao et al.,
+Flash-Decoding).
 """
 
 from collections.abc import Sequence
@@ -27,9 +27,9 @@ from fusewright.graph import (
 )
 from fusewright.graph import primitives as p
 from fusewright.graph.exponentials import clears_nan, path_to_weights, reduces_rows, shift_of
-from fusewright.graph.views import copy, expand_dims, in_pieces, move_axis, reshape, section, view
+from fusewright.graph.views import copy, expand_dims, in_pieces, move_axis, repeats, replaced, reshape, section, view
 from fusewright.graph.walk import substituted
-from fusewright.index import Index, Shape, bounds, ceil_div, size_hint, volume
+from fusewright.index import Index, bounds, ceil_div, size_hint, volume
 from fusewright.operators.elementwise import where
 from fusewright.operators.linear import contract
 from fusewright.operators.reductions import reduce
@@ -70,18 +70,35 @@ def _made_of(terms: Value, users: dict[Value, list[Value]]) -> list[Value]:
     return users[terms] + [reader for x in further for reader in _made_of(x, users)]
 
 
+def _are_few(rows: Index) -> bool:
+    return size_hint(rows) <= DECODING_ROWS and bounds(rows)[1] <= 8 * DECODING_ROWS
+
+
+def _group(queries: Value, keys: Value, values: Value, batch: int) -> int:
+    """Count the neighbouring heads that have copies of the same keys and values, as transformers makes them."""
+    heads, rows = keys.shape[batch - 1] if batch else 1, volume(queries.shape[batch:-1])
+    sizes = (n for n in range(DECODING_ROWS, 1, -1) if heads % n == 0 and _are_few(n * rows))
+    return next((n for n in sizes if all(repeats(x, batch - 1, n) for x in (keys, values))), 1)
+
+
 class _Attention:
     def __init__(self, scoring: Value, product: Value, target: Target) -> None:
         assert isinstance(product.op, p.Contract)
         self.scoring, self.product, self.axis = scoring, product, product.op.batch
-        self.batch: Shape = scoring.shape[: self.axis]
-        self.rows: Shape = scoring.shape[self.axis : -1]
-        self.keys: Index = scoring.shape[-1]
-        hardware = target.hardware
-        on_tensor_cores = hardware.multiplies_halves(target.operand_type(product.operands[1]))
-        reach = size_hint(volume(self.batch)) * hardware.max_cluster
-        few = size_hint(volume(self.rows)) <= DECODING_ROWS and bounds(volume(self.rows))[1] <= 8 * DECODING_ROWS
-        self.cuts = few and bounds(self.keys)[1] > 4 * PIECE and not (on_tensor_cores and 8 * reach > hardware.cores)
+        (queries, keys), values, hardware = scoring.operands, product.operands[1], target.hardware
+        if (group := _group(queries, keys, values, self.axis)) > 1:
+            last = self.axis - 1
+            keys, values = (section(x, last, 0, x.shape[last] // group, group) for x in (keys, values))
+            queries = reshape(
+                queries, (*keys.shape[:-2], group * volume(queries.shape[self.axis : -1]), keys.shape[-2])
+            )
+        self.operands, self.shape = (queries, keys, values), replaced(queries.shape, queries.rank - 1, keys.shape[-1])
+        self.keys: Index = keys.shape[-1]
+        on_tensor_cores = hardware.multiplies_halves(target.operand_type(values))
+        fills = (
+            on_tensor_cores and 8 * size_hint(volume(self.shape[: self.axis])) * hardware.max_cluster > hardware.cores
+        )
+        self.cuts = _are_few(volume(self.shape[self.axis : -1])) and bounds(self.keys)[1] > 4 * PIECE and not fills
 
     def pieces(self, x: Value, axis: int, fill: float = 0) -> Value:
         """Cut the keys along an axis, and make the pieces the last axis of the batch."""
@@ -94,10 +111,10 @@ class _Attention:
 
     def restated(self, sums: Sequence[Value]) -> dict[Value, Value]:
         """Give a substitute for the product, for the greatest score, and for each sum of the exponentials."""
-        (queries, keys), (weights, values) = self.scoring.operands, self.product.operands
+        (queries, keys, values), weights = self.operands, self.product.operands[0]
         path = path_to_weights(weights)
         scores, shift = (terms := path[-1]).operands[0].operands
-        if terms.shape == self.scoring.shape and not self.cuts:
+        if terms.shape == self.scoring.shape == self.shape and not self.cuts:
             return {}
         keys = self.pieces(keys, keys.rank - 1)
         if self.cuts:
@@ -114,7 +131,7 @@ class _Attention:
                     if scalar(x) is not None:
                         new[x] = view(x, products.shape, lambda _: [0] * x.rank)
                     elif not depends(x):
-                        new[x] = self.pieces(reshape(x, self.scoring.shape), self.scoring.rank - 1)
+                        new[x] = self.pieces(reshape(x, self.shape), len(self.shape) - 1)
                     elif isinstance(x.op, p.Reshape):
                         new[x] = moved(x.operands[0])
                     else:
@@ -123,7 +140,7 @@ class _Attention:
 
         own = moved(scores)
         if self.cuts and self.keys % PIECE != 0:
-            exists = self.pieces(broadcast_to(constant(True), self.scoring.shape), self.scoring.rank - 1)
+            exists = self.pieces(broadcast_to(constant(True), self.shape), len(self.shape) - 1)
             own = where(exists, own, -inf)
         greatest = reduce(Fn.MAX, own, -1, keepdims=True)
         new[terms] = _exponentials(own - greatest, cleared=self.cuts)  # A piece may be masked throughout.
