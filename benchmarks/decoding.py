@@ -40,7 +40,8 @@ def generator(folder: Path, _: Sizes, batch: int, device: str) -> Timer:
         next(tokens)
         print(f"first token {time.perf_counter() - start:.3f} s")
         start = time.perf_counter()
-        return len(list(islice(tokens, TOKENS))) ** -1 * (time.perf_counter() - start)
+        count = len(list(islice(tokens, TOKENS)))
+        return (time.perf_counter() - start) / count
 
     return seconds
 
@@ -49,7 +50,7 @@ def stream(folder: Path, _: Sizes, batch: int, device: str) -> Timer:
     own = fw.load(folder / "model.onnx", device=device).stateful(capacity=CONTEXT)
     mask = np.tile(np.arange(CONTEXT) <= POSITION, (batch, 1)).astype(np.int64)
     inputs = {"input_ids": np.full((batch, 1), 7), "attention_mask": mask}
-    own._prepare(inputs, {"new": (1, 1)})
+    own._prepare(inputs, {"new": (1, 1), "total": (CONTEXT, CONTEXT)})  # Plans for prompts would only delay the start.
     own.run(inputs)
     return timer_of(lambda: own.run(inputs, on_device=["logits"]))
 
