@@ -21,6 +21,7 @@ import platformdirs
 import torch
 
 import fusewright as fw
+from benchmarks.large import LARGE
 from benchmarks.workloads import WORKLOADS, Function, Inputs, Workload, normal
 
 LAYERS, PAST = 30, 127
@@ -79,10 +80,14 @@ def decoding_inputs(batch: int) -> Inputs:
     return {"ids": np.full((batch, 1), 1000)} | past
 
 
-MODULES = WORKLOADS | {
-    "smollm2": Workload(decoding_inputs, decoding_step),
-    "smollm2-static": Workload(lambda _: {"ids": np.full((1, 1), 1000)}, StaticStep),
-}
+MODULES = (
+    WORKLOADS
+    | LARGE
+    | {
+        "smollm2": Workload(decoding_inputs, decoding_step),
+        "smollm2-static": Workload(lambda _: {"ids": np.full((1, 1), 1000)}, StaticStep),
+    }
+)
 
 
 def idle(graph: torch.fx.GraphModule, examples: list[object], **_: object) -> Callable[..., object]:
@@ -106,20 +111,22 @@ def contestants(case: str, options: argparse.Namespace) -> tuple[dict[str, Calla
     """Functions that run the case once, and how far their results are from eager PyTorch's in float32."""
     name, batch, precision = [*case.split(":"), "", ""][:3]
     torch.backends.cudnn.allow_tf32 = False
-    workload, dtype = MODULES[name], getattr(torch, precision or "float32")
-    arrays, module = workload.inputs(int(batch or 1)), workload.build().to(options.device)
+    workload, dtype = MODULES[name], getattr(torch, {"": "float32", "float8": "float16"}.get(precision, precision))
+    with torch.device(options.device):
+        arrays, module = workload.inputs(int(batch or 1)), workload.build()
     given = [torch.from_numpy(array).to(options.device) for array in arrays.values()]
     expected = first(module(*given))
     module, tensors = module.to(dtype), [x.to(dtype) if x.is_floating_point() else x for x in given]
     fewer = {"guard_filter_fn": torch.compiler.skip_guard_on_all_nn_modules_unsafe} if options.unguarded else {}
 
-    def compiled(backend: object, **settings: bool) -> Callable[[], torch.Tensor]:
+    def compiled(backend: object, **settings: object) -> Callable[[], torch.Tensor]:
         return partial(torch.compile(module, backend=backend, fullgraph=True, options=settings | fewer), *tensors)
 
+    ours = {"precision": precision} if precision == "float8" else {}
     calls = {
         "Inductor": compiled("inductor"),
-        "default": compiled("fusewright"),
-        "freezing": compiled("fusewright", freezing=True),
+        "default": compiled("fusewright", **ours),
+        "freezing": compiled("fusewright", freezing=True, **ours),
     }
     calls = {label: call for label, call in calls.items() if label not in options.without}
     errors = {label: ((first(call()) - expected).norm() / expected.norm()).item() for label, call in calls.items()}
@@ -152,7 +159,8 @@ def compete(case: str, options: argparse.Namespace, ready: Barrier, turn: Lock) 
         seconds = {label: median(times) for label, times in samples.items()}
         timed = "; ".join(f"{label} {1e6 * own:.0f} us" for label, own in seconds.items())
         print(f"{case}: {timed} | errors", *(f"{error:.0e}" for error in errors.values()), flush=True)
-    allowed = max(1e-3, 3 * errors.get("Inductor", 1))  # in 16 bits, rounding alone takes some models far
+    # In 16 bits, rounding alone takes some models far.
+    allowed = max(0.2 if case.endswith("float8") else 1e-3, 3 * errors.get("Inductor", 1))
     assert max(errors.values()) <= allowed, f"{case} gives wrong results: {errors}"
     return seconds
 

@@ -18,7 +18,9 @@ F16, F32, F64 = (np.dtype(f"f{size}") for size in (2, 4, 8))
 # Importing ml_dtypes takes longer than starting most models. So this is only a name, which NumPy lets compare equal to
 # the type. `as_dtype(BF16)` is the type itself.
 BF16: Final = "bfloat16"
+F8: Final = "float8_e4m3fn"  # Only the operands of GEMMs have this type, and only the compiler makes them.
 
+FLOAT8_GREATEST = 448.0
 FLOAT16_OVERFLOW = 65520.0  # From here on, a number rounds to infinity.
 
 HALVES = F16, BF16
@@ -33,14 +35,16 @@ class ByType(dict[DType | str, Entry]):
         return self[next(key for key in self if key == dtype)]
 
 
-def as_dtype(spec: Any) -> DType:
+def as_dtype(spec: Any, internal: bool = False) -> DType:
     """The element type that a name or a NumPy type stands for."""
-    if isinstance(spec, str) and spec == BF16:
+    if isinstance(spec, str) and spec in (BF16, F8):
         import ml_dtypes  # noqa: F401 (teaches NumPy the name)
     try:
         dtype = np.dtype(spec).newbyteorder("=")
     except TypeError:
         raise ModelError(f"{spec!r} is not an element type; use a name such as 'float32'") from None
+    if internal and is_float8(dtype):
+        return dtype
     if dtype not in SUPPORTED:
         raise UnsupportedError(f"element type {dtype} is not implemented; use one of {sorted(map(str, SUPPORTED))}")
     return np.dtype(SUPPORTED[SUPPORTED.index(dtype)])  # Arrays have this very object, so `is` can check them quickly.
@@ -56,13 +60,17 @@ def is_float(dtype: DType) -> bool:
     return dtype.kind == "f" or (dtype.kind not in "iub" and dtype == BF16)
 
 
+def is_float8(dtype: DType) -> bool:
+    return dtype.itemsize == 1 and dtype.name == F8
+
+
 def is_integer(dtype: DType) -> bool:
     return dtype.kind in "iu"
 
 
 def arithmetic(dtype: DType) -> DType:
     """The type in which values are computed: 16-bit floats exist only in memory and in matrix units."""
-    return F32 if dtype in HALVES else dtype
+    return F32 if dtype in HALVES or is_float8(dtype) else dtype
 
 
 def limits(dtype: DType) -> tuple[Any, Any]:

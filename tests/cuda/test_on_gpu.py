@@ -1,14 +1,13 @@
 """What only a real NVIDIA GPU shows: its own instructions, and kernels that overlap."""
 
 import gc
-import random
 
 import numpy as np
 import pytest
 import references
+from turns import take_turns
 
 import fusewright as fw
-from fusewright.compiler.tuner import Tuner
 
 
 def normal(*shape):
@@ -41,23 +40,6 @@ def convolution_case():
     return (lambda x: fw.conv2d(x, w, padding=1)), (x,), references.conv2d(x, w, padding=((1, 1), (1, 1)))
 
 
-def take_turns(monkeypatch, tmp_path, kind, count):
-    """In each turn, every kernel that can gets another schedule of one kind."""
-    for seed in range(count):
-        taken = []
-
-        def choose(_, problems, seed=seed, taken=taken):
-            for problem in problems:
-                own = [s for s in problem.schedules if f"_{kind}" in f"_{s.name}"]
-                taken.append(random.Random(seed).choice(own or problem.schedules))
-            return taken
-
-        monkeypatch.setattr(Tuner, "__call__", choose)
-        monkeypatch.setenv("FUSEWRIGHT_CACHE", str(tmp_path / str(seed)))
-        yield seed
-        assert any(kind in schedule.name for schedule in taken)
-
-
 CASES = {
     "wgmma_gemm": [lambda: product_case(333, 1000, 264), convolution_case],
     "mma_gemm": [lambda: product_case(77, 333, 100), convolution_case],
@@ -76,18 +58,12 @@ def test_schedules_on_matrix_units(cuda, monkeypatch, tmp_path, kind, case, prec
         assert np.linalg.norm(found - expected) < bound * np.linalg.norm(expected), seed
 
 
-@pytest.mark.parametrize("weights", ["constant", "input"])
-@pytest.mark.parametrize(("rows", "length", "columns"), [(9001, 200, 520), (40000, 64, 136), (4100, 1088, 1300)])
-def test_the_persistent_gemm_is_right_and_repeats_its_bits(cuda, monkeypatch, tmp_path, weights, rows, length, columns):
-    torch = pytest.importorskip("torch")
-    x, w, c = (normal(*shape).astype(np.float16) for shape in ((rows, length), (columns, length), (rows, columns)))
-    expected = np.maximum(x.astype(np.float32) @ w.T + c, 0)
-    arrays = [torch.from_numpy(a).cuda() for a in (x, w, c)]
-    for _ in take_turns(monkeypatch, tmp_path, "persistent_gemm", 6):
-        layer = fw.jit(lambda x, given, c: fw.relu(x @ (given if weights == "input" else w).T + c), device=cuda)
-        first = torch.from_dlpack(layer(*arrays)).clone()
-        assert np.linalg.norm(first.cpu().numpy() - expected) < 1e-3 * np.linalg.norm(expected)
-        assert all(torch.equal(torch.from_dlpack(layer(*arrays)), first) for _ in range(200))
+def test_the_persistent_gemm_multiplies_bytes(cuda, monkeypatch, tmp_path, rng):
+    x, w = (rng.integers(-128, 128, shape).astype(np.int8) for shape in ((9, 31, 37, 128), (200, 3, 3, 128)))
+    expected = references.conv2d(x.astype(np.float64), w.astype(np.float64), padding=((1, 1), (1, 1)))
+    for _ in take_turns(monkeypatch, tmp_path, "persistent_gemm", 3):
+        found = fw.jit(lambda x: fw.conv2d(fw.dequantize(x, 1.0, 0), fw.dequantize(w, 1.0, 0), padding=1), device=cuda)
+        np.testing.assert_array_equal(found(x), expected)
 
 
 def test_wgmma_pads_with_the_zero_point(cuda, monkeypatch, tmp_path, rng):

@@ -116,7 +116,7 @@ MISTAKES = [
     (["--shape", "x=3x8", "--fast"], 2, "unrecognized arguments: --fast"),
     (["--output", "no/such/folder.npz"], 2, "cannot write"),
     (["--threads", "0"], 2, "threads"),
-    (["--precision", "float8"], 2, "invalid choice"),
+    (["--precision", "float4"], 2, "invalid choice"),
     (["--device", "cuda:99"], 3, "CUDA"),
     (["--device", "abacus"], 3, "there is no device 'abacus'"),
 ]

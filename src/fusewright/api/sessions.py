@@ -2,6 +2,8 @@
 
 from fusewright.devices.base import Device
 from fusewright.devices.cache import Cache
+from fusewright.dtypes import F8
+from fusewright.errors import UnsupportedError
 from fusewright.runtime.loader import Loaded, Loader
 from fusewright.runtime.options import Options
 from fusewright.runtime.session import Session
@@ -10,6 +12,11 @@ from fusewright.runtime.source import Source
 
 
 def open_session(device: Device, options: Options, cache: Cache | None = None) -> Session:
+    if options.float8 and not device.hardware.mma(F8):
+        raise UnsupportedError(
+            f"{device.description} cannot multiply 8-bit floats, which takes CUDA and sm_89 or later; "
+            "use precision='float16'"
+        )
     return Session(options, Loader(device, cache or Cache()), build)
 
 

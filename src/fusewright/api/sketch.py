@@ -87,7 +87,7 @@ class Sketch:
 
         device = open_device(options.device, options.threads)
         shapes = [tuple(int(sizes[n]) if isinstance(n, str) else n for n in x.shape) for x in self._inputs.values()]
-        target = Target.of(device.hardware, options.narrow_type, options.fuse)
+        target = Target.of(device.hardware, options.narrow_type, options.fuse, options.float8)
         try:
             return building.compile(self.record(), Signature(tuple(shapes)), target, device)[0]
         except tracing.SizeError as error:

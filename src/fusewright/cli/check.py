@@ -31,7 +31,8 @@ from fusewright.runtime.source import Source
 log = logging.getLogger(__name__)
 
 TOLERANCE = 1e-4
-ROUNDED_TOLERANCES = {"float16": 1e-2, "bfloat16": 5e-2, "int8": 5e-2, "uint8": 5e-2}  # where floats become these
+# These apply where floats become such types.
+ROUNDED_TOLERANCES = {"float16": 1e-2, "bfloat16": 5e-2, "float8": 0.2, "int8": 5e-2, "uint8": 5e-2}
 
 
 def check(arguments: Namespace) -> Outcome:

@@ -44,6 +44,7 @@ class Dialect:
     cluster: str = ""  # The header says this of a cluster of {0} workgroups.
     loose_vectors: bool = False  # The prelude has types such as `loose_float8`, which need no alignment.
     images: tuple[str, str] = ("", "")  # Images of one and of two dimensions have these types.
+    tensor_copy: Callable[[ops.TensorCopy, str, str, str, list[str]], str] | None = None
     wgmma: Callable[[ops.Wgmma | ops.WgmmaWait, DType, Sequence[list[str]]], str] | None = None
 
 
@@ -72,6 +73,7 @@ class _Printer:
             else f"{dialect.images[b.image_width > 0]} p{i}"
             for i, b in enumerate(kernel.buffers)
         ] + [f"{dialect.types[np.dtype('i8')]} n{i}" for i in range(len(kernel.sizes))]
+        parameters += [f"const __grid_constant__ TensorMap m{i}" for i in range(len(kernel.tensor_maps))]
         header = dialect.header.format(
             name=kernel.name,
             threads=kernel.threads,
@@ -277,9 +279,17 @@ class _Printer:
                 self.lanes[reg] = [self.declare(self.type(reg.dtype), lane) for lane in self.lanes[args[2]]]
                 operands = self.lanes[reg] + self.lanes[args[0]] + self.lanes[args[1]]
                 self.line(f"{instruction.spelling}({', '.join(operands)});")
-            case ops.AsyncCopy(target, source) | ops.BulkCopy(target, source):
+            case ops.AsyncCopy(target, source):
                 last = self.lanes[args[2]][0] if args[2:] else "1"
                 self.line(statement.format(self.pointer(target, args[0]), self.pointer(source, args[1]), last, op=op))
+            case ops.TensorCopy(target, tensor, tensor_map) if self.dialect.tensor_copy:
+                name, (mbarrier,) = f"m{self.kernel.tensor_maps.index((tensor, tensor_map))}", self.lanes[args[1]]
+                to = self.pointer(target, args[0])
+                self.line(self.dialect.tensor_copy(op, to, name, mbarrier, self.lanes[args[2]]))
+            case Op.PACK:
+                lanes, count = self.lanes[args[0]], 4 // reg.dtype.itemsize
+                words = (", ".join(lanes[first : first + count]) for first in range(0, reg.lanes, count))
+                self.from_words(reg, [self.declare(self.type(U32), statement.format(reg.dtype, x)) for x in words])
             case ops.Wgmma() | ops.WgmmaWait() if self.dialect.wgmma:
                 self.line(self.dialect.wgmma(op, reg.args[0].dtype, [self.lanes[x] for x in args]))
             case ops.Loop():

@@ -74,7 +74,7 @@ class Builder:
 
     def __init__(self, options: Options, loader: Loader) -> None:
         self._loader, self._device, self._tune = loader, loader.device, options.tune
-        self._target = Target.of(loader.device.hardware, options.narrow_type, options.fuse)
+        self._target = Target.of(loader.device.hardware, options.narrow_type, options.fuse, options.float8)
         self._tuner = Tuner(loader.device, loader.cache)
         self._refused: dict[str, int] = {}  # This has the most threads for each kernel that was too large, by name.
 

@@ -16,11 +16,12 @@ from fusewright.graph.value import is_weight
 from fusewright.graph.views import varying_axes
 from fusewright.index import Index, minimum, size_hint, volume
 from fusewright.kernel.ir import Kernel
+from fusewright.kernel.tensor_map import TensorMaps
 from fusewright.schedules.common.arguments import Argument, Context, Weight
 from fusewright.schedules.common.gemm import Gemm
 from fusewright.schedules.common.schedule import Schedule
 from fusewright.schedules.common.zeros import constants_keep_zeros, has_idle_terms, has_short_factors
-from fusewright.schedules.gpu.flash_attention import causal_offset_of
+from fusewright.schedules.gpu.flash_attention import band_of
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class KernelSource:
     arguments: tuple[Argument, ...]
     sizes: tuple[str, ...]
     images: tuple[tuple[int, str, int], ...]  # as in `Launch`
+    tensor_maps: TensorMaps
 
     def moved(self, values: Mapping[Any, Any]) -> "KernelSource":
         """Return the same kernel on the values of an identical chain, or on their positions in it."""
@@ -71,6 +73,7 @@ def write(schedule: Schedule, device: Device | Printer) -> KernelSource:
         listed,
         kernel.sizes,
         tuple((i, b.dtype.name, b.image_width) for i, b in enumerate(kernel.buffers) if b.image_width is not None),
+        tuple((kernel.buffers.index(buffer), tensor_map) for buffer, tensor_map in kernel.tensor_maps),
     )
 
 
@@ -101,10 +104,10 @@ def structure_of(chain: Chain, values: Sequence[Value], context: Context) -> str
         (stage.domain, constants_keep_zeros(stage), has_idle_terms(stage), has_short_factors(stage))
         for stage in chain.stages
     ]
-    causal = is_flash_attention(chain, context) and causal_offset_of(chain)
+    band = is_flash_attention(chain, context) and band_of(chain)
     gemms = [Gemm(stage, context) for stage in chain.stages if isinstance(stage.kind, p.Contract)]
     operands = [(x.dot, x.quantized, x.operand_type) for x in gemms]
-    return key_of(stages, causal, operands, list(map(describe, values)), context.precision)
+    return key_of(stages, band, operands, list(map(describe, values)), context.precision)
 
 
 def origins_of(chains: Sequence[Chain]) -> list[tuple[tuple[str, str], ...]]:

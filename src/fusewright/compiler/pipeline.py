@@ -221,7 +221,7 @@ def assemble(
         work = origins, chain.stages[0].reason, arithmetic_of(chain), traffic
         packed = (volume(x.stored.shape) * x.dtype.itemsize for x in kernel.arguments if isinstance(x, Weight))
         notes = tuple(map(label_of, kernel.arguments)), tuple(map(size_hint, packed))
-        return Step(kernel.name, *launch, *work, kernel.images, (), *notes)
+        return Step(kernel.name, *launch, *work, kernel.images, (), *notes, kernel.tensor_maps)
 
     kernels = [(chain, kernel) for chain, kernel in kernels if kernel.workgroups != 0 and kernel.arguments]
     steps = tuple(step(*kernel, origins) for kernel, origins in zip(kernels, origins_of([c for c, _ in kernels])))

@@ -19,6 +19,7 @@ from fusewright.machines.hardware import Hardware
 
 if TYPE_CHECKING:
     from fusewright.kernel.ir import Kernel
+    from fusewright.kernel.tensor_map import TensorMaps
 
 # Keeping this much beyond the latest run's need spares runs of mixed sizes most waits for fresh memory.
 KEPT_BYTES = 32 << 20
@@ -58,6 +59,7 @@ class Launch:
     sizes: tuple[int, ...]
     images: Sequence[tuple[int, str, int]] = ()  # of the buffers read as images: position, element type and width
     loops: tuple[Repetition, ...] = ()  # outermost first
+    tensor_maps: TensorMaps = ()  # further arguments, after the sizes
 
     def loop_at(self, depth: int) -> tuple[int, int] | None:
         """Return the number and the trips of the loop within so many others."""

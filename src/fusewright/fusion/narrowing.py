@@ -48,10 +48,13 @@ def _is_constant(value: Value) -> bool:
 def _widening(wide: Value, region: Region) -> list[Value]:
     """Find the few steps that compute a member from a narrower one and constants, or else from what it squares."""
     steps, from_square, value = list[Value](), list[Value](), wide
-    while len(steps) < MOST_STEPS and isinstance(value.op, p.Elementwise) and work_of(value) == 1:
+    while sum(map(work_of, steps)) < MOST_STEPS and isinstance(value.op, p.Elementwise) and work_of(value) == 1:
         steps.append(value)
         squares = value.op.fn is Fn.MUL and len(set(value.operands)) == 1
         value, *others = sorted(dict.fromkeys(value.operands), key=lambda operand: -operand.stage)
+        while value not in region.places and isinstance(value.op, p.View) and not value.op.valid:
+            steps.append(value)
+            value = value.operands[0]
         if value not in region.places or any(other.stage is not Stage.CONSTANT for other in others):
             break
         if value.dtype.itemsize < wide.dtype.itemsize:

@@ -8,15 +8,16 @@ that region has at hand. Otherwise it is inlined: its readers compute it, until 
 from collections.abc import Iterable, Sequence
 from math import inf
 
-from fusewright.dtypes import F32, is_float
+from fusewright.dtypes import F32, HALVES, is_float
+from fusewright.functions import Fn
 from fusewright.fusion.demands import leaving_kernels
 from fusewright.fusion.narrowing import store_narrow
 from fusewright.fusion.reasons import UNFUSED, why_anchored, why_not_repeated, why_stored
 from fusewright.fusion.region import COLUMNS_PER_READ, LIGHT, Place, Region, is_folded, operand_points, work_of
 from fusewright.fusion.selections import compared_selections
-from fusewright.graph import Stage, Value, topological, users_of
+from fusewright.graph import Stage, Value, is_fn, topological, users_of
 from fusewright.graph import primitives as p
-from fusewright.graph.views import MAX_COMPLEXITY
+from fusewright.graph.views import MAX_COMPLEXITY, beneath_views
 from fusewright.index import Point, Shape, at, axes_in, axes_of, inside, size_hint, volume
 from fusewright.index.expr import complexity
 from fusewright.index.guards import is_empty
@@ -26,6 +27,8 @@ MAX_DEPTH = 100  # Kernels are written by recursion over an element's expression
 NEIGHBOURS = 8  # A write to a cache looks for its sibling among so many of the latest regions.
 MAX_MEMBERS = 400
 MAX_INLINED_WORK = 120  # An inlined value may take so many instructions for each element.
+RECENT = 4  # A reduction looks among so many regions for one with the same rows.
+LEAST_STREAMED = 5 << 19  # elements
 LEAST_TRANSPOSED = 1 << 15  # A GEMM's result of so many elements is transposed by a kernel of its own.
 
 
@@ -110,6 +113,7 @@ class _Partition:
             self.limit_rereading(
                 value, value.operands[0], _size(value.operands[0].shape) * -(-columns // COLUMNS_PER_READ)
             )
+            self.keep_operand_plain(value, columns)
             if self.hardware.simt:  # Each block of rows reads the right operand again.
                 rows = _size(value.shape[value.op.batch : value.op.batch + value.op.rows])
                 self.limit_rereading(
@@ -119,7 +123,7 @@ class _Partition:
             domain = value.operands[0].shape
             place = Place(tuple(0 if axis in value.op.axes else i for axis, i in enumerate(axes_of(domain))))
             latest = self.latest(value)
-            for region in (latest, *self.regions[-1:]):
+            for region in (latest, *self.regions[: -RECENT - 1 : -1]):
                 same_rows = region and region.domain == domain and _reduces(region, value.op.axes)
                 if region and same_rows and self.fits(value, axes_of(domain), region):
                     self.admit(value, place, region)
@@ -168,6 +172,8 @@ class _Partition:
         while value in self.work and isinstance(value.op, p.View):
             views.append(value)
             value = value.operands[0]
+        while self.hardware.simt and _widens(value) and {value, *value.operands} <= self.work.keys():
+            value = value.operands[0]  # A GPU converts sooner than it reads twice the bytes.
         size, hardware = _size(value.shape), self.hardware
         repeated = self.work.get(value, 0) * (reads - size) * 4 / hardware.flops
         if value.origin.kernel:
@@ -179,6 +185,13 @@ class _Partition:
             self.store_apart(value, why_not_repeated(value, reader, reads // max(size, 1)))
             self.work |= dict.fromkeys(views, 0)
             self.depth |= {view: len(views) - number for number, view in enumerate(views)}
+
+    def keep_operand_plain(self, product: Value, columns: int) -> None:
+        """Only what lies in memory streams into the tensor cores, which for a large operand is worth a kernel."""
+        lhs = beneath_views(product.operands[0])
+        large = _size(lhs.shape) >= LEAST_STREAMED and columns > COLUMNS_PER_READ and not product.origin.demands
+        if self.hardware.warp_specialization and large and lhs in self.work and isinstance(lhs.op, p.Elementwise):
+            self.store_apart(lhs, why_not_repeated(lhs, product, -(-columns // COLUMNS_PER_READ)))
 
     def store_apart(self, value: Value, reason: str) -> None:
         """The region goes as early as it can, so that it keeps no later value from joining the regions in between."""
@@ -314,6 +327,10 @@ def _writes_alike(region: Region, scatter: Value) -> bool:
     """Whether one launch can serve both, as it does the caches of a layer's keys and values."""
     shapes = [[x.shape for x in own.operands] for own in (scatter, *region.anchors)]
     return len(region.places) == 1 and region.kind == scatter.op and shapes[0] == shapes[1]
+
+
+def _widens(value: Value) -> bool:
+    return is_fn(value, Fn.CAST) and value.operands[0].dtype in HALVES and value.dtype == F32
 
 
 def _reduces(region: Region, axes: tuple[int, ...]) -> bool:

@@ -13,14 +13,15 @@ class Target:
     precision: DType | None = None
     fuse: bool = True
     weight_precision: DType | None = None  # Without a `precision`, the weights of large matrices may still take this.
+    float8: bool = False  # Large GEMMs with weights take 8-bit floats.
 
     @staticmethod
-    def of(hardware: Hardware, precision: DType | None, fuse: bool) -> "Target":
+    def of(hardware: Hardware, precision: DType | None, fuse: bool, float8: bool = False) -> "Target":
         """A CPU that cannot multiply a 16-bit type loses more by converting activations than their size gains it, and
         would have to do without Winograd's method. Its GEMVs still gain, since they wait for their weights."""
         if precision and not hardware.simt and not hardware.instruction(precision, precision):
             return Target(hardware, None, fuse, precision)
-        return Target(hardware, precision, fuse)
+        return Target(hardware, precision, fuse, float8=float8)
 
     def operand_type(self, value: Value) -> DType:
         """Return the type that a GEMM rounds this operand to."""

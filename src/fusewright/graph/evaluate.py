@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fusewright.dtypes import BOOL, F32, F64, I32, Array, DType, arithmetic, is_float, is_integer, limits
+from fusewright.dtypes import BOOL, F32, F64, I32, Array, DType, arithmetic, is_float, is_float8, is_integer, limits
 from fusewright.errors import InputError
 from fusewright.functions import Fn, identity
 from fusewright.graph import primitives as p
@@ -83,7 +83,7 @@ def _evaluate(roots: Sequence[Value], given: Mapping[Value, Array], exact: bool)
             array = ends[loop][value.op.number]
         else:
             array = compute(value, [results[operand] for operand in operands])
-        if is_float(value.dtype):
+        if is_float(value.dtype) or is_float8(value.dtype):
             array = array.astype(F64 if exact else arithmetic(value.dtype), copy=False)
         results[value] = array
         for operand in set(operands):

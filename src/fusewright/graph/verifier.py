@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from fusewright.dtypes import BOOL, I32, I64, arithmetic, is_float, is_integer
+from fusewright.dtypes import BOOL, I32, I64, arithmetic, is_float, is_float8, is_integer
 from fusewright.functions import COMPARISONS, Fn
 from fusewright.graph import primitives as p
 from fusewright.graph.printer import format_graph
@@ -65,7 +65,7 @@ def _rules(value: Value) -> Iterator[tuple[str, bool]]:
             lhs, rhs = shapes
             yield "both sides have the same batch and K", lhs[:batch] + lhs[batch + rows :] == rhs[: batch + depth]
             yield "the result is batch, rows and columns", shape == lhs[: batch + rows] + rhs[batch + depth :]
-            yield "floats are summed as floats", {is_float(dtype)} == set(map(is_float, types))
+            yield "floats are summed as floats", {is_float(dtype)} == {is_float(x) or is_float8(x) for x in types}
         case p.Transform(matrix, axes):
             fits = all((shape[axis], shapes[0][axis]) == (len(matrix), len(matrix[0])) for axis in axes)
             yield "the matrix maps the operand's axes to the result's", fits

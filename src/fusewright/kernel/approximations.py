@@ -166,6 +166,13 @@ def _signed(size: Reg, like: Reg) -> Reg:
     return (size.bitcast(U32) | (like.bitcast(U32) & 1 << 31)).bitcast(F32)
 
 
+def shifted_erf(x: Reg, scale: float) -> Reg:
+    """Give scale * (1 + erf(x)), a GELU's factor, to 3e-5 in half the instructions: erfc is 2 to a polynomial."""
+    exponent = _polynomial(abs(x), (math.log2(scale), -1.6272833, -0.92158516, -0.14387103, 0.026684872, -0.0023462017))
+    tail = x.k.emit(Op.EXP2, [exponent], F32, x.lanes)
+    return select(x < 0, tail, 2 * scale - tail)
+
+
 def _saturating(edge: float, above: Sequence[float], below: Sequence[float]) -> Callable[[Reg], Reg]:
     """Make an odd function that is x * P(x^2) / Q(x^2) up to `edge`, and exactly 1 from there on."""
 

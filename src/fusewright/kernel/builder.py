@@ -30,7 +30,7 @@ from fusewright.index import (
 from fusewright.index.expr import Atom, from_terms
 from fusewright.kernel.ceilings import Ceilings
 from fusewright.kernel.ir import Emitter, Kernel, Reg, Scope, Unreachable, Variable, join, select
-from fusewright.kernel.ops import Buffer, Loop, Op, Size, buffers_of
+from fusewright.kernel.ops import Buffer, Loop, Op, Size, TensorCopy, buffers_of
 from fusewright.machines.hardware import Hardware
 
 SHARED_ALIGNMENT = 64
@@ -274,9 +274,11 @@ class Builder(Emitter):
         ops = [reg.op for reg in self.root.walk() if reg.kind is not reg.op]
         used = {buffer for op in ops for buffer in buffers_of(op)}
         buffers = tuple(buffer for buffer in self.buffers if buffer in used)
-        sizes = tuple(sorted({op.name for op in ops if isinstance(op, Size)}))
+        maps = tuple(dict.fromkeys((op.source, op.tensor_map) for op in ops if isinstance(op, TensorCopy)))
+        in_maps = variables(*(x for _, tensor_map in maps for x in (*tensor_map.extents, *tensor_map.strides)))
+        sizes = tuple(sorted({op.name for op in ops if isinstance(op, Size)} | {var.name for var in in_maps}))
         launch = self.workgroups, self.threads, self.shared_bytes, self.occupancy, self.cluster
-        return Kernel(name, buffers, sizes, self.root, *launch)
+        return Kernel(name, buffers, sizes, self.root, *launch, maps)
 
 
 def room_for(extent: Index, hardware: Hardware) -> Index:

@@ -16,9 +16,11 @@ FAN_IN = 16  # A thread reads at most this many others' values from shared memor
 
 
 def across_lanes(fn: Fn, x: Reg) -> Reg:
-    """Reduce a vector, whose width is a power of two, to a scalar."""
+    """Reduce a vector to a scalar."""
     while x.lanes > 1:
         half = x.lanes // 2
+        if x.lanes % 2:
+            return call(fn, across_lanes(fn, x.slice(0, 2 * half)), x.slice(2 * half))
         x = call(fn, x.slice(0, half), x.slice(half, half))
     return x
 

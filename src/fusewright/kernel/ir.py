@@ -16,6 +16,7 @@ from fusewright.dtypes import BOOL, DType, is_float
 from fusewright.functions import COMPARISONS, Fn
 from fusewright.index import Index
 from fusewright.kernel.ops import COSTS, EFFECTS, Attributed, Buffer, Const, Kind, Loop, Op, Operation, Permute, Slice
+from fusewright.kernel.tensor_map import TensorMap
 from fusewright.machines.hardware import Hardware
 
 
@@ -236,7 +237,7 @@ class Emitter:
 
 @dataclass(frozen=True)
 class Kernel:
-    """Its arguments are `buffers` and then `sizes`. It runs as so many `workgroups` of `threads` threads."""
+    """Its arguments are `buffers`, `sizes` and `tensor_maps`. It runs as so many `workgroups` of `threads`."""
 
     name: str
     buffers: tuple[Buffer, ...]
@@ -247,3 +248,4 @@ class Kernel:
     shared_bytes: Index
     occupancy: int = 0  # So many workgroups must fit on one SM, which limits their registers; 0 leaves it open.
     cluster: int = 1  # So many neighbouring workgroups run together.
+    tensor_maps: tuple[tuple[Buffer, TensorMap], ...] = ()

@@ -1,12 +1,30 @@
 """The defined meaning of each `Fn`, built from what machines have."""
 
 import math
+from itertools import permutations
 
-from fusewright.dtypes import BF16, BOOL, F16, F32, F64, HALVES, I32, U16, U32, U64, DType, is_float, is_integer, limits
+from fusewright.dtypes import (
+    BF16,
+    BOOL,
+    F16,
+    F32,
+    F64,
+    HALVES,
+    I32,
+    U8,
+    U16,
+    U32,
+    U64,
+    DType,
+    is_float,
+    is_float8,
+    is_integer,
+    limits,
+)
 from fusewright.functions import Fn
 from fusewright.kernel.approximations import approximation
 from fusewright.kernel.extremes import clamp, extreme
-from fusewright.kernel.ir import Reg, fma, select
+from fusewright.kernel.ir import Reg, fma, join, select
 from fusewright.kernel.ops import Op
 
 
@@ -20,12 +38,14 @@ def call(fn: Fn, *args: Reg, coarse: bool = False, never_positive: bool = False)
         return ~x & args[1] if fn is Fn.LT else ~x | args[1]
     if is_integer(dtype):
         return _on_integers(fn, *args)
-    if dtype == F32 and fn is Fn.EXP and k.hardware.quick_math and coarse:  # This is good to 4e-6.
+    quick = dtype == F32 and k.hardware.quick_math and coarse
+    if quick and fn is Fn.EXP:  # This is good to 4e-6.
         return k.emit(Op.EXP2, [x * (1 / math.log(2))], F32, x.lanes)
     if dtype == F32 and (approximate := approximation(fn, k.hardware, coarse, never_positive)):
         return approximate(*args)
     if fn is Fn.SIGMOID:
-        return 1 / (call(Fn.EXP, -x, coarse=coarse) + 1)
+        total = call(Fn.EXP, -x, coarse=coarse) + 1
+        return k.emit(Op.RECIPROCAL, [total], F32, x.lanes) if quick else 1 / total
     if fn is Fn.DIV and (divisor := args[1].constant) is not None:
         significand = abs(math.frexp(divisor)[0])
         if significand == 0.5 and abs(divisor) > 1e-30:
@@ -41,6 +61,14 @@ def _divide_by(x: Reg, divisor: float) -> Reg:
     estimate = x * (1 / divisor)
     remainder = fma(estimate, -divisor, x)
     return select((remainder != 0) & (abs(estimate) < math.inf), fma(remainder, 1 / divisor, estimate), estimate)
+
+
+def contracted(x: Reg) -> Reg:
+    """If a value is a product plus something, compute it in one instruction, with one rounding fewer."""
+    for first, second in permutations(x.args) if x.op is Fn.ADD else ():
+        if first.op is Fn.MUL:
+            return fma(first.args[0], first.args[1], second)
+    return x
 
 
 def _on_integers(fn: Fn, *args: Reg) -> Reg:
@@ -68,6 +96,10 @@ def convert(x: Reg, dtype: DType) -> Reg:
         return x
     if x.dtype in HALVES:
         return convert(_widen(x), dtype)
+    if is_float8(x.dtype):
+        return convert(_widen_float8(x), dtype)
+    if is_float8(dtype):
+        return _round_to_float8(convert(x, F32), dtype)
     if dtype in HALVES:
         return _round_to_half(_round_to_odd(x), dtype)
     if dtype == BOOL:
@@ -134,9 +166,27 @@ def _widen(x: Reg) -> Reg:
     return wide
 
 
+def _widen_float8(x: Reg) -> Reg:
+    """Its fields are put where float16 has them, and a product mends the exponent's bias."""
+    bits = x.bitcast(U8).cast(U32)
+    half = ((bits & 0x7F) << 7 | (bits & 0x80) << 8).cast(U16).bitcast(F16)
+    wide = select((bits & 0x7F) == 0x7F, math.nan, _widen(half) * 256)
+    x.k.widened_from[wide] = x
+    return wide
+
+
+def _round_to_float8(x: Reg, dtype: DType) -> Reg:
+    if unwidened(x).dtype == dtype:
+        return unwidened(x)
+    words = join([x, *[x.k.const(0, F32)] * (-x.lanes % 4)])
+    return x.k.emit(Op.PACK, [words], dtype, words.lanes).slice(0, x.lanes)
+
+
 def _round_to_half(x: Reg, dtype: DType) -> Reg:
     if unwidened(x).dtype == dtype:
         return unwidened(x)
+    if x.k.hardware.quick_math and x.lanes % 2 == 0:
+        return x.k.emit(Op.PACK, [x], dtype, x.lanes)
     if dtype == F16 and x.k.hardware.converts_half:
         return x.cast(F16)
 

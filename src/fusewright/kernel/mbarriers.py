@@ -20,6 +20,10 @@ class Mbarriers:
     def arrive(self, number: Index, with_copies: bool = False) -> None:
         self._emit(Op.MBARRIER_ARRIVE_WITH_COPIES if with_copies else Op.MBARRIER_ARRIVE, number)
 
+    def arrive_in(self, workgroup: Index, number: Index) -> None:
+        """Arrive at an mbarrier of some workgroup of the cluster, which must not have ended."""
+        self._emit(Op.MBARRIER_ARRIVE_IN_CLUSTER, number, workgroup)
+
     def expect(self, number: Index, size: int) -> None:
         self._emit(Op.MBARRIER_EXPECT, number, size)
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from fusewright.collecting import memoised
 from fusewright.dtypes import BOOL, F32, I32, U8
 from fusewright.functions import Fn
-from fusewright.index import Index, Mask, common_factor, impossible, never_negative, substitute, variables
+from fusewright.index import Index, Mask, Point, common_factor, impossible, never_negative, substitute, variables
 from fusewright.index.expr import terms_of
 from fusewright.kernel import scattered
 from fusewright.kernel.builder import Builder, lane, lanes_of, uniform
@@ -17,13 +17,14 @@ from fusewright.kernel.ops import (
     Address,
     AsyncCopy,
     Buffer,
-    BulkCopy,
     Load,
     Op,
     Prefetch,
     ReadImage,
     Store,
+    TensorCopy,
 )
+from fusewright.kernel.tensor_map import TensorMap
 from fusewright.machines.hardware import MOST_CHANNELS
 
 BUFFER_ALIGNMENT = 16  # The runtime aligns buffers to this many bytes wherever generated code relies on it.
@@ -237,12 +238,30 @@ def store_async(k: Builder, buffer: Buffer, address: Index, value: Reg) -> None:
         k.here(AsyncCopy(where, value.op.address), (base, *value.args))
 
 
-def copy_in_bulk(
-    k: Builder, target: Buffer, start: Index, source: Buffer, first: Index, count: int, mbarrier: Index
-) -> None:
-    """Have the TMA unit copy elements to shared memory, and report their bytes to an mbarrier."""
-    (target_base, to), (source_base, origin) = locate(k, target, start), locate(k, source, first)
-    k.here(BulkCopy(to, origin, count * source.dtype.itemsize), (target_base, source_base, k.index(mbarrier)))
+class Tile(NamedTuple):
+    """A box of a tensor. With windows, the coordinates end in those of the tap."""
+
+    source: Buffer
+    tensor_map: TensorMap
+    coordinates: Point
+
+
+def copy_tile(k: Builder, target: Buffer, start: Index, tile: Tile, mbarrier: Index, receivers: int = 1) -> None:
+    """Have the TMA unit copy a tile to shared memory, and report its bytes to an mbarrier."""
+    (base, where), coordinates = locate(k, target, start), join([k.index(x).cast(I32) for x in tile.coordinates])
+    k.here(TensorCopy(where, tile.source, tile.tensor_map, receivers), (base, k.index(mbarrier), coordinates))
+
+
+def prefetch_operands(writes: Iterable[Write]) -> None:
+    """Instead of making these writes, ask the cache for the results of other kernels that they are computed from."""
+    pending, seen = [write.value for write in writes], set[Reg]()
+    while pending:
+        if (x := pending.pop()) not in seen:
+            seen.add(x)
+            if not isinstance(x.op, Load):
+                pending += x.args
+            elif not x.op.address.buffer.constant and x.args[0].constant is None:
+                x.k.here(Prefetch(x.op.address), x.args[:1])
 
 
 def prefetch(k: Builder, buffer: Buffer, address: Index, near: bool = False) -> None:

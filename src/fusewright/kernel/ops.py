@@ -11,6 +11,7 @@ from typing import Literal, TypeAlias, dataclass_transform
 from fusewright.dtypes import DType
 from fusewright.functions import Fn
 from fusewright.index import Index
+from fusewright.kernel.tensor_map import TensorMap
 from fusewright.machines.instructions import Instruction
 
 PIXEL = 4  # A pixel of an image has this many elements.
@@ -56,6 +57,7 @@ class Op(Enum):
     EXP2 = auto()  # This and the next are quick, and wrong in a bit or two.
     RECIPROCAL = auto()
     HALF_FMA = auto()  # (a, b, c) are words that hold two float16 each.
+    PACK = auto()  # (float32 vector) is rounded to narrower floats, a word at a time. Those of 8 bits saturate.
     VARIABLE = auto()  # (initial value)
     READ = auto()  # (variable)
     ASSIGN = auto()  # (variable, value)
@@ -76,6 +78,7 @@ class Op(Enum):
     # An mbarrier is a word at some offset in shared memory. A phase of it ends once all threads and bytes have arrived.
     MBARRIER_INIT = auto()  # (offset, arrivals in each phase)
     MBARRIER_ARRIVE = auto()  # (offset)
+    MBARRIER_ARRIVE_IN_CLUSTER = auto()  # (offset, workgroup in the cluster)
     MBARRIER_ARRIVE_WITH_COPIES = auto()  # (offset) is arrived at when this thread's asynchronous copies are done.
     MBARRIER_EXPECT = auto()  # (offset, bytes) count as one arrival, and make the phase wait for those bytes.
     MBARRIER_WAIT = auto()  # (offset, parity) wait for the end of an even or an odd phase.
@@ -159,6 +162,8 @@ class Mma(Attributed):  # (a, b, accumulators)
 
 class Wgmma(Attributed):  # (variable, a, b) start a batch. Both are offsets in shared memory, or a is a fragment.
     instruction: Instruction
+    steps: int = 4  # So many instructions go along a line of K. A fragment says that by its length.
+    accumulates: bool = True  # Otherwise the product replaces the variable's value.
 
 
 class WgmmaWait(Attributed):  # (variable) has all batches added to it but the latest `pending`.
@@ -174,10 +179,11 @@ class CopyWait(Attributed):  # All batches of copies are done but the latest `pe
     pending: int
 
 
-class BulkCopy(Attributed):  # (target base, source base, mbarrier) have the TMA unit move bytes to shared memory.
+class TensorCopy(Attributed):  # (target base, mbarrier, coordinates) have the TMA unit bring a tile to shared memory.
     target: Address
-    source: Address
-    bytes: int
+    source: Buffer
+    tensor_map: TensorMap
+    receivers: int  # So many workgroups of the cluster get it, each at the same place and with its own mbarrier.
 
 
 class SetRegisters(Attributed):  # A warpgroup gives up registers, or waits for those that another has given up.
@@ -190,7 +196,15 @@ Kind: TypeAlias = Fn | Op | type[Attributed]
 
 EFFECTS: set[Kind] = {Op.ASSIGN, Op.BREAK_IF, Op.KEEP_ALIVE, Op.BARRIER, Op.CLUSTER_BARRIER, Op.DEPENDENT_LAUNCH_WAIT}
 EFFECTS |= {Store, Prefetch, Wgmma, WgmmaWait, AsyncCopy, Op.COPY_COMMIT, CopyWait}
-EFFECTS |= {BulkCopy, Op.CLUSTER_STORE, Op.CLUSTER_ARRIVE, SetRegisters, Op.PROXY_FENCE, Op.EXIT, Op.LAUNCH_DEPENDENTS}
+EFFECTS |= {
+    TensorCopy,
+    Op.CLUSTER_STORE,
+    Op.CLUSTER_ARRIVE,
+    SetRegisters,
+    Op.PROXY_FENCE,
+    Op.EXIT,
+    Op.LAUNCH_DEPENDENTS,
+}
 EFFECTS |= {TileLoad, TileStore, TileZero, TileDot}
 EFFECTS |= {op for op in Op if op.name.startswith("MBARRIER")}
 
@@ -213,6 +227,8 @@ def buffers_of(op: Operation) -> list[Buffer]:
             return [address.buffer]
         case TileLoad(address) | TileStore(address):
             return [address.buffer]
-        case AsyncCopy(target, source) | BulkCopy(target, source):
+        case AsyncCopy(target, source):
             return [target.buffer, source.buffer]
+        case TensorCopy(target, tensor):
+            return [target.buffer, tensor]
     return [op.image] if isinstance(op, ReadImage) else []

@@ -62,14 +62,17 @@ def swizzled(k: Builder, row: Index, vector: Index, dtype: DType) -> Index:
     return (row * 8 + k.symbol(k.index(vector) ^ k.index(row % 8), 8)) * lanes + lane(lanes)
 
 
-def wgmma(k: Builder, accumulators: Variable, tiles: Buffer, a: Index, b: Index) -> None:
+def wgmma(
+    k: Builder, accumulators: Variable, tiles: Buffer, a: Index, b: Index, steps: int = 4, accumulates: bool = True
+) -> None:
     """Have a warpgroup add the product of two swizzled tiles, of 64 and of n rows, which start at `a` and `b`.
 
     For each 8 columns in turn, a thread of warp w has columns 2*t and 2*t + 1 of row 16*w + g, and then of row
-    16*w + g + 8: n / 2 accumulators in all. They are ready only after `wgmma_wait`.
+    16*w + g + 8: n / 2 accumulators in all. They are ready only after `wgmma_wait`. Each of the `steps` takes 32
+    bytes of the rows.
     """
     if (instruction := k.hardware.wgmma(tiles.dtype)) and instruction.spelling:
-        k.here(Wgmma(instruction), (accumulators.reg, _offset(k, tiles, a), _offset(k, tiles, b)))
+        k.here(Wgmma(instruction, steps, accumulates), (accumulators.reg, _offset(k, tiles, a), _offset(k, tiles, b)))
         return
 
     def elements(start: Index, line: Index, vector: Index) -> Reg:
@@ -77,14 +80,15 @@ def wgmma(k: Builder, accumulators: Variable, tiles: Buffer, a: Index, b: Index)
 
     row, column = k.thread % WARPGROUP // WARP * 16 + k.thread % WARP // 4, k.thread % 4 * 2
     places = [(row + i // 2 % 2 * 8, column + i // 4 * 8 + i % 2) for i in range(accumulators.lanes)]
-    for vector in k.loop(8):
+    assert accumulates, "only schedules that cannot be emulated replace the accumulators"
+    for vector in k.loop(2 * steps):
         products = [across_lanes(Fn.ADD, elements(a, i, vector) * elements(b, j, vector)) for i, j in places]
         accumulators.value += join(products)
 
 
 def wgmma_from_registers(k: Builder, accumulators: Variable, a: Reg, tiles: Buffer, b: Index) -> None:
-    """Do the same for 64 columns, with `a` as one operand of `mma` after another. The tile at `b` is transposed, so
-    its rows run along K."""
+    """Do the same with `a` as one operand of `mma` after another. The tile at `b` is transposed, so its rows run along
+    K. Each 64 columns have a tile of their own, and the emulation takes just one."""
     if (instruction := k.hardware.wgmma(tiles.dtype)) and instruction.spelling:
         k.here(Wgmma(instruction), (accumulators.reg, a, _offset(k, tiles, b)))
         return

@@ -40,6 +40,32 @@ class GemmCosts(NamedTuple):
     launch_ns: float  # It runs from the end of one kernel until the next is under way.
 
 
+class PersistentGemmCosts(NamedTuple):
+    product_ns: float  # This is for each result of a tile, in one step along K.
+    line_ns: float  # A row of a step's operands takes so long to fetch.
+    copying_factor: float  # It takes so much longer without the TMA unit.
+    step_ns: float
+    alone_factor: float  # In ping-pong, one warpgroup has to keep the tensor cores busy.
+    instruction_ns: float  # This and the next are for each of a thread's results in the epilogue.
+    byte_ns: float
+    cramped_ns: float  # An epilogue with few registers to spare waits for its loads.
+    tile_ns: float
+    launch_ns: float
+    cluster_ns: float
+
+
+class PersistentAttentionCosts(NamedTuple):
+    """They are for one consumer, which has 64 queries."""
+
+    product_ns: float  # This is for each key and feature.
+    score_ns: float  # This and the next are for each key.
+    masked_score_ns: float
+    step_ns: float
+    alone_factor: float  # A consumer cannot overlap all of its own work.
+    column_ns: float
+    launch_ns: float
+
+
 class ChainCosts(NamedTuple):
     """What a row reduction adds to a chain on a GPU."""
 
@@ -63,8 +89,9 @@ class GpuCosts(NamedTuple):
     shared_gemm: GemmCosts
     mma_gemm: GemmCosts
     wgmma_gemm: GemmCosts
-    persistent_gemm: GemmCosts
+    persistent_gemm: PersistentGemmCosts
     mma_attention: GemmCosts
     wgmma_attention: GemmCosts
+    persistent_attention: PersistentAttentionCosts
     chain: ChainCosts
     cluster: ClusterCosts

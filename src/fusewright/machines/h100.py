@@ -1,6 +1,13 @@
 """Costs on an NVIDIA H100, which stand in for every GPU. `python -m benchmarks.costs` rewrites the table."""
 
-from fusewright.machines.costs import ChainCosts, ClusterCosts, GemmCosts, GpuCosts
+from fusewright.machines.costs import (
+    ChainCosts,
+    ClusterCosts,
+    GemmCosts,
+    GpuCosts,
+    PersistentAttentionCosts,
+    PersistentGemmCosts,
+)
 
 COSTS = GpuCosts(
     simt_gemm=GemmCosts(
@@ -59,19 +66,18 @@ COSTS = GpuCosts(
         latency_ns=640,
         launch_ns=530,
     ),
-    persistent_gemm=GemmCosts(
-        mma_ns=1.1,
-        lhs_load_ns=5.4,
-        rhs_load_ns=0,
-        lhs_byte_ns=0.002,
-        rhs_byte_ns=0.002,
-        epilogue_ns=0.003,
-        split_k_byte_ns=0,
-        round_trip_ns=0,
-        serial_ns=0,
-        serial_epilogue_ns=0,
-        latency_ns=0,
-        launch_ns=3500,
+    persistent_gemm=PersistentGemmCosts(
+        product_ns=0.0171,
+        line_ns=0.702,
+        copying_factor=3.01,
+        step_ns=44.7,
+        alone_factor=1.01,
+        instruction_ns=0.372,
+        byte_ns=0.0323,
+        cramped_ns=181.0,
+        tile_ns=5.73,
+        launch_ns=2030.0,
+        cluster_ns=513.0,
     ),
     mma_attention=GemmCosts(
         mma_ns=0.16,
@@ -100,6 +106,15 @@ COSTS = GpuCosts(
         serial_epilogue_ns=0.2,
         latency_ns=2600,
         launch_ns=640,
+    ),
+    persistent_attention=PersistentAttentionCosts(
+        product_ns=0.0143,
+        score_ns=2.47,
+        masked_score_ns=4.63,
+        step_ns=129.0,
+        alone_factor=1.54,
+        column_ns=10.3,
+        launch_ns=3210.0,
     ),
     chain=ChainCosts(shuffle_seconds=3e-7, exchange_seconds=9e-7, element_seconds=1e-8, crowding_factor=1.25),
     cluster=ClusterCosts(short_run=0.28, row_exchange=0.02, column_exchange=0.08, scalar=0.02),

@@ -41,7 +41,7 @@ class Hardware:
     warp: int = 1  # This many threads can shuffle values among themselves.
     shuffles: bool = False  # There is an instruction for that; otherwise the values go through shared memory.
     async_copies: bool = False  # Data can go from global to shared memory in the background.
-    warp_specialization: bool = False  # There are mbarriers, bulk copies, and registers that change warpgroups.
+    warp_specialization: bool = False  # There are mbarriers, a TMA unit, and registers that change warpgroups.
     dependent_launch: bool = False  # A kernel can start, and fetch its weights, before the previous one ends.
     max_cluster: int = 1  # This many workgroups can run together and write to one another's shared memory.
 

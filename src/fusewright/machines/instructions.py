@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from fusewright.dtypes import BF16, F16, F32, I8, I16, I32, U8, DType, as_dtype
+from fusewright.dtypes import BF16, F8, F16, F32, I8, I16, I32, U8, DType, as_dtype
 
 WARP = 32  # A warp has this many threads.
 WARPGROUP = 4 * WARP
@@ -71,6 +71,8 @@ TENSOR_CORE_INSTRUCTIONS = (
     (range(75, 1000), Instruction("mma", F16, F16, F32, (16, 8, 16), "mma_float16", WARP)),
     (range(80, 1000), Instruction("mma", BF16, BF16, F32, (16, 8, 16), "mma_bfloat16", WARP)),
     (range(75, 1000), Instruction("mma", I8, I8, I32, (16, 8, 32), "mma_int8", WARP)),
+    (range(89, 1000), Instruction("mma", F8, F8, F32, (16, 8, 32), "mma_float8", WARP)),
+    (range(90, 91), Instruction("wgmma", F8, F8, F32, (64, 256, 32), "f32.e4m3.e4m3", WARPGROUP)),
     (range(90, 91), Instruction("wgmma", F16, F16, F32, (64, 256, 16), "f32.f16.f16", WARPGROUP)),
     (range(90, 91), Instruction("wgmma", BF16, BF16, F32, (64, 256, 16), "f32.bf16.bf16", WARPGROUP)),
     (range(90, 91), Instruction("wgmma", I8, I8, I32, (64, 256, 32), "s32.s8.s8", WARPGROUP)),

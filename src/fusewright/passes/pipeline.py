@@ -21,10 +21,13 @@ from fusewright.passes.legalize.long_sorts import narrow_sorts
 from fusewright.passes.legalize.merge_sort import sort_by_merging
 from fusewright.passes.legalize.small_products import keep_small_products
 from fusewright.passes.legalize.wide_concats import nest_concats
+from fusewright.passes.quantize.float8 import use_float8
 from fusewright.passes.quantize.integers import use_integers
+from fusewright.passes.simplify.broadcast_masks import broadcast_masks_late
 from fusewright.passes.simplify.columns import merge_columns
 from fusewright.passes.simplify.common_subexpressions import eliminate_common_subexpressions
 from fusewright.passes.simplify.concat_parts import read_concat_parts
+from fusewright.passes.simplify.gates import split_gates
 from fusewright.passes.simplify.group_norms import unflatten_group_norms
 from fusewright.passes.simplify.late_division import divide_late
 from fusewright.passes.simplify.operands import arrange_operands
@@ -32,12 +35,14 @@ from fusewright.passes.simplify.partial_sorts import shorten_sorts
 from fusewright.passes.simplify.reciprocals import use_reciprocals
 from fusewright.passes.simplify.shifted_rows import read_diagonals
 from fusewright.passes.simplify.siblings import merge_siblings
+from fusewright.passes.simplify.widened_products import narrow_widened_products
 from fusewright.passes.split.banded_pools import pool_in_bands
 from fusewright.passes.split.batch_slices import slice_batches
 from fusewright.passes.split.long_caches import split_long_caches
 from fusewright.passes.split.long_products import split_long_products
 from fusewright.passes.split.long_rows import split_long_rows
-from fusewright.passes.split.split_k import split_k
+from fusewright.passes.split.moments import take_moments_in_pieces
+from fusewright.passes.split.split_k import split_deep_products, split_k
 
 
 class Pass(NamedTuple):
@@ -69,8 +74,12 @@ def passes_for(target: Target) -> list[Pass]:
         Pass(merge_parallel_branches, when=fusing),
         Pass(merge_siblings, when=fusing),
         Pass(read_diagonals, when=fusing),
+        Pass(broadcast_masks_late, when=fusing),
+        Pass(narrow_widened_products, when=gpu and fusing),
         Pass(divide_late, when=fusing),
         Pass(split_long_caches, when=gpu and hardware.has_shared_memory and fusing),
+        Pass(split_gates, when=gpu and fusing),
+        Pass(use_float8, when=target.float8),
         Pass(split_k, when=gpu and hardware.has_shared_memory and fusing),
         Pass(unroll_image_filters, when=cpu and full_precision and fusing),
         # Rounding to 16 bits would ruin the transforms, and a GPU gains less than two further launches cost.
@@ -80,10 +89,12 @@ def passes_for(target: Target) -> list[Pass]:
         # Winograd's transforms read their input only once, so they need no copy of it.
         Pass(arrange_operands, when=fusing),
         Pass(repack_filters, when=fusing),
+        Pass(split_deep_products, when=hardware.warp_specialization and fusing),
         Pass(split_long_products),
         # The slices share the weights that earlier passes have derived.
         Pass(slice_batches, when=cpu and fusing),
         Pass(pool_in_bands, when=cpu and full_precision and fusing),
+        Pass(take_moments_in_pieces, when=gpu and fusing),
         Pass(split_long_rows, when=fusing),
         # Earlier passes merge weights and enlarge them.
         Pass(split_large_weights, when=hardware.max_allocation > 0),

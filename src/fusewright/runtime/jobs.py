@@ -58,6 +58,8 @@ class Jobs:
             launches[place] = Launch(
                 x.function, workgroups[n], x.threads, x.shared_bytes, x.buffers, arguments[n], x.images
             )
+            if maps := x.tensor_maps:
+                launches[place].tensor_maps = tuple((i, m.resized(lambda x: value_of(x, sizes))) for i, m in maps)
         for launch, step in zip(launches, map(plan.steps.__getitem__, running)) if self._first_turns else ():
             places = {name: place for place, name in enumerate(step.sizes)}
             launch.loops = tuple(
@@ -83,7 +85,8 @@ class Jobs:
                 varying.append((len(launches), n))
                 count = 0
             function = self._functions[step.kernel]
-            launches.append(Launch(function, count, step.threads, shared_bytes[n], tuple(buffers), (), step.images))
+            arguments = tuple(buffers), (), step.images, (), step.tensor_maps
+            launches.append(Launch(function, count, step.threads, shared_bytes[n], *arguments))
         return _Layout(workspace_bytes, launches, varying)
 
 

@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from itertools import starmap
 from typing import Any, NamedTuple
 
@@ -10,9 +10,10 @@ from fusewright.devices.base import Role, Spec
 from fusewright.dtypes import DType, as_dtype
 from fusewright.index import Expr, Index, Shape, volume
 from fusewright.index.expr import from_json, to_json
+from fusewright.kernel.tensor_map import TensorMap, TensorMaps
 from fusewright.runtime.signature import Signature, Sizes, value_of
 
-_type_named = cache(as_dtype)
+_type_named = cache(partial(as_dtype, internal=True))
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,7 @@ class Step:
     loops: tuple[Around, ...] = ()  # outermost first
     labels: tuple[str, ...] = ()  # the model's name for each buffer
     weight_bytes: tuple[int, ...] = ()  # of each weight among the buffers
+    tensor_maps: TensorMaps = ()
 
 
 @dataclass(frozen=True)
@@ -101,6 +103,7 @@ class Plan:
             fields |= {"buffers": buffers, "origins": tuple(map(tuple, fields["origins"]))}
             fields |= {"images": tuple(map(tuple, fields["images"])), "loops": tuple(starmap(Around, fields["loops"]))}
             fields |= {name: tuple(fields[name]) for name in ("labels", "weight_bytes")}
+            fields["tensor_maps"] = tuple((i, TensorMap(*map(tuple, x))) for i, x in fields["tensor_maps"])
             return Step(**fields)
 
         def expression(fields: dict[str, Any]) -> Any:

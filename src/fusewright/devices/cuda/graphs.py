@@ -11,6 +11,7 @@ import numpy as np
 from fusewright.devices.base import Job, Launch, Role
 from fusewright.devices.cuda.context import beside_captures
 from fusewright.devices.cuda.driver import check, cu
+from fusewright.devices.cuda.tensor_maps import MAP_BYTES, encode
 from fusewright.machines.hardware import Hardware
 
 Addresses = tuple[int, ...]  # The slots are the word for faults, the workspace, the inputs and the outputs.
@@ -36,7 +37,9 @@ class KernelNode:
             else:
                 self.movable[position] = (WORKSPACE, where) if role is Role.WORKSPACE else (slots[role] + where, 0)
         self.slots = {slot for slot, _ in self.movable.values()}
-        self._pointers = self.values.ctypes.data + 8 * np.arange(len(self.values))
+        self._tensor_maps, self._encoded = launch.tensor_maps, np.empty((len(launch.tensor_maps), MAP_BYTES), np.uint8)
+        places = (x.ctypes.data + x.strides[0] * np.arange(len(x)) for x in (self.values, self._encoded))
+        self._pointers = np.concatenate(list(places))
         self._table: int = self._pointers.ctypes.data
         self._parameters = parameters = cu.CUDA_KERNEL_NODE_PARAMS()
         parameters.func, parameters.kernelParams = launch.function.handle, self._table
@@ -46,10 +49,13 @@ class KernelNode:
 
     def resize(self, launch: Launch) -> None:
         self.values[len(launch.buffers) :], self._parameters.gridDimX = launch.sizes, launch.workgroups
+        self._tensor_maps = launch.tensor_maps
 
     def arguments(self, addresses: Addresses) -> int:
         for position, (slot, offset) in self.movable.items():
             self.values[position] = addresses[slot] + offset
+        for number, (position, tensor_map) in enumerate(self._tensor_maps):
+            encode(tensor_map, int(self.values[position]), self._encoded[number].ctypes.data)
         return self._table
 
     def parameters(self, addresses: Addresses) -> Any:

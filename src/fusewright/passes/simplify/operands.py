@@ -8,9 +8,9 @@ from fusewright.fusion.region import LIGHT
 from fusewright.fusion.target import Target
 from fusewright.graph import Stage, Value, broadcast_to, topological
 from fusewright.graph import primitives as p
-from fusewright.graph.views import copy, copy_in_order, move_axis, pad, reshape, windows
+from fusewright.graph.views import beneath_views, composed, copy, copy_in_order, move_axis, pad, reshape, windows
 from fusewright.graph.walk import replace_each, with_operands
-from fusewright.index import Expr, size_hint, volume
+from fusewright.index import Expr, axes_in, size_hint, volume
 from fusewright.operators.linear import contract
 
 SCATTERED_READ = 60  # Fetching one element on its own costs this many floating-point operations at the peak rate.
@@ -45,11 +45,15 @@ def arrange_operands(outputs: Sequence[Value], target: Target) -> Sequence[Value
             return transposed
         batch, innermost = value.op.batch, layouts.innermost(rhs)
         m = size_hint(volume(lhs.shape[batch : batch + value.op.rows]))
+        if hardware.warp_specialization and m > FEW_ROWS and _joins_heads(lhs, layouts):
+            return with_operands(value, (copy(lhs), rhs))  # The TMA unit wants a matrix, which attention can store.
         if rhs.stage is not Stage.RUN or m <= FEW_ROWS or not pays(size_hint(volume(rhs.shape)) * m // ROWS_PER_READ):
             return None
         along_n, along_k = innermost == rhs.rank - 1, value.op.depth == 1 and innermost == batch
         if hardware.mma(target.operand_type(rhs)):
             # Tensor cores want K contiguous. A narrow operand, as in attention, is transposed in registers.
+            source, point = composed(rhs)  # Heads that share their keys hide the order of those.
+            along_n &= source.rank == 0 or batch not in axes_in(point[layouts.innermost(source) or 0])
             if not along_n or size_hint(rhs.shape[-1]) <= FEW_COLUMNS:
                 return None
             return with_operands(value, (lhs, move_axis(copy(move_axis(rhs, -1, batch)), batch, -1)))
@@ -60,6 +64,15 @@ def arrange_operands(outputs: Sequence[Value], target: Target) -> Sequence[Value
         return None if along_n or (along_k and transposes) else with_operands(value, (lhs, copy(rhs)))
 
     return replace_each(outputs, rule)
+
+
+def _joins_heads(x: Value, layouts: Layouts) -> bool:
+    """Whether the last axis is made of two that lie apart in the result of another kernel."""
+    heads = x
+    while isinstance(heads.op, p.Reshape):
+        heads = heads.operands[0]
+    apart = heads.rank > 2 and layouts.order(heads)[-2:] == (heads.rank - 3, heads.rank - 1)
+    return apart and volume(heads.shape[-2:]) == x.shape[-1] and not isinstance(beneath_views(heads).op, p.Input)
 
 
 def _transpose_gemv(value: Value, layouts: Layouts) -> Value | None:

@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from math import inf
 
-from fusewright.dtypes import BOOL, F16, FLOAT16_OVERFLOW, HALVES, I32, I64, U32, U64, DType, arithmetic
+from fusewright.dtypes import BOOL, F8, F16, F32, FLOAT16_OVERFLOW, HALVES, I32, I64, U32, U64, DType, arithmetic
 from fusewright.functions import Fn
 from fusewright.fusion.region import Region, is_folded
-from fusewright.graph import Stage, Value, scalar, topological
+from fusewright.graph import Stage, Value, is_fn, scalar, topological
 from fusewright.graph import primitives as p
 from fusewright.graph.exponentials import subtracted_maximum
 from fusewright.graph.views import replaced
@@ -29,6 +29,7 @@ from fusewright.index import (
     substitute,
 )
 from fusewright.kernel import math, memory
+from fusewright.kernel.approximations import shifted_erf
 from fusewright.kernel.builder import lane, lanes_of, uniform
 from fusewright.kernel.ir import Reg, Variable, join, select
 from fusewright.kernel.memory import Write
@@ -70,7 +71,7 @@ class Access:
         that the results will be rounded to 16 bits, even though they are not stored so."""
         self.k, self.arguments, self.region, self.placement = arguments.k, arguments, region, placement or Placement()
         self.rehearsal = rehearsal
-        self.coarse = coarse or all(arguments.context.stored_type(x) in HALVES for x in region.stored)
+        self.coarse = coarse or all(arguments.context.stored_type(x) in (*HALVES, F8) for x in region.stored)
         self.set_aside: dict[Value, Location] = {}  # An earlier pass over the row has kept these members.
         self._images = image_operands(region, arguments.context)
         self._computed: dict[tuple[object, ...], Reg] = {}
@@ -194,6 +195,8 @@ class Access:
                 return k.index(at([expression], point)[0]).cast(dtype)
             case p.Copy():
                 return self.load(value.operands[0], point, mask, known)
+            case p.Elementwise(Fn.ADD) if factor := self._gelu_factor(value):
+                return shifted_erf(self.load(factor[0], point, mask, known), factor[1])
             case p.Elementwise(fn):
                 if fn is Fn.FMA:  # A chain of these then takes its terms in order, and holds only one at a time.
                     self.load(value.operands[2], point, mask, known)
@@ -209,6 +212,16 @@ class Access:
                 indices = [self.load(x, point, mask, known) for x in value.operands[1:]]
                 return self._gather(value.operands[0], source, indices, point, mask)
         raise AssertionError(f"{value.op} is read before its schedule has computed it")
+
+    def _gelu_factor(self, value: Value) -> tuple[Value, float] | None:
+        """Return x and c for a sum c * erf(x) + c, if the quick form of that will do."""
+        if not (self.coarse and self.k.hardware.quick_math and arithmetic(value.dtype) == F32):
+            return None
+        term, shift = value.operands
+        erf, scale = (term.operands[0], scalar(term.operands[1])) if is_fn(term, Fn.MUL) else (term, 1)
+        here = all(x not in self.region.inputs and x not in self.set_aside and not is_folded(x) for x in (term, erf))
+        fits = is_fn(erf, Fn.ERF) and here and scale in (0.5, 1) and scalar(shift) == scale
+        return (erf.operands[0], float(scale)) if fits else None
 
     def _read(self, location: Location, point: Point, mask: Mask, dtype: DType) -> Reg:
         address = location.address(point)

@@ -59,7 +59,6 @@ class Packing:
     panel: int
     k_pack: int = 1
     digits: tuple[Digit, ...] = ()
-    swizzled: bool = False  # Every 8 rows of 128 bytes then have their vectors in the order that wgmma reads.
     k_multiple: int = 1  # K is padded to a multiple of this too, which `k_pack` divides or is a multiple of.
 
     @property
@@ -84,9 +83,7 @@ class Packing:
         batch_stride, k_stride, n_stride = matrices.strides
         strides = [digit.step * (k_stride if digit.along_k else n_stride) for digit in self.order]
         shape = len(matrices), *(digit.base for digit in self.order)
-        packed = np.lib.stride_tricks.as_strided(matrices, shape, (batch_stride, *strides))
-        vectors = [8 * row + (vector ^ row) for row in range(8) for vector in range(8)]
-        return packed.reshape(-1, 64, 16 // array.itemsize).take(vectors, axis=1) if self.swizzled else packed
+        return np.lib.stride_tricks.as_strided(matrices, shape, (batch_stride, *strides))
 
 
 @dataclass(frozen=True)

@@ -121,10 +121,8 @@ class Gemm:
         """Whether the right operand is there before any kernel has run."""
         return self.constant or bool(self.stored_rhs and is_weight(self.stored_rhs))
 
-    def weight(
-        self, panel: int, k_pack: int = 1, digits: tuple[Digit, ...] = (), swizzled: bool = False
-    ) -> tuple[Weight, Packing]:
-        packing = Packing(self.batch, *self.sizes, panel, k_pack, digits, swizzled)
+    def weight(self, panel: int, k_pack: int = 1, digits: tuple[Digit, ...] = ()) -> tuple[Weight, Packing]:
+        packing = Packing(self.batch, *self.sizes, panel, k_pack, digits)
         packing = replace(packing, k_multiple=self.k_multiple) if self.matrix else packing
         image_width = weight_image(self.anchor, self.operand_type, packing, self.hardware)
         return Weight(self.rhs, self.operand_type, packing, image_width), packing

@@ -16,6 +16,7 @@ from fusewright.schedules.gpu.chain import chains, gemv_chains
 from fusewright.schedules.gpu.cluster_reduction import cluster_reductions
 from fusewright.schedules.gpu.decode_attention import decode_attentions
 from fusewright.schedules.gpu.flash_attention_mma import mma_flash_attentions
+from fusewright.schedules.gpu.flash_attention_persistent import persistent_flash_attentions
 from fusewright.schedules.gpu.flash_attention_wgmma import wgmma_flash_attentions
 from fusewright.schedules.gpu.gemm_mma import mma_gemms
 from fusewright.schedules.gpu.gemm_persistent import persistent_gemms
@@ -39,8 +40,8 @@ _SERIAL: dict[type, Callable[[Context, Region], Schedule]] = {
 def gpu_candidates(chain: Chain, context: Context) -> Sequence[Schedule]:
     region = chain.stages[0]
     if is_flash_attention(chain, context):
-        for_prompts = ranked([*mma_flash_attentions(chain, context), *wgmma_flash_attentions(chain, context)])
-        return [*decode_attentions(chain, context), *for_prompts]
+        kinds = mma_flash_attentions, wgmma_flash_attentions, persistent_flash_attentions
+        return [*decode_attentions(chain, context), *ranked(x for kind in kinds for x in kind(chain, context))]
     if len(chain.stages) > 1:
         return [*gemv_chains(chain, context), *ranked(chains(chain, context))]
     if serial := _SERIAL.get(type(region.kind)):

@@ -21,7 +21,7 @@ from fusewright.fusion.chains import Chain
 from fusewright.fusion.region import Region
 from fusewright.graph import Value
 from fusewright.graph.exponentials import clears_nan, path_to_weights
-from fusewright.graph.masks import causal_offset
+from fusewright.graph.masks import Band, band_in
 from fusewright.graph.primitives import Contract
 from fusewright.index import Index, Mask, Point, Shape, at, flatten, maximum, predicate, unflatten, volume
 from fusewright.kernel import math
@@ -67,21 +67,17 @@ class FlashAttention(GpuGemm):
         return Gemm(self.chain.stages[0], self.context)
 
     @cached_property
-    def causal_offset(self) -> Index | None:
-        return causal_offset_of(self.chain)
+    def band(self) -> Band:
+        return band_of(self.chain)
 
     def visible_keys(self, k: Builder, block: Block) -> Index | None:
         """Say how many keys a causal mask leaves to the block's last query. The others add nothing to any sum."""
-        offset = self.causal_offset
+        offset = self.band.ahead
         return None if offset is None else k.opaque(maximum(0, block.first + block.size + offset))
 
     def place(self, workgroup: Index) -> Point:
         """Under a causal mask the last queries take longest, so they all start first."""
-        if self.causal_offset is None:
-            return super().place(workgroup)
-        *batch, rows, columns = self.grid
-        row_block, *entry, column_block = unflatten(workgroup, (rows, *batch, columns))
-        return *entry, rows - 1 - row_block, column_block
+        return super().place(workgroup) if self.band.ahead is None else last_rows_first(workgroup, self.grid)
 
     def emit_block(self, k: Builder, access: Access, block: Block) -> None:
         """The epilogue has its rows in other threads, so what it needs of the softmax goes through shared memory."""
@@ -184,12 +180,22 @@ class OnlineSoftmax:
         return shift
 
 
-def causal_offset_of(chain: Chain) -> Index | None:
+def last_rows_first(workgroup: Index, grid: Shape) -> Point:
+    *batch, rows, columns = grid
+    row_block, *entry, column_block = unflatten(workgroup, (rows, *batch, columns))
+    return *entry, rows - 1 - row_block, column_block
+
+
+def band_of(chain: Chain) -> Band:
     """Masked scores can be skipped only if nothing else is made of them."""
     scoring, softmax, _ = chain.stages
     scores = softmax.anchors[0].operands[0]
     plain = scores.shape == scoring.domain and volume(scores.shape[-2:-1]) == volume(_queries(scoring))
-    return causal_offset(scores) if plain and set(scoring.stored).isdisjoint(chain.stored) else None
+    if not (plain and set(scoring.stored).isdisjoint(chain.stored)):
+        return Band()
+    band = band_in(scores, scoring.anchors[0])
+    at_hand = band.bias in scoring.inlined or band.bias in scoring.inputs
+    return band if at_hand or not band.bias else Band()
 
 
 def _queries(scoring: Region) -> Shape:

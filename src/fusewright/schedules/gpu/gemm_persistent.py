@@ -1,209 +1,286 @@
-"""The persistent, warp-specialised wgmma GEMM, for problems with several tiles for each SM.
+"""The persistent, warp-specialised wgmma GEMM, for large problems.
 
-One workgroup stays on each SM and takes tile after tile. Its producer warpgroup only copies, and runs ahead into the
-next tile. In ping-pong, each of its two consumer warpgroups has tiles of its own, so one's epilogue hides behind the
-other's products. Otherwise they cooperate on a tile of twice the size, which takes fewer bytes for each product.
+In ping-pong, each of the two consumer warpgroups has tiles of its own, so one's epilogue hides behind the other's
+products. Otherwise they cooperate on a tile of twice the size, which takes fewer bytes for each product.
 
     producer      | copy 0 | copy 1 | copy 2 | copy 3 |
     consumer 0      | mma 0  | epilogue | mma 2  | epilogue |
     consumer 1               | mma 1  | epilogue | mma 3  |
+
+A pair of workgroups can take two blocks of rows of the same columns. They then fetch the right operand's tiles in turn,
+and multicast them to both.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import product
 from math import gcd
 
-from fusewright.dtypes import HALVES
 from fusewright.fusion.region import Region
-from fusewright.index import Index, Mask, Point, bounds, ceil_div, common_factor, minimum, size_hint, unflatten, volume
+from fusewright.graph import topological
+from fusewright.index import (
+    Index,
+    Mask,
+    Point,
+    bounds,
+    ceil_div,
+    common_factor,
+    flatten,
+    minimum,
+    size_hint,
+    unflatten,
+    volume,
+)
 from fusewright.kernel import memory
 from fusewright.kernel.builder import Builder
-from fusewright.kernel.ir import Variable
-from fusewright.kernel.mbarriers import Mbarriers
-from fusewright.kernel.memory import Write
-from fusewright.kernel.ops import Buffer, Load, Op, SetRegisters
+from fusewright.kernel.ir import Reg, Variable
+from fusewright.kernel.memory import Tile
+from fusewright.kernel.ops import Buffer, Load
 from fusewright.kernel.tensor_cores import SWIZZLE_BYTES, TILE_ALIGNMENT, WGMMA_M, wgmma, wgmma_wait
-from fusewright.machines.costs import GemmCosts
-from fusewright.machines.instructions import WARP, WARPGROUP
+from fusewright.kernel.tensor_map import TensorMap
+from fusewright.machines.instructions import WARPGROUP
 from fusewright.schedules.common.access import Access
 from fusewright.schedules.common.arguments import Arguments, Context, Digit
 from fusewright.schedules.common.gemm import Gemm
-from fusewright.schedules.common.schedule import Block, waves
-from fusewright.schedules.gpu.gemm import PANEL, Work
+from fusewright.schedules.common.schedule import Block
+from fusewright.schedules.gpu.gemm import LINE_BYTES, PANEL, Fragment
 from fusewright.schedules.gpu.gemm_wgmma import WgmmaGemm
+from fusewright.schedules.gpu.persistent import MBARRIER_BYTES, Baton, Persistent, overlapped
 from fusewright.schedules.gpu.pipeline import MbarrierPipeline
+from fusewright.schedules.gpu.tiles import ImageWindows, Matrices, image_windows, matrices
 
-CONSUMERS = 2
-PRODUCER_REGISTERS, CONSUMER_REGISTERS = 56, 224  # Together they are the 3 x 168 that the workgroup starts with.
-BAND = 16  # Tiles go down so many blocks of rows first, so those under way share their operands in the cache.
-LINE_COLUMNS = 0.43  # On an H200, a line through shared memory takes as long as this much of a wgmma's column.
-TILES = (1, 2, 128), (2, 1, 256), (2, 2, 128), (2, 1, 192)  # Each gives its warpgroups, slices and columns.
+BAND_ROWS = 2048  # Tiles go down so many rows first, so those under way share their operands in the cache.
+COPYING_REGISTERS = 56  # A producer needs so many to address the left operand itself.
+OTHER_REGISTERS = 28  # A consumer needs so many besides its sums and the epilogue's operands.
+PIECE = 16  # The epilogue takes so many of a thread's sums at a time.
+MOST_STAGES = 8
+TILES = (  # Each gives its warpgroups, slices and columns.
+    *((1, 2, columns) for columns in (64, 96, 128, 160, 192)),
+    *((2, 1, columns) for columns in (64, 96, 128, 160, 192, 256)),
+    *((2, 2, columns) for columns in (128, 160)),
+    (1, 1, 256),
+)
 
 
 @dataclass(frozen=True)
-class PersistentGemm(WgmmaGemm):
+class PersistentGemm(Persistent, WgmmaGemm):
     """`warpgroups` is how many consumers share a tile: 1 in ping-pong."""
 
     slices: int  # Each consumer has so many slices of 64 rows.
+    paired: bool
+    left: Matrices | ImageWindows | None  # Without it, the producer's threads copy the operand.
+    right: Matrices | None  # Without it, the operand is packed.
 
     @property
-    def threads(self) -> int:
-        return WARPGROUP * (CONSUMERS + 1)
+    def consumers(self) -> int:
+        return 2
+
+    @property
+    def cluster(self) -> int:
+        return 1 + self.paired
 
     @property
     def block_m(self) -> int:
         return WGMMA_M * self.warpgroups * self.slices
 
     @property
-    def workgroups(self) -> Index:
-        return minimum(volume(self.grid), self.hardware.cores)
-
-    @property
     def k_steps(self) -> Index:
         return ceil_div(self.gemm.k, self.block_k)
+
+    @property
+    def producer_registers(self) -> int:
+        return super().producer_registers if self.left else COPYING_REGISTERS
+
+    @property
+    def spare_registers(self) -> int:
+        return self.consumer_registers - OTHER_REGISTERS - self.slices * self.block_n // 2
+
+    @cached_property
+    def run(self) -> int:
+        return 2 if self.right and not self.right.may_permute else super().run
 
     def is_consumer(self, k: Builder) -> Mask:
         return ()  # The producer has left by the time of the epilogue.
 
+    def row_blocks(self, across: Index) -> tuple[Index, Index]:
+        return ceil_div(self.gemm.m, self.block_m * self.cluster), self.block_m * self.cluster
+
     def place(self, workgroup: Index) -> Point:
         *batch, rows, columns = self.grid
-        band = gcd(common_factor(rows), BAND)
+        band = gcd(common_factor(rows), BAND_ROWS // (self.block_m * self.cluster))
         *entry, first, column_block, row = unflatten(workgroup, (*batch, rows // band, columns, band))
         return *entry, first * band + row, column_block
 
-    def tiles(self, k: Builder, first: Index, stride: int) -> Iterator[tuple[Index, Block, Index]]:
-        """Loop over some of this workgroup's tiles, giving the number of each, its rows and its first column."""
-        total, cores = volume(self.grid), self.hardware.cores
-        for i in k.loop(ceil_div(ceil_div(total - k.workgroup, cores) - first, stride)):
-            number = k.opaque(first + i * stride)
-            *batch, row_block, column_block = map(
-                k.opaque, self.place(k.symbol(k.index(k.workgroup + number * cores), total))
-            )
-            yield (
-                number,
-                Block(tuple(batch), self.gemm.m_shape, row_block * self.block_m, self.block_m),
-                column_block * self.block_n,
-            )
+    def block_at(self, k: Builder, place: Point) -> tuple[Block, Index]:
+        """Give this workgroup's rows, which have the size of the cluster's to tell if all exist, and first column."""
+        (*batch, row_block, column_block), rows = place, self.block_m * self.cluster
+        first = k.opaque(row_block * self.cluster + k.workgroup % self.cluster) * self.block_m
+        return Block(tuple(batch), self.gemm.m_shape, first, rows), column_block * self.block_n
 
     def emit(self, k: Builder, arguments: Arguments) -> None:
-        dtype, access, k.occupancy = self.gemm.operand_type, Access(arguments, self.region), 1
+        dtype, access, k.cluster = self.gemm.operand_type, Access(arguments, self.region), self.cluster
         tiles = k.shared(dtype, self.pipeline_bytes // dtype.itemsize, TILE_ALIGNMENT)
-        pipeline = MbarrierPipeline(k, self.stages, WARPGROUP + self.gemm.packed, 4 * self.warpgroups)
-        turns = Mbarriers(k, CONSUMERS, arrivals=4)
-        k.barrier()
-        with k.when(k.thread >= CONSUMERS * WARPGROUP):
-            k.here(SetRegisters("dec", PRODUCER_REGISTERS))
-            self.produce(k, access, tiles, pipeline)
-            pipeline.drain()
-            arguments.store_fault()
-            k.here(Op.EXIT)
-        k.here(SetRegisters("inc", CONSUMER_REGISTERS))
-        self.consume(k, access, tiles, pipeline, turns)
+        with k.before_wait():
+            pipeline = MbarrierPipeline(k, self.stages, self.warpgroups, 0 if self.left else WARPGROUP)
+            baton = Baton(k, self.consumers)
+        roles = partial(self.produce, access, tiles, pipeline), partial(self.consume, access, tiles, pipeline, baton)
+        self.specialise(access, *roles)
 
-    def copies(
-        self, access: Access, block: Block, first_column: Index, tiles: Buffer, start: Index, step: Index
-    ) -> Iterator[Write]:
-        yield from self.lhs_tile(access, block, tiles, start, step)
-        if not self.gemm.packed:
-            yield from self.rhs_tile(access, block, first_column, tiles, start, step)
+    def produce(self, access: Access, tiles: Buffer, pipeline: MbarrierPipeline) -> None:
+        k, left, leads = access.k, self.left, access.k.thread % WARPGROUP < 1
+        with k.when(not left or leads):
+            for number, place in self.turns(k):
+                block, first_column = self.block_at(k, place)
+                for step in k.loop(self.k_steps):
+                    pipeline.reserve(position := k.opaque(number * self.k_steps + step))
+                    start = self.stage(position)
+                    if not left:
+                        pipeline.copy(position, self.lhs_tile(access, block, tiles, start, step))
+                    with k.when(bool(left) or leads):
+                        mbarrier = pipeline.expect(position, (bool(left) * self.block_m + self.block_n) * SWIZZLE_BYTES)
+                        if left:
+                            tile = left.tile(access.arguments, block.batch, block.first, self.block_m, step)
+                            memory.copy_tile(k, tiles, start, tile, mbarrier)
+                        with k.when((position + k.workgroup) % self.cluster < 1):
+                            tile = self.right_tile(access.arguments, block.batch, first_column, step)
+                            memory.copy_tile(
+                                k, tiles, start + self.block_m * self.block_k, tile, mbarrier, self.cluster
+                            )
+            pipeline.drain(self.tile_count(k) * self.k_steps)
 
-    def produce(self, k: Builder, access: Access, tiles: Buffer, pipeline: MbarrierPipeline) -> None:
-        for number, block, first_column in self.tiles(k, 0, 1):
-            for step in k.loop(self.k_steps):
-                position = k.opaque(number * self.k_steps + step)
-                pipeline.produce(position, self.copies(access, block, first_column, tiles, self.stage(position), step))
-                with k.when(self.gemm.packed, k.thread % WARPGROUP < 1):
-                    self.copy_weights(access, block, first_column, step, tiles, pipeline, position)
-
-    def copy_weights(
-        self,
-        access: Access,
-        block: Block,
-        first_column: Index,
-        step: Index,
-        tiles: Buffer,
-        pipeline: MbarrierPipeline,
-        position: Index,
-    ) -> None:
-        """Weights are packed just as a stage holds them, so the TMA unit needs no tensor map to bring a panel."""
+    def right_tile(self, arguments: Arguments, batch: Point, first_column: Index, step: Index) -> Tile:
+        if self.right:
+            return self.right.tile(arguments, batch, first_column, self.block_n, step, permute=self.run > 2)
         columns = Digit(False, 2, self.run // 2), Digit(False, self.run, 4), Digit(False, 1, 2)
         digits = Digit(False, 4 * self.run, PANEL // (4 * self.run)), *columns, Digit(True, 1, self.block_k)
-        weight, packing = self.gemm.weight(PANEL, self.block_k, digits, swizzled=True)
-        source, mbarrier = access.arguments.buffer(weight), position % self.stages
-        pipeline.full.expect(mbarrier, self.block_n * SWIZZLE_BYTES)
-        for j in range(0, self.block_n, PANEL):
-            # A panel past the last repeats it, which keeps the number of bytes the same.
-            panel = minimum((first_column + j) // PANEL, packing.order[0].base - 1)
-            first = packing.address(block.batch, step * self.block_k, panel * PANEL)
-            start = self.stage(position) + (self.block_m + j) * self.block_k
-            memory.copy_in_bulk(
-                access.k, tiles, start, source, first, PANEL * self.block_k, pipeline.full.offset(mbarrier)
-            )
+        weight, packing = self.gemm.weight(PANEL, self.block_k, digits)
+        panels, steps = (digit.base for digit in packing.order[:2])
+        extents = SWIZZLE_BYTES, steps * PANEL, volume(packing.batch) * panels
+        strides, box = (SWIZZLE_BYTES, steps * PANEL * SWIZZLE_BYTES), (SWIZZLE_BYTES, PANEL, self.block_n // PANEL)
+        corner = 0, step * PANEL, flatten(batch, packing.batch) * panels + first_column // PANEL
+        return Tile(arguments.buffer(weight), TensorMap(extents, strides, box), corner)
 
-    def consume(self, k: Builder, access: Access, tiles: Buffer, pipeline: MbarrierPipeline, turns: Mbarriers) -> None:
-        consumer = k.symbol(k.here(Op.UNIFORM, [k.index(k.thread // WARPGROUP)], k.index_type), CONSUMERS)
-        ping_pong = self.warpgroups == 1
-        tops = [(i * self.warpgroups) * WGMMA_M for i in range(self.slices)]
+    def consume(self, access: Access, tiles: Buffer, pipeline: MbarrierPipeline, baton: Baton, consumer: Index) -> None:
+        k, ping_pong = access.k, self.warpgroups == 1
+        tops = [i * self.warpgroups * WGMMA_M for i in range(self.slices)]
         own = 0 if ping_pong else consumer * WGMMA_M
-        for number, block, first_column in self.tiles(k, consumer * ping_pong, CONSUMERS // self.warpgroups):
+        for number, place in self.turns(k, consumer * ping_pong, self.consumers // self.warpgroups):
             sums = [Variable(k.const(0, self.gemm.accumulator_type, self.block_n // 2)) for _ in tops]
-            with k.when(ping_pong, number > 0):  # Taking turns also keeps each from waiting for a phase too early.
-                turns.wait(consumer, (number + 1) // 2 + 1)
+            block, first_column = self.block_at(k, place)
+            self.prefetch_addends(access, block, first_column)
+            if ping_pong:  # Taking turns also keeps each from waiting for a phase too early.
+                baton.take(consumer, number // 2)
             for step in k.loop(self.k_steps):
                 pipeline.acquire(position := k.opaque(number * self.k_steps + step))
-                left, right = (
-                    self.stage(position) + own * self.block_k,
-                    self.stage(position) + self.block_m * self.block_k,
-                )
+                start = self.stage(position)
                 for top, accumulators in zip(tops, sums):
-                    wgmma(k, accumulators, tiles, left + top * self.block_k, right)
+                    wgmma(
+                        k, accumulators, tiles, start + (own + top) * self.block_k, start + self.block_m * self.block_k
+                    )
                 wgmma_wait(k, sums[-1], len(sums))
                 with k.when(step > 0):
                     pipeline.release(k.opaque(position + self.stages - 1))
-            with k.when(ping_pong, k.thread % WARP < 1):
-                turns.arrive(1 - consumer)
+            if ping_pong:
+                baton.pass_on(consumer)
+            fragments = [x._replace(row=x.row + top) for top in tops for x in self.fragments(k)]
+            epilogue = self.piecemeal(access, block, first_column, fragments)
             for accumulators in sums:
                 wgmma_wait(k, accumulators, 0)
             pipeline.release(k.opaque((number + 1) * self.k_steps + self.stages - 1))
-            for top, accumulators in zip(tops, sums):
-                fragments = [x._replace(row=x.row + top) for x in self.fragments(k)]
-                access.store(self.finish(access, block, first_column, fragments, self.by_fragment(accumulators.value)))
+            epilogue([x for accumulators in sums for x in self.by_fragment(accumulators.value)])
 
-    @property
-    def waves(self) -> int:
-        return waves(volume(self.grid), self.hardware)
+    def prefetch_addends(self, access: Access, block: Block, first_column: Index) -> None:
+        """Ask the cache for what the tile's epilogue will load, such as a residual, a line for each thread."""
+        k, threads, width = access.k, WARPGROUP * self.warpgroups, LINE_BYTES // 2
+        across, rehearsal = -(-self.block_n // width), Access(access.arguments, self.region, rehearsal=True)
+        for first in range(0, self.block_m * across, threads):
+            row, line = unflatten(
+                minimum(first + k.thread % threads, self.block_m * across - 1), (self.block_m, across)
+            )
+            zero = k.const(0, self.gemm.accumulator_type)
+            memory.prefetch_operands(
+                self.finish(rehearsal, block, first_column, [Fragment(row, line * width, 1)], [zero])
+            )
 
-    @property
-    def costs(self) -> GemmCosts:
-        return self.hardware.gpu_costs.persistent_gemm
+    def piecemeal(
+        self, access: Access, block: Block, first_column: Index, fragments: Sequence[Fragment]
+    ) -> Callable[[Sequence[Reg]], None]:
+        """Start an epilogue, and return the rest of it, which takes the sums. Registers cannot hold all that it loads.
+        So it goes in pieces, and the loads of later ones start as soon as earlier ones have made room for them."""
+        size, rehearsal = PIECE // self.run, Access(access.arguments, self.region, rehearsal=True)
+        pieces = [slice(first, first + size) for first in range(0, len(fragments), size)]
+        zeros = [access.k.const(0, self.gemm.accumulator_type, self.run)] * size
+        loaded = 0
 
-    def work(self, implicit: bool) -> Work:
-        """Each wgmma reads its rows and all columns from shared memory, which can take longer than its products."""
-        steps, slices = size_hint(self.k_steps), self.block_m // WGMMA_M
-        lines = slices * (WGMMA_M + self.block_n) + self.block_m + self.block_n
-        mmas = steps * max(slices * self.block_n, lines * LINE_COLUMNS)
-        return Work(mmas, steps * self.block_m * (1 + implicit) / 8, 0, 0, 0, occupancy=1)
+        def load_ahead(done: int) -> None:
+            nonlocal loaded
+            while (
+                loaded < len(pieces)
+                and (loaded + 1 - done) * self.piece_registers <= self.spare_registers + (done - 1) * PIECE
+            ):
+                self.finish(rehearsal, block, first_column, fragments[pieces[loaded]], zeros)
+                loaded += 1
 
-    def only_copies(self) -> bool:
-        """Whether asynchronous copies can fill the stages. This is found by writing the loads of a step."""
+        def rest(sums: Sequence[Reg]) -> None:
+            for done, piece in enumerate(pieces, 1):
+                access.store(self.finish(access, block, first_column, fragments[piece], sums[piece]))
+                load_ahead(done)
+
+        load_ahead(0)
+        return rest
+
+    @cached_property
+    def piece_registers(self) -> int:
+        """Estimate how many hold the operands of a piece of the epilogue. Its two rows share a vector of columns."""
+        operands = topological(self.gemm.anchor.operands, lambda x: x not in self.region.inputs)
+        tensors = [x for x in self.region.inputs if x not in operands and size_hint(volume(x.shape)) > 1]
+        whole = size_hint(volume(self.region.domain))
+        sizes = (self.context.stored_type(x).itemsize * (1 + (size_hint(volume(x.shape)) >= whole)) for x in tensors)
+        return max(1, sum(sizes) * PIECE // 8)
+
+    def seconds(self) -> float:
+        costs, gemm, sums = self.hardware.gpu_costs.persistent_gemm, self.gemm, self.slices * self.block_n // 2
+        lines = self.block_m * (1 if self.left else costs.copying_factor) + self.block_n / self.cluster
+        step = overlapped(self.block_m * self.block_n * costs.product_ns, lines * costs.line_ns) + costs.step_ns
+        products = size_hint(self.k_steps) * step * (costs.alone_factor if self.warpgroups == 1 else 1)
+        stored = (self.context.stored_type(x).itemsize for x in self.region.stored)
+        traffic = self.piece_registers * 4 / PIECE + sum(max(size, 8 / self.run) for size in stored)  # in whole sectors
+        epilogue = sums * self.warpgroups * (gemm.epilogue_work * costs.instruction_ns + traffic * costs.byte_ns)
+        epilogue += costs.cramped_ns * (self.piece_registers > self.spare_registers / 2) + costs.tile_ns
+        if self.warpgroups == 1:
+            total = products + (self.waves - 1) * overlapped(products, (products + epilogue) / 2) + epilogue
+        else:
+            total = self.waves * (products + epilogue)
+        return 1e-9 * (total + costs.launch_ns + self.paired * costs.cluster_ns)
+
+    def threads_copy_lhs(self) -> bool:
+        """Whether asynchronous copies can bring the left operand. This is found by writing the loads of a step."""
         k = Builder(self.hardware, self.workgroups, self.threads)
         access, tiles = Access(Arguments(k, self.context), self.region), k.shared(self.gemm.operand_type, 0)
-        for _, block, first_column in self.tiles(k, 0, 1):
+        for _, place in self.turns(k):
             for step in k.loop(self.k_steps):
-                writes = self.copies(access, block, first_column, tiles, 0, step)
-                return all(write.value.kind is Load and memory.is_copy(write.value) for write in writes)
+                write = next(self.lhs_tile(access, self.block_at(k, place)[0], tiles, 0, step))
+                return write.value.kind is Load and memory.is_copy(write.value)
         return False
 
 
 def persistent_gemms(region: Region, context: Context) -> Iterator[PersistentGemm]:
     gemm, hardware = Gemm(region, context), context.hardware
-    if not (hardware.warp_specialization and gemm.operand_type in HALVES and bounds(gemm.k)[0]):
+    m, n = size_hint(gemm.m), size_hint(gemm.n)
+    if not (hardware.warp_specialization and hardware.wgmma(gemm.operand_type) and bounds(gemm.k)[0] and m > WGMMA_M):
         return
-    for warpgroups, slices, block_n in TILES:
+    shapes = gemm.m_shape, gemm.k_shape
+    left = matrices(region, context, gemm.lhs, *shapes) or image_windows(region, context, gemm.lhs, *shapes)
+    right, found = matrices(region, context, gemm.rhs, gemm.n_shape, gemm.k_shape, transposed=True), []
+    for (warpgroups, slices, block_n), paired in product(TILES, (False, True)[: hardware.max_cluster]):
         stage_bytes = (WGMMA_M * warpgroups * slices + block_n) * SWIZZLE_BYTES
-        stages = (hardware.shared_bytes - TILE_ALIGNMENT) // stage_bytes
-        schedule = PersistentGemm(context, region, gemm, 1, warpgroups, block_n, stages, True, True, slices)
-        filled = 2 * size_hint(gemm.n) > block_n and 2 * size_hint(gemm.m) > schedule.block_m
-        suits = block_n.bit_count() == 1 or gemm.n % block_n == 0  # Ragged tiles of 192 measure a third slower.
-        if filled and suits and schedule.waves > 1 and schedule.only_copies():
-            yield schedule
+        stages = min(MOST_STAGES, (hardware.shared_bytes - MBARRIER_BYTES) // stage_bytes)
+        x = PersistentGemm(
+            context, region, gemm, 1, warpgroups, block_n, stages, True, True, slices, paired, left, right
+        )
+        filled = 2 * n > block_n and 2 * m > x.block_m * x.cluster and x.cluster <= hardware.cores
+        if filled and x.spare_registers >= 8 and x.waves > (warpgroups == 1):
+            found.append(x)
+    if found and (right or gemm.packed) and (left or found[0].threads_copy_lhs()):
+        yield from found

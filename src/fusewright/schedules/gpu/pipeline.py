@@ -94,28 +94,45 @@ class MbarrierPipeline:
     Steps are numbered through all the tiles of a persistent workgroup, so the producers run on into the next tile.
     Stages are filled by copies alone, and an mbarrier that they complete needs no proxy fence after it. Such a
     fence would wait for the wgmma that is under way.
+
+    The workgroups of a cluster fill one another's stages, so each stage waits for the consumers of them all.
     """
 
-    def __init__(self, k: Builder, stages: int, producer_arrivals: int, consumer_warps: int) -> None:
+    def __init__(self, k: Builder, stages: int, consumers: int, copying_threads: int = 0) -> None:
+        """`consumers` counts the warpgroups that read each stage."""
         self.k, self.stages = k, stages
-        self.full, self.empty = Mbarriers(k, stages, producer_arrivals), Mbarriers(k, stages, consumer_warps)
+        self.full, self.empty = (
+            Mbarriers(k, stages, 1 + copying_threads),
+            Mbarriers(k, stages, 4 * consumers * k.cluster),
+        )
 
-    def produce(self, step: Index, writes: Iterable[Write]) -> None:
+    def reserve(self, step: Index) -> None:
         self.empty.wait(step % self.stages, step // self.stages + 1)  # A new mbarrier has just ended an odd phase.
+
+    def expect(self, step: Index, size: int) -> Index:
+        """Announce so many bytes from the TMA unit, and return the mbarrier for it to report to."""
+        self.full.expect(step % self.stages, size)
+        return self.full.offset(step % self.stages)
+
+    def copy(self, step: Index, writes: Iterable[Write]) -> None:
         copy_async(self.k, writes)
         self.full.arrive(step % self.stages, with_copies=True)
 
-    def drain(self) -> None:
-        """A producer has to outlive its copies."""
-        self.k.here(Op.COPY_COMMIT)
-        self.k.here(CopyWait(0))
+    def drain(self, steps: Index) -> None:
+        """A producer has to outlive its copies, and the cluster's arrivals at its mbarriers."""
+        for stage in self.k.loop(self.stages):
+            self.reserve(self.k.opaque(steps + stage))
 
     def acquire(self, step: Index) -> None:
         self.full.wait(step % self.stages, step // self.stages)
 
     def release(self, step: Index) -> None:
-        with self.k.when(self.k.thread % WARP < 1):
-            self.empty.arrive(step % self.stages)
+        k = self.k
+        with k.when(k.thread % WARP < k.cluster):
+            if k.cluster > 1:
+                self.empty.arrive_in(k.thread % WARP, step % self.stages)
+            else:
+                self.empty.arrive(step % self.stages)
 
 
 def copy_async(k: Builder, writes: Iterable[Write]) -> None:

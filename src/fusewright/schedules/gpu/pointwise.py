@@ -75,7 +75,7 @@ def pointwise(region: Region, context: Context, axes: Axes, column_axes: int) ->
         crowd = size_hint(axes.size(axes.kept)) // x.width // shortest * -(-shortest // x.height) * x.team
         serial = -(-length // x.team) * (x.height + 2) * (x.width + 3) + 40 * (x.team > 1) + 60
         cramped = 1 + windowed * max(0, x.width - 4) / 8  # A wide window leaves registers for few threads.
-        misfit = abs(x.threads.bit_length() - (9 if crowd > 8 * wanted else 8))  # A workgroup takes 0.15 us to start.
+        misfit = abs(x.threads.bit_length() - (9 if crowd > 2 * wanted else 8))  # A workgroup takes 0.15 us to start.
         return serial * cramped * (1 + 2 * crowd / wanted) * (1 + 0.02 * misfit), x.name
 
     teams = [n for n in (1, 4, 8, 16, 32) if n == 1 or (2 * n <= length > 16 and hardware.has_shared_memory)]

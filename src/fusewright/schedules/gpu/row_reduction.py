@@ -64,10 +64,10 @@ def row_reductions(region: Region, context: Context, axes: Axes, span: int) -> l
 
     def estimate(x: GpuRowReduction) -> float:
         values, crowd = -(-vectors // x.team) * width, rows * x.team
-        serial = values // width * (width + 4) * (1 if values <= 32 else 1.2 if values <= VALUES_IN_REGISTERS else 2)
+        serial = values // width * (width + 4) * (1 if values <= 32 else 1.3 if values <= VALUES_IN_REGISTERS else 2)
         serial = serial + 3 * x.team.bit_length() + 30 * (x.team > WARP)
         scattered = 2 if x.team * width < 32 and x.team < vectors else 1
-        misfit = abs(x.threads.bit_length() - (9 if crowd > 2**18 else 8 if crowd > 2**13 else 7))
+        misfit = abs(x.threads.bit_length() - (9 if crowd >= 2**16 else 8 if crowd > 2**13 else 7))
         return serial * (1 + 2 * crowd / (hardware.cores * THREADS_PER_SM)) * scattered * (1 + 0.01 * misfit)
 
     # Exchanging results through emulated shared memory is worth it only for a very long row.
