@@ -44,7 +44,7 @@ def as_dtype(spec: Any, internal: bool = False) -> DType:
     except TypeError:
         raise ModelError(f"{spec!r} is not an element type; use a name such as 'float32'") from None
     if internal and is_float8(dtype):
-        return dtype
+        return np.dtype(F8)
     if dtype not in SUPPORTED:
         raise UnsupportedError(f"element type {dtype} is not implemented; use one of {sorted(map(str, SUPPORTED))}")
     return np.dtype(SUPPORTED[SUPPORTED.index(dtype)])  # Arrays have this very object, so `is` can check them quickly.

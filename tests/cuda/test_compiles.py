@@ -7,6 +7,7 @@ import pytest
 from portability.workloads import GPU_WORKLOADS, WORKLOADS, kind_of, normal, plans, sketched
 from references import BF16
 
+import fusewright as fw
 from fusewright.codegen import c, cuda
 from fusewright.dtypes import F16
 from fusewright.fusion.target import Target
@@ -41,11 +42,11 @@ def assert_compiled(kernels, capability):
 def test_every_schedule():
     deep = sketched(lambda x: x @ normal(1024, 72, dtype=F16), normal(700, 1024, dtype=F16))
     cases = [(WORKLOADS[name](), None) for name in GPU_WORKLOADS if name != "images"]
-    kernels = sources(
-        90, [*cases, (deep, F16), *((WORKLOADS[name](), half) for name in PRODUCTS for half in (F16, BF16))]
-    )
+    heads = sketched(lambda q, k, v: fw.softmax(q @ k.mT) @ v, *(normal(2, n, 40, dtype=F16) for n in (130, 90, 90)))
+    cases += [(deep, F16), (heads, F16)]
+    kernels = sources(90, [*cases, *((WORKLOADS[name](), half) for name in PRODUCTS for half in (F16, BF16))])
     kinds = {"pointwise", "row_reduction", "cluster_reduction", "simt_gemm", "mma_gemm", "wgmma_gemm"}
-    kinds |= {"mma_flash_attention", "wgmma_flash_attention", "persistent_gemm"}
+    kinds |= {"mma_flash_attention", "wgmma_flash_attention", "persistent_gemm", "persistent_flash_attention"}
     assert kinds <= set(map(kind_of, kernels))
     assert_compiled(kernels, 90)
 

@@ -20,10 +20,12 @@ def hopper(cuda):
 class Layer(torch.nn.Module):
     def __init__(self, function, *weights):
         super().__init__()
-        self.function, self.weights = function, torch.nn.ParameterList(weights)
+        self.function, self.names = function, [f"weight{number}" for number in range(len(weights))]
+        for name, weight in zip(self.names, weights):
+            self.register_parameter(name, torch.nn.Parameter(weight))
 
     def forward(self, *inputs):
-        return self.function(*inputs, *self.weights)
+        return self.function(*inputs, *[getattr(self, name) for name in self.names])
 
 
 def normal(*shape, scale=1.0, dtype=torch.float16):
@@ -36,7 +38,7 @@ def compiled(layer, dynamic=False, **options):
 
 
 def check(run, layer, inputs, tolerance=1.5e-3):
-    wide = (x.float() if x.is_floating_point() else x for x in (*inputs, *layer.weights))
+    wide = (x.float() if x.is_floating_point() else x for x in (*inputs, *layer.parameters()))
     found, expected = run(*inputs), layer.function(*wide)
     assert (found - expected).norm() < tolerance * (8 if found.dtype == torch.bfloat16 else 1) * expected.norm()
     assert not sum((run(*inputs) != found).any() for _ in range(REPEATS))
@@ -141,7 +143,7 @@ def test_float8_keeps_the_precision_of_rows_of_any_size(monkeypatch, tmp_path, k
         lambda x, a, b, c: F.linear(F.linear(F.relu(F.linear(x, a)), b), c), *(normal(*s, scale=0.04) for s in shapes)
     )
     x = normal(3001, 528) * torch.logspace(-2, 3, 3001, device="cuda")[:, None].half()
-    expected = layer.function(x.float(), *(w.float() for w in layer.weights))
+    expected = layer.function(x.float(), *(w.float() for w in layer.parameters()))
     for _ in take_turns(monkeypatch, tmp_path, kind, 2):
         errors = (compiled(layer, freezing=freezing, precision="float8")(x) - expected).norm(dim=1) / expected.norm(
             dim=1

@@ -52,7 +52,7 @@ def schedules(device):
     seen, device.prelude = set(), device.prelude + PLAIN_DOT
     for name, target in CASES:
         check(name, device, target, seen, apart)
-    seen.add("PersistentGemm")  # Mbarriers cannot be emulated, so tests/cuda has its cases.
+    seen |= {"PersistentGemm", "PersistentFlashAttention"}  # Mbarriers cannot be emulated, so see tests/cuda.
     seen.add("DotGemv")  # It rounds its input, which the bounds leave out, so test_block_quantized.py has its cases.
     unseen = {kind for kind in kinds() - seen if not kind.startswith("_")}
     assert not unseen, f"no case in workloads.py leads to {unseen}"

@@ -261,7 +261,7 @@ def prefetch_operands(writes: Iterable[Write]) -> None:
             if not isinstance(x.op, Load):
                 pending += x.args
             elif not x.op.address.buffer.constant and x.args[0].constant is None:
-                x.k.here(Prefetch(x.op.address), x.args[:1])
+                x.k.here(Prefetch(x.op.address, near=False), x.args[:1])
 
 
 def prefetch(k: Builder, buffer: Buffer, address: Index, near: bool = False) -> None:

@@ -12,6 +12,7 @@ from fusewright.passes.conv.image_filters import unroll_image_filters
 from fusewright.passes.conv.narrow_convolutions import slide_narrow_convolutions
 from fusewright.passes.conv.parallel_branches import merge_parallel_branches
 from fusewright.passes.conv.phases import convolve_by_phases
+from fusewright.passes.conv.upsampling import fold_upsampling
 from fusewright.passes.conv.winograd import use_winograd
 from fusewright.passes.legalize.compaction import compact_by_scanning
 from fusewright.passes.legalize.empty import drop_empty
@@ -62,6 +63,7 @@ def passes_for(target: Target) -> list[Pass]:
         Pass(keep_products_exact, when=not full_precision),
         Pass(keep_small_products, when=target.precision == F16),
         Pass(fold_batch_norms, when=fusing),
+        Pass(fold_upsampling, when=gpu and fusing),
         Pass(unflatten_group_norms),
         Pass(shorten_sorts),
         Pass(narrow_sorts),

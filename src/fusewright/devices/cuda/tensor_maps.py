@@ -14,7 +14,7 @@ LAST_FAULTY_DRIVER, SMALL_TENSOR, FAULTY_BIT = 13010, 2 << 17, 1 << 21
 
 def encode(tensor_map: TensorMap, address: int, destination: int) -> None:
     """Write the driver's form of a map, whose sizes are all known, to host memory."""
-    extents: list[Any] = [max(1, x) for x in tensor_map.extents]  # type: ignore[type-var]
+    extents: list[Any] = [max(1, x) for x in tensor_map.extents]
     _, strides, box, windows = tensor_map
     sizes = [list(map(cu.cuuint64_t, x)) for x in (extents, strides)]
     tensor = cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8, len(extents), address, *sizes

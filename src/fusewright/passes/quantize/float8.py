@@ -100,10 +100,11 @@ def _bound(x: Value, made: dict[Value, tuple[Value, Value]], steps: int) -> Boun
         return rows * (reduce(Fn.MAX, columns) * ROUNDING_GAIN)
     if _is_fixed(table := beneath_views(x)):
         return reduce(Fn.MAX, apply(Fn.ABS, cast(table, F32)))
-    if x.op in (p.Elementwise(fn) for fn in (Fn.ERF, Fn.SIGMOID, Fn.TANH)):
+    fn = x.op.fn if isinstance(x.op, p.Elementwise) else None
+    if fn in (Fn.ERF, Fn.SIGMOID, Fn.TANH):
         return 1.0
     keeps_rows = isinstance(x.op, p.Reshape) and x.shape[-1:] == x.operands[0].shape[-1:]
-    if not (steps and (keeps_rows or x.op in (p.Elementwise(fn) for fn in (Fn.CAST, Fn.ADD, Fn.MAX, Fn.MUL)))):
+    if not (steps and (keeps_rows or fn in (Fn.CAST, Fn.ADD, Fn.MAX, Fn.MUL))):
         return None
     parts = [part for operand in x.operands if (part := _bound(operand, made, steps - 1)) is not None]
     by_row = [part for part in parts if isinstance(part, Value) and part.rank]
@@ -112,4 +113,4 @@ def _bound(x: Value, made: dict[Value, tuple[Value, Value]], steps: int) -> Boun
     if keeps_rows:
         return reshape(by_row[0], (*x.shape[:-1], 1)) if by_row else parts[0]
     first, *rest = parts
-    return first if not rest else first * rest[0] if x.op == p.Elementwise(Fn.MUL) else first + rest[0]
+    return first if not rest else first * rest[0] if fn is Fn.MUL else first + rest[0]

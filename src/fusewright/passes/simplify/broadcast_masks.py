@@ -1,4 +1,4 @@
-"""A mask of padding is often spelled out for every query. Computed for one, it is a row that attention can look over."""
+"""A mask of padding is often spelled out for every query. Computed for one, it is a row that attention can scan."""
 
 from collections.abc import Sequence
 

@@ -6,9 +6,9 @@ from fusewright.functions import Fn
 from fusewright.fusion.target import Target
 from fusewright.graph import Stage, Value, is_fn, topological, users_of
 from fusewright.graph import primitives as p
-from fusewright.graph.views import composed, section
+from fusewright.graph.views import composed, view
 from fusewright.graph.walk import replace_each
-from fusewright.index import axes_of, size_hint, volume
+from fusewright.index import at, axes_of, size_hint, volume
 
 LEAST_ELEMENTS = 1 << 22  # A smaller GEMM needs all its tiles at once to fill a GPU.
 
@@ -54,7 +54,12 @@ def _is_layer(value: Value) -> bool:
 
 
 def _columns(layer: Value, first: int, count: int) -> Value:
-    head, *rest = layer.operands
+    head, tail = layer.operands[0], [_section(x, first, count) for x in layer.operands[1:]]
     head = head if isinstance(layer.op, p.Contract) else _columns(head, first, count)
-    operands = head, *(section(x, x.rank - 1, first, count) for x in rest)
-    return Value(layer.op, operands, (*layer.shape[:-1], count), layer.dtype)
+    return Value(layer.op, (head, *tail), (*layer.shape[:-1], count), layer.dtype)
+
+
+def _section(x: Value, first: int, count: int) -> Value:
+    """It is one view of what lies beneath, since a part of a bias that was broadcast would be stored at full size."""
+    source, point = composed(x)
+    return view(source, (*x.shape[:-1], count), lambda i: at(point, (*i[:-1], i[-1] + first)))

@@ -38,7 +38,7 @@ def split_k(outputs: Sequence[Value], target: Target) -> Sequence[Value]:
     def rule(old: Value, value: Value) -> Value | None:
         if not isinstance(value.op, p.Contract) or value.stage is not Stage.RUN or value.origin.demands:
             return None
-        rhs = value.operands[1]
+        lhs, rhs = value.operands
         if rhs.rank != 2 or value.op.batch or rhs.stage is not Stage.CONSTANT or rhs.shape[0] % (K_STEP * PARTS):
             return None
         k, side = size_hint(rhs.shape[0]), sqrt(size_hint(volume(value.shape)) / target.hardware.cores)
@@ -68,6 +68,8 @@ def split_deep_products(outputs: Sequence[Value], target: Target) -> Sequence[Va
             return None
         weights = rhs.stage is Stage.CONSTANT and target.hardware.multiplies_halves(target.operand_type(rhs))
         if not weights or k < DEEP or k % K_STEP or min(m, n) < min(LARGE_TILE):
+            return None
+        if BlockQuantized.of(rhs, k, n):  # Parts of them could not stay packed.
             return None
         most = min(target.hardware.cores // (-(-m // LARGE_TILE[0]) * -(-n // LARGE_TILE[1])), k // SHORTEST_PART)
         count = next((count for count in range(most, 1, -1) if k // K_STEP % count == 0), 0)

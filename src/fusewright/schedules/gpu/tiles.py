@@ -49,8 +49,8 @@ class Strided(NamedTuple):
 
 def _beneath(region: Region, value: Value, point: Point, *stops: type) -> tuple[Value, Point]:
     """Follow an element through the views that the kernel computes, as far as they have no padding."""
-    while value not in region.inputs and isinstance(value.op, p.View) and not isinstance(value.op, stops):
-        if predicate(at(value.op.valid, point)):
+    while value not in region.inputs and isinstance(value.op, p.View):
+        if type(value.op) in stops or predicate(at(value.op.valid, point)):
             break
         value, point = value.operands[0], tuple(map(recombine, at(value.op.source, point)))
     return value, point
@@ -102,11 +102,12 @@ class Matrices:
         tensor, start, (stride,), size = self.memory
         buffer, column = arguments.buffer(tensor), line * SWIZZLE_BYTES
         if permute:
-            extents, strides = (2, 4, 4, self.rows // PERMUTED), tuple(stride * n for n in (1, 8, 2, PERMUTED))
+            extents: Shape = start + self.row_bytes, 2, 4, 4, self.rows // PERMUTED
+            strides = tuple(stride * n for n in (1, 8, 2, PERMUTED))
             box = SWIZZLE_BYTES, 2, 4, 4, rows // PERMUTED
             return Tile(
                 buffer,
-                TensorMap((start + self.row_bytes, *extents), strides, box),
+                TensorMap(extents, strides, box),
                 (start + column, 0, 0, 0, first // PERMUTED),
             )
         # One more axis reaches every matrix of the batch, however their places follow from its coordinates.
@@ -159,9 +160,9 @@ def image_windows(region: Region, context: Context, lhs: Value, rows: Shape, dep
     if not whole_lines or flatten(point[:3], value.shape[:3]) != row or not axes_in(skipped) <= axes_in(*batch):
         return None
     image = padded = value.operands[0]
-    dtype, axes, before = context.operand_type(value), axes_of(padded.shape), (0, 0, 0, 0)
+    dtype, before = context.operand_type(value), (0,) * len(padded.shape)
     if isinstance(padded.op, p.View) and padded.op.valid and padded not in region.inputs:
-        if not (widths := _padding(padded, axes)):
+        if not (widths := _padding(padded)):
             return None
         image, before = padded.operands[0], widths
     images, height, width, channels = image.shape
@@ -183,10 +184,12 @@ def image_windows(region: Region, context: Context, lhs: Value, rows: Shape, dep
     )
 
 
-def _padding(padded: Value, axes: Point) -> tuple[int, ...] | None:
+def _padding(padded: Value) -> tuple[int, ...] | None:
     """Say how many zeros come before the image along each axis, if a view adds nothing but zeros around its pixels."""
     view, image = padded.op, padded.operands[0]
     assert isinstance(view, p.View)
-    before = tuple(x for axis, source in zip(axes, view.source) if isinstance(x := axis - source, int) and x >= 0)
+    before = tuple(
+        x for axis, source in zip(axes_of(padded.shape), view.source) if isinstance(x := axis - source, int) and x >= 0
+    )
     whole = image.rank == len(before) == 4 and padded.shape[::3] == image.shape[::3] and before[::3] == (0, 0)
     return before if whole and view.fill == 0 and set(view.valid) == set(inside(view.source, image.shape)) else None
