@@ -15,7 +15,7 @@ from fusewright.devices.cache import Cache
 from fusewright.dtypes import F16
 from fusewright.fusion.target import Target
 from fusewright.graph import cast, placeholder
-from fusewright.graph.masks import causal_offset
+from fusewright.graph.masks import band_in
 from fusewright.index import variable
 from fusewright.machines.instructions import emulated
 from fusewright.operators.attention import attended, causal, scores_of
@@ -28,6 +28,11 @@ def test_masks_are_read_back():
     n = variable("n", 2, 4096)
     x = placeholder("x", (2, 3, n, n + 5), np.dtype("f4"))
     keys, queries, other = positions(x, 3), positions(x, 2), placeholder("m", x.shape, np.dtype(bool))
+
+    def causal_offset(scores):
+        return band_in(scores, x).ahead
+
+    assert band_in(where((keys <= queries) & (queries - 7 < keys), x * 0.5, -np.inf), x) == (6, 0, 0.5, None)
     assert causal_offset(causal(x, 5)) == 5 and causal_offset(causal(x, n)) == n
     assert causal_offset(x + where((keys < queries) & other, cast(x * 0, x.dtype), -np.inf)) == -1
     for visible in ((keys <= queries) | other, queries <= keys, keys <= queries + queries, keys <= positions(x, 1)):

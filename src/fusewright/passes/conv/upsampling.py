@@ -48,7 +48,8 @@ def _halved(image: Value) -> Value | None:
     if height % 2 != 0 or width % 2 != 0:
         return None
     n, y, x, c = axes_of(shape := (images, height // 2, width // 2, channels))
-    source, point = image, (n, 2 * y + counter("down", 2), 2 * x + counter("across", 2), c)
+    source = image
+    point: Point = n, 2 * y + counter("down", 2), 2 * x + counter("across", 2), c
     while True:
         if isinstance(source.op, p.View) and not source.op.valid:
             point = at(source.op.source, point)

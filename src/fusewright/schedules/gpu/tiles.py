@@ -49,10 +49,10 @@ class Strided(NamedTuple):
 
 def _beneath(region: Region, value: Value, point: Point, *stops: type) -> tuple[Value, Point]:
     """Follow an element through the views that the kernel computes, as far as they have no padding."""
-    while value not in region.inputs and isinstance(value.op, p.View):
-        if type(value.op) in stops or predicate(at(value.op.valid, point)):
+    while value not in region.inputs and isinstance(view := value.op, p.View):
+        if any(isinstance(view, kind) for kind in stops) or predicate(at(view.valid, point)):
             break
-        value, point = value.operands[0], tuple(map(recombine, at(value.op.source, point)))
+        value, point = value.operands[0], tuple(map(recombine, at(view.source, point)))
     return value, point
 
 
