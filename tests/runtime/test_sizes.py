@@ -53,6 +53,12 @@ def test_a_decoder_takes_any_batch_prompt_and_cache(ahead, device):
     ahead(device, parsed(ATTENTION, w=floats(16, 16) / 4, one=[1]), [step(*own) for own in sizes])
 
 
+def test_attention_loads_no_plan_for_a_million_keys(ahead):
+    model = parsed("""(float[n, 16] x) => (float[n, 16] y) {
+        t = Transpose(x)  s = MatMul(x, t)  p = Softmax(s)  y = MatMul(p, x) }""")
+    assert len(list(ahead("cpu", model, [{"x": floats(9, 16)}])._dispatcher.variants)) == 1
+
+
 def test_an_image_network_takes_any_size_that_it_accepts(ahead, device):
     model = parsed(
         """(float[b, 3, h, w] x) => (float[b, 8, p, q] y) {

@@ -19,6 +19,7 @@ from fusewright.graph.exponentials import (
 from fusewright.graph.views import reshape, section
 from fusewright.graph.walk import with_operands
 from fusewright.index import Index, at_most, axes_in, bounds, minimum, volume
+from fusewright.index.guards import is_within
 from fusewright.operators.reductions import reduce
 
 USUAL_ROW = 1 << 20
@@ -61,7 +62,7 @@ def _rule(target: Target, value: Value) -> Value | None:
 def _power_above(count: Index) -> int:
     """An open count could be so large that dividing by its bound would make small values underflow."""
     most = bounds(count)[1]
-    return 1 << min((min(most, USUAL_ROW) if at_most(count, USUAL_ROW) else most).bit_length(), 31)
+    return 1 << min((min(most, USUAL_ROW) if is_within(count, USUAL_ROW) else most).bit_length(), 31)
 
 
 def _cleared_rows(value: Value) -> Value | None:
