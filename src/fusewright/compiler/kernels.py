@@ -33,7 +33,7 @@ class KernelSource:
     shared_bytes: Index
     arguments: tuple[Argument, ...]
     sizes: tuple[str, ...]
-    images: tuple[tuple[int, str, int], ...]  # as in `Launch`
+    images: tuple[tuple[int, str, int], ...]  # `Launch` describes these.
     tensor_maps: TensorMaps
 
     def moved(self, values: Mapping[Any, Any]) -> "KernelSource":

@@ -57,9 +57,10 @@ class Launch:
     shared_bytes: int
     buffers: tuple[Operand, ...]
     sizes: tuple[int, ...]
-    images: Sequence[tuple[int, str, int]] = ()  # of the buffers read as images: position, element type and width
-    loops: tuple[Repetition, ...] = ()  # outermost first
-    tensor_maps: TensorMaps = ()  # further arguments, after the sizes
+    # Each buffer that is read as an image has its position, element type and width here.
+    images: Sequence[tuple[int, str, int]] = ()
+    loops: tuple[Repetition, ...] = ()  # The outermost loop comes first.
+    tensor_maps: TensorMaps = ()  # These are further arguments, after the sizes.
 
     def loop_at(self, depth: int) -> tuple[int, int] | None:
         """Return the number and the trips of the loop within so many others."""

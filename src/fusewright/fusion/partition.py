@@ -28,7 +28,7 @@ NEIGHBOURS = 8  # A write to a cache looks for its sibling among so many of the 
 MAX_MEMBERS = 400
 MAX_INLINED_WORK = 120  # An inlined value may take so many instructions for each element.
 RECENT = 4  # A reduction looks among so many regions for one with the same rows.
-LEAST_STREAMED = 5 << 19  # elements
+LEAST_STREAMED = 5 << 19  # An operand of this many elements is worth storing, so that it can stream into tensor cores.
 LEAST_TRANSPOSED = 1 << 15  # A GEMM's result of so many elements is transposed by a kernel of its own.
 
 

@@ -30,7 +30,7 @@ class Jobs:
 
     def __init__(self, plan: Plan, functions: Mapping[str, Any], weights: Sequence[Any]) -> None:
         self._plan, self._functions = plan, functions
-        self._first_turns = {loop.iteration: 0 for step in plan.steps for loop in step.loops}
+        self._first_iterations = {loop.iteration: 0 for step in plan.steps for loop in step.loops}
         self._workgroups = evaluator(step.workgroups for step in plan.steps)
         rooms = [*(tensor.nbytes for tensor in plan.auxiliary), *(step.shared_bytes for step in plan.steps)]
         self._rooms, self._arguments = _Distinct(rooms), _Distinct(tuple(step.sizes) for step in plan.steps)
@@ -46,7 +46,7 @@ class Jobs:
         self._lives: Recent[object, Lives] = Recent(MAX_LAYOUTS)
 
     def at(self, sizes: Sizes) -> Job:
-        sizes = {**sizes, **self._first_turns}
+        sizes = {**sizes, **self._first_iterations}
         workgroups, plan = self._workgroups(sizes), self._plan
         running = tuple([position for position, count in enumerate(workgroups) if count > 0])
         key = running, tuple(map(max, self._bytes(sizes), self._bytes(rounded_up(sizes))))
@@ -60,7 +60,7 @@ class Jobs:
             )
             if maps := x.tensor_maps:
                 launches[place].tensor_maps = tuple((i, m.resized(lambda x: value_of(x, sizes))) for i, m in maps)
-        for launch, step in zip(launches, map(plan.steps.__getitem__, running)) if self._first_turns else ():
+        for launch, step in zip(launches, map(plan.steps.__getitem__, running)) if self._first_iterations else ():
             places = {name: place for place, name in enumerate(step.sizes)}
             launch.loops = tuple(
                 Repetition(x.number, value_of(x.trips, sizes), places.get(x.iteration), x.flags) for x in step.loops

@@ -57,10 +57,10 @@ class Step:
     reason: str  # This says why the step is not part of an earlier kernel.
     flops: Index
     bytes: Index
-    images: tuple[tuple[int, str, int], ...] = ()  # as in `Launch`
-    loops: tuple[Around, ...] = ()  # outermost first
-    labels: tuple[str, ...] = ()  # the model's name for each buffer
-    weight_bytes: tuple[int, ...] = ()  # of each weight among the buffers
+    images: tuple[tuple[int, str, int], ...] = ()  # `Launch` describes these.
+    loops: tuple[Around, ...] = ()  # The outermost loop comes first.
+    labels: tuple[str, ...] = ()  # These are the model's names for the buffers.
+    weight_bytes: tuple[int, ...] = ()  # There is one for each weight among the buffers.
     tensor_maps: TensorMaps = ()
 
 

@@ -162,13 +162,13 @@ class PersistentFlashAttention(Persistent):
         if self.band.ahead is None or self.band.behind is not None:
             return unflatten(workgroup, self.grid)
         cores, total = self.hardware.cores, volume(self.grid)
-        turn, own = workgroup // cores, workgroup % cores
-        return last_rows_first(workgroup + turn % 2 * (minimum(cores, total - turn * cores) - 1 - 2 * own), self.grid)
+        wave, own = workgroup // cores, workgroup % cores
+        return last_rows_first(workgroup + wave % 2 * (minimum(cores, total - wave * cores) - 1 - 2 * own), self.grid)
 
     def spans(self, k: Builder, padding: Callable[[Index, Block], tuple[Index, Index]]) -> Iterator[Span]:
         """Loop over the tiles. For each, `padding` says where a bias of the keys starts, and where visible keys end."""
         behind, ahead, done = self.band.behind, self.band.ahead, Variable(k.const(0, k.index_type))
-        for number, (*batch, row_block, _) in self.turns(k):
+        for number, (*batch, row_block, _) in self.own_tiles(k):
             block = Block(tuple(batch), self.gemm.m_shape, row_block * self.block_m, self.block_m)
             unbiased, end = padding(number, block)
             first = 0 if behind is None else k.opaque(maximum(0, minimum(block.first - behind, end - 1)) // 8) * 8

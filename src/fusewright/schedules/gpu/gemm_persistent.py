@@ -130,7 +130,7 @@ class PersistentGemm(Persistent, WgmmaGemm):
     def produce(self, access: Access, tiles: Buffer, pipeline: MbarrierPipeline) -> None:
         k, left, leads = access.k, self.left, access.k.thread % WARPGROUP < 1
         with k.when(not left or leads):
-            for number, place in self.turns(k):
+            for number, place in self.own_tiles(k):
                 block, first_column = self.block_at(k, place)
                 for step in k.loop(self.k_steps):
                     pipeline.reserve(position := k.opaque(number * self.k_steps + step))
@@ -165,7 +165,7 @@ class PersistentGemm(Persistent, WgmmaGemm):
         k, ping_pong = access.k, self.warpgroups == 1
         tops = [i * self.warpgroups * WGMMA_M for i in range(self.slices)]
         own = 0 if ping_pong else consumer * WGMMA_M
-        for number, place in self.turns(k, consumer * ping_pong, self.consumers // self.warpgroups):
+        for number, place in self.own_tiles(k, consumer * ping_pong, self.consumers // self.warpgroups):
             sums = [Variable(k.const(0, self.gemm.accumulator_type, self.block_n // 2)) for _ in tops]
             block, first_column = self.block_at(k, place)
             self.prefetch_addends(access, block, first_column)
@@ -245,7 +245,8 @@ class PersistentGemm(Persistent, WgmmaGemm):
         step = overlapped(self.block_m * self.block_n * costs.product_ns, lines * costs.line_ns) + costs.step_ns
         products = size_hint(self.k_steps) * step * (costs.alone_factor if self.warpgroups == 1 else 1)
         stored = (self.context.stored_type(x).itemsize for x in self.region.stored)
-        traffic = self.piece_registers * 4 / PIECE + sum(max(size, 8 / self.run) for size in stored)  # in whole sectors
+        # Memory moves in whole sectors.
+        traffic = self.piece_registers * 4 / PIECE + sum(max(size, 8 / self.run) for size in stored)
         epilogue = sums * self.warpgroups * (gemm.epilogue_work * costs.instruction_ns + traffic * costs.byte_ns)
         epilogue += costs.cramped_ns * (self.piece_registers > self.spare_registers / 2) + costs.tile_ns
         if self.warpgroups == 1:
@@ -258,7 +259,7 @@ class PersistentGemm(Persistent, WgmmaGemm):
         """Whether asynchronous copies can bring the left operand. This is found by writing the loads of a step."""
         k = Builder(self.hardware, self.workgroups, self.threads)
         access, tiles = Access(Arguments(k, self.context), self.region), k.shared(self.gemm.operand_type, 0)
-        for _, place in self.turns(k):
+        for _, place in self.own_tiles(k):
             for step in k.loop(self.k_steps):
                 write = next(self.lhs_tile(access, self.block_at(k, place)[0], tiles, 0, step))
                 return write.value.kind is Load and memory.is_copy(write.value)

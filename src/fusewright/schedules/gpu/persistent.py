@@ -26,7 +26,7 @@ def overlapped(a: float, b: float) -> float:
     return float((a**4 + b**4) ** 0.25)
 
 
-class Turn(NamedTuple):
+class OwnTile(NamedTuple):
     number: Index  # A workgroup counts its tiles.
     place: Point  # This is the tile's, in the grid.
 
@@ -71,12 +71,12 @@ class Persistent(GemmSchedule):
     def tile_count(self, k: Builder) -> Index:
         return ceil_div(volume(self.grid) - k.workgroup // self.cluster, self.hardware.cores // self.cluster)
 
-    def turns(self, k: Builder, first: Index = 0, stride: int = 1) -> Iterator[Turn]:
+    def own_tiles(self, k: Builder, first: Index = 0, stride: int = 1) -> Iterator[OwnTile]:
         """Loop over some of this workgroup's tiles."""
         for i in k.loop(ceil_div(self.tile_count(k) - first, stride)):
             number = k.opaque(first + i * stride)
             tile = k.workgroup // self.cluster + number * (self.hardware.cores // self.cluster)
-            yield Turn(number, tuple(map(k.opaque, self.place(k.symbol(k.index(tile), volume(self.grid))))))
+            yield OwnTile(number, tuple(map(k.opaque, self.place(k.symbol(k.index(tile), volume(self.grid))))))
 
     def specialise(self, access: Access, produce: Callable[[], None], consume: Callable[[Index], None]) -> None:
         """Send the warpgroups their ways, once the mbarriers are made. Each consumer is told its number."""
