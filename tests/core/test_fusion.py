@@ -8,6 +8,7 @@ from fusewright.compiler.pipeline import Partition
 from fusewright.devices import open_device
 from fusewright.dtypes import F16, F32
 from fusewright.functions import Fn
+from fusewright.fusion.layout import Layouts
 from fusewright.fusion.target import Target
 from fusewright.graph import apply, cast, constant, placeholder, views
 from fusewright.kernel.builder import Builder
@@ -143,3 +144,10 @@ def test_a_transform_computes_the_activation_of_a_residual_block(rng):
 
     plan = agrees(block, open_device("cpu", 2), rng.normal(size=(1, 2503, 32)).astype(np.float32))
     assert len(plan.steps) == 2 and len(plan.auxiliary) == 1
+
+
+def test_an_image_that_is_cut_into_patches_keeps_its_channels_innermost():
+    image = views.move_axis(views.copy(placeholder("x", (1, 8, 8, 16), np.dtype("f4"))), -1, 1)
+    patches = views.permute(views.reshape(image, (16 * 4, 2, 4, 2)), (0, 2, 1, 3))
+    tokens = views.permute(views.reshape(patches, (1, 16, 16, 4)), (0, 3, 2, 1))
+    assert Layouts().innermost(tokens) == 3

@@ -4,16 +4,18 @@ A value inherits the order of what it is computed from. A convolution's result i
 it is too, whatever order the file lists the axes in, and the transposes between them cost nothing.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from fusewright.graph import Stage, Value
 from fusewright.graph import primitives as p
+from fusewright.graph.views import composed
 from fusewright.index import Index, Point, Strides, axes_in, flatten, size_hint
 from fusewright.index.expr import recombine
 
 Order = tuple[int, ...]  # The outermost axis comes first.
 
 _NO_PREFERENCE, _GIVEN, _COMPUTED = range(3)
+MOST_VIEWS = 6  # So many are searched for an earlier reshape.
 
 
 class Layouts:
@@ -61,8 +63,27 @@ class Layouts:
                 return strength, order
             case p.View(source) | p.Gather(source):
                 strength, order = self._entry(value.operands[0])
-                depth = {own: rank for rank, axis in enumerate(order) for own in axes_in(source[axis] or 0)}
-                repeats = any(extent != 1 and axis not in depth for axis, extent in enumerate(value.shape))
+                depth = _depths(source, order)
+                if any(extent != 1 and axis not in depth for axis, extent in enumerate(value.shape)):  # It repeats.
+                    return _NO_PREFERENCE, row_major
                 inherited = tuple(sorted(row_major, key=lambda axis: depth.get(axis, -1)))
-                return (_NO_PREFERENCE, row_major) if repeats else (strength, inherited)
+                if _reshapes_again(value):  # The first reshape may have merged axes that this one takes apart.
+                    base, point = composed(value)
+                    in_base = _depths(point, self.order(base))
+                    inherited = tuple(sorted(inherited, key=lambda axis: in_base.get(axis, -1)))
+                return strength, inherited
         return _COMPUTED, row_major
+
+
+def _depths(source: Sequence[Index | None], order: Order) -> dict[int, int]:
+    """For each axis of a view, give the place in `order` of the innermost axis that it moves along."""
+    return {own: rank for rank, axis in enumerate(order) for own in axes_in(source[axis] or 0)}
+
+
+def _reshapes_again(value: Value) -> bool:
+    if not isinstance(value.op, p.Reshape):
+        return False
+    for _ in range(MOST_VIEWS):
+        if not isinstance((value := value.operands[0]).op, p.View) or isinstance(value.op, p.Reshape):
+            break
+    return isinstance(value.op, p.Reshape)

@@ -23,7 +23,7 @@ def _from_part(value: Value) -> Value | None:
         return None
     if volume(value.shape) in (0, volume(value.operands[0].shape)):  # It is no slice.
         return None
-    views, whole = [], value
+    views, whole = list[p.View](), value
     while isinstance(whole.op, p.View) and not whole.op.valid and len(views) < MOST_VIEWS:
         views.append(whole.op)
         whole = whole.operands[0]
