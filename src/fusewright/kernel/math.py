@@ -94,6 +94,8 @@ def convert(x: Reg, dtype: DType) -> Reg:
     """Convert as `Fn.CAST` is defined to."""
     if x.dtype == dtype:
         return x
+    if x in x.k.narrowed_from:  # On Arm, LLVM would really narrow them and widen them again.
+        return convert(x.k.narrowed_from[x].cast(I32), dtype)
     if x.dtype in HALVES:
         return convert(_widen(x), dtype)
     if is_float8(x.dtype):

@@ -11,7 +11,8 @@ from functools import reduce
 from math import gcd
 from operator import or_
 
-from fusewright.dtypes import BOOL, I32, I64, U8, U32, U64
+from fusewright.dtypes import BOOL, I32, I64, U8, U32, U64, DType
+from fusewright.functions import Fn
 from fusewright.index import Index, Mask, at_most, bounds, common_factor, never_negative, substitute
 from fusewright.index.expr import terms_of
 from fusewright.kernel.builder import Builder, lane, lanes_of
@@ -44,9 +45,11 @@ def picked(k: Builder, buffer: Buffer, first: Index, places: Sequence[int], load
     def part(offset: int, size: int) -> Reg:
         return load(start + offset + lane(size))
 
+    if span == 1:
+        return part(0, 1).splat(width)
     of_bytes = buffer.dtype.itemsize == 1 and buffer.dtype != BOOL and width % 4 == 0
     if of_bytes and SHUFFLED_BYTES <= span <= 2 * SHUFFLED_BYTES * width:
-        return _picked_bytes(pixels, channel, channels, part).cast(buffer.dtype)
+        return _narrowed(_picked_bytes(pixels, channel, channels, part), buffer.dtype)
     if span > MOST_CHANNELS * width * (channels if k.hardware.lanes(buffer.dtype) >= 16 else 1):
         return None
     size = min(width, 1 << span.bit_length() - 1)
@@ -91,6 +94,13 @@ def _bytes_of(vector: Reg, picks: Sequence[int | None]) -> Reg:
     return permute(data, data.k.const(0, U8, data.lanes), padded).bitcast(U32)
 
 
+def _narrowed(words: Reg, dtype: DType) -> Reg:
+    narrow = words.cast(dtype)
+    if dtype == U8:
+        words.k.narrowed_from[narrow] = words
+    return narrow
+
+
 def interleaved(planes: Sequence[Reg]) -> Reg:
     """Give the first lane of each vector, then the second of each, and so on."""
     count, width, dtype = len(planes), planes[0].lanes, planes[0].dtype
@@ -104,7 +114,8 @@ def interleaved(planes: Sequence[Reg]) -> Reg:
             i // SHUFFLED_BYTES * SHUFFLED_BYTES + 4 * pixel if channel == number and pixel < 4 else 4 * width
             for i, (pixel, channel) in enumerate(places)
         ]
-        parts.append(permute(plane.cast(U32).bitcast(U8), zeros, picks).bitcast(U32))
+        words = plane.args[0] if plane.op is Fn.CAST and plane.args[0].dtype in (I32, U32) else plane.cast(U32)
+        parts.append(permute(words.bitcast(U8), zeros, picks).bitcast(U32))
     words = reduce(or_, parts)
     return permute(words, words, (i for i in range(width) if i % 4 < count)).bitcast(dtype)
 
@@ -118,7 +129,7 @@ def gathered(k: Builder, buffer: Buffer, address: Index, mask: Mask) -> Reg:
     else:
         words, byte = _words_around(k, buffer, address, mask)
         half = permute(words.bitcast(U32), words.bitcast(U32), range(byte // 4, 2 * width, 2))
-        value = _bytes_of(half, range(byte % 4, 4 * width, 4)).cast(dtype)
+        value = _narrowed(_bytes_of(half, range(byte % 4, 4 * width, 4)), dtype)
     return value != 0 if buffer.dtype == BOOL else value
 
 

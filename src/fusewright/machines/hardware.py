@@ -49,7 +49,7 @@ class Hardware:
     max_arguments: int = 120
     max_allocation: int = 0  # This is in bytes, or 0 if one allocation may take all memory.
     max_lanes: int = 64  # The code generator keeps such a vector whole, in as many registers as that takes.
-    gathers: bool = False  # It also has gathers and byte shuffles of whole vectors, which C-like languages lack.
+    gathers: bool = False  # It also shuffles the bytes of whole vectors of any length, as C-like languages cannot.
     image_rows: int = 0  # This is the height of the tallest image, or 0 if there are no images.
     image_pixels: int = 0  # This is the length of the longest image that is one line over a buffer.
     images_over_buffers: bool = False  # An image with rows can lie over a buffer too, and so takes no more memory.
