@@ -23,8 +23,7 @@ def weight_format(
     fast_math: bool = False,
     **conv_options: Any,
 ) -> str | None:
-    """Return the format in which a convolution reads changing weights fastest, or None if it reads none. Nothing is
-    built.
+    """Return the format in which a convolution reads changing weights fastest, if any. Nothing is built.
 
     With `fast_math`, float32 weights may be packed as bfloat16, where the device multiplies that type faster.
     """

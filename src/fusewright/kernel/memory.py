@@ -161,13 +161,8 @@ def store_all(k: Builder, writes: Iterable[Write]) -> None:
                 count *= 2
         if k.hardware.gathers and (channels := _channels(pending, buffer, address, mask)):
             planes = [pending.pop((buffer, address + i, mask)).splat(width) for i in range(channels)]
-            store(
-                k,
-                buffer,
-                address - channels * lane(width) + lane(channels * width),
-                scattered.interleaved(planes),
-                uniform(mask),
-            )
+            stretch = address - channels * lane(width) + lane(channels * width)
+            store(k, buffer, stretch, scattered.interleaved(planes), uniform(mask))
             continue
         values = [pending.pop((buffer, address + i, mask)) for i in range(count)]
         if count == 1:

@@ -122,9 +122,8 @@ class Request(NamedTuple):
 
     @staticmethod
     def of(signature: Signature, whole: bool) -> tuple["Request", dict[str, Index]]:
-        """Return the request for a signature of any expressions with examples, and what each of its own variables
-        stands for. Those are named in order, so that kernels and cache keys do not depend on what a file calls its
-        sizes."""
+        """Return the request for a signature of any expressions with examples, and what each of its variables stands
+        for. Those are named in order, so that kernels and cache keys do not depend on a file's names for sizes."""
         numbers = list(dict.fromkeys(x for x in signature.numbers if isinstance(x, Expr)))
         bare = {x.atom for x in numbers if isinstance(x.atom, Var)}
         meanings = [x for x in numbers if x.atom in bare or not x.variables <= bare]

@@ -13,8 +13,7 @@ _WIDENING = {"DequantizeLinear", "Cast", "Shape", "Size"}
 
 
 def with_nibbles(graph: OnnxGraph, outer: dict[str, StoredTensor | None] | None = None) -> OnnxGraph:
-    """Return the graph with the forms of its operators that mind the width, once it is clear that no others see such
-    tensors.
+    """Switch to the forms of operators that mind the width, once it is clear that no others see such tensors.
 
     `outer` has those of the graphs around it, each with its stored form if there is one."""
     narrow = dict(outer or {})

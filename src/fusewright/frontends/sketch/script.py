@@ -48,8 +48,7 @@ class Script(Source):
     def replay(
         self, given: Mapping[int, Value], steps: range, declared: Mapping[int, TensorInfo] = {}, first: int = 0
     ) -> dict[int, Value]:
-        """Return the values by number after some steps, whose first result has the number `first` unless they open the
-        script.
+        """Return the values by number after some steps, whose results start at `first` unless they open the script.
 
         The shapes in `declared` name sizes of the given values, as those of the inputs do.
         """

@@ -67,11 +67,8 @@ def _reductions(region: Region, context: Context) -> Sequence[Schedule]:
     axes = Axes.of(region, context)
 
     def spans(among: tuple[int, ...]) -> list[int]:
-        return (
-            [1]
-            if axes.size(among[-1:]) % context.hardware.lanes(F32) == 0
-            else plausible_spans(region, axes, among, context)
-        )
+        whole_vectors = axes.size(among[-1:]) % context.hardware.lanes(F32) == 0
+        return [1] if whole_vectors else plausible_spans(region, axes, among, context)
 
     found = families(
         axes, context, spans, partial(row_reductions, region, context, axes), partial(pointwise, region, context, axes)

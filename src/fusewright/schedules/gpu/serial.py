@@ -51,10 +51,9 @@ class GpuScatter(GpuSerial, Scatter):
         workgroup, which = k.workgroup // len(self.region.anchors), k.workgroup % len(self.region.anchors)
         for number, anchor in enumerate(self.region.anchors):
             own = [x for x in self.region.stored if x is anchor or x not in self.region.anchors]
+            alone = replace(self, region=replace(self.region, anchors=[anchor], stored=own))
             with k.when(which >= number, which <= number):
-                replace(self, region=replace(self.region, anchors=[anchor], stored=own)).emit_as(
-                    k, arguments, workgroup
-                )
+                alone.emit_as(k, arguments, workgroup)
 
     def parts(self, blocks: int) -> int:
         return min(self.hardware.cores * SCATTERS_PER_SM // blocks, size_hint(self.region.domain[1]) // 4)

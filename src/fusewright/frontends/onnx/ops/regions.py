@@ -54,9 +54,8 @@ def _bins(
 
 
 def _chunks(counts: Value) -> tuple[Value, Value, Value]:
-    """Return how many chunks each region has, how many there are in all, and their length. With that at half the mean
-    number of samples, there are at most a few chunks for each region, and at most a third of the work is for
-    padding."""
+    """Return each region's count of chunks, their total, and their length. With that at half the mean number of
+    samples, there are at most a few chunks for each region, and at most a third of the work is for padding."""
     samples = reduce(Fn.MUL, cast(counts, I64), 1)
     length = apply(Fn.MAX, apply(Fn.DIV, reduce(Fn.ADD, samples), 2 * maximum(counts.shape[0], 1)), 2)
     own = apply(Fn.MAX, apply(Fn.DIV, samples + length - 1, length), 1)

@@ -199,9 +199,7 @@ def batch_matmul(
 ) -> Real:
     """A result of type int32 holds the sums of the integers' products, with no scale applied."""
     if is_exact := operation.outputs[0].dtype == I32:
-        a, b = (
-            minus_zero_point(own.stored, constant(own.encoding.zero_point) if own.encoding else None) for own in (x, y)
-        )
+        a, b = (minus_zero_point(q.stored, constant(q.encoding.zero_point) if q.encoding else None) for q in (x, y))
     else:
         a, b = factors(x, y, -2 if adj_x else -1, asymmetric=asymmetric_quantize_inputs)
     a, b = move_axis(a, -1, -2) if adj_x else a, move_axis(b, -1, -2) if adj_y else b
