@@ -54,9 +54,10 @@ def test_a_decoder_takes_any_batch_prompt_and_cache(ahead, device):
 
 
 def test_attention_loads_no_plan_for_a_million_keys(ahead):
-    model = parsed("""(float[n, 16] x) => (float[n, 16] y) {
-        t = Transpose(x)  s = MatMul(x, t)  p = Softmax(s)  y = MatMul(p, x) }""")
-    assert len(list(ahead("cpu", model, [{"x": floats(9, 16)}])._dispatcher.variants)) == 1
+    model = parsed("""(float[2, 16] q, float[n, 16] x) => (float[2, 16] y) {
+        k = Concat<axis = 0>(x, q)  t = Transpose(k)  s = MatMul(q, t)  p = Softmax(s)  y = MatMul(p, k) }""")
+    loaded = ahead("cpu", model, [{"q": floats(2, 16), "x": floats(9, 16)}])
+    assert len(list(loaded._dispatcher.variants)) == 1
 
 
 def test_an_image_network_takes_any_size_that_it_accepts(ahead, device):
