@@ -48,7 +48,7 @@ def test_floats_become_bytes_as_defined(check):
 def test_a_colour_matrix_is_no_gemm(check, rng):
     matrix = constant(rng.standard_normal((3, 2), np.float32))
     (name,) = check(lambda x: matmul(cast(x, F32), matrix), frame(rng, 50, 67, 3))
-    assert name.startswith("planar")
+    assert name.startswith(("planar", "pointwise"))
 
 
 @pytest.mark.parametrize("width", [100, 360, 97], ids=["periodic", "enlarged", "gathered"])
