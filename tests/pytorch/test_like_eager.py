@@ -249,3 +249,8 @@ def test_a_block_in_inference_mode_may_be_broken_and_have_parameters():
         (y.is_inference(), y.requires_grad) for y in expected
     ]
     torch.testing.assert_close(found, expected)
+
+
+def test_nonzero_static_fills_a_result_as_long_as_its_input(place):
+    x = torch.tensor([0.0, 1, 0, 0, 2], device=place)
+    assert compiled(lambda x: torch.nonzero_static(x, size=5))(x).flatten().tolist() == [1, 4, -1, -1, -1]

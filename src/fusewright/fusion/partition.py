@@ -224,10 +224,16 @@ class _Partition:
         if value.shape == region.domain:
             places.append(Place(axes_of(region.domain)))
         place = next((place for place in places if place and self.fits(value, place.point, region)), None)
-        if place is None or self.scatters(value, place, region):
+        if place is None or self.scatters(value, place, region) or self.may_fill_in(value, region):
             return False
         self.admit(value, place, region)
         return True
+
+    def may_fill_in(self, value: Value, region: Region) -> bool:
+        """A compaction visits only the elements that it keeps, but other data could give a result for the rest too."""
+        if not isinstance(region.kind, p.Compact) or not isinstance(value.op, p.Elementwise):
+            return False
+        return any(x.stage is Stage.RUN and not self.place_in(x, region) for x in value.operands)
 
     def scatters(self, value: Value, place: Place, region: Region) -> bool:
         """Tell whether a core would store a GEMM's vectors lane by lane, which takes longer than a transposition."""
