@@ -42,7 +42,12 @@ def test_channels_are_taken_apart_and_put_together(check, rng):
 
 def test_floats_become_bytes_as_defined(check):
     x = np.float32([np.nan, -np.nan, np.inf, -np.inf, -0.5, -1e30, 0.5, 1.5, 2.5, 254.5, 255.5, 2**23, 2**31, 1e30])
-    check(lambda x: (cast(x, U8), cast(apply(Fn.RINT, x), U8), cast(apply(Fn.RINT, x), np.dtype(np.uint16))), x)
+
+    def converted(x):
+        rounded = cast(apply(Fn.RINT, x), U8)
+        return cast(x, U8), rounded, cast(rounded, F32), cast(apply(Fn.RINT, x), np.dtype(np.uint16))
+
+    check(converted, x)
 
 
 def test_a_colour_matrix_is_no_gemm(check, rng):

@@ -172,7 +172,7 @@ class Emitter:
         self.root = self.scope = Scope(0)
         self.open = [self.root]
         self.widened_from: dict[Reg, Reg] = {}  # Each of these float32 values is exactly that 16-bit one.
-        self.narrowed_from: dict[Reg, Reg] = {}  # Each of these vectors of bytes is exactly that one of words.
+        self.narrowed_from: dict[Reg, Reg] = {}  # Each of these narrow integers is exactly that 32-bit number.
         self._constants: dict[tuple[str, DType, int], Reg] = {}
 
     def emit(self, op: Operation, args: Sequence[Reg], dtype: DType, lanes: int = 1, outermost: int = 0) -> Reg:

@@ -94,8 +94,8 @@ def convert(x: Reg, dtype: DType) -> Reg:
     """Convert as `Fn.CAST` is defined to."""
     if x.dtype == dtype:
         return x
-    if x in x.k.narrowed_from:  # On Arm, LLVM would really narrow them and widen them again.
-        return convert(x.k.narrowed_from[x].cast(I32), dtype)
+    if (wide := x.k.narrowed_from.get(x)) is not None and (is_float(dtype) or is_integer(wide.dtype)):
+        return convert(wide, dtype)
     if x.dtype in HALVES:
         return convert(_widen(x), dtype)
     if is_float8(x.dtype):
@@ -121,13 +121,17 @@ def convert(x: Reg, dtype: DType) -> Reg:
 
 def _to_unsigned(x: Reg, dtype: DType) -> Reg:
     """This is how pixels end. One comparison turns both NaN and negative numbers to 0."""
-    greatest = limits(dtype)[1]
-    if x.op is not Fn.RINT:
-        positive = select(x > 0, x, 0)
-        return select(positive < greatest, positive, greatest).cast(I32).cast(dtype)
+    rounds, greatest = x.op is Fn.RINT, limits(dtype)[1]
+    x = x.args[0] if rounds else x
+    positive = select(x > 0, x, 0)
+    clipped = select(positive < greatest, positive, greatest)
+    if not rounds:
+        return clipped.cast(I32).cast(dtype)
     # Adding 2^23 rounds, and leaves the whole number in the last bits. Integer units are then free to cap it.
-    bits = (select(x.args[0] > 0, x.args[0], 0) + 2.0**23).bitcast(I32)
-    return select(bits < 0x4B000000 + greatest, bits, 0x4B000000 + greatest).cast(dtype)
+    bits = (positive + 2.0**23).bitcast(I32)
+    narrow = select(bits < 0x4B000000 + greatest, bits, 0x4B000000 + greatest).cast(dtype)
+    x.k.narrowed_from[narrow] = x.k.apply(Fn.RINT, clipped)
+    return narrow
 
 
 def saturate(x: Reg, dtype: DType) -> Reg:

@@ -97,7 +97,7 @@ def _bytes_of(vector: Reg, picks: Sequence[int | None]) -> Reg:
 def _narrowed(words: Reg, dtype: DType) -> Reg:
     narrow = words.cast(dtype)
     if dtype == U8:
-        words.k.narrowed_from[narrow] = words
+        words.k.narrowed_from[narrow] = words.cast(I32)
     return narrow
 
 
