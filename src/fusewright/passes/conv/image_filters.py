@@ -13,7 +13,7 @@ from fusewright.fusion.target import Target
 from fusewright.graph import Stage, Value, constant, known, rewrite
 from fusewright.graph import primitives as p
 from fusewright.graph.views import reshape, section, windows
-from fusewright.index import size_hint, specialise, volume
+from fusewright.index import bounds, specialise, volume
 from fusewright.machines.hardware import MOST_CHANNELS
 from fusewright.operators.elementwise import sum_of_products
 from fusewright.passes.conv.convolutions import Convolution, depthwise_operands
@@ -26,7 +26,7 @@ def unroll_image_filters(outputs: Sequence[Value], target: Target) -> Sequence[V
     def rule(value: Value) -> Value | None:
         if not isinstance(value.op, p.Contract | p.Reduce) or value.origin.demands or value.stage is not Stage.RUN:
             return None
-        if value.dtype != F32 or size_hint(volume(value.shape)) < LEAST_PIXELS:
+        if value.dtype != F32 or bounds(volume(value.shape))[1] < LEAST_PIXELS:
             return None
         result = _filtered(*found) if (found := _common_filter(value)) else _mixed(value)
         return result and reshape(result, value.shape)
