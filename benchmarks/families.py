@@ -1,5 +1,6 @@
 """The smallest model of each of timm's families, with random weights, in float32 on one thread, against onnxruntime.
 
+pip install timm
 python -m benchmarks.families [dla xception ...] [--kernels 10]
 """
 
