@@ -159,8 +159,8 @@ def compete(case: str, options: argparse.Namespace, ready: Barrier, turn: Lock) 
         seconds = {label: median(times) for label, times in samples.items()}
         timed = "; ".join(f"{label} {1e6 * own:.0f} us" for label, own in seconds.items())
         print(f"{case}: {timed} | errors", *(f"{error:.0e}" for error in errors.values()), flush=True)
-    # In 16 bits, rounding alone takes some models far.
-    allowed = max(0.2 if case.endswith("float8") else 1e-3, 3 * errors.get("Inductor", 1))
+    # In 16 bits, rounding alone takes some models far, and float8 has 7 bits fewer.
+    allowed = max(1e-3, 3 * errors.get("Inductor", 1)) * (2**6 if case.endswith("float8") else 1)
     assert max(errors.values()) <= allowed, f"{case} gives wrong results: {errors}"
     return seconds
 

@@ -1,16 +1,20 @@
 """What the passes make of large work for an H100. NumPy evaluates their graphs, so this needs no GPU."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import pytest
 from portability.workloads import sketched
 
 import fusewright as fw
+from fusewright.compiler.observers import observing
 from fusewright.compiler.pipeline import Partition
 from fusewright.dtypes import F16, is_float8
+from fusewright.functions import Fn
 from fusewright.fusion.target import Target
 from fusewright.graph import topological
 from fusewright.graph.evaluate import evaluate
-from fusewright.graph.primitives import Contract
+from fusewright.graph.primitives import Contract, Reduce
 from fusewright.machines.nvidia import describe_nvidia
 from fusewright.passes.simplify import gates
 from fusewright.passes.split import moments
@@ -136,3 +140,20 @@ def test_float8_scales_every_row_and_spares_the_last_layer():
 def test_float8_is_refused_where_nothing_multiplies_it():
     with pytest.raises(fw.UnsupportedError, match=r"cannot multiply 8-bit floats.*float16"):
         fw.jit(lambda x: x + 1, device="cpu", precision="float8")(normal(3))
+
+
+@pytest.mark.parametrize("boolean", [False, True])
+def test_pytorchs_expanded_masks_stay_rows(boolean):
+    q, k, v = (torch.from_numpy(normal(2, 3, n, 16)) for n in (70, 90, 90))
+    visible = torch.arange(90) < torch.tensor([0, 33])[:, None, None, None]  # The first sequence has no key at all.
+    mask = visible if boolean else torch.where(visible, 0, -torch.inf)
+
+    def attend(q, k, v, mask):
+        return F.scaled_dot_product_attention(q, k, v, attn_mask=mask.expand(2, 3, 70, 90))
+
+    graphs = []
+    with observing(lambda _, ir: graphs.append(ir) if isinstance(ir, Sequence) else None):
+        found = torch.compile(attend, backend="fusewright", fullgraph=True)(q, k, v, mask)
+    torch.testing.assert_close(found, attend(q, k, v, mask))
+    maxima = [x.operands[0].shape[2:] for x in topological(graphs[-1]) if x.op == Reduce(Fn.MAX, (3,))]
+    assert sorted(maxima) == [(1, 90), (70, 90)]

@@ -40,8 +40,8 @@ def decompositions() -> dict[Any, Implementation]:
 
 
 def keep_eager_memory(module: GraphModule) -> None:
-    """PyTorch applies a few definitions before it consults ours, and they treat memory otherwise than its kernels do.
-    So their functions are replaced in the graph of Dynamo's."""
+    """PyTorch applies a few definitions before it consults ours, and they treat memory or masks otherwise than its
+    kernels do. So their functions are replaced in the graph of Dynamo's."""
     for node in module.graph.nodes:
         if node.op == "call_function":
             node.target = _REPLACEMENTS.get(node.target, node.target)
@@ -57,7 +57,20 @@ def _dropout(input: torch.Tensor, p: float = 0.5, training: bool = True, inplace
     return functional.dropout(input, p, training, inplace) if training and p else input
 
 
-_REPLACEMENTS = {functional.interpolate: _interpolate, functional.dropout: _dropout}
+def _attention(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, attn_mask: Any = None, *rest: Any, **keywords: Any
+) -> Any:
+    """For cuDNN, PyTorch 2.11 turns False into -65504. Only minus infinity lets a kernel leave those keys out."""
+    if attn_mask is not None and attn_mask.dtype == torch.bool:
+        attn_mask = torch.where(attn_mask, query.new_zeros(()), -torch.inf)
+    return functional.scaled_dot_product_attention(query, key, value, attn_mask, *rest, **keywords)
+
+
+_REPLACEMENTS = {
+    functional.interpolate: _interpolate,
+    functional.dropout: _dropout,
+    functional.scaled_dot_product_attention: _attention,
+}
 
 
 def _itself(target: OpOverload, *arguments: Any, **keywords: Any) -> Any:

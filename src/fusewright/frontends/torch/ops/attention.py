@@ -10,6 +10,7 @@ from fusewright.functions import Fn
 from fusewright.graph import Stage, Value, cast, is_fn, known
 from fusewright.graph import views as v
 from fusewright.graph.primitives import View
+from fusewright.index import at
 from fusewright.operators.activations import gelu, relu
 from fusewright.operators.attention import attended, causal, join_heads, scores_of, split_heads
 from fusewright.operators.elementwise import where
@@ -24,6 +25,13 @@ def _is_zero(mask: Value) -> bool:
     while isinstance(mask.op, View) and mask.op.fill == 0:
         mask = mask.operands[0]
     return mask.stage is Stage.CONSTANT and not known(mask).any()
+
+
+def _unrepeated(mask: Value) -> Value:
+    """Some of PyTorch's kernels have it expanded to all heads and queries, and it would be converted at that size."""
+    varying, (source, point) = v.varying_axes(mask), v.composed(mask)
+    shape = [extent if axis in varying or axis == mask.rank - 1 else 1 for axis, extent in enumerate(mask.shape)]
+    return mask if shape == list(mask.shape) or 0 in mask.shape else v.view(source, shape, lambda i: at(point, i))
 
 
 @operator("_scaled_dot_product_flash_attention_for_cpu", "_scaled_dot_product_flash_attention")
@@ -41,7 +49,7 @@ def attention(
     """Several heads of `q` may share one of `k` and `values`. A query whose keys are all masked gives zeros."""
     if dropout_p:
         dropout()
-    attn_mask = attn_mask if attn_mask and not _is_zero(attn_mask) else None
+    attn_mask = _unrepeated(attn_mask) if attn_mask and not _is_zero(attn_mask) else None
     scores = causal(scores_of(q, k, scale)) if is_causal else scores_of(q, k, scale)
     y = attended(scores + attn_mask if attn_mask else scores, values)
     return (where(reduce(Fn.MAX, attn_mask, -1, keepdims=True) <= -math.inf, 0, y) if attn_mask else y,)
