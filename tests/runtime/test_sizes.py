@@ -288,6 +288,6 @@ def test_slices_on_a_gpu_need_no_plan_each(folder, device, sizes, monkeypatch):
     for number, rows in enumerate((5, 6, 1, 15, 7)):
         if sizes or number > 1:
             monkeypatch.setattr(type(open_device(device)), "load", lambda *_: pytest.fail("a kernel came late"))
-        cut = lambda x, c: {"x": x[: 2 * rows : 2, rows : rows + 24], "c": c.T[:rows, 3:43]}  # noqa: B023, E731
+        cut = lambda x, c: {"x": x[: 2 * rows : 2, rows % 4 :][:, :24], "c": c.T[:rows, 3:43]}  # noqa: B023, E731
         y = model.run(cut(x, c))["y"]
         assert_answer(y.numpy() if device == "cuda" else y.get(), cut(**inputs))

@@ -37,7 +37,7 @@ class _Packing(Source):
 class Packer:
     def __init__(self, session: Session) -> None:
         self._session, self._dispatchers = session, dict[tuple[DType, int], Dispatcher]()
-        self._in_place: object = None  # A model that has declared no sizes compiles for the first strides.
+        self._in_place: object = None  # A model that has declared no sizes compiles for its first strided call.
 
     def prepare(self, inputs: Iterable[TensorInfo]) -> None:
         for info in inputs:
@@ -57,8 +57,8 @@ class Packer:
 
     def __call__(self, inputs: Mapping[str, Argument], stream: Any) -> dict[str, Argument]:
         strided = {name: x for name, x in inputs.items() if isinstance(x, DeviceArray) and x.strides}
-        layouts = {name: x.strides for name, x in strided.items()}
-        if self._session.options.sizes is None:
+        layouts = [(x.shape, name in strided and strided[name].strides) for name, x in inputs.items()]
+        if strided and self._session.options.sizes is None:
             self._in_place = self._in_place or layouts
         if layouts == self._in_place:
             return {}
