@@ -254,3 +254,15 @@ def test_a_block_in_inference_mode_may_be_broken_and_have_parameters():
 def test_nonzero_static_fills_a_result_as_long_as_its_input(place):
     x = torch.tensor([0.0, 1, 0, 0, 2], device=place)
     assert compiled(lambda x: torch.nonzero_static(x, size=5))(x).flatten().tolist() == [1, 4, -1, -1, -1]
+
+
+def test_padding_and_logic_keep_eagers_strides(place):
+    def function(x, a, b):
+        return nn.ReflectionPad2d(1)(x), F.pad(x, (1, 0, 2, 1), "replicate"), torch.logical_or(a, b)
+
+    arguments = (
+        channels_last(2, 3, 4, 5, place=place),
+        *(torch.randn(s, device=place).permute(2, 1, 0) for s in [(5, 1, 4), (5, 3, 1)]),
+    )
+    found, expected = compiled(function)(*arguments), function(*arguments)
+    assert layouts(found) == layouts(expected) and all(map(torch.equal, found, expected))

@@ -16,6 +16,7 @@ from fusewright.frontends.torch.internals import (
     definitions,
     hint_of,
     is_impure,
+    native_pad,
     tree_leaves,
     tree_map_only,
     untraced,
@@ -26,7 +27,15 @@ from fusewright.frontends.torch.tensors import hints, packed_strides, stride_ord
 aten = torch.ops.aten
 _SYMBOLS = torch.SymInt, torch.SymFloat, torch.SymBool
 # The table has these, but PyTorch's fake tensors get other strides from them than its real ones do.
-_MISLAID = aten.floor_divide.default, aten.div.Tensor_mode, *TRANSFORMS
+_MISLAID = (
+    *(
+        getattr(aten, name).default
+        for name in ("floor_divide", "logaddexp", "logical_and", "logical_or", "logical_xor")
+    ),
+    aten.copysign.Tensor,
+    aten.div.Tensor_mode,
+    *TRANSFORMS,
+)
 _kept: ContextVar[OpOverload | None] = ContextVar("kept", default=None)
 
 
@@ -52,6 +61,10 @@ def _interpolate(*arguments: Any, **keywords: Any) -> Any:
     return _laid_out_as_in_eager(functional.interpolate, functional.interpolate, *arguments, **keywords)
 
 
+def _pad(*arguments: Any, **keywords: Any) -> Any:
+    return _laid_out_as_in_eager(functional.pad, functional.pad, *arguments, **keywords)
+
+
 def _dropout(input: torch.Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> torch.Tensor:
     """Where it drops nothing, it returns its argument and no copy."""
     return functional.dropout(input, p, training, inplace) if training and p else input
@@ -70,6 +83,8 @@ _REPLACEMENTS = {
     functional.interpolate: _interpolate,
     functional.dropout: _dropout,
     functional.scaled_dot_product_attention: _attention,
+    functional.pad: _pad,
+    native_pad: _pad,
 }
 
 

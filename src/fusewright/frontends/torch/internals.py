@@ -24,6 +24,7 @@ _C: Any = torch._C
 _SKIPS_GUARDS = getattr(torch.compiler.config, "skip_tensor_guards_with_matching_dict_tags", False)
 set_grad_enabled = _C._set_grad_enabled  # Nodes have it as their target.
 INFERENCE_SWITCHES = torch.autograd.grad_mode._enter_inference_mode, torch.autograd.grad_mode._exit_inference_mode
+native_pad = _C._nn.pad  # Dynamo may have followed `functional.pad` to this.
 assert_elements = torch.ops.aten._assert_async.msg
 ASSERTIONS = torch.ops.aten._assert_async.default, assert_elements
 TRANSFORMS = torch.ops.aten._fft_r2c.default, torch.ops.aten._fft_c2c.default, torch.ops.aten._fft_c2r.default
