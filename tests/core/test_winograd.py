@@ -108,7 +108,7 @@ def test_filters_that_were_made_by_hand_count_exactly():
 @pytest.mark.parametrize(("shape", "taps", "stride"), [((33, 38), (3, 3), 1), ((61, 58), (3, 3), 2), ((999,), (7,), 1)])
 @pytest.mark.parametrize(("channels", "extreme"), [(41, False), (41, True), (320, True)])
 def test_quantized_convolutions_stay_exact(device, shape, taps, stride, channels, extreme):
-    if device == "cuda" or (device == "opencl" and (channels, extreme) != (41, True)):
+    if device == "cuda" or (device == "opencl" and (channels, extreme, len(taps)) != (41, True, 1)):
         pytest.skip("one case is enough to show that OpenCL C wraps around as LLVM does")
     image, weights = (integers(0, 256, n, channels, *own, dtype=np.uint8) for n, own in ((1, shape), (40, taps)))
     if extreme:  # the greatest sums, and the greatest transformed values

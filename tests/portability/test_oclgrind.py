@@ -54,6 +54,7 @@ def schedules(device):
         check(name, device, target, seen, apart)
     seen |= {"PersistentGemm", "PersistentFlashAttention"}  # Mbarriers cannot be emulated, so see tests/cuda.
     seen.add("DotGemv")  # It rounds its input, which the bounds leave out, so test_block_quantized.py has its cases.
+    seen |= {"MatrixGemm", "TileGemm"}  # No OpenCL device has their instructions, so see test_matrix_instructions.py.
     unseen = {kind for kind in kinds() - seen if not kind.startswith("_")}
     assert not unseen, f"no case in workloads.py leads to {unseen}"
 

@@ -133,6 +133,7 @@ WORKLOADS = {
         normal(7, 11),
         whole(-11, 11, 9, dtype=np.int64),
     ),
+    "pixels": lambda: sketched(lambda x: fw.stack([x, x * 2, x + 1], axis=-1), normal(4, 37)),
     "depthwise": lambda: sketched(lambda x: fw.depthwise_conv2d(x, normal(3, 3, 12), padding=1), normal(1, 3, 9, 12)),
     "columns": lambda: sketched(lambda x: fw.sum(x, axis=0), normal(37, 6)),
     "rows": lambda: sketched(lambda x: fw.softmax(fw.layer_norm(x)), normal(5, 268)),

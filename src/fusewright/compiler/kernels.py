@@ -15,8 +15,8 @@ from fusewright.graph import primitives as p
 from fusewright.graph.value import is_weight
 from fusewright.graph.views import varying_axes
 from fusewright.index import Index, minimum, size_hint, volume
+from fusewright.index.tensor_map import TensorMaps
 from fusewright.kernel.ir import Kernel
-from fusewright.kernel.tensor_map import TensorMaps
 from fusewright.schedules.common.arguments import Argument, Context, Weight
 from fusewright.schedules.common.gemm import Gemm
 from fusewright.schedules.common.schedule import Schedule

@@ -18,8 +18,8 @@ from fusewright.index import Strides
 from fusewright.machines.hardware import Hardware
 
 if TYPE_CHECKING:
+    from fusewright.index.tensor_map import TensorMaps
     from fusewright.kernel.ir import Kernel
-    from fusewright.kernel.tensor_map import TensorMaps
 
 # Keeping this much beyond the latest run's need spares runs of mixed sizes most waits for fresh memory.
 KEPT_BYTES = 32 << 20

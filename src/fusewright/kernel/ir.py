@@ -15,8 +15,8 @@ from typing import NoReturn
 from fusewright.dtypes import BOOL, DType, is_float
 from fusewright.functions import COMPARISONS, Fn
 from fusewright.index import Index
+from fusewright.index.tensor_map import TensorMap
 from fusewright.kernel.ops import COSTS, EFFECTS, Attributed, Buffer, Const, Kind, Loop, Op, Operation, Permute, Slice
-from fusewright.kernel.tensor_map import TensorMap
 from fusewright.machines.hardware import Hardware
 
 

@@ -9,6 +9,7 @@ from fusewright.dtypes import BOOL, F32, I32, U8
 from fusewright.functions import Fn
 from fusewright.index import Index, Mask, Point, common_factor, impossible, never_negative, substitute, variables
 from fusewright.index.expr import terms_of
+from fusewright.index.tensor_map import TensorMap
 from fusewright.kernel import scattered
 from fusewright.kernel.builder import Builder, lane, lanes_of, uniform
 from fusewright.kernel.ir import Reg, join, permute, select
@@ -24,7 +25,6 @@ from fusewright.kernel.ops import (
     Store,
     TensorCopy,
 )
-from fusewright.kernel.tensor_map import TensorMap
 from fusewright.machines.hardware import MOST_CHANNELS
 
 BUFFER_ALIGNMENT = 16  # The runtime aligns buffers to this many bytes wherever generated code relies on it.

@@ -11,7 +11,7 @@ from typing import Literal, TypeAlias, dataclass_transform
 from fusewright.dtypes import DType
 from fusewright.functions import Fn
 from fusewright.index import Index
-from fusewright.kernel.tensor_map import TensorMap
+from fusewright.index.tensor_map import TensorMap
 from fusewright.machines.instructions import Instruction
 
 PIXEL = 4  # A pixel of an image has this many elements.

@@ -10,7 +10,7 @@ from fusewright.devices.base import Role, Spec
 from fusewright.dtypes import DType, as_dtype
 from fusewright.index import Expr, Index, Shape, volume
 from fusewright.index.expr import from_json, to_json
-from fusewright.kernel.tensor_map import TensorMap, TensorMaps
+from fusewright.index.tensor_map import TensorMap, TensorMaps
 from fusewright.runtime.signature import Signature, Sizes, value_of
 
 _type_named = cache(partial(as_dtype, internal=True))

@@ -4,7 +4,7 @@ import ctypes
 from typing import Any
 
 from fusewright.devices.cuda.driver import check, cu
-from fusewright.kernel.tensor_map import TensorMap
+from fusewright.index.tensor_map import TensorMap
 
 MAP_BYTES = 128
 # Drivers up to CUDA 13.1 set a bit in the map that makes the GPU read past the end of a tensor of under 128 KiB.

@@ -32,13 +32,13 @@ from fusewright.index import (
     unflatten,
     volume,
 )
+from fusewright.index.tensor_map import TensorMap
 from fusewright.kernel import memory
 from fusewright.kernel.builder import Builder
 from fusewright.kernel.ir import Reg, Variable
 from fusewright.kernel.memory import Tile
 from fusewright.kernel.ops import Buffer, Load
 from fusewright.kernel.tensor_cores import SWIZZLE_BYTES, TILE_ALIGNMENT, WGMMA_M, wgmma, wgmma_wait
-from fusewright.kernel.tensor_map import TensorMap
 from fusewright.machines.instructions import WARPGROUP
 from fusewright.schedules.common.access import Access
 from fusewright.schedules.common.arguments import Arguments, Context, Digit

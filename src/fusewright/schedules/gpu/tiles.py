@@ -28,9 +28,9 @@ from fusewright.index import (
     volume,
 )
 from fusewright.index.expr import recombine
+from fusewright.index.tensor_map import TensorMap
 from fusewright.kernel.memory import Tile
 from fusewright.kernel.tensor_cores import SWIZZLE_BYTES
-from fusewright.kernel.tensor_map import TensorMap
 from fusewright.schedules.common.arguments import Arguments, Context
 
 ALIGNMENT = 16  # A map's strides, and the start of a tile, are multiples of so many bytes.
