@@ -45,20 +45,25 @@ class SharedGemm(SimtGemm):
         return self.k0 * self.split_k
 
     def row_blocks(self, across: Index) -> tuple[Index, Index]:
-        """A grid that fills the device once or twice takes as long for fewer rows, which only leave SMs idle. So
-        fewer of an open number of rows than it is planned for make lower blocks instead of fewer blocks."""
+        """A wave takes as long if it leaves SMs idle. So an open number of rows makes lower blocks, as many as fill its
+        last wave."""
         m, (blocks, size) = self.gemm.m, super().row_blocks(across)
-        if not isinstance(m, int):
-            most = size_hint(blocks)
-            if waves(volume(self.gemm.batch) * most * across, self.hardware) <= 2:
-                size = minimum(maximum(ceil_div(m, most), 1), size)
+        if isinstance(m, int):
+            return blocks, size
+        beside, cores = maximum(volume(self.gemm.batch) * across, 1), self.hardware.cores
+        room = ceil_div(blocks * beside, cores) * cores // beside
+        size = minimum(maximum(ceil_div(m, maximum(room, 1)), 1), size)
         return ceil_div(m, size), size
 
-    def heights(self, k: Builder, rows: Index) -> Iterator[int]:
-        """Branch to the lowest of a few tiles that covers a block's rows. Skipping rows within one loop would make
-        less code, but each branch there keeps the next loads from starting early."""
+    def heights(self, rows: Index) -> list[int]:
+        """List the few heights of a thread's tile that have code, for blocks of so many rows."""
         possible = self.m0 + 1 - max(1, -(-bounds(rows)[0] // self.down))
-        heights = pairwise([0, *sorted({self.m0 - possible * i // HEIGHTS for i in range(HEIGHTS)})])
+        return sorted({self.m0 - possible * i // HEIGHTS for i in range(HEIGHTS)})
+
+    def branch_on_height(self, k: Builder, rows: Index) -> Iterator[int]:
+        """Take the lowest tile that covers a block's rows. Skipping rows within one loop would make less code, but each
+        branch there keeps the next loads from starting early."""
+        heights = pairwise([0, *self.heights(rows)])
         return k.cases(*((predicate(rows > low * self.down, rows <= high * self.down), high) for low, high in heights))
 
     def left(self, row: Index, kk: Index) -> Index:
@@ -125,7 +130,7 @@ class SharedGemm(SimtGemm):
         pipeline.fill()
         for step in k.loop(steps):
             with pipeline.stage(step):
-                for height in self.heights(k, block.size):
+                for height in self.branch_on_height(k, block.size):
                     for i in k.loop(-(-self.k0 // K_UNROLL)):
                         start = self.k_part(k) * self.k0 + i * K_UNROLL
                         self.multiply_stage(k, self.scratch(k, block), tile, height, start)
@@ -145,8 +150,10 @@ class SharedGemm(SimtGemm):
 
     def work(self, implicit: bool) -> Work:
         steps, warps = -(-size_hint(self.gemm.k) // self.block_k), -(-self.threads // WARP)
-        reads, fetching = (self.m0 + self.n0) * self.k0 // 4, self.fetched * (4 + 2 * implicit)
-        serial = steps * (self.m0 * self.n0 * self.k0 + reads + fetching + 10)
+        rows = self.row_blocks(self.column_blocks)[1]
+        height = next(n for n in self.heights(rows) if n * self.down >= size_hint(rows))
+        reads, fetching = (height + self.n0) * self.k0 // 4, self.fetched * (4 + 2 * implicit)
+        serial = steps * (height * self.n0 * self.k0 + reads + fetching + 10)
         adding = 25 * self.split_k * -(-self.block_m // self.band_rows) * (self.split_k > 1)  # Each term is waited for.
         loads = warps * steps * reads, warps * steps * self.fetched
         return Work(warps * serial, *loads, steps, serial + adding, self.occupancy)
