@@ -40,6 +40,7 @@ class Described(NamedTuple):
     print: Callable[[Kernel], str]
     kernels_per_module: int = 1
     fingerprint: str = ""
+    description: str = "a described machine"
 
 
 def x86(*features: str) -> Described:
