@@ -16,18 +16,7 @@ from fusewright.graph import Stage, Value, is_fn, scalar, topological
 from fusewright.graph import primitives as p
 from fusewright.graph.exponentials import subtracted_maximum
 from fusewright.graph.views import replaced
-from fusewright.index import (
-    Index,
-    Mask,
-    Point,
-    at,
-    bounds,
-    impossible,
-    inside,
-    predicate,
-    size_hint,
-    substitute,
-)
+from fusewright.index import Index, Mask, Point, at, bounds, impossible, inside, predicate, size_hint, substitute
 from fusewright.kernel import math, memory
 from fusewright.kernel.approximations import shifted_erf
 from fusewright.kernel.builder import lane, lanes_of, uniform
@@ -93,6 +82,10 @@ class Access:
     def load_or(self, fill: float, value: Value, point: Point, mask: Mask, known: Known | None = None) -> Reg:
         """Do the same, with `fill` where `mask` fails. Producers never see the fill."""
         return filled(self.k, self.load(value, point, mask, known), mask, fill)
+
+    def members(self, values: Iterable[Value], point: Point, mask: Mask, known: Known) -> dict[Value, Reg]:
+        """Compute some of the region's members for one point of its domain, to hand them on in registers."""
+        return {x: self.load(x, at(self.region.places[x].point, point), mask, known) for x in values}
 
     def results(
         self, point: Point, known: Known, exists: Mask, values: Iterable[Value] | None = None, readable: Mask = ()

@@ -9,7 +9,7 @@ in shared memory. Then each workgroup gets a share of the results from all the o
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial, reduce
+from functools import partial, reduce
 from itertools import chain, product
 from math import inf
 from typing import NamedTuple
@@ -18,13 +18,11 @@ from fusewright.dtypes import BOOL, F32, U32
 from fusewright.functions import Fn
 from fusewright.fusion.chains import DECODING_ROWS, Chain
 from fusewright.graph import Value, topological
-from fusewright.graph.exponentials import clears_nan, path_to_weights
 from fusewright.graph.masks import hiding
 from fusewright.index import (
     Index,
     Mask,
     Point,
-    at,
     bounds,
     ceil_div,
     maximum,
@@ -37,14 +35,15 @@ from fusewright.index import (
 from fusewright.kernel import math, memory
 from fusewright.kernel.builder import Builder, lane
 from fusewright.kernel.collective import Cluster, across_lanes, across_threads
-from fusewright.kernel.ir import Reg, Variable, fma, join, select
+from fusewright.kernel.ir import Reg, Variable, fma, join
 from fusewright.kernel.memory import Write
 from fusewright.kernel.tensor_cores import mma, upper_rows
 from fusewright.machines.instructions import WARP
 from fusewright.schedules.common.access import Access
 from fusewright.schedules.common.arguments import Context
-from fusewright.schedules.common.gemm import Gemm, GemmSchedule, as_words
+from fusewright.schedules.common.gemm import Gemm, as_words
 from fusewright.schedules.common.schedule import Block
+from fusewright.schedules.gpu.flash_attention import Attention, Softmax, keeps_scores, shift_for
 
 ROWS = 8
 USUAL_KEYS = 2048  # A cache whose length is open is planned for with so many.
@@ -59,10 +58,7 @@ class Sums(NamedTuple):
 
 
 @dataclass(frozen=True)
-class DecodeAttention(GemmSchedule):
-    """Its region and GEMM are those of the chain's last stage, so K runs over the keys."""
-
-    chain: Chain
+class DecodeAttention(Attention):
     cluster: int
     warps: int
     run: int  # A thread has the scores of so many neighbouring keys at a time.
@@ -78,10 +74,6 @@ class DecodeAttention(GemmSchedule):
     @property
     def column_blocks(self) -> Index:
         return self.cluster
-
-    @cached_property
-    def scoring(self) -> Gemm:
-        return Gemm(self.chain.stages[0], self.context)
 
     @property
     def fours(self) -> int:
@@ -104,50 +96,30 @@ class DecodeAttention(GemmSchedule):
         warp.take(first, is_first=True)
         # Only the loads of this rehearsal stay, so that nothing waits for them at the end.
         made_up = Sums(k.const(0, F32), k.const(1, F32), k.const(0, F32, 4))
-        self.finish(Access(access.arguments, self.region, rehearsal=True), warp.softmax, block, own, made_up)
+        warp.finish(Access(access.arguments, self.region, rehearsal=True), own, made_up)
         for iteration in k.loop(maximum(ceil_div(self.gemm.k, stride), 1) - 1):
             with k.when_any(warp.sees(later := first + (iteration + 1) * stride)):
                 warp.take(later)
-        sums = self.merged(warp.exchanged(minimum(k.thread, last)))
+        sums = warp.merged(warp.exchanged(minimum(k.thread, last)))
         if cluster:
             words = join([sums.weighted, *sums[:2], *sums[:2]])
             board = cluster.exchange(words, k.thread // self.share, k.thread % self.share, self.share)
         with k.when(k.thread < self.share, rank * self.share + k.thread <= last):
             if cluster:
                 parts = (memory.load(k, board, 8 * (i * self.share + k.thread) + lane(8)) for i in range(self.cluster))
-                sums = self.merged([Sums(x.slice(4), x.slice(5), x.slice(0, 4)) for x in parts])
-            access.store(self.finish(access, warp.softmax, block, own, sums))
-
-    def finish(self, access: Access, softmax: Access, block: Block, four: Index, sums: Sums) -> list[Write]:
-        (row, exists), stage = block.row(four // self.fours, 0), softmax.region
-        per_row, anchors = (x for x in stage.stored if x.shape[-1] == 1), dict(zip(stage.anchors, sums))
-        known = {x: softmax.load(x, at(stage.places[x].point, (*row, 0)), (), anchors) for x in per_row}
-        point = *row, four % self.fours * 4 + lane(4)
-        return access.results(point, {**known, self.gemm.anchor: sums.weighted}, exists)
-
-    def merged(self, parts: Sequence[Sums]) -> Sums:
-        most = reduce(partial(math.call, Fn.MAX), (x.greatest for x in parts))
-        total, weighted = most.k.const(0, F32), most.k.const(0, F32, 4)
-        for x in parts:
-            factor = math.call(Fn.EXP, x.greatest - _shift(most), coarse=True)
-            total, weighted = fma(x.total, factor, total), fma(x.weighted, self.cleared(factor), weighted)
-        return Sums(most, total, weighted)
-
-    def cleared(self, x: Reg) -> Reg:
-        return select(x != x, 0, x) if any(map(clears_nan, path_to_weights(self.gemm.lhs))) else x
+                sums = warp.merged([Sums(x.slice(4), x.slice(5), x.slice(0, 4)) for x in parts])
+            access.store(warp.finish(access, own, sums))
 
 
-class _Warp:
+class _Warp(Softmax):
     """One warp's way through its keys."""
 
     def __init__(self, schedule: DecodeAttention, access: Access, block: Block) -> None:
+        super().__init__(schedule, access, queries=1)
         self.schedule, self.access, self.block, self.run, k = schedule, access, block, schedule.run, access.k
-        self.scoring = Access(access.arguments, schedule.chain.stages[0])
-        self.softmax = Access(access.arguments, schedule.chain.stages[1], coarse=True)
         self.number, self.g, self.t = unflatten(k.thread, (schedule.warps, 8, 4))
         self.row, self.keys = block.row(minimum(self.g, block.size - 1), 0)[0], schedule.gemm.k
         self.features = range(0, 4 * schedule.fours, 64)
-        self.greatest, self.total = Variable(k.const(-inf, F32)), Variable(k.const(0, F32))
         self.tiles = [[Variable(k.const(0, F32, 2)) for _ in range(8)] for _ in self.features]
 
     def place(self, first: Index) -> tuple[Point, Mask]:
@@ -157,9 +129,9 @@ class _Warp:
 
     def sees(self, first: Index) -> Reg:
         """Tell whether the masks leave any of the warp's scores. Most of a static cache may be unfilled."""
-        k, (point, mask), stages = self.access.k, self.place(first), (self.scoring.region, self.softmax.region)
+        k, (point, mask), stages = self.k, self.place(first), (self.scoring.region, self.softmax.region)
         computed, seen = {x for stage in stages for x in stage.places}, k.holds(mask).splat(self.run)
-        for x in hiding(stages[1].anchors[0].operands[0], computed):
+        for x in hiding(self.maximum.operands[0], computed):
             if computed.isdisjoint(topological([x], computed.__contains__)):
                 owner = self.scoring if x in stages[0].inputs or x in stages[0].inlined else self.softmax
                 element = owner.load(x, point, mask)
@@ -185,41 +157,40 @@ class _Warp:
         return keys, [[load(x, j, predicate(x < self.keys, j < schedule.gemm.n)) for x in own] for j in columns]
 
     def take(self, first: Index, is_first: bool = False) -> None:
-        k, schedule, dtype = self.access.k, self.schedule, self.schedule.gemm.operand_type
+        k, schedule, dtype = self.k, self.schedule, self.schedule.gemm.operand_type
         keys, values = self.cached(first)
         if is_first:
             memory.prefetch_loads(k, chain(*keys, *values))
         query = self.line(schedule.scoring.lhs, self.row)
         weights, factor = self.weights(first, join([self.scores(query, key) for key in keys]))
         self.total.value = fma(self.total.value, factor, across_lanes(Fn.ADD, weights))
-        words, zeros = math.convert(schedule.cleared(weights), dtype).bitcast(U32), k.const(0, F32, 2)
+        words, zeros = self.packed(weights), k.const(0, F32, 2)
         for (lines, sums), j in product(zip(values, self.tiles), range(8)):
             column = join([x.slice(j) for x in lines]).bitcast(U32)
-            x = join([zeros if is_first else sums[j].value * schedule.cleared(factor), zeros])
+            x = join([zeros if is_first else sums[j].value * self.cleared(factor), zeros])
             for word in range(0, words.lanes, 2):
                 x = mma(k, upper_rows(words, word), column.slice(word, 2), x, dtype)
             sums[j].value = x.slice(0, 2)
 
     def scores(self, query: Sequence[Reg], key: Sequence[Reg]) -> Reg:
-        k, total = self.access.k, self.access.k.const(0, F32, 4)
+        k, total = self.k, self.k.const(0, F32, 4)
         for (a, b), word in product(zip(query, key), (0, 2)):
             total = mma(k, upper_rows(a, word), b.slice(word, 2), total, self.schedule.scoring.operand_type)
         return total.slice(0, 2)
 
     def weights(self, first: Index, sums: Reg) -> tuple[Reg, Reg]:
         """Give the terms of the softmax, and the factor that brings earlier sums in line with them."""
-        (point, mask), stage, (greatest, total) = self.place(first), self.scoring.region, self.softmax.region.anchors
-        anchors = {self.schedule.scoring.anchor: sums}
-        known = {x: self.scoring.load(x, at(stage.places[x].point, point), mask, anchors) for x in stage.stored}
-        scores = self.softmax.load_or(-inf, greatest.operands[0], point, mask, known).splat(self.run)
-        earlier, own = self.greatest.value, across_threads(self.access.k, Fn.MAX, across_lanes(Fn.MAX, scores), 4)
+        point, mask = self.place(first)
+        known = self.scoring.members(self.scoring.region.stored, point, mask, {self.schedule.scoring.anchor: sums})
+        scores = self.softmax.load_or(-inf, self.maximum.operands[0], point, mask, known).splat(self.run)
+        earlier, own = self.greatest.value, across_threads(self.k, Fn.MAX, across_lanes(Fn.MAX, scores), 4)
         self.greatest.value = most = math.call(Fn.MAX, earlier, own)
-        terms = self.softmax.load_or(0, total.operands[0], point, mask, {**known, greatest: _shift(most)})
-        return terms.splat(self.run), math.call(Fn.EXP, earlier - _shift(most), coarse=True)
+        terms = self.softmax.load_or(0, self.sum.operands[0], point, mask, {**known, self.maximum: shift_for(most)})
+        return terms.splat(self.run), math.call(Fn.EXP, earlier - shift_for(most), coarse=True)
 
     def exchanged(self, four: Index) -> list[Sums]:
         """Give each warp's sums for one of the block's fours. A line has the features, and then what all share."""
-        k, schedule, width = self.access.k, self.schedule, 4 * self.schedule.fours
+        k, schedule, width = self.k, self.schedule, 4 * self.schedule.fours
         rows, pitch = schedule.block_m, width + 4
         board, line = k.shared(F32, schedule.warps * rows * pitch), (self.number * rows + self.g) * pitch
         shared = join([self.greatest.value, across_threads(k, Fn.ADD, self.total.value, 4)])
@@ -236,16 +207,26 @@ class _Warp:
             found.append(Sums(shared.slice(0), shared.slice(1), weighted))
         return found
 
+    def merged(self, parts: Sequence[Sums]) -> Sums:
+        most = reduce(partial(math.call, Fn.MAX), (x.greatest for x in parts))
+        total, weighted = most.k.const(0, F32), most.k.const(0, F32, 4)
+        for x in parts:
+            factor = math.call(Fn.EXP, x.greatest - shift_for(most), coarse=True)
+            total, weighted = fma(x.total, factor, total), fma(x.weighted, self.cleared(factor), weighted)
+        return Sums(most, total, weighted)
 
-def _shift(greatest: Reg) -> Reg:
-    return select(greatest == -inf, 0, greatest)  # A row that is all masked so far is no NaN yet.
+    def finish(self, access: Access, four: Index, sums: Sums) -> list[Write]:
+        number, column = four // self.schedule.fours, four % self.schedule.fours
+        row, exists = self.block.row(number, 0)
+        known = self.of_row(row, sums.greatest, sums.total) | {self.schedule.gemm.anchor: sums.weighted}
+        return access.results((*row, column * 4 + lane(4)), known, exists)
 
 
 def decode_attentions(chain: Chain, context: Context) -> list[DecodeAttention]:
     """The likeliest comes first."""
     first, _, last = chain.stages
     scoring, gemm, hardware = Gemm(first, context), Gemm(last, context), context.hardware
-    plain = len(scoring.k_shape) == len(gemm.n_shape) == 1 and set(first.stored).isdisjoint(chain.stored)
+    plain = len(scoring.k_shape) == len(gemm.n_shape) == 1 and keeps_scores(chain)
     if not (plain and gemm.n in range(8, 257, 8) and 0 < size_hint(gemm.m) <= DECODING_ROWS):
         return []
     keys, heads = min(bounds(gemm.k)[1], max(size_hint(gemm.k), USUAL_KEYS)), size_hint(volume(gemm.batch))

@@ -23,14 +23,14 @@ from fusewright.graph import Value
 from fusewright.graph.exponentials import clears_nan, path_to_weights
 from fusewright.graph.masks import Band, band_in
 from fusewright.graph.primitives import Contract
-from fusewright.index import Index, Mask, Point, Shape, at, flatten, maximum, predicate, unflatten, volume
+from fusewright.index import Index, Mask, Point, Shape, flatten, maximum, predicate, unflatten, volume
 from fusewright.kernel import math
 from fusewright.kernel.builder import Builder, lane
 from fusewright.kernel.collective import across_lanes, across_threads
 from fusewright.kernel.ir import Reg, Variable, join, select
 from fusewright.machines.instructions import WARP
 from fusewright.schedules.common.access import Access, Location, Placement
-from fusewright.schedules.common.gemm import Gemm
+from fusewright.schedules.common.gemm import Gemm, GemmSchedule
 from fusewright.schedules.common.schedule import Block
 from fusewright.schedules.gpu.gemm import GpuGemm, before
 from fusewright.schedules.gpu.gemm_mma import interleaved
@@ -39,10 +39,18 @@ STEP_KEYS = 32
 
 
 @dataclass(frozen=True)
-class FlashAttention(GpuGemm):
+class Attention(GemmSchedule):
     """Its region and GEMM are those of the chain's last stage, so K runs over the keys."""
 
     chain: Chain
+
+    @cached_property
+    def scoring(self) -> Gemm:
+        return Gemm(self.chain.stages[0], self.context)
+
+
+@dataclass(frozen=True)
+class FlashAttention(GpuGemm, Attention):
     warps: int  # They lie along the queries.
     steps: int  # This many come between one rescaling and the next.
 
@@ -61,10 +69,6 @@ class FlashAttention(GpuGemm):
     @property
     def spare_registers(self) -> int:
         return 0
-
-    @cached_property
-    def scoring(self) -> Gemm:
-        return Gemm(self.chain.stages[0], self.context)
 
     @cached_property
     def band(self) -> Band:
@@ -90,6 +94,32 @@ class FlashAttention(GpuGemm):
         super().emit_block(k, Access(access.arguments, self.region, Placement(per_row, per_row.keys())), block)
 
 
+class Softmax:
+    """What all online softmaxes share. What there is one of for each of a thread's queries is a vector."""
+
+    def __init__(self, schedule: Attention, access: Access, queries: int) -> None:
+        scoring, softmax, _ = schedule.chain.stages
+        self.k, self.operand_type = access.k, schedule.gemm.operand_type
+        self.scoring = Access(access.arguments, scoring, access.placement)
+        self.softmax = Access(access.arguments, softmax, access.placement, coarse=True)
+        self.maximum, self.sum = softmax.anchors
+        self.greatest, self.total = (Variable(self.k.const(start, F32, queries)) for start in (-inf, 0))
+        self._clears = any(map(clears_nan, path_to_weights(schedule.gemm.lhs)))
+
+    def cleared(self, x: Reg) -> Reg:
+        """Make NaN zero, if the model does that to its weights."""
+        return select(x != x, 0, x) if self._clears else x
+
+    def packed(self, exponentials: Reg) -> Reg:
+        """Give the words that the last GEMM multiplies."""
+        return math.convert(self.cleared(exponentials), self.operand_type).bitcast(U32)
+
+    def of_row(self, row: Point, greatest: Reg, total: Reg) -> dict[Value, Reg]:
+        """Give what the last GEMM's epilogue needs of a query's softmax."""
+        once = (x for x in self.softmax.region.stored if x.shape[-1] == 1)
+        return self.softmax.members(once, (*row, 0), (), {self.maximum: greatest, self.sum: total})
+
+
 class Scores(NamedTuple):
     """A thread's 8 keys of its two queries."""
 
@@ -98,26 +128,17 @@ class Scores(NamedTuple):
     known: list[dict[Value, Reg]]  # For each query, this is what the first stage passes on.
 
 
-class OnlineSoftmax:
-    """Thread 4*g + t has queries g and g + 8. What there is one of for each query is a vector of two lanes."""
+class FlashSoftmax(Softmax):
+    """Thread 4*g + t has queries g and g + 8."""
 
     def __init__(
         self, schedule: FlashAttention, access: Access, block: Block, accumulators: Sequence[Variable]
     ) -> None:
         """The `accumulators` are the last GEMM's, each with tiles of four lanes."""
-        self.schedule, self.k, self.accumulators, (scoring, softmax, _) = (
-            schedule,
-            access.k,
-            accumulators,
-            schedule.chain.stages,
-        )
-        self.scoring = Access(access.arguments, scoring, access.placement)
-        self.softmax = Access(access.arguments, softmax, access.placement, coarse=True)
+        super().__init__(schedule, access, queries=2)
+        self.schedule, self.accumulators = schedule, accumulators
         _, warp, self.g, self.t = unflatten(self.k.thread, (schedule.split_k, schedule.warps, 8, 4))
         self.rows = [block.row(warp * 16 + half + self.g, 0) for half in (0, 8)]
-        self.clears = any(map(clears_nan, path_to_weights(schedule.gemm.lhs)))
-        self.maximum, self.sum = softmax.anchors
-        self.greatest, self.total = (Variable(self.k.const(start, F32, 2)) for start in (-inf, 0))
 
     def scores(self, first: Index, end: Index | None, tiles: Sequence[Reg]) -> Scores:
         """Apply the first GEMM's epilogue to four tiles, whose keys were permuted so that a thread has neighbours."""
@@ -127,9 +148,7 @@ class OnlineSoftmax:
         for number, (row, exists) in enumerate(self.rows):
             point, mask = (*row, first + lane(8)), scores.mask
             known = {self.schedule.scoring.anchor: join([x.slice(2 * number, 2) for x in tiles])}
-            scores.known.append(
-                {x: access.load(x, at(stage.places[x].point, point), mask, known) for x in stage.stored}
-            )
+            scores.known.append(access.members(stage.stored, point, mask, known))
             access.store(access.results(point, known, exists + mask, outside, mask))
         return scores
 
@@ -144,7 +163,7 @@ class OnlineSoftmax:
             weights = self._in_rows(self.sum.operands[0], 0, step)
             totals = join([across_lanes(Fn.ADD, x) for x in weights])
             self.total.value += totals
-            pair = [math.convert(self._cleared(x), self.schedule.gemm.operand_type).bitcast(U32) for x in weights]
+            pair = list(map(self.packed, weights))
             operands += [interleaved(pair, word) for word in (0, 2)]
         return operands
 
@@ -159,9 +178,6 @@ class OnlineSoftmax:
             self.softmax.store(self.softmax.results((*row, 0), known, first_of_row, self.softmax.placement.shared))
         k.barrier()
 
-    def _cleared(self, x: Reg) -> Reg:
-        return select(x != x, 0, x) if self.clears else x
-
     def _in_rows(self, value: Value, fill: float, step: Scores) -> list[Reg]:
         points = [(*row, step.first + lane(8)) for row, _ in self.rows]
         return [self.softmax.load_or(fill, value, p, step.mask, known).splat(8) for p, known in zip(points, step.known)]
@@ -170,14 +186,29 @@ class OnlineSoftmax:
         """Bring the sums in line with a score that may be the greatest, and return what to subtract from scores now."""
         earlier = self.greatest.value
         greatest = math.call(Fn.MAX, earlier, score)
-        shift = select(greatest == -inf, 0, greatest)  # A row that is all masked so far is no NaN yet.
+        shift = shift_for(greatest)
         factor = math.call(Fn.EXP, earlier - shift, coarse=True)
         self.greatest.value = greatest
         self.total.value *= factor
         for accumulator in self.accumulators:
-            factors = join([self._cleared(factor).slice(i // 2 % 2) for i in range(accumulator.lanes)])
+            factors = repeated_by_query(self.cleared(factor), accumulator.lanes)
             accumulator.value *= factors
         return shift
+
+
+def shift_for(greatest: Reg) -> Reg:
+    """Give what to subtract from scores. A row that is all masked so far is no NaN yet."""
+    return select(greatest == -inf, 0, greatest)
+
+
+def repeated_by_query(pair: Reg, lanes: int) -> Reg:
+    """Line up a number for each of two queries with accumulators, where each query has two lanes in turn."""
+    return join([pair.slice(i // 2 % 2) for i in range(lanes)])
+
+
+def keeps_scores(chain: Chain) -> bool:
+    """Tell whether no other kernel needs anything of the first stage."""
+    return set(chain.stages[0].stored).isdisjoint(chain.stored)
 
 
 def last_rows_first(workgroup: Index, grid: Shape) -> Point:
@@ -191,7 +222,7 @@ def band_of(chain: Chain) -> Band:
     scoring, softmax, _ = chain.stages
     scores = softmax.anchors[0].operands[0]
     plain = scores.shape == scoring.domain and volume(scores.shape[-2:-1]) == volume(_queries(scoring))
-    if not (plain and set(scoring.stored).isdisjoint(chain.stored)):
+    if not (plain and keeps_scores(chain)):
         return Band()
     band = band_in(scores, scoring.anchors[0])
     at_hand = band.bias in scoring.inlined or band.bias in scoring.inputs

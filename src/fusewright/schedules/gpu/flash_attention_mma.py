@@ -16,7 +16,7 @@ from fusewright.schedules.common.access import Access
 from fusewright.schedules.common.arguments import Context
 from fusewright.schedules.common.gemm import Gemm, as_words
 from fusewright.schedules.common.schedule import Block
-from fusewright.schedules.gpu.flash_attention import STEP_KEYS, FlashAttention, OnlineSoftmax
+from fusewright.schedules.gpu.flash_attention import STEP_KEYS, FlashAttention, FlashSoftmax
 from fusewright.schedules.gpu.gemm import SM_REGISTERS, Fragment, Work, before
 from fusewright.schedules.gpu.gemm_mma import interleaved
 
@@ -49,7 +49,7 @@ class MmaFlashAttention(FlashAttention):
 
     def multiply(self, k: Builder, access: Access, block: Block, first_column: Index) -> list[Reg]:
         sums = [Variable(k.const(0, F32, 4)) for _ in range(self.block_n // 8)]
-        softmax, scoring, dtype = OnlineSoftmax(self, access, block, sums), self.scoring, self.gemm.operand_type
+        softmax, scoring, dtype = FlashSoftmax(self, access, block, sums), self.scoring, self.gemm.operand_type
         g, t = softmax.g, softmax.t
 
         def words(value: Value, lead: Point, start: int, trail: Point = ()) -> Reg:
@@ -87,7 +87,7 @@ class MmaFlashAttention(FlashAttention):
 def mma_flash_attentions(chain: Chain, context: Context) -> Iterator[MmaFlashAttention]:
     gemm = Gemm(chain.stages[-1], context)
     for split_k, warps, steps in product((1, 2, 4, 8), (1, 2, 4, 8), (1, 2)):
-        schedule = MmaFlashAttention(context, chain.stages[-1], gemm, split_k, chain, warps, steps)
+        schedule = MmaFlashAttention(context, chain.stages[-1], gemm, chain, split_k, warps, steps)
         useful = split_k * steps == 1 or schedule.block_keys * split_k < 2 * size_hint(gemm.k)
         fits = schedule.split_k_bytes + 16 * schedule.threads < context.hardware.shared_bytes
         if useful and fits and schedule.threads <= min(256, context.hardware.max_threads):

@@ -14,17 +14,16 @@ from itertools import accumulate, product
 from math import e, inf, log2, prod
 from typing import NamedTuple
 
-from fusewright.dtypes import F16, F32, I32, U32
+from fusewright.dtypes import F16, F32, I32
 from fusewright.functions import Fn
 from fusewright.fusion.chains import Chain
 from fusewright.graph import Value, is_fn, scalar
-from fusewright.graph.exponentials import clears_nan, path_to_weights
+from fusewright.graph.exponentials import path_to_weights
 from fusewright.graph.masks import Band
 from fusewright.index import (
     Index,
     Mask,
     Point,
-    at,
     bounds,
     ceil_div,
     maximum,
@@ -54,7 +53,15 @@ from fusewright.schedules.common.access import Access
 from fusewright.schedules.common.arguments import Arguments, Context
 from fusewright.schedules.common.gemm import Gemm
 from fusewright.schedules.common.schedule import Block
-from fusewright.schedules.gpu.flash_attention import band_of, last_rows_first
+from fusewright.schedules.gpu.flash_attention import (
+    Attention,
+    Softmax,
+    band_of,
+    keeps_scores,
+    last_rows_first,
+    repeated_by_query,
+    shift_for,
+)
 from fusewright.schedules.gpu.flash_attention_wgmma import LINE
 from fusewright.schedules.gpu.persistent import MBARRIER_BYTES, Baton, Persistent, overlapped
 from fusewright.schedules.gpu.pipeline import MbarrierPipeline
@@ -68,10 +75,20 @@ OTHER_REGISTERS = 32  # A consumer needs so many besides its scores, weights and
 MOST_STAGES = 4
 
 
+class Stages(NamedTuple):
+    number: int
+    lines: int
+    rows: int
+
+    @property
+    def elements(self) -> int:
+        return self.number * self.lines * self.rows * LINE
+
+
 class Stream:
     """The stages in shared memory through which one operand passes."""
 
-    def __init__(self, k: Builder, tiles: Buffer, first: int, shape: "Stages", consumers: int) -> None:
+    def __init__(self, k: Builder, tiles: Buffer, first: int, shape: Stages, consumers: int) -> None:
         self.tiles, self.first, self.shape = tiles, first, shape
         self.pipeline = MbarrierPipeline(k, shape.number, consumers)
 
@@ -87,16 +104,6 @@ class Stream:
             memory.copy_tile(arguments.k, self.tiles, self.start(position, line), tile, mbarrier)
 
 
-class Stages(NamedTuple):
-    number: int
-    lines: int
-    rows: int
-
-    @property
-    def elements(self) -> int:
-        return self.number * self.lines * self.rows * LINE
-
-
 class Span(NamedTuple):
     """One tile of queries, and the keys that it sees."""
 
@@ -109,14 +116,10 @@ class Span(NamedTuple):
 
 
 @dataclass(frozen=True)
-class PersistentFlashAttention(Persistent):
-    """Its region and GEMM are those of the chain's last stage, so K runs over the keys."""
-
-    chain: Chain
+class PersistentFlashAttention(Persistent, Attention):
     warpgroups: int
     block_keys: int
     operands: tuple[Matrices, ...]  # These are the queries, the keys and the values.
-    scoring: Gemm
     band: Band
 
     @property
@@ -196,9 +199,8 @@ class PersistentFlashAttention(Persistent):
             with k.when(leads):
                 queries.pipeline.reserve(number)
                 if self.band.bias:
-                    memory.store(
-                        k, notes, number % queries.shape.number * 2 + lane(2), join([k.index(x, I32) for x in ends])
-                    )
+                    note = join([k.index(x, I32) for x in ends])
+                    memory.store(k, notes, number % queries.shape.number * 2 + lane(2), note)
                 queries.fetch(arguments, self.operands[0], block.batch, block.first, number)
             return ends
 
@@ -246,7 +248,7 @@ class PersistentFlashAttention(Persistent):
 
     def attend(self, access: Access, streams: list[Stream], baton: Baton, consumer: Index, span: Span) -> None:
         k, (queries, keys, values), depth = access.k, streams, specialise(self.scoring.k)
-        softmax, sums = Softmax(self, access, span, consumer), Variable(k.const(0, F32, self.block_n // 2))
+        softmax, sums = _Softmax(self, access, span, consumer), Variable(k.const(0, F32, self.block_n // 2))
 
         def scores_of(step: Index, weights: Reg | None) -> tuple[Reg, Reg]:
             """Start the products, and give the step's exponentials and the factors for the sums so far."""
@@ -274,7 +276,7 @@ class PersistentFlashAttention(Persistent):
             exponentials, factors = scores_of(step + 1, weights.value)
             wgmma_wait(k, sums, 0)
             values.pipeline.release(k.opaque(span.position + step))
-            sums.value *= join([factors.slice(i // 2 % 2) for i in range(sums.lanes)])
+            sums.value *= repeated_by_query(factors, sums.lanes)
             weights.value = softmax.packed(exponentials)
         queries.pipeline.release(span.number)
         last = k.opaque(span.position + span.steps - 1)
@@ -285,7 +287,7 @@ class PersistentFlashAttention(Persistent):
         values.pipeline.release(last)
         access.store(self.finish(access, softmax, per_row, sums.value))
 
-    def finish(self, access: Access, softmax: "Softmax", per_row: list[dict[Value, Reg]], sums: Reg) -> list[Write]:
+    def finish(self, access: Access, softmax: "_Softmax", per_row: list[dict[Value, Reg]], sums: Reg) -> list[Write]:
         writes = []
         for (half, (row, exists)), j in product(enumerate(softmax.rows), range(0, self.block_n, 16)):
             pairs = [sums.slice(first // 2 + 2 * half, 2) for first in range(j, min(j + 16, self.block_n), 8)]
@@ -296,20 +298,16 @@ class PersistentFlashAttention(Persistent):
         return writes
 
     def seconds(self) -> float:
-        costs, (behind, ahead, scale, _), keys = (
-            self.hardware.gpu_costs.persistent_attention,
-            self.band,
-            size_hint(self.gemm.k),
-        )
+        costs, keys = self.hardware.gpu_costs.persistent_attention, size_hint(self.gemm.k)
+        behind, ahead, scale, _ = self.band
         if ahead is not None:
             seen = size_hint(self.gemm.m) // 2 if behind is None else size_hint(behind)
             keys = min(keys, seen + size_hint(ahead) + self.block_m)
         products = self.block_keys * (size_hint(self.scoring.k) + self.block_n) * costs.product_ns
         softmax = self.block_keys * (costs.score_ns if scale else costs.masked_score_ns) + costs.step_ns
         step = overlapped(self.consumers * overlapped(products, softmax), costs.alone_factor * (products + softmax))
-        return 1e-9 * (
-            self.waves * (-(-keys // self.block_keys) * step + self.block_n * costs.column_ns) + costs.launch_ns
-        )
+        tile = -(-keys // self.block_keys) * step + self.block_n * costs.column_ns
+        return 1e-9 * (self.waves * tile + costs.launch_ns)
 
 
 def _side_by_side(access: Access, t: Index, left: Reg, right: Reg) -> tuple[Index, Reg]:
@@ -320,20 +318,16 @@ def _side_by_side(access: Access, t: Index, left: Reg, right: Reg) -> tuple[Inde
     return t % 2 * 8 + t // 2 * 4, join([select(odd, traded, left), select(odd, right, traded)])
 
 
-class Softmax:
-    """The online softmax of a thread's two queries. Of each 8 keys it has two for the first query, and then those two
-    for the second. What there is one of for each query is a vector of two lanes."""
+class _Softmax(Softmax):
+    """Of each 8 keys, a thread has two for its first query, and then those two for its second."""
 
     def __init__(self, schedule: PersistentFlashAttention, access: Access, span: Span, consumer: Index) -> None:
-        block, self.unbiased = span.block, span.unbiased
-        self.schedule, self.k, (scoring, softmax, _) = schedule, access.k, schedule.chain.stages
-        self.scoring, self.softmax = Access(access.arguments, scoring), Access(access.arguments, softmax, coarse=True)
+        super().__init__(schedule, access, queries=2)
+        self.schedule, self.unbiased, block = schedule, span.unbiased, span.block
         warp, g, self.t = unflatten(self.k.thread % WARPGROUP, (4, 8, 4))
         numbers = [consumer * WGMMA_M + warp * 16 + half + g for half in (0, 8)]
         self.rows, self.queries = [block.row(n, 0) for n in numbers], [block.first + n for n in numbers]
         self.first_query = block.first + consumer * WGMMA_M
-        self.clears = any(map(clears_nan, path_to_weights(schedule.gemm.lhs)))
-        self.greatest, self.total = (Variable(self.k.const(start, F32, 2)) for start in (-inf, 0))
 
     def load_early(self, first: Index) -> None:
         """Start the loads of a mask or a bias while the tensor cores are at work."""
@@ -347,16 +341,17 @@ class Softmax:
         own = join([across_lanes(Fn.MAX, x) for x in self._by_row(products.value)])
         earlier, highest = self.greatest.value, across_threads(k, Fn.MAX, own, 4)
         self.greatest.value = greatest = math.call(Fn.MAX, earlier, highest * scale)
-        shift = Variable(select(greatest == -inf, 0, greatest))  # A row that is all masked so far is no NaN yet.
+        shift = Variable(shift_for(greatest))
         factors, slope = k.emit(Op.EXP2, [(earlier - shift.value) * LOG2_E], F32, 2), Variable(scale * LOG2_E)
         # One fma does for two products and a difference, unless the scores are so large that it would not cancel.
         with k.when_any(abs(shift.value) > MODERATE):
-            products.value = products.value * scale - self._spread(shift.value)
+            products.value = products.value * scale - repeated_by_query(shift.value, products.lanes)
             shift.value, slope.value = k.const(0, F32), k.const(LOG2_E, F32)
         offsets = fma(shift.value, -LOG2_E, log2(self.schedule.headroom))
-        terms = k.emit(Op.EXP2, [fma(products.value, slope.value, self._spread(offsets))], F32, products.lanes)
+        exponents = fma(products.value, slope.value, repeated_by_query(offsets, products.lanes))
+        terms = k.emit(Op.EXP2, [exponents], F32, products.lanes)
         self.total.value = fma(self.total.value, factors, join([across_lanes(Fn.ADD, x) for x in self._by_row(terms)]))
-        return terms, self._cleared(factors)
+        return terms, self.cleared(factors)
 
     def _apply_model(self, first: Index, products: Variable) -> Reg:
         """Turn products into scores, except for a factor that is returned. Most steps need no more than that factor."""
@@ -366,19 +361,10 @@ class Softmax:
             products.value, scale.value = self._scores(first, products.value), k.const(1, F32)
         return scale.value
 
-    def packed(self, exponentials: Reg) -> Reg:
-        return math.convert(self._cleared(exponentials), self.schedule.gemm.operand_type).bitcast(U32)
-
     def finish(self) -> list[dict[Value, Reg]]:
         """Give what the epilogue needs of each row."""
-        stage, totals = self.softmax.region, across_threads(self.k, Fn.ADD, self.total.value, 4)
-        results = self.greatest.value, totals
-        found = []
-        for half, (row, _) in enumerate(self.rows):
-            known = {anchor: x.slice(half) for anchor, x in zip(stage.anchors, results)}
-            points = {x: at(stage.places[x].point, (*row, 0)) for x in stage.stored if x.shape[-1] == 1}
-            found.append({x: self.softmax.load(x, point, (), known) for x, point in points.items()})
-        return found
+        totals, greatest = across_threads(self.k, Fn.ADD, self.total.value, 4), self.greatest.value
+        return [self.of_row(row, greatest.slice(half), totals.slice(half)) for half, (row, _) in enumerate(self.rows)]
 
     def _pairs(self, first: Index) -> Iterator[tuple[int, Index]]:
         """Give the query and the two keys of each pair of lanes."""
@@ -397,11 +383,8 @@ class Softmax:
         softmax = Access(self.scoring.arguments, self.softmax.region, rehearsal=rehearsal)
         for number, (half, key) in enumerate(self._pairs(first)):
             point, mask = (*self.rows[half][0], key), self._exists(key)
-            anchor = {stage.anchors[0]: products.slice(2 * number, 2)}
-            known = {x: scoring.load(x, at(stage.places[x].point, point), mask, anchor) for x in stage.stored}
-            parts.append(
-                math.contracted(softmax.load(softmax.region.anchors[0].operands[0], point, mask, known)).splat(2)
-            )
+            known = scoring.members(stage.stored, point, mask, {stage.anchors[0]: products.slice(2 * number, 2)})
+            parts.append(math.contracted(softmax.load(self.maximum.operands[0], point, mask, known)).splat(2))
         return join(parts)
 
     def _hide(self, first: Index, scores: Variable) -> None:
@@ -422,18 +405,12 @@ class Softmax:
     def _by_row(self, x: Reg) -> list[Reg]:
         return [join([x.slice(i, 2) for i in range(2 * half, x.lanes, 4)]) for half in (0, 1)]
 
-    def _spread(self, x: Reg) -> Reg:
-        return join([x.slice(i // 2 % 2) for i in range(self.schedule.block_keys // 2)])
-
-    def _cleared(self, x: Reg) -> Reg:
-        return select(x != x, 0, x) if self.clears else x
-
 
 def persistent_flash_attentions(chain: Chain, context: Context) -> Iterator[PersistentFlashAttention]:
     first, _, last = chain.stages
     scoring, gemm = Gemm(first, context), Gemm(last, context)
     same = scoring.operand_type == gemm.operand_type and (scoring.batch, scoring.m_shape) == (gemm.batch, gemm.m_shape)
-    plain = same and gemm.n in range(1, 257) and bounds(gemm.k)[0] and set(first.stored).isdisjoint(chain.stored)
+    plain = same and gemm.n in range(1, 257) and bounds(gemm.k)[0] and keeps_scores(chain)
     if not (context.hardware.warp_specialization and plain and size_hint(gemm.m) > WGMMA_M):
         return
     queries = matrices(first, context, scoring.lhs, scoring.m_shape, scoring.k_shape)
@@ -441,6 +418,6 @@ def persistent_flash_attentions(chain: Chain, context: Context) -> Iterator[Pers
     if queries and keys and (values := matrices(last, context, gemm.rhs, gemm.k_shape, gemm.n_shape)):
         operands, band = (queries, keys, values), band_of(chain)
         for warpgroups, block_keys in product((2, 3), (64, 80, 112, 128, 176)):
-            x = PersistentFlashAttention(context, last, gemm, chain, warpgroups, block_keys, operands, scoring, band)
+            x = PersistentFlashAttention(context, last, gemm, chain, warpgroups, block_keys, operands, band)
             if x.fits:
                 yield x

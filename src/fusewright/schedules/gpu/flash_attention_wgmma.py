@@ -21,7 +21,7 @@ from fusewright.schedules.common.access import Access
 from fusewright.schedules.common.arguments import Context
 from fusewright.schedules.common.gemm import Gemm
 from fusewright.schedules.common.schedule import Block
-from fusewright.schedules.gpu.flash_attention import STEP_KEYS, FlashAttention, OnlineSoftmax
+from fusewright.schedules.gpu.flash_attention import STEP_KEYS, FlashAttention, FlashSoftmax
 from fusewright.schedules.gpu.gemm import SM_REGISTERS, Fragment, Work, before
 from fusewright.schedules.gpu.gemm_wgmma import permuted
 from fusewright.schedules.gpu.pipeline import AsyncPipeline
@@ -64,15 +64,14 @@ class WgmmaFlashAttention(FlashAttention):
         return [Fragment(y * 16 + half + g, j + 2 * t, 2) for j, half in product(range(0, self.block_n, 8), (0, 8))]
 
     def emit_block(self, k: Builder, access: Access, block: Block) -> None:
-        super().emit_block(
-            k, access, replace(block, scratch=k.shared(self.gemm.operand_type, self.elements, TILE_ALIGNMENT))
-        )
+        tiles = k.shared(self.gemm.operand_type, self.elements, TILE_ALIGNMENT)
+        super().emit_block(k, access, replace(block, scratch=tiles))
 
     def multiply(self, k: Builder, access: Access, block: Block, first_column: Index) -> list[Reg]:
         scoring, dtype, length, keys = self.scoring, self.gemm.operand_type, self.gemm.k, self.block_keys
         tiles, lines = self.scratch(k, block), self.threads // 8
         sums = [Variable(k.const(0, F32, LINE // 2)) for _ in range(self.block_n // LINE)]
-        softmax, (line, vector) = OnlineSoftmax(self, access, block, sums), unflatten(k.thread, (lines, 8))
+        softmax, (line, vector) = FlashSoftmax(self, access, block, sums), unflatten(k.thread, (lines, 8))
         k.occupancy, own = min(self.occupancy, self.waves), vector * 8 + lane(8)
 
         def stage(step: Index, start: int) -> Index:
@@ -90,11 +89,9 @@ class WgmmaFlashAttention(FlashAttention):
             for number in (first + line for first in range(0, keys, lines)):
                 key, end = step * keys + permuted(number, 8), None if length % keys == 0 else length
                 for start in range(0, self.head_size, LINE):
-                    point, mask = (
-                        (*block.batch, *unflatten(start + own, scoring.k_shape), key),
-                        before(scoring.k, start + own),
-                    )
-                    element = self.operand(softmax.scoring, scoring.rhs, point, mask + before(end, key), dtype)
+                    point = *block.batch, *unflatten(start + own, scoring.k_shape), key
+                    mask = before(scoring.k, start + own) + before(end, key)
+                    element = self.operand(softmax.scoring, scoring.rhs, point, mask, dtype)
                     yield Write(tiles, stage(step, start) + swizzled(k, number, vector, dtype), element)
                 for start in range(0, self.block_n, LINE):
                     column = first_column + start + own
@@ -117,9 +114,8 @@ class WgmmaFlashAttention(FlashAttention):
             wgmma_wait(k, scores, 0)
             ready = scores.value
             by_step = [[ready.slice(16 * i + 4 * j, 4) for j in range(4)] for i in range(self.steps)]
-            weights = join(
-                softmax.weights([softmax.scores(first_key + i * STEP_KEYS, end, x) for i, x in enumerate(by_step)])
-            )
+            steps = [softmax.scores(first_key + i * STEP_KEYS, end, x) for i, x in enumerate(by_step)]
+            weights = join(softmax.weights(steps))
             for number, total in enumerate(sums):
                 wgmma_from_registers(k, total, weights, tiles, stage(step, self.head_size + number * LINE))
             for total in sums:
@@ -132,6 +128,6 @@ def wgmma_flash_attentions(chain: Chain, context: Context) -> Iterator[WgmmaFlas
     scoring, gemm = (Gemm(chain.stages[stage], context) for stage in (0, -1))
     if context.hardware.wgmma(gemm.operand_type) and scoring.operand_type == gemm.operand_type:
         for warps, steps in product((4, 8), (2, 4)):
-            schedule = WgmmaFlashAttention(context, chain.stages[-1], gemm, 1, chain, warps, steps)
+            schedule = WgmmaFlashAttention(context, chain.stages[-1], gemm, chain, 1, warps, steps)
             if schedule.occupancy and schedule.threads <= context.hardware.max_threads:
                 yield schedule
