@@ -44,15 +44,7 @@ class ChainSchedule(Schedule):
 
     @property
     @abstractmethod
-    def grid(self) -> Shape: ...
-
-    @property
-    @abstractmethod
     def fits(self) -> bool: ...
-
-    @property
-    def workgroups(self) -> Index:
-        return volume(self.grid)
 
     def passed_type(self, value: Value) -> DType:
         return arithmetic(value.dtype)

@@ -16,20 +16,18 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from fusewright.functions import Fn
-from fusewright.fusion.region import Region
 from fusewright.index import Index, Mask, Point, Shape, ceil_div, minimum, predicate, unflatten, volume
 from fusewright.kernel.builder import Builder, lane
 from fusewright.kernel.ir import Reg
 from fusewright.schedules.common.access import Access
 from fusewright.schedules.common.reduction import Axes, Coordinates, Masked, RegisterReductions
-from fusewright.schedules.common.schedule import Schedule, nest
+from fusewright.schedules.common.schedule import nest
 
 WINDOW_UNROLL = 32
 
 
 @dataclass(frozen=True)
-class Pointwise(RegisterReductions, Schedule):
-    region: Region
+class Pointwise(RegisterReductions):
     column_axes: int  # This many of the last kept axes make up the columns.
     width: int  # A tile has this many lanes in a row.
     height: int  # A tile has this many rows.
@@ -65,9 +63,6 @@ class Pointwise(RegisterReductions, Schedule):
     @property
     def workgroups(self) -> Index:
         return ceil_div(volume(self.grid), self.strips) if self.columns != 0 else 0
-
-    def seconds(self) -> float:
-        return self.waves * self.counted_seconds()
 
     def place(self, number: Index, down: int = 1, across: int = 1) -> Point:
         """Find a strip in the grid. Transposed ones go down the rows first, which is along the result, in patches of

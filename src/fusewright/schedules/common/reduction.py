@@ -13,18 +13,7 @@ from fusewright.functions import Fn
 from fusewright.fusion.region import Region
 from fusewright.graph import Stage, Value, topological
 from fusewright.graph import primitives as p
-from fusewright.index import (
-    Index,
-    Mask,
-    Point,
-    Shape,
-    axes_in,
-    bounds,
-    predicate,
-    substitute,
-    unflatten,
-    volume,
-)
+from fusewright.index import Index, Mask, Point, Shape, axes_in, bounds, predicate, substitute, unflatten, volume
 from fusewright.kernel import memory
 from fusewright.kernel.builder import Builder, lanes_of
 from fusewright.kernel.ir import Reg
@@ -80,10 +69,10 @@ class Axes:
         return tuple(coordinates.get(axis, 0) for axis in range(len(self.domain)))
 
 
-class Reductions:
+@dataclass(frozen=True)
+class Reductions(Schedule):
     """What a region's passes over its rows compute, whichever way a schedule walks them."""
 
-    context: Context
     region: Region
 
     @cached_property
@@ -96,7 +85,7 @@ class Reductions:
         found: list[list[Value]] = []
         computed = self.region.places.keys() | self.region.inlined.keys()
         for anchor in self.region.anchors:
-            alone = self.context.hardware.simt or not found
+            alone = self.hardware.simt or not found
             if alone or not set(found[-1]).isdisjoint(topological(anchor.operands, computed.__contains__)):
                 found.append([])
             found[-1].append(anchor)
@@ -120,7 +109,7 @@ class Reductions:
     def look_ahead(self, access: Access, point: Point, distance: Index) -> None:
         """The last of several passes tends to compute the most and to leave the memory idle. A CPU's own prefetcher
         stops between passes, so ask for the inputs that come next, and for the results here."""
-        if not self.context.hardware.simt and len(self.passes) > 1:
+        if not self.hardware.simt and len(self.passes) > 1:
             for number in range(0, lanes_of(*point), 16):
                 access.prefetch(substitute(point, {"@lane": number}), distance)
 
@@ -150,17 +139,19 @@ class Reductions:
 
     @cached_property
     def _traced(self) -> Arguments:
-        assert isinstance(self, Schedule)
-        return Schedule.trace(self)
+        return super().trace()
 
     def trace(self) -> Arguments:
         """A kernel that was written for its estimate is not written again."""
         return self._traced
 
-    def counted_seconds(self) -> float:
+    def block_seconds(self) -> float:
         """Estimate one workgroup's time by writing the kernel and counting a nanosecond for each instruction."""
         k = self.trace().k
         return k.finish("probe").body.cost(one_branch=not k.hardware.simt) * max(1, k.threads // 128) * 1e-9
+
+    def seconds(self) -> float:
+        return self.waves * self.block_seconds()
 
 
 class RegisterReductions(Reductions):

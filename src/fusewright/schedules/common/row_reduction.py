@@ -28,6 +28,3 @@ class RowReduction(RegisterReductions, BlockSchedule):
         """The reduced axes that have loops of their own, and those that the lanes run over."""
         outer = len(self.axes.reduced) - self.span
         return self.axes.reduced[:outer], self.axes.reduced[outer:]
-
-    def block_seconds(self) -> float:
-        return self.counted_seconds()

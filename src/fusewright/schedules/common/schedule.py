@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from fusewright.fusion.region import Region
 from fusewright.index import Expr, Index, Mask, Point, Shape, ceil_div, minimum, predicate, size_hint, unflatten, volume
-from fusewright.kernel.builder import Builder
+from fusewright.kernel.builder import Builder, lane
 from fusewright.kernel.ops import Buffer
 from fusewright.machines.hardware import Hardware
 from fusewright.schedules.common.access import Access
@@ -42,7 +42,17 @@ class Schedule(ABC):
 
     @property
     @abstractmethod
-    def workgroups(self) -> Index: ...
+    def grid(self) -> Shape:
+        """Its places are the pieces of work that can be done apart."""
+
+    @property
+    def places_each(self) -> Index:
+        """A workgroup takes so many places of the grid."""
+        return 1
+
+    @property
+    def workgroups(self) -> Index:
+        return ceil_div(volume(self.grid), self.places_each)
 
     @property
     def waves(self) -> int:
@@ -83,8 +93,7 @@ class Block:
     @property
     def count(self) -> Index:
         """How many of its rows exist."""
-        total = volume(self.shape)
-        return self.size if total % self.size == 0 else minimum(self.size, total - self.first)
+        return length_of_part(self.first, self.size, volume(self.shape))
 
     def row(self, number: Index, step: int = 1) -> tuple[Point, Mask]:
         """Give a row's coordinates, and whether it exists. One past the end repeats the last, so it is safe to read.
@@ -137,10 +146,6 @@ class BlockSchedule(Schedule):
     def grid(self) -> Shape:
         return *self.row_space[0], self.row_blocks(self.column_blocks)[0], self.column_blocks
 
-    @property
-    def workgroups(self) -> Index:
-        return volume(self.grid)
-
     def seconds(self) -> float:
         return self.waves * self.block_seconds()
 
@@ -170,11 +175,25 @@ def power_above(n: int) -> int:
     return 1 << max(0, n - 1).bit_length()
 
 
+def power_within(n: int) -> int:
+    return 1 << max(1, n).bit_length() - 1
+
+
+def length_of_part(first: Index, size: Index, total: Index) -> Index:
+    """Where `total` is cut into parts of `size`, give the length of the one from `first`. The last may be short."""
+    return size if total % size == 0 else minimum(size, total - first)
+
+
 def steps(k: Builder, extent: Index, step: int, unroll: bool = False) -> Iterator[tuple[Index, Index]]:
     """Cover an extent, giving the start and size of each whole step, and then of what is left."""
     for i in k.loop(extent // step, unroll):
         yield i * step, step
     yield from k.cases((extent % step > 0, (extent // step * step, extent % step)))
+
+
+def in_vectors(k: Builder, extent: Index, width: int, unroll: bool = False) -> Iterator[tuple[Index, Mask]]:
+    """Cover an extent with whole vectors, giving the positions in each, and which of those exist."""
+    return ((start + lane(width), predicate(lane(width) < size)) for start, size in steps(k, extent, width, unroll))
 
 
 def nest(k: Builder, shape: Shape, unroll: int = 1) -> Iterator[Point]:

@@ -20,7 +20,7 @@ from fusewright.kernel import math, memory
 from fusewright.kernel.builder import Builder, lane
 from fusewright.kernel.ir import Reg, Variable
 from fusewright.schedules.common.access import Access
-from fusewright.schedules.common.schedule import Schedule, steps
+from fusewright.schedules.common.schedule import Schedule, in_vectors
 
 
 @dataclass(frozen=True)
@@ -41,10 +41,6 @@ class Serial(Schedule):
     def elements(self) -> int:
         """This measures the work."""
         return size_hint(volume(self.region.domain))
-
-    @property
-    @abstractmethod
-    def grid(self) -> Shape: ...
 
     @abstractmethod
     def emit_task(self, k: Builder, access: Access, task: Point) -> None: ...
@@ -80,9 +76,8 @@ class Scan(Serial):
         for i in k.loop(self.region.domain[1]):
             for column, total in totals.items():
                 point, mask = (outer, i, first + column), predicate(column < count)
-                total.value = result = math.call(
-                    anchor.op.fn, total.value, access.load(anchor.operands[0], point, mask)
-                )
+                so_far, element = total.value, access.load(anchor.operands[0], point, mask)
+                total.value = result = math.call(anchor.op.fn, so_far, element)
                 access.store(access.results(point, {anchor: result}, mask))
 
 
@@ -154,5 +149,4 @@ class Scatter(Serial):
         """Loop over the columns of a block."""
         first = piece * self.columns
         count = 1 if self.columns == 1 else minimum(self.columns, self.region.domain[2] - first)
-        for start, size in steps(k, count, width):
-            yield first + start + lane(width), predicate(lane(width) < size)
+        return ((first + column, mask) for column, mask in in_vectors(k, count, width))

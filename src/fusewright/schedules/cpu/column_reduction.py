@@ -17,19 +17,7 @@ from fusewright.dtypes import F32
 from fusewright.fusion.region import Region
 from fusewright.graph import Value
 from fusewright.graph.primitives import Windows
-from fusewright.index import (
-    Index,
-    Point,
-    Shape,
-    bounds,
-    ceil_div,
-    flatten,
-    minimum,
-    predicate,
-    size_hint,
-    unflatten,
-    volume,
-)
+from fusewright.index import Index, Point, Shape, bounds, ceil_div, flatten, minimum, size_hint, unflatten
 from fusewright.kernel import memory
 from fusewright.kernel.builder import Builder, lane, room_for
 from fusewright.kernel.ir import Reg, Variable
@@ -38,15 +26,14 @@ from fusewright.schedules.common.access import Access, Location
 from fusewright.schedules.common.accumulator import BLOCK_TERMS, Accumulator
 from fusewright.schedules.common.arguments import Arguments, Context
 from fusewright.schedules.common.reduction import Aside, Axes, Coordinates, Masked, Reductions
-from fusewright.schedules.common.schedule import Schedule, steps
+from fusewright.schedules.common.schedule import in_vectors, length_of_part
 from fusewright.schedules.cpu.pointwise import vector_width
 
 LONGEST_STRIP = 1024  # This many columns are a page of each row.
 
 
 @dataclass(frozen=True)
-class ColumnReduction(Reductions, Schedule):
-    region: Region
+class ColumnReduction(Reductions):
     span: int  # The columns are this many of the last kept axes, taken as one.
     width: int
     strip: int
@@ -65,10 +52,6 @@ class ColumnReduction(Reductions, Schedule):
         return *self.axes.shape(self.outer), ceil_div(self.axes.size(self.inner), self.strip)
 
     @property
-    def workgroups(self) -> Index:
-        return volume(self.grid)
-
-    @property
     def pays(self) -> bool:
         """Whether the rows are wide and too many for the cache, and yet it holds a strip that is read again."""
         length, columns = (size_hint(self.axes.size(axes)) for axes in (self.axes.reduced, self.inner))
@@ -76,23 +59,19 @@ class ColumnReduction(Reductions, Schedule):
         wide = columns >= 4 * self.width and length > 4 and length * columns > room
         return wide and (len(self.passes) == 1 or length * self.strip <= 2 * room)
 
-    def seconds(self) -> float:
-        return self.waves * self.counted_seconds()
-
     def emit(self, k: Builder, arguments: Arguments) -> None:
         axes, access, length = self.axes, Access(arguments, self.region), self.axes.size(self.axes.reduced)
         *rows, number = unflatten(k.workgroup, self.grid)
         columns, first = axes.size(self.inner), k.opaque(number) * self.strip
-        count = self.strip if columns % self.strip == 0 else minimum(self.strip, columns - first)
+        count = length_of_part(first, self.strip, columns)
         bands, finished = ceil_div(length, self.height), dict[Value, Buffer]()
 
         def across() -> Iterator[tuple[Index, Masked, dict[Value, Reg]]]:
             """Give each vector's place in the strip and in the domain, and the results of earlier passes for it."""
-            for start, size in steps(k, count, self.width):
-                place = start + lane(self.width)
+            for place, exists in in_vectors(k, count, self.width):
                 where = dict(zip(self.outer, rows)) | axes.locate(first + place, self.inner)
                 known = {anchor: memory.load(k, buffer, place) for anchor, buffer in finished.items()}
-                yield place, (where, predicate(lane(self.width) < size)), known
+                yield place, (where, exists), known
 
         def down(top: Index) -> Iterator[Coordinates]:
             for i in k.loop(minimum(self.height, length - top)):

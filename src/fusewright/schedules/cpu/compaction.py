@@ -9,7 +9,7 @@ from fusewright.kernel.builder import Builder, lane
 from fusewright.kernel.ir import Reg, Variable
 from fusewright.kernel.ops import Op
 from fusewright.schedules.common.access import Access
-from fusewright.schedules.common.schedule import steps
+from fusewright.schedules.common.schedule import in_vectors, steps
 from fusewright.schedules.cpu.serial import SERIAL_ELEMENTS, CpuSerial
 
 FEW_ROWS = 8  # This many, such as one of coordinates for each axis, share one pass over the mask.
@@ -48,8 +48,7 @@ class Compaction(CpuSerial):
         width = min(self.lanes * (4 if size_hint(inner) >= WIDE else 1), self.hardware.max_lanes)
         for source, target in picked(k, length, lambda at, mask: access.load(flags, (at,), mask), count):
             with k.when(source >= task[1] * part, source < (task[1] + 1) * part):
-                for start, size in steps(k, inner, width):
-                    column, mask = start + lane(width), predicate(lane(width) < size)
+                for column, mask in in_vectors(k, inner, width):
                     for row in (task[0] * self.rows + i for i in range(self.rows)):
                         element = access.load(values, (row, source, column), mask)
                         access.store(access.results((row, target, column), {self.anchor: element}, mask))

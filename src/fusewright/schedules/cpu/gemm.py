@@ -49,7 +49,7 @@ from fusewright.schedules.common.access import Access
 from fusewright.schedules.common.arguments import Arguments, Context
 from fusewright.schedules.common.gemm import Gemm
 from fusewright.schedules.common.register_tile import RegisterTile
-from fusewright.schedules.common.schedule import Block, nest, steps
+from fusewright.schedules.common.schedule import Block, length_of_part, nest, steps
 from fusewright.schedules.cpu.gemm_base import SHORT_RUN, CpuGemm, even_parts
 from fusewright.schedules.cpu.packed_weights import PackedWeights, packed_panels
 
@@ -160,7 +160,7 @@ class PackedGemm(CpuGemm):
         if block.column_block is None:
             return 0, all_panels
         first = block.column_block * self.panels
-        return first, self.panels if all_panels % self.panels == 0 else minimum(self.panels, all_panels - first)
+        return first, length_of_part(first, self.panels, all_panels)
 
     def emit_block(self, k: Builder, access: Access, block: Block) -> None:
         self.multiply(k, access, block, *self.lhs_reader(k, access, block))

@@ -25,7 +25,7 @@ from fusewright.schedules.common.access import Access
 from fusewright.schedules.common.arguments import Context
 from fusewright.schedules.common.gemm import Gemm
 from fusewright.schedules.common.register_tile import RegisterTile
-from fusewright.schedules.common.schedule import Block, nest, power_above, steps
+from fusewright.schedules.common.schedule import Block, in_vectors, length_of_part, nest, power_above, steps
 from fusewright.schedules.cpu.gemm import register_tiles
 from fusewright.schedules.cpu.gemm_base import CpuGemm, even_parts
 from fusewright.schedules.cpu.packed_weights import PackedWeights
@@ -62,14 +62,14 @@ class Gemv(CpuGemm):
         n, size = self.gemm.n, self.panels * self.n0
         if block.column_block is None or self.column_blocks == 1:
             return 0, n
-        return block.column_block * size, size if n % size == 0 else minimum(size, n - block.column_block * size)
+        return block.column_block * size, length_of_part(block.column_block * size, size, n)
 
     def along_k(self, k: Builder, lanes: int, short: bool = False) -> Iterator[tuple[Point, Mask]]:
         """Every vector is whole, as accumulators along K need them."""
         *outer, inner = self.gemm.k_shape
         for point in nest(k, tuple(outer)):
-            for start, size in steps(k, inner, lanes, unroll=bounds(inner)[1] <= 8 * lanes):
-                yield (*point, start + lane(lanes)), predicate(lane(lanes) < size)
+            for kk, mask in in_vectors(k, inner, lanes, unroll=bounds(inner)[1] <= 8 * lanes):
+                yield (*point, kk), mask
 
     def staged_lhs(self, k: Builder, access: Access, block: Block) -> Staged:
         staged, pitch = self.stage_lhs(k, access, block, self.lanes, padding=max(self.lanes, self.gemm.k_multiple))
@@ -163,9 +163,9 @@ class AxpyGemv(Gemv):
                 for total, place in places.items():
                     memory.store(k, partials, place, total.value)
         for i in k.loop(block.count):
-            for start, size in steps(k, count, lanes):
-                sums, guard = memory.load(k, partials, i * pitch + start + lane(lanes)), predicate(lane(lanes) < size)
-                access.store(self.epilogue(access, block.row(i)[0], first + start + lane(lanes), sums, (), guard))
+            for column, guard in in_vectors(k, count, lanes):
+                sums = memory.load(k, partials, i * pitch + column)
+                access.store(self.epilogue(access, block.row(i)[0], first + column, sums, (), guard))
 
     def whole(self, vectors: list[tuple[Index, Index]]) -> list[Index]:
         """Return the first column of each vector. One that lies past the end repeats the last."""
@@ -223,7 +223,7 @@ def gemvs(region: Region, context: Context, axpy: type[AxpyGemv] = AxpyGemv) -> 
     lhs_along_k = layouts.innermost(gemm.lhs) == gemm.lhs.rank - 1
     rhs_along_k = layouts.innermost(gemm.rhs) == len(gemm.batch) + len(gemm.k_shape) - 1
     if n <= FEW and lhs_along_k and not gemm.dot and (gemm.packed or rhs_along_k):
-        n0 = min(1 << (n - 1).bit_length(), lanes)
+        n0 = min(power_above(n), lanes)
         for tiles in even_parts(-(-m * n0 // lanes)):
             yield InnerProductGemv(context, region, gemm, lanes // n0, n0, tiles, -(-n // n0))
     elif m <= most_rows and rhs_along_k and not gemm.packed:

@@ -30,7 +30,7 @@ from fusewright.schedules.common.access import Access
 from fusewright.schedules.common.arguments import Arguments, Context
 from fusewright.schedules.common.pointwise import Pointwise
 from fusewright.schedules.common.reduction import Axes, Coordinates, Masked
-from fusewright.schedules.common.schedule import power_above, steps
+from fusewright.schedules.common.schedule import power_within, steps
 from fusewright.schedules.cpu.neighbourhoods import Neighbourhood, around
 
 TASK_ELEMENTS = 4096  # Less work than this is not worth handing to another core.
@@ -222,7 +222,7 @@ def pointwise(region: Region, context: Context, axes: Axes, column_axes: int) ->
     elif rows and large and not region.anchors and Neighbourhood(region, axes.kept).is_shared_along(rows[-1]):
         height = _even_height(axes.domain[rows[-1]], SHARING_ROWS)
     elif gathers * length < 4:  # Independent vectors hide each step's latency.
-        vectors = power_above(size_hint(axes.size(axes.kept[len(rows) :])) // width + 1) // 2 or 1
+        vectors = power_within(size_hint(axes.size(axes.kept[len(rows) :])) // width)
         width = min(width * min(4 if axes.reduced else 2, vectors), hardware.max_lanes)
     return _shared_out(CpuPointwise(context, region, column_axes, width, height, 1), length)
 
@@ -258,7 +258,7 @@ def transposition(region: Region, context: Context, axes: Axes) -> CpuPointwise 
         return None
     width, rows = vector_width(region, context), transposed.size(transposed.kept[-2:-1])
     line = 16 if rows % CACHE_SET_PITCH == 0 else min(width, 16)  # Otherwise a line would leave the cache half written.
-    height = min(line, power_above(bounds(rows)[0] + 1) // 2)
+    height = min(line, power_within(bounds(rows)[0]))
     return _shared_out(CpuPointwise(context, region, 1, width, height, 1, True), 1) if min(width, height) > 1 else None
 
 

@@ -7,15 +7,15 @@ from fusewright.dtypes import F32, arithmetic
 from fusewright.functions import Fn
 from fusewright.fusion.region import Region
 from fusewright.graph import Value
-from fusewright.index import Index, at, flatten, predicate, size_hint
-from fusewright.kernel.builder import Builder, lane, room_for
+from fusewright.index import Index, at, flatten, size_hint
+from fusewright.kernel.builder import Builder, room_for
 from fusewright.kernel.collective import across_lanes
 from fusewright.kernel.ir import Reg
 from fusewright.schedules.common.access import Access, Location
 from fusewright.schedules.common.arguments import Context
 from fusewright.schedules.common.reduction import Axes, Masked
 from fusewright.schedules.common.row_reduction import RowReduction
-from fusewright.schedules.common.schedule import Block, nest, power_above, steps
+from fusewright.schedules.common.schedule import Block, in_vectors, nest, power_within, steps
 from fusewright.schedules.cpu.pointwise import rows_per_task, vector_width
 
 LONG_ROW = 1024  # A few copies of a longer one crowd a core's first-level cache.
@@ -49,9 +49,8 @@ class CpuRowReduction(RowReduction):
         for point in nest(k, self.axes.shape(outer)):
             for start, size in steps(k, self.axes.size(inner), self.width):
                 width = self.width if size == self.width else self.lanes
-                for skip, rest in steps(k, size, width, unroll=True):
-                    where = dict(zip(outer, point)) | self.axes.locate(start + skip + lane(width), inner)
-                    yield where, predicate(lane(width) < rest)
+                for offset, mask in in_vectors(k, size, width, unroll=True):
+                    yield dict(zip(outer, point)) | self.axes.locate(start + offset, inner), mask
 
     def combine(self, k: Builder, fn: Fn, partial: Reg) -> Reg:
         return across_lanes(fn, partial)
@@ -84,6 +83,6 @@ def row_reduction(
     span = span or len(axes.reduced)
     vectors = size_hint(axes.size(axes.reduced[-span:])) // width
     together = 1 if len(region.anchors) == 1 or vectors > 48 else 2 if vectors > 12 else 4
-    together = min(together, power_above(rows + 1) // 2)
-    width *= min(2 if together == 4 else 4, power_above(vectors + 1) // 2 or 1)
+    together = min(together, power_within(rows))
+    width *= min(2 if together == 4 else 4, power_within(vectors))
     return CpuRowReduction(context, region, span, min(width, context.hardware.max_lanes), rows, together)

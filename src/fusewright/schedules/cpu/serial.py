@@ -5,12 +5,12 @@ from functools import cached_property
 from fusewright.dtypes import F32, arithmetic
 from fusewright.functions import identity
 from fusewright.graph import primitives as p
-from fusewright.index import Index, ceil_div, minimum, predicate, size_hint, unflatten, volume
+from fusewright.index import Index, minimum, size_hint, unflatten, volume
 from fusewright.kernel import math, memory
 from fusewright.kernel.builder import Builder, lane
 from fusewright.schedules.common.access import Access
 from fusewright.schedules.common.arguments import Arguments
-from fusewright.schedules.common.schedule import steps
+from fusewright.schedules.common.schedule import in_vectors, power_within
 from fusewright.schedules.common.serial import Scan, Scatter, Serial
 from fusewright.schedules.common.suppression import Suppression
 
@@ -24,20 +24,15 @@ class CpuSerial(Serial):
     @property
     def lanes(self) -> int:
         fitting = min(self.hardware.lanes(arithmetic(self.anchor.dtype)), size_hint(self.region.domain[2]))
-        return 1 << max(fitting.bit_length() - 1, 0)
+        return power_within(fitting)
 
     @cached_property
-    def share(self) -> int:
-        """How many tasks one workgroup takes."""
+    def places_each(self) -> int:
         return max(1, SERIAL_ELEMENTS * size_hint(volume(self.grid)) // max(1, self.elements))
 
-    @property
-    def workgroups(self) -> Index:
-        return ceil_div(volume(self.grid), self.share)
-
     def emit(self, k: Builder, arguments: Arguments) -> None:
-        access, total, first = Access(arguments, self.region), volume(self.grid), k.workgroup * self.share
-        for number in k.loop(minimum(self.share, total - first)):
+        access, total, first = Access(arguments, self.region), volume(self.grid), k.workgroup * self.places_each
+        for number in k.loop(minimum(self.places_each, total - first)):
             with k.when(first + number < total):
                 self.emit_task(k, access, unflatten(k.opaque(first + number), self.grid))
 
@@ -65,8 +60,7 @@ class CpuScan(CpuSerial, Scan):
         for vector in k.loop(self.columns // lanes):
             memory.store(k, totals, vector * lanes + lane(lanes), k.const(identity(anchor.op.fn, dtype), dtype))
         for i in k.loop(self.region.domain[1]):
-            for start, size in steps(k, count, lanes):
-                column, mask = start + lane(lanes), predicate(lane(lanes) < size)
+            for column, mask in in_vectors(k, count, lanes):
                 element = access.load(anchor.operands[0], point := (outer, i, first + column), mask)
                 result = math.call(anchor.op.fn, memory.load(k, totals, column), element)
                 memory.store(k, totals, column, result)

@@ -13,7 +13,7 @@ from fusewright.kernel.ir import Reg, Variable, select
 from fusewright.kernel.ops import Buffer
 from fusewright.schedules.common.access import Access
 from fusewright.schedules.common.arguments import Context
-from fusewright.schedules.common.schedule import steps
+from fusewright.schedules.common.schedule import in_vectors, steps
 from fusewright.schedules.cpu.compaction import picked
 from fusewright.schedules.cpu.serial import CpuSerial
 
@@ -47,8 +47,7 @@ class Sort(CpuSerial):
         return self.anchor.op == p.Sort(sparse=True)
 
     def finish(self, k: Builder, access: Access, row: Index, places: Buffer, count: Index, first: int = 0) -> None:
-        for start, size in steps(k, count, self.lanes):
-            column, mask = start + lane(self.lanes), predicate(lane(self.lanes) < size)
+        for column, mask in in_vectors(k, count, self.lanes):
             found = memory.load(k, places, first + column, mask)
             access.store(access.results((row, column), {self.anchor: found}, mask))
 
@@ -191,8 +190,8 @@ class RadixSort(Sort):
             memory.store(k, places, target, k.index(source).cast(I32))
 
         if not self.sparse:
-            for start, size in steps(k, self.length, self.lanes):
-                take(column := start + lane(self.lanes), column, predicate(lane(self.lanes) < size))
+            for column, mask in in_vectors(k, self.length, self.lanes):
+                take(column, column, mask)
             return self.length
         count = Variable(k.const(0, k.index_type))
         for pair in picked(k, self.length, lambda at, mask: access.load(operand, (row, at), mask) != greatest, count):

@@ -41,7 +41,7 @@ from fusewright.index import (
     unproven,
     volume,
 )
-from fusewright.index.expr import terms_of
+from fusewright.index.expr import from_terms, terms_of
 from fusewright.kernel.builder import Builder, lane
 from fusewright.kernel.ir import Reg
 from fusewright.kernel.ops import Op
@@ -135,20 +135,16 @@ class Stencil(Schedule):
         return self.width * -(-self.channels // self.lanes // self.parts) * size_hint(self.axes.size(self.axes.reduced))
 
     @cached_property
-    def share(self) -> Index:
-        """How many places of the grid a task has, such that the cores get about equally many."""
+    def places_each(self) -> Index:
+        """The cores get about equally many."""
         places, cores = volume(self.grid), self.hardware.cores
         least = rows_per_task(places, self.line_steps, self.context)
         if not (isinstance(places, int) and isinstance(least, int)):
             return least
         return min(range(least, 2 * least), key=lambda share: -(-places // (share * cores)) * share)
 
-    @property
-    def workgroups(self) -> Index:
-        return ceil_div(volume(self.grid), self.share)
-
     def seconds(self) -> float:
-        return self.waves * size_hint(self.share * self.line_steps) * 2e-10
+        return self.waves * size_hint(self.places_each * self.line_steps) * 2e-10
 
     @cached_property
     def sideways(self) -> Mask:
@@ -205,7 +201,7 @@ class Stencil(Schedule):
         access, (*outer, pixel, channel) = Access(arguments, self.region), self.axes.kept
         access.set_aside |= {x: self.packed(x, arguments) for x in self.region.inputs if self.is_filter(x)}
         piece = self.channels // self.parts
-        for place in places_of_task(k, volume(self.grid), self.share):
+        for place in places_of_task(k, volume(self.grid), self.places_each):
             *line, part = unflatten(place, self.grid)
             for first, size, checked in self.tiles(k):
                 for start, lanes in steps(k, piece, self.lanes):
@@ -220,9 +216,8 @@ class Stencil(Schedule):
         """The taps of one vector of channels lie together. A row apart, they would compete for a few cache sets."""
         taps = filters.shape[:-1]
         packing = Packing((), specialise(volume(taps)), self.channels, self.lanes)
-        short = self.in_16_bits and beneath_views(filters) is beneath_views(
-            self.region.anchors[0].operands[0].operands[1]
-        )
+        terms = self.region.anchors[0].operands[0]
+        short = self.in_16_bits and beneath_views(filters) is beneath_views(terms.operands[1])
         buffer = arguments.buffer(Weight(filters, I16 if short else filters.dtype, packing))
         return Location(buffer, lambda point: packing.address((), flatten(point[:-1], taps), point[-1]))
 
@@ -297,11 +292,5 @@ def stencils(region: Region, context: Context) -> list[Stencil]:
 
 def _is_linear(condition: Index, axes: set[int]) -> bool:
     """Tell whether it is a weighted sum of these axes' coordinates and of sizes, with its extremes in the corners."""
-    moving = [
-        monomial
-        for monomial in terms_of(condition)
-        if any(axis_of(v) is not None for a in monomial for v in a.variables)
-    ]
-    return all(
-        len(monomial) == 1 and isinstance(monomial[0], Var) and axis_of(monomial[0]) in axes for monomial in moving
-    )
+    moving = (monomial for monomial in terms_of(condition) if axes_in(from_terms({monomial: 1})))
+    return all(len(own) == 1 and isinstance(own[0], Var) and axis_of(own[0]) in axes for own in moving)

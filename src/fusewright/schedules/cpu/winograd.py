@@ -48,10 +48,6 @@ class Winograd(Schedule):
         """It has blocks of tiles, and groups of channels."""
         return ceil_div(self.inner.gemm.m, self.inner.block_m), self.inner.gemm.batch[0]
 
-    @property
-    def workgroups(self) -> Index:
-        return volume(self.grid)
-
     def seconds(self) -> float:
         """What half the cache does not hold is fetched again: weights cheaply, since they come in order."""
         gemm, hardware, points = self.inner.gemm, self.hardware, size_hint(volume(self.points))
@@ -60,9 +56,8 @@ class Winograd(Schedule):
         passed = max(0, 4 * points * rows * (depth + columns) - room)
         weights = max(0, 4 * points * depth * columns - room)
         multiplying = points * self.inner.seconds_of(self.inner.multiplying_slots(rows))
-        one_task = (
-            multiplying + (passed * PASSED_COST + weights * WEIGHT_COST) / hardware.bandwidth
-        ) * hardware.cores + hardware.cpu_costs.task_seconds
+        fetching = (passed * PASSED_COST + weights * WEIGHT_COST) / hardware.bandwidth
+        one_task = (multiplying + fetching) * hardware.cores + hardware.cpu_costs.task_seconds
         return (self.waves + STRAGGLING * (hardware.cores > 1)) * one_task
 
     def emit(self, k: Builder, arguments: Arguments) -> None:
@@ -113,19 +108,15 @@ class WinogradTransform(Schedule):
         return *self.region.domain[: tile_axes(op)], op.groups if isinstance(op, CheckedTransform) else 1
 
     @property
-    def tiles_per_task(self) -> int:
+    def places_each(self) -> int:
         return max(1, size_hint(volume(self.grid)) // (TASKS_PER_CORE * self.hardware.cores))
-
-    @property
-    def workgroups(self) -> Index:
-        return ceil_div(volume(self.grid), self.tiles_per_task)
 
     def seconds(self) -> float:
         return 2 * F32.itemsize * size_hint(volume(self.region.domain)) / self.hardware.bandwidth
 
     def emit(self, k: Builder, arguments: Arguments) -> None:
-        access, first = Access(arguments, self.region), k.workgroup * self.tiles_per_task
-        for number in k.loop(minimum(self.tiles_per_task, volume(self.grid) - first)):
+        access, first = Access(arguments, self.region), k.workgroup * self.places_each
+        for number in k.loop(minimum(self.places_each, volume(self.grid) - first)):
             *place, group = unflatten(k.opaque(first + number), self.grid)
             Tile(access, tuple(place), group, specialise(self.grid[-1])).transform()
 

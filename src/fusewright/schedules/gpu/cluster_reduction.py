@@ -16,6 +16,7 @@ from fusewright.fusion.region import Region
 from fusewright.index import (
     Index,
     Mask,
+    Shape,
     ceil_div,
     common_factor,
     minimum,
@@ -31,7 +32,7 @@ from fusewright.kernel.ir import Reg
 from fusewright.schedules.common.access import Access
 from fusewright.schedules.common.arguments import Arguments, Context
 from fusewright.schedules.common.reduction import Axes, Masked, RegisterReductions
-from fusewright.schedules.common.schedule import Schedule, ranked, steps
+from fusewright.schedules.common.schedule import ranked, steps
 from fusewright.schedules.gpu.gemm import SM_REGISTERS
 
 MOST_VALUES = 128  # This many fit in one thread's registers.
@@ -39,8 +40,7 @@ SHORTEST = {True: 8192, False: 64}  # Up to here other schedules are as good, wi
 
 
 @dataclass(frozen=True)
-class ClusterReduction(RegisterReductions, Schedule):
-    region: Region
+class ClusterReduction(RegisterReductions):
     width: int  # The lanes lie along whichever axis is innermost in memory.
     share: int  # If they run across the rows, a workgroup takes this many vectors of neighbouring rows.
     team: int  # This many threads of one workgroup share a row.
@@ -59,8 +59,8 @@ class ClusterReduction(RegisterReductions, Schedule):
         return self.axes.size(self.axes.kept) // (1 if self.lengthwise else self.width)
 
     @property
-    def workgroups(self) -> Index:
-        return ceil_div(self.row_vectors, self.share) * self.cluster
+    def grid(self) -> Shape:
+        return ceil_div(self.row_vectors, self.share), self.cluster
 
     @property
     def stride(self) -> int:
@@ -79,9 +79,8 @@ class ClusterReduction(RegisterReductions, Schedule):
         costs, item = self.hardware.gpu_costs.cluster, self.context.stored_type(self.region.stored[-1]).itemsize
         run_bytes, held = self.width * item * (self.team if self.lengthwise else self.share), self.threads * self.values
         sending = 0 if self.lengthwise else (self.cluster - 1) * self.share * self.width / held
-        exchanging = (32 / self.values) ** 2 * (
-            costs.row_exchange if self.lengthwise else costs.column_exchange
-        ) + sending
+        one_exchange = costs.row_exchange if self.lengthwise else costs.column_exchange
+        exchanging = (32 / self.values) ** 2 * one_exchange + sending
         cramped = (held / SM_REGISTERS) ** 2 + self.threads / 2**14  # Few large workgroups take turns on an SM.
         scattered = costs.short_run * (32 / run_bytes) ** (2 if self.width > 1 else 1)
         busy = min(1, size_hint(self.workgroups) / self.hardware.cores)

@@ -28,7 +28,7 @@ from fusewright.machines.instructions import WARP
 from fusewright.schedules.common.access import Access, Location
 from fusewright.schedules.common.arguments import Context
 from fusewright.schedules.common.gemm import Gemm, as_words
-from fusewright.schedules.common.schedule import Block, power_above
+from fusewright.schedules.common.schedule import Block, power_above, power_within
 from fusewright.schedules.gpu.gemm import PANEL, SM_REGISTERS, Fragment, GpuGemm, Work, vectors_of_thread
 from fusewright.schedules.gpu.gemm_mma import interleaved
 from fusewright.schedules.gpu.quantized import Run, load_run
@@ -246,14 +246,10 @@ def _misfit(x: Gemv) -> tuple[int, ...]:
     """These rules were measured on an H200, within Llamas of 135M to 8B."""
     cores, runs = x.hardware.cores, 8
     if x.gemm.quantized:  # Decoding keeps an SM busy, so all get work alike, in one wave of 512 threads.
-        wide = _power_within(x.gemm.sizes[1] // (15 * cores))
+        wide = power_within(x.gemm.sizes[1] // (15 * cores))
         threads = 256 if size_hint(x.column_blocks) <= 2 * cores else 128
     else:
         # Few weights are all in registers before the kernel starts, and few workgroups leave SMs to its neighbours.
-        wide = _power_within(max(x.gemm.sizes[1] // (8 * cores), 12 // x.steps * x.reads_lhs))
+        wide = power_within(max(x.gemm.sizes[1] // (8 * cores), 12 // x.steps * x.reads_lhs))
         threads, runs = 256, 16 if x.steps * x.wide <= 16 else 8
     return abs(x.threads - threads) + 1000 * abs(x.wide - min(wide, 4)), abs(x.wide * x.depth - runs)
-
-
-def _power_within(n: int) -> int:
-    return 1 << max(1, n).bit_length() - 1

@@ -16,7 +16,7 @@ from fusewright.schedules.common.access import Access
 from fusewright.schedules.common.arguments import Arguments, Context
 from fusewright.schedules.common.pointwise import Pointwise
 from fusewright.schedules.common.reduction import Axes, Masked
-from fusewright.schedules.common.schedule import power_above, steps
+from fusewright.schedules.common.schedule import power_within, steps
 
 THREADS_PER_SM = 512  # This many in flight hide the latency of memory.
 
@@ -64,10 +64,8 @@ def vector_width(region: Region, context: Context, extent: Index) -> int:
 
 def pointwise(region: Region, context: Context, axes: Axes, column_axes: int) -> list[GpuPointwise]:
     hardware, outer = context.hardware, axes.kept[: len(axes.kept) - column_axes]
-    length, width = (
-        size_hint(axes.size(axes.reduced)),
-        vector_width(region, context, axes.size(axes.kept[len(outer) :])),
-    )
+    length = size_hint(axes.size(axes.reduced))
+    width = vector_width(region, context, axes.size(axes.kept[len(outer) :]))
     windowed = bool(outer) and 1 < length <= 64 and len(region.anchors) == 1
     shortest, wanted = max(1, bounds(axes.domain[outer[-1]])[0]) if windowed else 1, hardware.cores * THREADS_PER_SM
 
@@ -94,6 +92,6 @@ def transpositions(region: Region, context: Context, axes: Axes) -> list[GpuPoin
     if transposed is None or size_hint(rows := transposed.size(transposed.kept[-2:-1])) < 32:
         return []
     width = vector_width(region, context, transposed.size(transposed.kept[-1:]))
-    height = min(8, 32 // context.stored_type(region.stored[0]).itemsize, power_above(bounds(rows)[0] + 1) // 2)
+    height = min(8, 32 // context.stored_type(region.stored[0]).itemsize, power_within(bounds(rows)[0]))
     sizes = dict.fromkeys(min(n, context.hardware.max_threads) for n in (128, 256)) if min(width, height) > 1 else ()
     return [GpuPointwise(context, region, 1, width, height, threads, transposed=True) for threads in sizes]

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from fusewright.graph import primitives as p
-from fusewright.index import Index, ceil_div, size_hint, unflatten, volume
+from fusewright.index import Index, size_hint, unflatten, volume
 from fusewright.kernel.builder import Builder
 from fusewright.schedules.common.access import Access
 from fusewright.schedules.common.arguments import Arguments
@@ -22,8 +22,8 @@ class GpuSerial(Serial):
         return min(THREADS, self.hardware.max_threads)
 
     @property
-    def workgroups(self) -> Index:
-        return ceil_div(volume(self.grid), self.threads)
+    def places_each(self) -> int:
+        return self.threads
 
     def emit(self, k: Builder, arguments: Arguments) -> None:
         self.emit_as(k, arguments, k.workgroup)
@@ -65,10 +65,6 @@ class GpuSuppression(Suppression):
     @property
     def threads(self) -> int:
         return min(THREADS, self.hardware.max_threads) if self.hardware.has_shared_memory else 1
-
-    @property
-    def workgroups(self) -> Index:
-        return volume(self.grid)
 
     def emit(self, k: Builder, arguments: Arguments) -> None:
         self.emit_task(k, Access(arguments, self.region), unflatten(k.workgroup, self.grid))
