@@ -158,6 +158,10 @@ class Builder(Emitter):
         """Make an index variable of a register that holds a number in [0, extent)."""
         return counter(self._name(reg), extent)
 
+    def below(self, x: Index, extent: Index) -> Index:
+        """Make x a variable of its own, with the promise that it lies in [0, extent)."""
+        return self.symbol(self.index(x), extent)
+
     def opaque(self, x: Index) -> Index:
         """Make x a variable of its own, so that what is derived from it is not taken apart and computed afresh."""
         if not isinstance(x, Expr) or x.atom:

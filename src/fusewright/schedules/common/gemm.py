@@ -32,11 +32,12 @@ from fusewright.index import (
     volume,
 )
 from fusewright.kernel import math
+from fusewright.kernel.builder import Builder
 from fusewright.kernel.ir import Reg
 from fusewright.kernel.memory import Write
 from fusewright.machines.instructions import MOST_TILES, TILE
 from fusewright.schedules.common.access import Access
-from fusewright.schedules.common.arguments import Context, Digit, Packing, Weight
+from fusewright.schedules.common.arguments import Arguments, Context, Digit, Packing, Weight
 from fusewright.schedules.common.given_panels import given_panels
 from fusewright.schedules.common.images import weight_image
 from fusewright.schedules.common.schedule import BlockSchedule
@@ -60,6 +61,7 @@ class Gemm:
         self.n_shape: Shape = self.rhs.shape[op.batch + len(self.k_shape) :]
         self.m, self.k, self.n = volume(self.m_shape), volume(self.k_shape), volume(self.n_shape)
         self.accumulator_type, self.operand_type = arithmetic(self.anchor.dtype), context.operand_type(self.rhs)
+        self.lanes = self.hardware.lanes(self.accumulator_type)  # A vector has this many sums.
         if context.weight_precision and self.anchor in context.narrow_weights:
             self.operand_type = context.weight_precision
         self.epilogue_work = sum(map(work_of, region.places))  # Each result takes about so many instructions.
@@ -84,14 +86,14 @@ class Gemm:
 
     def _usable_panels(self, region: Region, context: Context) -> tuple[Value, int] | None:
         """A CPU reads the caller's packing as its own, if that has whole vectors, and is as wide as AMX's tiles."""
-        hardware, lanes = self.hardware, self.hardware.lanes(self.accumulator_type)
-        if self.constant or hardware.simt or self.batch or len(self.n_shape) != 1 or self.anchor.origin.tile:
+        if self.constant or self.hardware.simt or self.batch or len(self.n_shape) != 1 or self.anchor.origin.tile:
             return None
         if not (found := given_panels(self.rhs, region, context.layouts, self.k_pack)):
             return None
         stored, width = found
-        fits = width == MOST_TILES * TILE and self.k % self.k_multiple == 0 if self.in_tiles else width % lanes == 0
-        return found if fits and stored.dtype == self.operand_type and size_hint(self.n) > max(lanes, 8) else None
+        in_tiles = width == MOST_TILES * TILE and self.k % self.k_multiple == 0
+        fits = (in_tiles if self.in_tiles else width % self.lanes == 0) and stored.dtype == self.operand_type
+        return found if fits and size_hint(self.n) > max(self.lanes, 8) else None
 
     @property
     def sizes(self) -> tuple[int, int]:
@@ -154,6 +156,10 @@ class Gemm:
         """How many steps along K share a scale, or 0 if the weights have none."""
         return self.quantized.steps if self.quantized and not self.dot else 0
 
+    def typical_tiles(self, m0: int, n0: int) -> tuple[int, int]:
+        """Count the tiles of this size down and across the result."""
+        return max(1, -(-size_hint(self.m) // m0)), max(1, -(-size_hint(self.n) // n0))
+
     def given_tile(self, tile: TileSettings) -> tuple[int, int, int]:
         """Return the M0, N0 and K0 that a user has chosen. A tile that is larger than the problem shrinks to it."""
         wanted, origin = zip((tile.m0, tile.n0, tile.k0), (self.m, self.n, self.k)), self.anchor.origin
@@ -173,6 +179,10 @@ class GemmSchedule(BlockSchedule):
     @property
     def row_space(self) -> tuple[Shape, Shape]:
         return self.gemm.batch, self.gemm.m_shape
+
+    def probe(self, workgroups: Index = 1, threads: int = 1) -> Access:
+        """Start a kernel that is thrown away, to find out what reading an operand would take."""
+        return Access(Arguments(Builder(self.hardware, workgroups, threads), self.context), self.region)
 
     def operand(self, access: Access, value: Value, point: Point, mask: Mask, dtype: DType) -> Reg:
         """Load an element, round it as the model's precision says and convert it to `dtype`. It is 0 off the mask."""

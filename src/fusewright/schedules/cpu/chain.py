@@ -13,9 +13,9 @@ from fusewright.schedules.common.arguments import Arguments, Context
 from fusewright.schedules.common.chain import ChainSchedule, combinations
 from fusewright.schedules.common.gemm import Gemm, GemmSchedule
 from fusewright.schedules.common.schedule import Block
-from fusewright.schedules.cpu.gemm import PackedGemm, register_tiles
+from fusewright.schedules.cpu.gemm import PackedGemm
 from fusewright.schedules.cpu.gemm_base import even_parts
-from fusewright.schedules.cpu.gemm_matrix import packed_kind
+from fusewright.schedules.cpu.gemm_tiles import register_tiles, with_whole_rows
 from fusewright.schedules.cpu.gemv import gemvs
 from fusewright.schedules.cpu.row_reduction import row_reduction
 
@@ -53,7 +53,7 @@ class CpuChain(ChainSchedule):
         if self.blocks == 1:
             return self.emit_block(k, arguments, batch, k.opaque(task), None)
         for i in k.loop(minimum(self.blocks, row_blocks - task * self.blocks)):
-            self.emit_block(k, arguments, batch, k.symbol(k.index(task * self.blocks + i), row_blocks), i)
+            self.emit_block(k, arguments, batch, k.below(task * self.blocks + i, row_blocks), i)
 
     def emit_block(
         self, k: Builder, arguments: Arguments, batch: Point, number: Index, iteration: Index | None
@@ -72,9 +72,8 @@ def chains(chain: Chain, context: Context) -> Iterator[CpuChain]:
         gemm = Gemm(stage, context)
         yield from (gemv for gemv in gemvs(stage, context) if size_hint(gemv.column_blocks) == 1)
         for m0, vectors in register_tiles(gemm):
-            panels = max(1, size_hint(ceil_div(gemm.n, vectors * context.hardware.lanes(gemm.accumulator_type))))
             counts = {-(-rows // (m0 * parts)) for parts in (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64)} | {1, 2, 4, 8}
-            yield from (packed_kind(gemm)(context, stage, gemm, m0, vectors, tiles, panels) for tiles in sorted(counts))
+            yield from (with_whole_rows(stage, context, gemm, m0, vectors, tiles) for tiles in sorted(counts))
 
     for stages, _ in combinations(
         chain,

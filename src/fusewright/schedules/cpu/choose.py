@@ -16,8 +16,7 @@ from fusewright.schedules.common.vectorize import families, fastest, is_contiguo
 from fusewright.schedules.cpu.chain import chains
 from fusewright.schedules.cpu.column_reduction import column_reductions
 from fusewright.schedules.cpu.compaction import Compaction
-from fusewright.schedules.cpu.gemm import given_tile_gemms, packed_gemms
-from fusewright.schedules.cpu.gemm_matrix import packed_kind
+from fusewright.schedules.cpu.gemm_tiles import given_tile_gemms, packed_gemms
 from fusewright.schedules.cpu.gemv import AxpyGemv, gemvs
 from fusewright.schedules.cpu.gemv_dot import DotGemv, byte_dot
 from fusewright.schedules.cpu.pointwise import planar, pointwise, transposition
@@ -47,9 +46,8 @@ def cpu_candidates(chain: Chain, context: Context) -> Sequence[Schedule]:
         return stencils(region, context) or _reductions(region, context)
     if tile := region.anchors[0].origin.tile:
         return ranked(given_tile_gemms(region, context, tile))
-    gemm = Gemm(region, context)
-    few_rows = gemvs(region, context, DotGemv if byte_dot(gemm) else AxpyGemv)
-    return ranked([*packed_gemms(region, context, packed_kind(gemm)), *sparse_gemms(region, context), *few_rows])
+    few_rows = gemvs(region, context, DotGemv if byte_dot(Gemm(region, context)) else AxpyGemv)
+    return ranked([*packed_gemms(region, context), *sparse_gemms(region, context), *few_rows])
 
 
 def _reductions(region: Region, context: Context) -> Sequence[Schedule]:

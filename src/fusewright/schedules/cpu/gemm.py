@@ -19,13 +19,10 @@ from typing import TypeVar
 
 from fusewright.dtypes import HALVES, U32
 from fusewright.functions import Fn
-from fusewright.fusion.region import Region
-from fusewright.graph.requests import TileSettings
 from fusewright.index import (
     Expr,
     Index,
     Shape,
-    bounds,
     ceil_div,
     common_factor,
     flatten,
@@ -44,13 +41,11 @@ from fusewright.kernel.ir import Reg, join
 from fusewright.kernel.memory import Write
 from fusewright.kernel.ops import Load, Op
 from fusewright.machines.hardware import CACHE_LINE
-from fusewright.machines.instructions import MOST_TILES, TILE
 from fusewright.schedules.common.access import Access
-from fusewright.schedules.common.arguments import Arguments, Context
-from fusewright.schedules.common.gemm import Gemm
+from fusewright.schedules.common.arguments import Arguments
 from fusewright.schedules.common.register_tile import RegisterTile
 from fusewright.schedules.common.schedule import Block, length_of_part, nest, steps
-from fusewright.schedules.cpu.gemm_base import SHORT_RUN, CpuGemm, even_parts
+from fusewright.schedules.cpu.gemm_base import SHORT_RUN, CpuGemm
 from fusewright.schedules.cpu.packed_weights import PackedWeights, packed_panels
 
 K_UNROLL = 4
@@ -99,8 +94,7 @@ class PackedGemm(CpuGemm):
         return 2 if self.has_short_tiles else self.m0
 
     def block_seconds(self) -> float:
-        hardware, gemm = self.hardware, self.gemm
-        step = self.row_step
+        hardware, gemm, step = self.hardware, self.gemm, self.row_step
         line, rows = 4 * size_hint(gemm.k_steps), min(self.block_m, -(-size_hint(gemm.m) // step) * step)
         lhs_bytes, rhs_bytes = rows * line, self.panels * self.n0 * line // gemm.steps_per_word
         lhs_reads = 1 if lhs_bytes + 2 * self.n0 * line <= hardware.shared_bytes * 0.75 else self.panels / 2 + 0.5
@@ -118,10 +112,9 @@ class PackedGemm(CpuGemm):
         return 0.75 * size * self.hardware.cores / self.hardware.bandwidth
 
     def seconds(self) -> float:
-        """Cores never keep pace exactly, and the smaller the tasks, the less one waits for another at the end."""
-        # Lower blocks have less to multiply, but read as many weights.
+        """Lower blocks have less to multiply, but read as many weights."""
         lowered = size_hint(self.grid[-2]) / max(1, size_hint(self.tasks[-2]))
-        return (self.waves + 0.1 * (self.hardware.cores > 1)) * self.block_seconds() * (0.1 + 0.9 * lowered)
+        return super().seconds() * (0.1 + 0.9 * lowered)
 
     @property
     def tasks(self) -> Shape:
@@ -144,10 +137,8 @@ class PackedGemm(CpuGemm):
             return super().emit(k, arguments)
         *batch, row_block, column_block = map(k.opaque, unflatten(k.workgroup, self.tasks))
         tiles, blocks = k.opaque(ceil_div(m, self.m0)), k.opaque(self.tasks[-2])
-        first, end = (
-            k.symbol(k.index(tiles * n // blocks), ceil_div(m, self.m0) + 1) for n in (row_block, row_block + 1)
-        )
-        rows = (k.symbol(k.index(end - first - 1), self.tiles) + 1) * self.m0
+        first, end = (k.below(tiles * n // blocks, ceil_div(m, self.m0) + 1) for n in (row_block, row_block + 1))
+        rows = (k.below(end - first - 1, self.tiles) + 1) * self.m0
         block = Block(tuple(batch), self.row_space[1], first * self.m0, rows, column_block)
         return self.emit_block(k, Access(arguments, self.region), block)
 
@@ -167,7 +158,7 @@ class PackedGemm(CpuGemm):
 
     def multiply(self, k: Builder, access: Access, block: Block, lhs: Reader, k_shape: Shape) -> None:
         for column, rhs, tile, top, height in self.walk(k, block, partial(self.rhs_reader, k, access, block)):
-            self.prefetch_results(access, block, [top + i for i in range(height)], column)
+            self.prefetch_results(access, block, top, height, column)
             # Steps alternate between two tiles where one's few accumulators would each wait for their last result.
             copies = 2 if height == 2 < self.m0 else 1
             tiles = [RegisterTile(k, self.gemm, height, self.vectors, self.lanes) for _ in range(copies)]
@@ -185,9 +176,8 @@ class PackedGemm(CpuGemm):
                             k.here(Op.KEEP_ALIVE, (accumulators.accumulators[-1][-1].value,))
             for other in tiles[1:]:
                 tiles[0].add(other)
-            self.finish(
-                k, access, block, top, column, [[total.value for total in row] for row in tiles[0].accumulators]
-            )
+            sums = [[total.value for total in row] for row in tiles[0].accumulators]
+            self.finish(k, access, block, top, column, sums)
 
     def walk(
         self, k: Builder, block: Block, read: Callable[[Index], T]
@@ -224,7 +214,7 @@ class PackedGemm(CpuGemm):
             # Whole tiles are told that their rows exist, which spares a check and an address for each.
             whole = k.opaque(block.count // self.m0)
             for tile in k.loop(whole):
-                yield tile, k.symbol(k.index(block.first + tile * self.m0), m - self.m0 + 1) - block.first, self.m0
+                yield tile, k.below(block.first + tile * self.m0, m - self.m0 + 1) - block.first, self.m0
             yield from ((whole, whole * self.m0 + 2 * pair, 2) for pair in k.loop(ceil_div(block.count % self.m0, 2)))
             return
         if not self.has_short_tiles:
@@ -275,29 +265,21 @@ class PackedGemm(CpuGemm):
         for offset in range(0, size * pace, CACHE_LINE // buffer.dtype.itemsize):
             memory.prefetch(k, buffer, panel + (tile * gemm.padded_steps + step) * pace + offset)
 
-    def prefetch_results(self, access: Access, block: Block, rows: list[Index], first: Index) -> None:
+    def prefetch_results(self, access: Access, block: Block, top: Index, height: int, first: Index) -> None:
         """A tile's results, and what is added to them, lie rows apart, so a core would not fetch them by itself."""
         widest = max(self.context.stored_type(x).itemsize for x in self.region.stored)
-        for number, j in product(rows, range(0, self.n0, CACHE_LINE // widest)):
-            access.prefetch(block.row(number, self.m0)[0] + unflatten(first + j, self.gemm.n_shape))
+        for i, j in product(range(height), range(0, self.n0, CACHE_LINE // widest)):
+            access.prefetch(block.row(top + i, self.m0)[0] + unflatten(first + j, self.gemm.n_shape))
 
     def is_plain(self, side: int) -> bool:
         """Tell whether an operand can be read in place: in one load, at addresses that advance evenly along K."""
-        probe, row = self.probe()
-        gemm, k = self.gemm, probe.k
+        row = self.any_row((probe := self.probe()).k)
+        gemm, k, dtype = self.gemm, probe.k, self.gemm.operand_type if side and self.gemm.dot else self.lhs_type
         for outer in nest(k, gemm.k_shape[:-1]):
             for start, _ in steps(k, gemm.k_shape[-1] * K_UNROLL + K_UNROLL, K_UNROLL):
-                kk, columns = (
-                    (*outer, k.symbol(k.index(start), gemm.k_shape[-1])),
-                    unflatten(lane(self.lanes), gemm.n_shape),
-                )
-                where, operand = (
-                    row + kk if side == 0 else row[: len(gemm.batch)] + kk + columns,
-                    gemm.anchor.operands[side],
-                )
-                element = self.operand(
-                    probe, operand, where, (), gemm.operand_type if side and gemm.dot else self.lhs_type
-                )
+                kk, columns = (*outer, k.below(start, gemm.k_shape[-1])), unflatten(lane(self.lanes), gemm.n_shape)
+                point = row + kk if side == 0 else row[: len(gemm.batch)] + kk + columns
+                element = self.operand(probe, gemm.anchor.operands[side], point, (), dtype)
                 divides = any(reg.op in (Fn.DIV, Fn.REM) for reg in k.scope.code)
                 return element.kind is Load and len(element.args) == 1 and not divides
         return False
@@ -350,16 +332,13 @@ class PackedGemm(CpuGemm):
         gemm, lanes = self.gemm, self.lanes
         if gemm.packed and not self.widens_panels:
             weight, packing = packed_panels(gemm, self.n0)
-            return Matrix(
-                access.arguments.buffer(weight), packing.address(block.batch, 0, first), self.n0 * gemm.k_pack
-            )
+            start = packing.address(block.batch, 0, first)
+            return Matrix(access.arguments.buffer(weight), start, self.n0 * gemm.k_pack)
         size = room_for(gemm.padded_steps, self.hardware) * self.n0
         kept = block.iteration is not None and not gemm.packed  # A task's later blocks reuse the panels of its first.
         count = ceil_div(room_for(gemm.n, self.hardware), self.n0) if kept else 1
-        staged, start = (
-            k.shared(U32 if gemm.dot else gemm.accumulator_type, size * count),
-            first // self.n0 * size * kept,
-        )
+        staged = k.shared(U32 if gemm.dot else gemm.accumulator_type, size * count)
+        start = first // self.n0 * size * kept
         if gemm.packed:
             packed = PackedWeights(access.arguments, gemm, self.n0, lanes, block.batch)
             for top, height in steps(k, gemm.k_steps, gemm.steps_per_word):
@@ -413,62 +392,3 @@ class GivenTileGemm(PackedGemm):
 
     def unroll(self, length: Index) -> int:
         return self.k0
-
-
-def register_tiles(gemm: Gemm) -> Iterator[tuple[int, int]]:
-    """List each M0 and vector count that fit the registers. N0 depends on N alone, so all sizes share a packing."""
-    hardware = gemm.hardware
-    lanes, n = hardware.lanes(gemm.accumulator_type), size_hint(gemm.n)
-    if gemm.in_tiles:
-        yield from ((TILE * down, min(MOST_TILES, -(-n // TILE) or 1)) for down in range(1, MOST_TILES + 1))
-        return
-    rows = gemm.matrix.shape[0] if gemm.matrix else 1  # One instruction takes these, and as many vectors of weights.
-    spare = 1 + (gemm.k_pack // 2 if gemm.dot and not gemm.dot.accumulates else 0)  # They hold unadded products.
-
-    def tallest(vectors: int) -> int:
-        held = rows * vectors + (hardware.multiplies_by_lane and rows == 1)  # A row's own factors may stay too.
-        return min(8, (hardware.registers - rows * vectors - spare) // held * rows)
-
-    def cost(vectors: int) -> float:
-        loads_per_fma = 1 / vectors + 1 / tallest(vectors)
-        # Of a symbolic number of columns, the last panel is half empty on average.
-        panels = n / (vectors * lanes) + 0.5 if isinstance(gemm.n, Expr) else -(-n // (vectors * lanes))
-        return panels * vectors * (max(1, loads_per_fma * hardware.cpu_costs.load_slots) + 0.05 * loads_per_fma)
-
-    # With 16 registers a third vector leaves none to spare, so it is only for a few columns that two would not suit.
-    most = 4 if hardware.registers > 16 else 3 if n < SHORT_ROW else 2
-    most += n == 5 * lanes and hardware.registers > 16 and lanes >= 16  # Two panels would waste a sixth of the work.
-    vectors = min(range(1, 1 + most), key=cost)
-    lowest = 4 + hardware.multiplies_by_lane  # Those cores decode few instructions beside their multiply-adds.
-    for m0 in range(1, tallest(vectors) + 1):
-        if (
-            m0 % rows == 0
-            and m0 < bounds(gemm.m)[1] + rows
-            and (m0 >= min(lowest, tallest(vectors)) or size_hint(gemm.m) < 8)
-        ):
-            yield m0, vectors
-
-
-def packed_gemms(region: Region, context: Context, kind: type[PackedGemm] = PackedGemm) -> Iterator[PackedGemm]:
-    gemm, hardware = Gemm(region, context), context.hardware
-    shapes = list(register_tiles(gemm))
-    # A lower tile only pays where it divides M, which an open M cannot be counted on for.
-    for m0, vectors in shapes if isinstance(gemm.m, int) or size_hint(gemm.m) < 8 else shapes[-1:]:
-        all_tiles = max(1, -(-size_hint(gemm.m) // m0))
-        all_panels = max(1, -(-size_hint(gemm.n) // (vectors * hardware.lanes(gemm.accumulator_type))))
-        most_tiles = max(1, 2 * hardware.shared_bytes // (m0 * 4 * max(1, size_hint(gemm.k_steps))))
-        # The highest blocks come first for an open number of rows, so that they win a tie.
-        heights = even_parts(all_tiles) if isinstance(gemm.m, int) else [2 * all_tiles, *even_parts(all_tiles)[::-1]]
-        for tiles, panels in product(heights, even_parts(all_panels)):
-            if tiles <= most_tiles:
-                yield kind(context, region, gemm, m0, vectors, tiles, panels)
-
-
-def given_tile_gemms(region: Region, context: Context, tile: TileSettings) -> Iterator[GivenTileGemm]:
-    gemm, hardware = Gemm(region, context), context.hardware
-    m0, n0, k0 = gemm.given_tile(tile)
-    tall, wide = (max(1, -(-size_hint(extent) // size)) for extent, size in ((gemm.m, m0), (gemm.n, n0)))
-    width = next(n for n in (16, 8, 4, 2, 1) if n0 % n == 0 and n <= hardware.lanes(gemm.accumulator_type))
-    for tiles, panels in product(even_parts(tall), even_parts(wide)):
-        if tiles == 1 or tiles * m0 * size_hint(gemm.k) * 2 <= hardware.shared_bytes:
-            yield GivenTileGemm(context, region, gemm, m0, n0 // width, tiles, panels, width, k0)

@@ -13,7 +13,6 @@ from fusewright.kernel.builder import Builder, lane, room_for
 from fusewright.kernel.ops import Buffer, Load, Op
 from fusewright.machines.hardware import CACHE_LINE
 from fusewright.schedules.common.access import Access
-from fusewright.schedules.common.arguments import Arguments
 from fusewright.schedules.common.gemm import GemmSchedule
 from fusewright.schedules.common.schedule import Block, nest, steps
 
@@ -40,13 +39,17 @@ class CpuGemm(GemmSchedule):
     def column_blocks(self) -> Index:
         return ceil_div(self.gemm.n, self.panels * self.n0)
 
-    @cached_property
+    @property
     def lanes(self) -> int:
-        return self.hardware.lanes(self.gemm.accumulator_type)
+        return self.gemm.lanes
 
     @property
     def lhs_type(self) -> DType:
         return self.context.operand_type(self.gemm.lhs) if self.gemm.dot else self.gemm.accumulator_type
+
+    def seconds(self) -> float:
+        """Cores never keep pace exactly, and the smaller the tasks, the less one waits for another at the end."""
+        return (self.waves + 0.1 * (self.hardware.cores > 1)) * self.block_seconds()
 
     def seconds_of(self, slots: float) -> float:
         """Convert issue slots to seconds of the whole processor."""
@@ -70,11 +73,9 @@ class CpuGemm(GemmSchedule):
         computed = topological([self.gemm.lhs], self.region.inlined.__contains__) if short else ()
         return any(isinstance(x.op, Concat) and x in self.region.inlined for x in computed)
 
-    def probe(self) -> tuple[Access, Point]:
-        """Give an access and any row, to find out what reading an operand would take."""
-        k, shape = Builder(self.hardware), self.gemm.batch + self.gemm.m_shape
-        row = tuple(k.symbol(k.here(Op.WORKGROUP, (), k.index_type), extent) for extent in shape)
-        return Access(Arguments(k, self.context), self.region), row
+    def any_row(self, k: Builder) -> Point:
+        shape = self.gemm.batch + self.gemm.m_shape
+        return tuple(k.symbol(k.here(Op.WORKGROUP, (), k.index_type), extent) for extent in shape)
 
     @property
     def has_rows_of_taps(self) -> bool:
@@ -82,8 +83,12 @@ class CpuGemm(GemmSchedule):
         *outer, taps, channels = (1, 1, *self.gemm.k_shape)[-max(2, len(self.gemm.k_shape)) :]
         if not self.gemm.dot or taps not in range(2, SHORT_RUN) or channels not in range(1, SHORT_RUN):
             return False
-        access, row = self.probe()
-        point = *row, *(0 for _ in outer), *unflatten(lane(specialise(taps * channels)), (taps, channels))
+        access = self.probe()
+        point = (
+            *self.any_row(access.k),
+            *(0 for _ in outer),
+            *unflatten(lane(specialise(taps * channels)), (taps, channels)),
+        )
         element = self.operand(access, self.gemm.lhs, point, (), self.lhs_type)
         return element.kind is Load and len(element.args) == 1
 

@@ -5,7 +5,7 @@ Counted in words, the GEMM then has the shape of a float32 one.
 """
 
 from fusewright.dtypes import U32
-from fusewright.index import Index, Shape, bounds, predicate
+from fusewright.index import Index, Shape, bounds, predicate, volume
 from fusewright.kernel import memory
 from fusewright.kernel.builder import Builder, lane, lanes_of
 from fusewright.kernel.ir import Reg
@@ -47,7 +47,7 @@ class DotGemm(PackedGemm):
     def stage_words(self, k: Builder, access: Access, block: Block) -> tuple[Buffer, Index]:
         lanes = self.lanes * (self.gemm.k_pack if self.gemm.in_tiles else 2)
         return self.stage_lhs(
-            k, access, block, lanes, bounds((self.gemm.k_shape or (1,))[-1])[1] <= UNROLLED_VECTORS * lanes
+            k, access, block, lanes, bounds(volume(self.gemm.k_shape[-1:]))[1] <= UNROLLED_VECTORS * lanes
         )
 
     def reads_rhs_in_place(self, block: Block) -> bool:

@@ -13,12 +13,10 @@ from fusewright.kernel import memory
 from fusewright.kernel.builder import Builder, lane
 from fusewright.kernel.dots import Matrix, TileSums
 from fusewright.kernel.ir import Reg, Variable
-from fusewright.machines.instructions import TILE, Instruction
+from fusewright.machines.instructions import TILE
 from fusewright.schedules.common.access import Access
-from fusewright.schedules.common.gemm import Gemm
 from fusewright.schedules.common.register_tile import RegisterTile
 from fusewright.schedules.common.schedule import Block
-from fusewright.schedules.cpu.gemm import PackedGemm
 from fusewright.schedules.cpu.gemm_dot import DotGemm
 
 TILE_SLOTS, TILE_LOAD_SLOTS = 32, 44  # A product of tiles takes 16 cycles, and a load from the second-level cache more.
@@ -28,21 +26,14 @@ MANY_ROWS = 256  # This many rows on each core make up for waiting for those wei
 STEPS_AHEAD = 2  # So early, tiles are fetched into the first-level cache.
 
 
-class _Staged(DotGemm):
-    @property
-    def instruction(self) -> Instruction:
-        assert self.gemm.matrix
-        return self.gemm.matrix
-
-
-class MatrixGemm(_Staged):
+class MatrixGemm(DotGemm):
     """One vector has two words of each of two rows, or of two columns, and a vector of sums has their 2 x 2 results."""
 
     def step_slots(self) -> float:
         return super().step_slots() / 2
 
     def staged_address(self, number: Index, kk: Index, pitch: Index) -> Index:
-        depth = self.instruction.shape[2]
+        depth = self.gemm.k_multiple
         return number // 2 * 2 * pitch + (kk // depth * 2 + number % 2) * depth + kk % depth
 
     def emit_block(self, k: Builder, access: Access, block: Block) -> None:
@@ -52,8 +43,8 @@ class MatrixGemm(_Staged):
             return Matrix(staged, (top + 2 * pair) * pitch, 0).at(0, step * lanes).words(k, lanes)
 
         for column, panel, tile, top, height in self.walk(k, block, partial(self.panel, k, access, block)):
-            self.prefetch_results(access, block, [top + i for i in range(height)], column)
-            squares = RegisterTile(k, gemm, height // 2, 2 * self.vectors, lanes, self.instruction)
+            self.prefetch_results(access, block, top, height, column)
+            squares = RegisterTile(k, gemm, height // 2, 2 * self.vectors, lanes, gemm.matrix)
             for step in k.loop(gemm.padded_steps // 2):
                 self.prefetch(k, access, block, tile, column, 2 * step, 2)
                 columns = [panel.at(2 * step, j * lanes).words(k, lanes) for j in range(2 * self.vectors)]
@@ -67,7 +58,7 @@ class MatrixGemm(_Staged):
             self.finish(k, access, block, top, column, sums)
 
 
-class TileGemm(_Staged):
+class TileGemm(DotGemm):
     """The tile unit and the vector units work side by side: between the steps of one tile along K, the epilogue takes
     a few rows of the tile before."""
 
@@ -123,6 +114,7 @@ class TileGemm(_Staged):
 
     def emit_block(self, k: Builder, access: Access, block: Block) -> None:
         gemm, depth = self.gemm, self.gemm.padded_steps // TILE
+        assert gemm.matrix
         sums, pace = k.shared(gemm.accumulator_type, self.m0 * self.n0), ceil_div(self.m0, depth + 1)
         waiting = [Variable(k.const(0, k.index_type)) for _ in range(3)]  # The tile in `sums`: top, panel and height.
 
@@ -132,10 +124,10 @@ class TileGemm(_Staged):
             for row in (first + i for i in k.loop(minimum(count, height - first))):
                 yield row
                 totals = [memory.load(k, sums, row * self.n0 + j + lane(TILE)) for j in range(0, self.n0, TILE)]
-                self.finish(k, access, block, k.symbol(k.index(top + row), self.block_m), panel * self.n0, [totals])
+                self.finish(k, access, block, k.below(top + row, self.block_m), panel * self.n0, [totals])
 
         for lhs, rhs, column, top, height in self.operands(k, access, block):
-            tiles = TileSums(k, self.instruction, height // TILE, self.vectors)
+            tiles = TileSums(k, gemm.matrix, height // TILE, self.vectors)
             for step in k.loop(depth + 1):
                 with k.when(step < depth):
                     operands = lhs.at(0, step * TILE), rhs.at(step * TILE, 0)
@@ -144,16 +136,9 @@ class TileGemm(_Staged):
                     if not self.goes_along_rows:
                         self.prefetch(k, access, block, top // self.m0, column, step * TILE, TILE)
                 for row in finish_rows(step * pace, pace):
-                    self.prefetch_results(access, block, [top + row], column)
+                    self.prefetch_results(access, block, top + row, 1, column)
             tiles.store(Matrix(sums, 0, self.n0))
             for variable, x in zip(waiting, (top, column // self.n0, minimum(height, block.count - top))):
                 variable.value = k.index(x)
         for _ in finish_rows(0, self.m0):
             pass
-
-
-def packed_kind(gemm: Gemm) -> type[PackedGemm]:
-    """Return the schedule for the best instruction that multiplies the operands."""
-    if gemm.matrix:
-        return TileGemm if gemm.in_tiles else MatrixGemm
-    return DotGemm if gemm.dot else PackedGemm

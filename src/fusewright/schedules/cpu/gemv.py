@@ -26,8 +26,8 @@ from fusewright.schedules.common.arguments import Context
 from fusewright.schedules.common.gemm import Gemm
 from fusewright.schedules.common.register_tile import RegisterTile
 from fusewright.schedules.common.schedule import Block, in_vectors, length_of_part, nest, power_above, steps
-from fusewright.schedules.cpu.gemm import register_tiles
 from fusewright.schedules.cpu.gemm_base import CpuGemm, even_parts
+from fusewright.schedules.cpu.gemm_tiles import register_tiles
 from fusewright.schedules.cpu.packed_weights import PackedWeights
 
 FEW = 8  # A GEMV has at most this many rows, or columns.
@@ -44,18 +44,12 @@ class Gemv(CpuGemm):
 
     def block_seconds(self) -> float:
         hardware, gemm = self.hardware, self.gemm
-        tiles, panels = (
-            min(self.tiles, -(-size_hint(gemm.m) // self.m0)),
-            min(self.panels, -(-size_hint(gemm.n) // self.n0)),
-        )
-        moving = (
-            (tiles * self.m0 + panels * self.n0 / gemm.steps_per_word) * size_hint(gemm.k_steps) / hardware.bandwidth
-        )
+        tiles = min(self.tiles, -(-size_hint(gemm.m) // self.m0))
+        panels = min(self.panels, -(-size_hint(gemm.n) // self.n0))
+        lines = tiles * self.m0 + panels * self.n0 / gemm.steps_per_word
+        moving = lines * size_hint(gemm.k_steps) / hardware.bandwidth
         working = self.seconds_of(tiles * panels * self.tile_slots()) + moving
         return working * hardware.cores + hardware.cpu_costs.task_seconds
-
-    def seconds(self) -> float:
-        return (self.waves + 0.1 * (self.hardware.cores > 1)) * self.block_seconds()
 
     def columns(self, block: Block) -> tuple[Index, Index]:
         """Return the first of a task's columns, and how many there are."""
@@ -82,9 +76,8 @@ class InnerProductGemv(Gemv):
     def tile_slots(self) -> float:
         costs, run = self.hardware.cpu_costs, size_hint(self.gemm.k_shape[-1] or 1)
         multiplying = size_hint(self.gemm.k) // run * -(-run // self.lanes) * max(self.lanes, 8, self.m0 + self.n0)
-        return (
-            multiplying * costs.gemv_fma_slots + costs.gemv_sum_slots * self.lanes + self.m0 * self.gemm.epilogue_work
-        )
+        summing = costs.gemv_sum_slots * self.lanes
+        return multiplying * costs.gemv_fma_slots + summing + self.m0 * self.gemm.epilogue_work
 
     def emit_block(self, k: Builder, access: Access, block: Block) -> None:
         gemm, (first, count), even = self.gemm, self.columns(block), self.gemm.n % self.n0 == 0
@@ -148,10 +141,8 @@ class AxpyGemv(Gemv):
             memory.store(k, partials, vector * lanes + lane(lanes), k.const(0, dtype))
         for top, height in [(0, gemm.k_steps)] if self.in_one_pass else steps(k, gemm.k, STREAMS):
             for start, size in steps(k, count, self.n0):
-                tile, vectors = (
-                    RegisterTile(k, gemm, self.m0, len(offsets), lanes),
-                    [(first + start + j, size - j) for j in offsets],
-                )
+                tile = RegisterTile(k, gemm, self.m0, len(offsets), lanes)
+                vectors = [(first + start + j, size - j) for j in offsets]
                 rows = enumerate(tile.accumulators)
                 places = {x: i * pitch + start + j + lane(lanes) for i, row in rows for j, x in zip(offsets, row)}
                 for total, place in places.items():
@@ -201,7 +192,7 @@ class AxpyGemv(Gemv):
 
 def _panel_width(gemm: Gemm) -> int:
     """It is the packed GEMM's, so that a prompt and the steps after it share one copy of the weights."""
-    return next(register_tiles(gemm))[1] * gemm.hardware.lanes(gemm.accumulator_type)
+    return next(register_tiles(gemm))[1] * gemm.lanes
 
 
 def _is_decoded(value: Value, region: Region) -> bool:
@@ -213,7 +204,7 @@ def _is_decoded(value: Value, region: Region) -> bool:
 
 def gemvs(region: Region, context: Context, axpy: type[AxpyGemv] = AxpyGemv) -> Iterator[Gemv]:
     gemm, layouts = Gemm(region, context), context.layouts
-    lanes, m, n = context.hardware.lanes(gemm.accumulator_type), max(1, size_hint(gemm.m)), max(1, size_hint(gemm.n))
+    lanes, m, n = gemm.lanes, max(1, size_hint(gemm.m)), max(1, size_hint(gemm.n))
     if gemm.accumulator_type == F32 and (n <= FEW or not gemm.packed):
         gemm = Gemm(region, context, with_dot=False)
     most_rows = FEW if gemm.packed else 2 * FEW  # A GEMM would first have to pack the matrix.

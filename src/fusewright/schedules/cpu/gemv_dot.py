@@ -16,8 +16,8 @@ from fusewright.kernel import math, memory
 from fusewright.kernel.builder import Builder, lane
 from fusewright.kernel.collective import across_lanes
 from fusewright.kernel.dots import dot
-from fusewright.kernel.ir import Reg, fma
-from fusewright.kernel.ops import Buffer, Permute
+from fusewright.kernel.ir import fma, permute
+from fusewright.kernel.ops import Buffer
 from fusewright.machines.hardware import CACHE_LINE
 from fusewright.machines.instructions import Instruction
 from fusewright.schedules.common.access import Access
@@ -76,7 +76,7 @@ class DotGemv(AxpyGemv):
                 bits = across_lanes(Fn.MAX, abs(x).bitcast(I32))
                 greatest = math.call(Fn.MAX, bits, k.const(LEAST_BITS, I32)).bitcast(F32)
                 codes = (x * (127 / greatest) + ROUNDER).bitcast(I32) - ROUNDER_BITS
-                ordered = k.emit(Permute(order), (codes.cast(I8),) * 2, I8, size)
+                ordered = permute(codes.cast(I8), codes.cast(I8), order)
                 memory.store(k, rounded.words, place * size // 4 + lane(size // 4), ordered.bitcast(U32))
                 memory.store(k, rounded.scales, place, greatest * (1 / 127))
                 memory.store(k, rounded.sums, place, 0 - across_lanes(Fn.ADD, codes))
@@ -100,7 +100,7 @@ class DotGemv(AxpyGemv):
                     for half in range(2):
                         codes = (word if form.has_zeros else word ^ SIGNS) >> 4 * half & NIBBLES
                         for own, at in zip(sums, places):
-                            x: Reg = memory.load(k, lhs.words, (at * form.block + offset) // 4 + half)
+                            x = memory.load(k, lhs.words, (at * form.block + offset) // 4 + half)
                             own[j] = dot(instruction, codes, x.splat(lanes), own[j])
             for totals, own, at in zip(tile.accumulators, sums, places):
                 for total, part, column in zip(totals, own, columns):

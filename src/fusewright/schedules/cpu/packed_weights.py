@@ -7,8 +7,7 @@ from fusewright.graph import Value
 from fusewright.index import Index, Point, minimum, specialise
 from fusewright.kernel import math, memory
 from fusewright.kernel.builder import lane
-from fusewright.kernel.ir import Reg
-from fusewright.kernel.ops import Permute
+from fusewright.kernel.ir import Reg, permute
 from fusewright.schedules.common.arguments import Arguments, Packing, Weight
 from fusewright.schedules.common.gemm import Gemm
 
@@ -23,10 +22,10 @@ def steps_side_by_side(gemm: Gemm) -> int:
 def packed_panels(gemm: Gemm, panel: int) -> tuple[Weight | Value, Packing]:
     if gemm.given_panels:
         stored, width = gemm.given_panels
-        return stored, Packing((), specialise(gemm.k), specialise(gemm.n), width, gemm.k_pack)
+        return stored, Packing((), *gemm.sizes, width, gemm.k_pack)
     if not (form := gemm.quantized):
         return gemm.weight(panel, gemm.k_pack * steps_side_by_side(gemm))
-    k, n = specialise(gemm.k), specialise(gemm.n)
+    k, n = gemm.sizes
     packing = Packing((), k // form.block * form.block_words * gemm.k_pack, n, panel, gemm.k_pack)
     return Weight(gemm.rhs, form.lane_type, packing, quantized=(k, n)), packing
 
@@ -84,5 +83,5 @@ class PackedWeights:
         first, *rest = (memory.load(k, buffer, start + i * size + lane(size)) for i in range(count))
         if not rest:
             return first
-        picks = tuple(range(specialise(number % count), count * self.lanes, count))
-        return k.emit(Permute(picks), (first.bitcast(U32), rest[0].bitcast(U32)), U32, self.lanes)
+        picks = range(specialise(number % count), count * self.lanes, count)
+        return permute(first.bitcast(U32), rest[0].bitcast(U32), picks)

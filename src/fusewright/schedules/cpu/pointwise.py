@@ -209,7 +209,7 @@ def places_of_task(k: Builder, total: Index, share: Index) -> Iterator[Index]:
     """Loop over this task's `share` of so many places."""
     start = k.workgroup * share
     for i in k.loop(minimum(share, total - start)):
-        yield k.opaque(start + i) if isinstance(total, int) else k.symbol(k.index(start + i), total)
+        yield k.opaque(start + i) if isinstance(total, int) else k.below(start + i, total)
 
 
 def pointwise(region: Region, context: Context, axes: Axes, column_axes: int) -> CpuPointwise:

@@ -26,7 +26,8 @@ from fusewright.schedules.common.arguments import Context
 from fusewright.schedules.common.gemm import Gemm
 from fusewright.schedules.common.schedule import Block, steps
 from fusewright.schedules.common.zeros import has_idle_terms
-from fusewright.schedules.cpu.gemm import PackedGemm, Reader, packed_gemms
+from fusewright.schedules.cpu.gemm import PackedGemm, Reader
+from fusewright.schedules.cpu.gemm_tiles import packed_gemms
 
 BLOCK_K = 64
 TILE_VECTORS = range(8, 13)  # Fewer would wait for one another's multiply-adds, and more overflow the cache.
@@ -55,10 +56,8 @@ class SparseGemm(PackedGemm):
 
     def multiply(self, k: Builder, access: Access, block: Block, lhs: Reader, k_shape: Shape) -> None:
         """Each task counts its zeros, and so chooses its way."""
-        words, most = (
-            k.shared(U64, self.k_blocks * self.block_m),
-            block.count * int(HIGHEST_DENSITY * specialise(self.gemm.k)),
-        )
+        words = k.shared(U64, self.k_blocks * self.block_m)
+        most = block.count * int(HIGHEST_DENSITY * specialise(self.gemm.k))
         with k.when((nonzero := self.mark(k, block, lhs, words)) <= most):
             self.multiply_marked(k, access, block, lhs, words)
         with k.when(nonzero > most):
@@ -92,9 +91,8 @@ class SparseGemm(PackedGemm):
                     tile = [Variable(memory.load(k, sums, so_far + j)) for j in vectors]
                     for bit in k.set_bits(memory.load(k, words, k_block * self.block_m + row)):
                         kk = k_block * BLOCK_K + bit
-                        for total, weight in zip(
-                            tile, (panel(kk, j) for panel in rhs for j in vectors[: self.vectors])
-                        ):
+                        weights = (panel(kk, j) for panel in rhs for j in vectors[: self.vectors])
+                        for total, weight in zip(tile, weights):
                             total.value = fma(lhs(row, kk), weight, total.value)
                     for j, total in zip(vectors, tile):
                         memory.store(k, sums, own + j, total.value)
@@ -117,7 +115,7 @@ class SparseGemm(PackedGemm):
                 memory.prefetch(k, access.arguments.buffer(weight), start + offset)
         with k.when(k_block >= last):
             for i in range(self.span):
-                self.prefetch_results(access, block, [row + 2], (left + i) * self.n0)
+                self.prefetch_results(access, block, row + 2, 1, (left + i) * self.n0)
 
 
 def sparse_gemms(region: Region, context: Context) -> Iterator[SparseGemm]:

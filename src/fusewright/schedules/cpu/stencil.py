@@ -181,7 +181,7 @@ class Stencil(Schedule):
             yield from ((first + covered + tile * size, size, False) for tile in k.loop(count))
             covered = k.opaque(covered + count * size)
         for i in k.loop(self.width - covered):
-            yield k.symbol(k.index(i + covered * minimum(maximum(i + 1 - first, 0), 1)), self.width), 1, True
+            yield k.below(i + covered * minimum(maximum(i + 1 - first, 0), 1), self.width), 1, True
 
     @property
     def unpadded(self) -> tuple[Index, Index]:

@@ -6,6 +6,7 @@ second transform. What passes between them is several times the size of the imag
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import product
 
 from fusewright.dtypes import BOOL, F32
 from fusewright.fusion.chains import Chain
@@ -21,8 +22,8 @@ from fusewright.schedules.common.access import Access, Location, Placement
 from fusewright.schedules.common.arguments import Arguments, Context
 from fusewright.schedules.common.gemm import Gemm
 from fusewright.schedules.common.schedule import Block, Schedule, nest
-from fusewright.schedules.cpu.gemm import PackedGemm, register_tiles
-from fusewright.schedules.cpu.gemm_matrix import packed_kind
+from fusewright.schedules.cpu.gemm import PackedGemm
+from fusewright.schedules.cpu.gemm_tiles import register_tiles, with_whole_rows
 from fusewright.schedules.cpu.pointwise import TASKS_PER_CORE
 from fusewright.schedules.cpu.winograd_tile import Energies, Tile, tile_axes
 
@@ -123,8 +124,5 @@ class WinogradTransform(Schedule):
 
 def winograds(chain: Chain, context: Context) -> Iterator[Winograd]:
     gemm = Gemm(chain.stages[1], context)
-    kind = packed_kind(gemm)
-    for m0, vectors in register_tiles(gemm):
-        panels = size_hint(ceil_div(gemm.n, vectors * context.hardware.lanes(gemm.accumulator_type)))
-        for tiles in (1, 2, 3, 4, 5, 6, 8, 12, 16):
-            yield Winograd(context, chain, kind(context, chain.stages[1], gemm, m0, vectors, tiles, panels))
+    for (m0, vectors), tiles in product(register_tiles(gemm), (1, 2, 3, 4, 5, 6, 8, 12, 16)):
+        yield Winograd(context, chain, with_whole_rows(chain.stages[1], context, gemm, m0, vectors, tiles))

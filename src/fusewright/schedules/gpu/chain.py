@@ -95,9 +95,8 @@ class GpuChain(ChainSchedule):
             last, scratch = stage is self.stages[-1], None
             if isinstance(stage, GpuGemm):
                 scratch = Buffer.in_shared(stage.gemm.accumulator_type, start + self.scratch_start(stage))
-            own = replace(
-                block, column_block=column_block if last and self.spread else None, last_stage=last, scratch=scratch
-            )
+            columns = column_block if last and self.spread else None
+            own = replace(block, column_block=columns, last_stage=last, scratch=scratch)
             placement = Placement(shared, self.private, predicate(last or column_block <= 0))
             stage.emit_block(k, Access(arguments, stage.region, placement), own)
             if not last:

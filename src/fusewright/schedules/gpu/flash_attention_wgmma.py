@@ -24,7 +24,7 @@ from fusewright.schedules.common.schedule import Block
 from fusewright.schedules.gpu.flash_attention import STEP_KEYS, FlashAttention, FlashSoftmax
 from fusewright.schedules.gpu.gemm import SM_REGISTERS, Fragment, Work, before
 from fusewright.schedules.gpu.gemm_wgmma import permuted
-from fusewright.schedules.gpu.pipeline import AsyncPipeline
+from fusewright.schedules.gpu.pipeline import AsyncPipeline, copy_async
 
 LINE = 64  # A row of a swizzled tile has this many 16-bit elements.
 
@@ -96,14 +96,13 @@ class WgmmaFlashAttention(FlashAttention):
                 for start in range(0, self.block_n, LINE):
                     column = first_column + start + own
                     element = self.rhs(access, block.batch, key, column, self.in_block(key, column, end), dtype)
-                    yield Write(
-                        tiles, stage(step, self.head_size + start) + swizzled(k, number, vector, dtype), element
-                    )
+                    place = stage(step, self.head_size + start) + swizzled(k, number, vector, dtype)
+                    yield Write(tiles, place, element)
 
         visible = self.visible_keys(k, block)
         last = length if visible is None else minimum(length, visible)
         pipeline = AsyncPipeline(k, keys_and_values, lambda step: step * keys < last, ahead=1)
-        pipeline.copy(queries())
+        copy_async(k, queries())
         pipeline.fill()
         for first_key, end in self.along_k(k, keys, 1, visible):
             step, scores = first_key // keys, Variable(k.const(0, F32, keys // 2))

@@ -96,16 +96,13 @@ class GpuGemm(GemmSchedule):
         """Estimate the time of an SM that runs so many workgroups. Where two things overlap, the longer one dominates
         but never hides all of the other."""
         gemm, costs, work = self.gemm, self.costs, self.work(volume(self.gemm.k_shape[:-1]) != 1)
-        line, results = (
-            size_hint(gemm.k) * gemm.operand_type.itemsize,
-            self.block_m * self.block_n * (gemm.epilogue_work + 4),
-        )
+        line = size_hint(gemm.k) * gemm.operand_type.itemsize
+        results = self.block_m * self.block_n * (gemm.epilogue_work + 4)
         loading = work.lhs_loads * costs.lhs_load_ns + work.rhs_loads * costs.rhs_load_ns
         fetching = self.block_m * line * costs.lhs_byte_ns + self.block_n * line * costs.rhs_byte_ns
         finishing = results * costs.epilogue_ns * (2 if work.occupancy <= 1 else 1)  # Alone, it idles the multipliers.
-        busy = (
-            hypot(work.mmas * costs.mma_ns, loading, fetching) + finishing + self.split_k_bytes * costs.split_k_byte_ns
-        )
+        multiplying = hypot(work.mmas * costs.mma_ns, loading, fetching)
+        busy = multiplying + finishing + self.split_k_bytes * costs.split_k_byte_ns
         waiting = work.round_trips * costs.round_trip_ns + work.serial * costs.serial_ns
         waiting += results / self.threads * costs.serial_epilogue_ns
         return hypot(workgroups * busy, -(-workgroups // max(1, work.occupancy)) * (waiting + costs.latency_ns))
@@ -223,9 +220,8 @@ class GpuGemm(GemmSchedule):
         shares = []
         for first in range(0, self.block_m, self.band_rows):
             rows = min(self.band_rows, self.block_m - first)
-            width = next(
-                n for n in (4, 2, 1) if self.block_n % n == 0 and (rows * self.block_n >= n * self.threads or n <= 2)
-            )
+            widths = (4, 2, 1) if rows * self.block_n >= 4 * self.threads else (2, 1)
+            width = next(n for n in widths if self.block_n % n == 0)
             for (row, column), owned in vectors_of_thread(k, (rows, self.block_n), width):
                 shares.append(Fragment(first + row, column, width, owned))
         return shares

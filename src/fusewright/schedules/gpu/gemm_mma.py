@@ -122,10 +122,8 @@ class MmaGemm(GpuGemm):
 
         if gemm.packed:
             weight, _ = gemm.weight(PANEL, STEP_WORDS * n, _fragment_order(n))
-            return [
-                as_words(self.packed(access, weight, block.batch, kk + i, column, end, 4 * n), 4 * n)
-                for i in (0, 2 * n)
-            ]
+            halves = (self.packed(access, weight, block.batch, kk + i, column, end, 4 * n) for i in (0, 2 * n))
+            return [as_words(half, 4 * n) for half in halves]
         if not gemm.quantized and self.context.layouts.innermost(gemm.rhs) == gemm.rhs.rank - 1:
             lines = [rhs(kk + i, column - 2 * tile + lane(2 * self.run)) for i in range(4 * n)]
             places = [product((i, i + n), (2 * tile, 2 * tile + 1), range(n)) for i in (0, 2 * n)]
@@ -139,10 +137,8 @@ class MmaGemm(GpuGemm):
 
     def work(self, implicit: bool) -> Work:
         steps, tiles = self.rounds * self.threads // WARP, self.tall * self.wide
-        serial, round_trips = (
-            self.rounds * (2 * tiles + self.tall * (1 + 2 * implicit)),
-            -(-self.rounds // self.unroll) - 1,
-        )
+        serial = self.rounds * (2 * tiles + self.tall * (1 + 2 * implicit))
+        round_trips = -(-self.rounds // self.unroll) - 1
         occupancy = SM_REGISTERS // (self.threads * self.registers(self.unroll))
         return Work(steps * tiles, steps * self.tall, steps * self.wide, round_trips, serial, occupancy)
 

@@ -134,7 +134,7 @@ class PersistentGemm(Persistent, WgmmaGemm):
                 block, first_column = self.block_at(k, place)
                 for step in k.loop(self.k_steps):
                     pipeline.reserve(position := k.opaque(number * self.k_steps + step))
-                    start = self.stage(position)
+                    start, right_start = self.tile_starts(position)
                     if not left:
                         pipeline.copy(position, self.lhs_tile(access, block, tiles, start, step))
                     with k.when(bool(left) or leads):
@@ -144,9 +144,7 @@ class PersistentGemm(Persistent, WgmmaGemm):
                             memory.copy_tile(k, tiles, start, tile, mbarrier)
                         with k.when((position + k.workgroup) % self.cluster < 1):
                             tile = self.right_tile(access.arguments, block.batch, first_column, step)
-                            memory.copy_tile(
-                                k, tiles, start + self.block_m * self.block_k, tile, mbarrier, self.cluster
-                            )
+                            memory.copy_tile(k, tiles, right_start, tile, mbarrier, self.cluster)
             pipeline.drain(self.tile_count(k) * self.k_steps)
 
     def right_tile(self, arguments: Arguments, batch: Point, first_column: Index, step: Index) -> Tile:
@@ -173,11 +171,9 @@ class PersistentGemm(Persistent, WgmmaGemm):
                 baton.take(consumer, number // 2)
             for step in k.loop(self.k_steps):
                 pipeline.acquire(position := k.opaque(number * self.k_steps + step))
-                start = self.stage(position)
+                start, right_start = self.tile_starts(position)
                 for top, accumulators in zip(tops, sums):
-                    wgmma(
-                        k, accumulators, tiles, start + (own + top) * self.block_k, start + self.block_m * self.block_k
-                    )
+                    wgmma(k, accumulators, tiles, start + (own + top) * self.block_k, right_start)
                 wgmma_wait(k, sums[-1], len(sums))
                 with k.when(step > 0):
                     pipeline.release(k.opaque(position + self.stages - 1))
@@ -194,14 +190,12 @@ class PersistentGemm(Persistent, WgmmaGemm):
         """Ask the cache for what the tile's epilogue will load, such as a residual, a line for each thread."""
         k, threads, width = access.k, WARPGROUP * self.warpgroups, LINE_BYTES // 2
         across, rehearsal = -(-self.block_n // width), Access(access.arguments, self.region, rehearsal=True)
+        zero = k.const(0, self.gemm.accumulator_type)
         for first in range(0, self.block_m * across, threads):
-            row, line = unflatten(
-                minimum(first + k.thread % threads, self.block_m * across - 1), (self.block_m, across)
-            )
-            zero = k.const(0, self.gemm.accumulator_type)
-            memory.prefetch_operands(
-                self.finish(rehearsal, block, first_column, [Fragment(row, line * width, 1)], [zero])
-            )
+            number = minimum(first + k.thread % threads, self.block_m * across - 1)
+            row, line = unflatten(number, (self.block_m, across))
+            writes = self.finish(rehearsal, block, first_column, [Fragment(row, line * width, 1)], [zero])
+            memory.prefetch_operands(writes)
 
     def piecemeal(
         self, access: Access, block: Block, first_column: Index, fragments: Sequence[Fragment]
@@ -215,10 +209,8 @@ class PersistentGemm(Persistent, WgmmaGemm):
 
         def load_ahead(done: int) -> None:
             nonlocal loaded
-            while (
-                loaded < len(pieces)
-                and (loaded + 1 - done) * self.piece_registers <= self.spare_registers + (done - 1) * PIECE
-            ):
+            room = self.spare_registers + (done - 1) * PIECE
+            while loaded < len(pieces) and (loaded + 1 - done) * self.piece_registers <= room:
                 self.finish(rehearsal, block, first_column, fragments[pieces[loaded]], zeros)
                 loaded += 1
 
@@ -257,8 +249,8 @@ class PersistentGemm(Persistent, WgmmaGemm):
 
     def threads_copy_lhs(self) -> bool:
         """Whether asynchronous copies can bring the left operand. This is found by writing the loads of a step."""
-        k = Builder(self.hardware, self.workgroups, self.threads)
-        access, tiles = Access(Arguments(k, self.context), self.region), k.shared(self.gemm.operand_type, 0)
+        access = self.probe(self.workgroups, self.threads)
+        k, tiles = access.k, access.k.shared(self.gemm.operand_type, 0)
         for _, place in self.own_tiles(k):
             for step in k.loop(self.k_steps):
                 write = next(self.lhs_tile(access, self.block_at(k, place)[0], tiles, 0, step))

@@ -118,14 +118,10 @@ class SimtGemm(GpuGemm):
         rounds, fmas = -(-size_hint(self.gemm.k_steps) // (self.k0 * self.split_k)), self.m0 * self.n0 * self.k0
         steps, rhs_loads = rounds * -(-self.threads // WARP), self.n0 // self.width * self.k0
         instructions, rows = fmas + self.m0 * (2 + 3 * implicit) + rhs_loads, max(1, WARP // self.across)
-        lhs_lines, rhs_lines = (
-            self.m0 * min(rows, self.down),
-            rhs_loads * max(1, min(self.across, WARP) / 8, rows / self.down),
-        )
+        lhs_lines = steps * self.m0 * min(rows, self.down)
+        rhs_lines = steps * (rhs_loads * max(1, min(self.across, WARP) / 8, rows / self.down))
         occupancy = SM_REGISTERS // (self.threads * (self.m0 * self.n0 + 4 * (self.m0 + rhs_loads) + 24))
-        return Work(
-            steps * instructions, steps * lhs_lines, steps * rhs_lines, rounds / self.unroll, rounds * fmas, occupancy
-        )
+        return Work(steps * instructions, lhs_lines, rhs_lines, rounds / self.unroll, rounds * fmas, occupancy)
 
     def seconds(self) -> float:
         if self.hardware.has_shared_memory:
@@ -142,6 +138,7 @@ def simt_gemms(region: Region, context: Context) -> Iterator[SimtGemm]:
     m, n, k_steps = (max(1, size_hint(extent)) for extent in (gemm.m, gemm.n, gemm.k_steps))
     k0 = next(size for size in (4, 2, 1) if run % size == 0 or len(gemm.k_shape) == 1)
     words = next(size for size in (4, 2, 1) if run % (size * gemm.k_pack) == 0 or size == 1) if gemm.dot else k0
+    fewest, most = min(WARP, hardware.max_threads), min(512, hardware.max_threads)
     most_parts = 1 if not hardware.has_shared_memory else 128 if m == 1 else 32
     for m0, n0 in ((1, 1), (1, 4), (2, 4), (4, 4), (8, 4), (4, 8), (8, 8)):
         if m0 * n0 > 2 * hardware.registers or m0 > m or n0 > 2 * n or (n0 == 1 and n > 2):
@@ -150,11 +147,7 @@ def simt_gemms(region: Region, context: Context) -> Iterator[SimtGemm]:
             schedule = SimtGemm(context, region, gemm, 1 << bits, m0, n0, words, down, across)
             useful = (not bits or k0 << bits <= k_steps) and (across <= 8 or across * n0 < 2 * n)
             fits = schedule.split_k_bytes <= hardware.shared_bytes and schedule.threads * m0 * n0 <= SM_REGISTERS // 4
-            if (
-                useful
-                and fits
-                and min(WARP, hardware.max_threads) <= schedule.threads <= min(512, hardware.max_threads)
-            ):
+            if useful and fits and fewest <= schedule.threads <= most:
                 yield schedule
 
 
@@ -176,7 +169,7 @@ def given_tile_gemms(region: Region, context: Context, tile: TileSettings) -> It
     """M0, N0 and K0 are the user's. Only how the tiles are shared out is left to the cost model."""
     gemm = Gemm(region, context)
     m0, n0, k0 = gemm.given_tile(tile)
-    tall, wide = (max(1, -(-size_hint(extent) // size)) for extent, size in ((gemm.m, m0), (gemm.n, n0)))
+    tall, wide = gemm.typical_tiles(m0, n0)
     for down, across in product(THREAD_COUNTS, repeat=2):
         if down * across <= min(128, context.hardware.max_threads) and down < 2 * tall and across < 2 * wide:
             yield SimtGemm(context, region, gemm, 1, m0, n0, k0, down, across)

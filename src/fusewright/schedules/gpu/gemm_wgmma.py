@@ -10,7 +10,7 @@ tensor cores read them. With two warpgroups and float16:
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain, product
 
 from fusewright.fusion.region import Region
@@ -24,11 +24,11 @@ from fusewright.kernel.tensor_cores import SWIZZLE_BYTES, TILE_ALIGNMENT, WGMMA_
 from fusewright.machines.costs import GemmCosts
 from fusewright.machines.instructions import WARPGROUP
 from fusewright.schedules.common.access import Access
-from fusewright.schedules.common.arguments import Arguments, Context
+from fusewright.schedules.common.arguments import Context
 from fusewright.schedules.common.gemm import Gemm
 from fusewright.schedules.common.schedule import Block
 from fusewright.schedules.gpu.gemm import PANEL, SM_REGISTERS, Fragment, GpuGemm, Work, before
-from fusewright.schedules.gpu.pipeline import AsyncPipeline
+from fusewright.schedules.gpu.pipeline import AsyncPipeline, copy_async
 
 
 def permuted(line: Index, run: int) -> Index:
@@ -70,10 +70,8 @@ class WgmmaGemm(GpuGemm):
     @property
     def occupancy(self) -> int:
         """While one workgroup is in its epilogue, another on the same SM keeps the tensor cores busy."""
-        registers = self.block_n // 2 + 56
-        return max(
-            1, min(self.hardware.shared_bytes // self.pipeline_bytes, SM_REGISTERS // (self.threads * registers))
-        )
+        by_registers = SM_REGISTERS // (self.threads * (self.block_n // 2 + 56))
+        return max(1, min(self.hardware.shared_bytes // self.pipeline_bytes, by_registers))
 
     @property
     def spare_registers(self) -> int:
@@ -100,9 +98,10 @@ class WgmmaGemm(GpuGemm):
         line, vector = unflatten(k.thread % (8 * lines), (lines, 8))
         return ((first + line, vector) for first in range(0, rows, lines))
 
-    def stage(self, step: Index) -> Index:
-        """Return the element at which a step's tiles start."""
-        return step % self.stages * (self.block_m + self.block_n) * self.block_k
+    def tile_starts(self, step: Index) -> tuple[Index, Index]:
+        """Return the elements at which a step's left and right tiles start."""
+        start = step % self.stages * (self.block_m + self.block_n) * self.block_k
+        return start, start + self.block_m * self.block_k
 
     def lhs_tile(self, access: Access, block: Block, tiles: Buffer, start: Index, step: Index) -> Iterator[Write]:
         gemm, lanes = self.gemm, self.block_k // 8
@@ -110,15 +109,14 @@ class WgmmaGemm(GpuGemm):
             # Rows past the end are masked, not repeated: these copies bypass the first-level cache, and would all
             # queue for the same line of the second.
             (row, exists), kk = block.row(number, 0), step * self.block_k + vector * lanes + lane(lanes)
-            element = self.lhs(
-                access, row, kk, predicate(exists, gemm.k % self.block_k == 0 or kk < gemm.k), tiles.dtype
-            )
+            mask = predicate(exists, gemm.k % self.block_k == 0 or kk < gemm.k)
+            element = self.lhs(access, row, kk, mask, tiles.dtype)
             yield Write(tiles, start + swizzled(access.k, number, vector, tiles.dtype), element)
 
     def rhs_tile(
-        self, access: Access, block: Block, first_column: Index, tiles: Buffer, start: Index, step: Index
+        self, access: Access, block: Block, first_column: Index, tiles: Buffer, step: Index
     ) -> Iterator[Write]:
-        gemm, lanes = self.gemm, self.block_k // 8
+        gemm, lanes, (start, _) = self.gemm, self.block_k // 8, self.tile_starts(step)
         for number, vector in self.tile_vectors(access.k, self.block_n):
             column, kk = first_column + permuted(number, self.run), step * self.block_k + vector * lanes
             if gemm.packed:
@@ -135,15 +133,13 @@ class WgmmaGemm(GpuGemm):
         ]
 
     def multiply(self, k: Builder, access: Access, block: Block, first_column: Index) -> list[Reg]:
-        gemm, dtype, block_k, stage = self.gemm, self.gemm.operand_type, self.block_k, self.stage
+        gemm, dtype, block_k = self.gemm, self.gemm.operand_type, self.block_k
         tiles, steps = k.shared(dtype, self.pipeline_bytes // dtype.itemsize, TILE_ALIGNMENT), ceil_div(gemm.k, block_k)
         k.occupancy = min(self.occupancy, self.waves + (self.block_n <= 64))
+        rhs_tile = partial(self.rhs_tile, access, block, first_column, tiles)
 
         def lhs_tile(step: Index) -> Iterator[Write]:
-            return self.lhs_tile(access, block, tiles, stage(step), step)
-
-        def rhs_tile(step: Index) -> Iterator[Write]:
-            return self.rhs_tile(access, block, first_column, tiles, stage(step), step)
+            return self.lhs_tile(access, block, tiles, self.tile_starts(step)[0], step)
 
         # With stages to spare, a step's wgmma may still be running while the next one is started.
         all_at_once = isinstance(steps, int) and steps <= self.stages
@@ -155,7 +151,7 @@ class WgmmaGemm(GpuGemm):
         is_producer = not self.producer_warpgroup or k.thread // WARPGROUP >= self.warpgroups
         if weights_first := gemm.has_weights and isinstance(steps, int):
             with k.before_wait(), k.when(is_producer):
-                pipeline.copy(write for step in range(min(ahead, size_hint(steps))) for write in rhs_tile(step))
+                copy_async(k, (write for step in range(min(ahead, size_hint(steps))) for write in rhs_tile(step)))
         if not all_at_once:
             self.prefetch(k, access, block_k)
         sums = Variable(k.const(0, gemm.accumulator_type, self.block_n // 2))
@@ -164,10 +160,10 @@ class WgmmaGemm(GpuGemm):
             if produces:
                 pipeline.fill(lhs_tile if weights_first else None)
             for step in k.loop(steps, unroll=all_at_once):
-                with pipeline.stage(step) if produces else pipeline.filled_by_others():
+                with pipeline.stage(step, produces=produces):
                     if consumes:
-                        own = stage(step) + k.thread // WARPGROUP * WGMMA_M * block_k
-                        wgmma(k, sums, tiles, own, stage(step) + self.block_m * block_k)
+                        left, right = self.tile_starts(step)
+                        wgmma(k, sums, tiles, left + k.thread // WARPGROUP * WGMMA_M * block_k, right)
                 if consumes:
                     wgmma_wait(k, sums, lag)
             if consumes:
@@ -184,11 +180,8 @@ class WgmmaGemm(GpuGemm):
         return self.hardware.gpu_costs.wgmma_gemm
 
     def work(self, implicit: bool) -> Work:
-        steps, rows, producer = (
-            -(-size_hint(self.gemm.k) // self.block_k),
-            self.block_m * (1 + implicit),
-            self.producer_warpgroup,
-        )
+        steps, rows = -(-size_hint(self.gemm.k) // self.block_k), self.block_m * (1 + implicit)
+        producer = self.producer_warpgroup
         ahead = self.stages if self.stages >= steps else self.stages - 1 - (self.stages >= 4)
         round_trips = max(0, steps - ahead) / (ahead if producer else min(ahead, 1.5))
         serial = self.block_n / 8 + (not producer) * (rows + self.block_n) * 8 / self.threads + 8 * (self.stages == 3)
@@ -201,11 +194,8 @@ class WgmmaGemm(GpuGemm):
 def _copies_lhs(schedule: WgmmaGemm) -> bool:
     """This is found by writing the load of one vector."""
     gemm, lanes = schedule.gemm, schedule.block_k // 8
-    k = Builder(schedule.hardware, volume(gemm.batch) * gemm.m)
-    access, row = (
-        Access(Arguments(k, schedule.context), schedule.region),
-        unflatten(k.workgroup, gemm.batch + gemm.m_shape),
-    )
+    access = schedule.probe(volume(gemm.batch) * gemm.m)
+    k, row = access.k, unflatten(access.k.workgroup, gemm.batch + gemm.m_shape)
     kk = k.symbol(k.const(0, k.index_type), ceil_div(gemm.k, lanes)) * lanes + lane(lanes)
     return memory.is_copy(schedule.lhs(access, row, kk, before(gemm.k, kk), gemm.operand_type))
 
@@ -221,7 +211,6 @@ def wgmma_gemms(region: Region, context: Context) -> Iterator[WgmmaGemm]:
             for stages in sorted({min(s, steps) if isinstance(steps, int) else s for s in (3, 4, 6, 8)} - {0}):
                 for producer in (False, True)[: 1 + (hardware.async_copies and stages >= 4 and stages != steps)]:
                     schedule = WgmmaGemm(context, region, gemm, 1, warpgroups, block_n, stages, producer, copies_lhs)
-                    if schedule.pipeline_bytes <= hardware.shared_bytes and (
-                        producer or stages <= 4 or stages == steps
-                    ):
+                    useful = producer or stages <= 4 or stages == steps
+                    if useful and schedule.pipeline_bytes <= hardware.shared_bytes:
                         yield schedule

@@ -8,9 +8,9 @@ previous kernel has ended. The rows are computed once for the workgroup, into sh
     column g+1 [  run  |  run  |  run  |  run  ]    the warps of a workgroup split K.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain, product
 
 from fusewright.dtypes import F32, DType
@@ -125,6 +125,9 @@ class Gemv(GpuGemm):
             kk = step * self.step + number * self.run
             return [self.load(access, kk, first_column + 8 * j + g) for j in range(self.wide)]
 
+        def row_at(kk: Index, row: Index) -> Reg:
+            return memory.load(k, rows.buffer, rows.address((row, kk + lane(self.run))), self.within(kk))
+
         first = [loads(step) for step in range(depth)]
         # Given more registers, the compiler would decode early, and leave no room for the next kernel.
         registers = sum(x.lanes for step in first for x in chain(*step)) + 2 * self.rows * self.wide + 32
@@ -137,7 +140,7 @@ class Gemv(GpuGemm):
             for slot, runs in enumerate(pending):
                 kk = (step := iteration * depth + slot) * self.step + number * self.run
                 with k.when(step < steps):
-                    self.accumulate(k, sums, rows, kk, [[x.value for x in run] for run in runs])
+                    self.accumulate(k, sums, partial(row_at, kk), [[x.value for x in run] for run in runs])
                 with k.when(step + depth < steps):
                     for variable, x in zip(chain(*runs), chain(*loads(step + depth))):
                         variable.value = x
@@ -149,12 +152,10 @@ class Gemv(GpuGemm):
     def by_fragment(self, totals: list[Reg]) -> list[Reg]:
         return totals
 
-    def accumulate(
-        self, k: Builder, sums: Sequence[Variable], rows: Location, kk: Index, runs: list[list[Reg]]
-    ) -> None:
+    def accumulate(self, k: Builder, sums: list[Variable], lhs: Callable[[Index], Reg], runs: list[list[Reg]]) -> None:
         form = self.gemm.quantized
         for i, (j, run) in product(range(self.rows), enumerate(runs)):
-            x = memory.load(k, rows.buffer, rows.address((i, kk + lane(self.run))), self.within(kk))
+            x = lhs(i)
             w = Run(form, *run).differences() if form else math.convert(run[0].bitcast(self.gemm.operand_type), F32)
             terms = x.slice(0, 4) * w.slice(0, 4)
             for start in range(4, self.run, 4):
@@ -200,11 +201,9 @@ class MmaGemv(Gemv):
     def by_fragment(self, totals: list[Reg]) -> list[Reg]:
         return [totals[j // 2].slice(j % 2 * 2 + odd) for j in range(self.wide) for odd in range(min(2, self.rows))]
 
-    def accumulate(
-        self, k: Builder, sums: Sequence[Variable], rows: Location, kk: Index, runs: list[list[Reg]]
-    ) -> None:
+    def accumulate(self, k: Builder, sums: list[Variable], lhs: Callable[[Index], Reg], runs: list[list[Reg]]) -> None:
         form, dtype, row = self.gemm.quantized, self.staged_type, minimum(self.place_in_step(k)[0], self.rows - 1)
-        x = as_words(memory.load(k, rows.buffer, rows.address((row, kk + lane(self.run))), self.within(kk)), self.run)
+        x = as_words(lhs(row), self.run)
         columns = [as_words(Run(form, *run).weights(dtype), self.run) if form else run[0] for run in runs]
         for word, (j, total) in product(range(0, x.lanes, 2), enumerate(sums)):
             weights = interleaved(columns[2 * j : 2 * j + 2], word) if self.wide > 1 else upper_rows(columns[0], word)

@@ -6,7 +6,6 @@ ahead into the next tile. It gives most of its registers to the others, the cons
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
 
 from fusewright.index import Index, Point, ceil_div, minimum, size_hint, volume
 from fusewright.kernel.builder import Builder
@@ -24,11 +23,6 @@ MBARRIER_BYTES = 1024  # So much shared memory is left for them.
 def overlapped(a: float, b: float) -> float:
     """Estimate the time of two things that go on at once. The longer one never hides all of the other."""
     return float((a**4 + b**4) ** 0.25)
-
-
-class OwnTile(NamedTuple):
-    number: Index  # A workgroup counts its tiles.
-    place: Point  # This is the tile's, in the grid.
 
 
 class Persistent(GemmSchedule):
@@ -71,12 +65,12 @@ class Persistent(GemmSchedule):
     def tile_count(self, k: Builder) -> Index:
         return ceil_div(volume(self.grid) - k.workgroup // self.cluster, self.hardware.cores // self.cluster)
 
-    def own_tiles(self, k: Builder, first: Index = 0, stride: int = 1) -> Iterator[OwnTile]:
-        """Loop over some of this workgroup's tiles."""
+    def own_tiles(self, k: Builder, first: Index = 0, stride: int = 1) -> Iterator[tuple[Index, Point]]:
+        """Loop over some of this workgroup's tiles, giving each one's number among them and its place in the grid."""
         for i in k.loop(ceil_div(self.tile_count(k) - first, stride)):
             number = k.opaque(first + i * stride)
             tile = k.workgroup // self.cluster + number * (self.hardware.cores // self.cluster)
-            yield OwnTile(number, tuple(map(k.opaque, self.place(k.symbol(k.index(tile), volume(self.grid))))))
+            yield number, tuple(map(k.opaque, self.place(k.below(tile, volume(self.grid)))))
 
     def specialise(self, access: Access, produce: Callable[[], None], consume: Callable[[Index], None]) -> None:
         """Send the warpgroups their ways, once the mbarriers are made. Each consumer is told its number."""

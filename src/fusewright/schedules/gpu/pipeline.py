@@ -41,28 +41,20 @@ class AsyncPipeline(Pipeline):
             self._request(step, fetch or self.fetch)
 
     @contextmanager
-    def stage(self, step: Index, last: bool = False) -> Iterator[None]:
-        if self.k.hardware.async_copies:
+    def stage(self, step: Index, last: bool = False, produces: bool = True) -> Iterator[None]:
+        """Where one warpgroup `produces` for all, the others only wait for it."""
+        if produces and self.k.hardware.async_copies:
             self.k.here(CopyWait(self.ahead - 1))
-        with self.filled_by_others():
-            yield
-        self._request(step + self.ahead, self.fetch, wanted=not last)
-
-    @contextmanager
-    def filled_by_others(self) -> Iterator[None]:
-        """This is `stage` for the consumers of a workgroup whose producer does all the copying."""
         self.k.barrier()
         if self.k.hardware.async_copies:
             self.k.here(Op.PROXY_FENCE)
         yield
-
-    def copy(self, writes: Iterable[Write]) -> None:
-        """Start copies that join the next batch."""
-        copy_async(self.k, writes)
+        if produces:
+            self._request(step + self.ahead, self.fetch, wanted=not last)
 
     def _request(self, step: Index, fetch: Fetch, wanted: bool = True) -> None:
         with self.k.when(wanted, self.exists(step)):
-            self.copy(fetch(step))
+            copy_async(self.k, fetch(step))
         if self.k.hardware.async_copies:
             self.k.here(Op.COPY_COMMIT)  # Even an empty batch counts, which keeps the number to wait for constant.
 
@@ -101,10 +93,8 @@ class MbarrierPipeline:
     def __init__(self, k: Builder, stages: int, consumers: int, copying_threads: int = 0) -> None:
         """`consumers` counts the warpgroups that read each stage."""
         self.k, self.stages = k, stages
-        self.full, self.empty = (
-            Mbarriers(k, stages, 1 + copying_threads),
-            Mbarriers(k, stages, 4 * consumers * k.cluster),
-        )
+        self.full = Mbarriers(k, stages, 1 + copying_threads)
+        self.empty = Mbarriers(k, stages, 4 * consumers * k.cluster)
 
     def reserve(self, step: Index) -> None:
         self.empty.wait(step % self.stages, step // self.stages + 1)  # A new mbarrier has just ended an odd phase.
@@ -136,5 +126,6 @@ class MbarrierPipeline:
 
 
 def copy_async(k: Builder, writes: Iterable[Write]) -> None:
+    """Start copies that join the next batch."""
     for write in writes:
         memory.store_async(k, write.buffer, write.address, write.value.splat(lanes_of(write.address)))

@@ -50,7 +50,7 @@ class Strided(NamedTuple):
 def _beneath(region: Region, value: Value, point: Point, *stops: type) -> tuple[Value, Point]:
     """Follow an element through the views that the kernel computes, as far as they have no padding."""
     while value not in region.inputs and isinstance(view := value.op, p.View):
-        if any(isinstance(view, kind) for kind in stops) or predicate(at(view.valid, point)):
+        if isinstance(view, stops) or predicate(at(view.valid, point)):
             break
         value, point = value.operands[0], tuple(map(recombine, at(view.source, point)))
     return value, point
@@ -71,9 +71,7 @@ def _strided(
         return None
     strides = tuple(ALIGNMENT if extent == 1 else step for step, extent in zip(steps[:-1], shape[batch:]))
     given = value.op.strides if isinstance(value.op, p.Input | p.Copy) else None
-    forwards = all(map(never_negative, given.steps if given else ())) and all(
-        x != 0 and never_negative(x) for x in strides
-    )
+    forwards = all(map(never_negative, (*(given.steps if given else ()), *strides))) and 0 not in strides
     if steps[-1] != dtype.itemsize or not forwards or any(common_factor(x) % ALIGNMENT for x in (start, *strides)):
         return None
     last = context.layouts.address(value, tuple(extent - 1 for extent in value.shape))
@@ -105,11 +103,7 @@ class Matrices:
             extents: Shape = start + self.row_bytes, 2, 4, 4, self.rows // PERMUTED
             strides = tuple(stride * n for n in (1, 8, 2, PERMUTED))
             box = SWIZZLE_BYTES, 2, 4, 4, rows // PERMUTED
-            return Tile(
-                buffer,
-                TensorMap(extents, strides, box),
-                (start + column, 0, 0, 0, first // PERMUTED),
-            )
+            return Tile(buffer, TensorMap(extents, strides, box), (start + column, 0, 0, 0, first // PERMUTED))
         # One more axis reaches every matrix of the batch, however their places follow from its coordinates.
         unit = gcd(common_factor(start), 1 << 12)
         extents = self.row_bytes, self.rows, 1 if start == 0 else size // unit + 1
@@ -170,18 +164,13 @@ def image_windows(region: Region, context: Context, lhs: Value, rows: Shape, dep
     corners = -before[2], -before[1], reach[0] - before[2], reach[1] - before[1]
     small = tuple(x for x in corners if isinstance(x, int) and abs(x) <= MOST_PADDING)
     short = all((bounds(taps)[1] - 1) * step <= MOST_PADDING for taps, step in zip(value.shape[3:5], view.dilation))
-    if (
-        small != corners
-        or not short
-        or max(view.stride) > LONGEST_STEP
-        or channels * dtype.itemsize % SWIZZLE_BYTES != 0
-    ):
+    row_bytes = channels * dtype.itemsize
+    if small != corners or not short or max(view.stride) > LONGEST_STEP or row_bytes % SWIZZLE_BYTES != 0:
         return None
     found = _strided(region, context, image, axes_of(image.shape), image.shape, 0, dtype)
-    extents = channels * dtype.itemsize, width, height, images
-    return (
-        ImageWindows(found, extents, small, view, value.shape, skipped // line) if found and found.start == 0 else None
-    )
+    if not found or found.start != 0:
+        return None
+    return ImageWindows(found, (row_bytes, width, height, images), small, view, value.shape, skipped // line)
 
 
 def _padding(padded: Value) -> tuple[int, ...] | None:
