@@ -162,11 +162,14 @@ class _Printer:
         whole, first = "poison", 0
         for part in reg.args:
             places = [i - first if 0 <= i - first < part.lanes else 0 for i in range(reg.lanes)]
-            wide = self.shuffle(_type(reg.dtype, part.lanes), self.names[part], "poison", places)
+            wide = self.picked(places, part)
             picks = [i + reg.lanes * (i >= first) for i in range(reg.lanes)]
             whole = self.shuffle(_type(reg.dtype, reg.lanes), whole, wide, picks) if first else wide
             first += part.lanes
         return whole
+
+    def picked(self, picks: Sequence[int], a: Reg, b: Reg | None = None) -> str:
+        return self.shuffle(_type(a.dtype, a.lanes), self.names[a], "poison" if b is None else self.names[b], picks)
 
     def shuffle(self, kind: str, a: str, b: str, picks: Sequence[int]) -> str:
         order = ", ".join(f"i32 {pick}" for pick in picks)
@@ -184,8 +187,7 @@ class _Printer:
             case Op.SPLAT:
                 return self.shuffle(kind, self.vector(reg, [self.names[args[0]]]), "poison", [0] * reg.lanes)
             case Op.JOIN if len(args) == 2 and args[0].lanes == args[1].lanes > 1:
-                half = _type(reg.dtype, args[0].lanes)
-                return self.shuffle(half, self.names[args[0]], self.names[args[1]], list(range(reg.lanes)))
+                return self.picked(range(reg.lanes), *args)
             case Op.JOIN if reg.dtype == BOOL and all(arg.kind is ops.Const and arg.lanes == 1 for arg in args):
                 return self.hidden_mask([bool(arg.constant) for arg in args])
             case Op.JOIN if all(arg.lanes > 1 for arg in args):
@@ -195,9 +197,7 @@ class _Printer:
             case ops.Slice(first) if reg.lanes == 1:
                 return self.lane(args[0], first)
             case ops.Slice(first):
-                return self.shuffle(
-                    _type(reg.dtype, args[0].lanes), self.names[args[0]], "poison", range(first, first + reg.lanes)
-                )
+                return self.picked(range(first, first + reg.lanes), *args)
             case ops.Dot(instruction):
                 return self.dot(reg, instruction)
             case ops.TileLoad(address, register) | ops.TileStore(address, register):
@@ -209,7 +209,7 @@ class _Printer:
             case ops.TileDot(instruction, sums, lhs, rhs):
                 self.do(self.call("void", instruction.spelling, *(("i8", str(n)) for n in (sums, lhs, rhs))))
             case ops.Permute(picks):
-                return self.shuffle(_type(reg.dtype, args[0].lanes), self.names[args[0]], self.names[args[1]], picks)
+                return self.picked(picks, *args)
             case Op.BITMASK:
                 bits = self.value(f"bitcast {self.typed(*args)} to i{args[0].lanes}")
                 return self.value(f"zext i{args[0].lanes} {bits} to i64") if args[0].lanes < 64 else bits

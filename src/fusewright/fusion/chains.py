@@ -11,14 +11,13 @@ from dataclasses import dataclass
 from fusewright.dtypes import F32, is_float
 from fusewright.functions import Fn
 from fusewright.fusion.reasons import why_not_chained
-from fusewright.fusion.region import COLUMNS_PER_READ, Region, operand_points
+from fusewright.fusion.region import COLUMNS_PER_READ, Read, Region, operand_points, reads_behind
 from fusewright.fusion.target import Target
 from fusewright.graph import Stage, Value, is_fn
 from fusewright.graph import primitives as p
 from fusewright.graph.exponentials import path_to_weights, reduces_rows, shift_of
 from fusewright.index import (
     Point,
-    Shape,
     axes_of,
     axis_of,
     bounds,
@@ -27,6 +26,7 @@ from fusewright.index import (
     size_hint,
     variables,
     volume,
+    volume_hint,
 )
 
 MAX_STAGES = 4
@@ -54,7 +54,7 @@ class Chain:
     @property
     def optional(self) -> bool:
         """Whether it may run as `apart` instead: nobody has asked for it, and memory can take what it passes on."""
-        return not self.stages[0].kernels and 0 < sum(_size(x.shape) for x in self.passed) <= MAX_PASSED
+        return not self.stages[0].kernels and 0 < sum(volume_hint(x.shape) for x in self.passed) <= MAX_PASSED
 
 
 def row_axes(region: Region) -> int | None:
@@ -91,12 +91,8 @@ def link(regions: Sequence[Region], outputs: Sequence[Value], target: Target) ->
     following: dict[Region, Region] = {}
     for region in regions:
         first = min((r for value in region.stored for r in readers[value]), key=lambda r: r.key, default=None)
-        if (
-            first
-            and _may_link(region, first, target.fuse)
-            and first not in following.values()
-            and _same_rows(region, first)
-        ):
+        linkable = first and _may_link(region, first, target.fuse) and first not in following.values()
+        if first and linkable and _same_rows(region, first):
             following[region] = first
 
     def stored(stages: tuple[Region, ...]) -> tuple[Value, ...]:
@@ -134,9 +130,9 @@ def _winograd(first: Region, readers: dict[Value, list[Region]], target: Target)
     if not (middle and last and isinstance(op := middle.kind, p.Contract) and isinstance(last.kind, p.Transform)):
         return ()
     (lhs, weights), cores = middle.anchors[0].operands, target.hardware.cores
-    groups, tiles = size_hint(lhs.shape[0]), _size(lhs.shape[op.batch : op.batch + op.rows])
+    groups, tiles = size_hint(lhs.shape[0]), volume_hint(lhs.shape[op.batch : op.batch + op.rows])
     growth = OPEN_GROWTH if variables(*lhs.shape) else 1
-    passes_much = growth * (_size(lhs.shape) + _size(middle.domain)) > 2 * _size(weights.shape)
+    passes_much = growth * (volume_hint(lhs.shape) + volume_hint(middle.domain)) > 2 * volume_hint(weights.shape)
     pays = (passes_much or groups >= 2 * cores) and groups * tiles * growth >= LEAST_TILES * cores
     return (first, middle, last) if pays else ()
 
@@ -158,25 +154,20 @@ def _same_rows(producer: Region, consumer: Region, and_columns: bool = False) ->
     rank = row_axes(producer)
     if rank is None or rank != row_axes(consumer) or producer.domain[:rank] != consumer.domain[:rank]:
         return False
-    pending: list[tuple[Value, Point | None]] = []
+    reads: list[Read] = []
     for member, place in consumer.places.items():
         if isinstance(member.op, p.Contract):
             lhs, rhs = member.operands
             along_k = (counter(f"depth{axis}", extent) for axis, extent in enumerate(lhs.shape[rank:]))
-            pending += [(lhs, (*place.point[:rank], *along_k)), (rhs, None)]
+            reads += [(lhs, (*place.point[:rank], *along_k)), (rhs, None)]
         else:
-            pending += operand_points(member, axes_of(consumer.domain) if member in consumer.anchors else place.point)
-    seen = set()
-    while pending:
-        read = value, point = pending.pop()
+            reads += operand_points(member, axes_of(consumer.domain) if member in consumer.anchors else place.point)
+    for value, point in reads_behind(reads, lambda x: x in consumer.inlined and x not in consumer.inputs):
         if value in consumer.inputs and value in producer.places:
             count = split_axes(value, producer)
             count = value.rank if and_columns and count is not None else count
             if count is None or point is None or point[:count] != producer.places[value].point[:count]:
                 return False
-        elif value in consumer.inlined and value not in consumer.inputs and read not in seen:
-            seen.add(read)
-            pending += operand_points(value, point)
     return True
 
 
@@ -239,13 +230,8 @@ def _fits(chain: Chain, target: Target) -> bool:
     row_bytes = sum(((bounds(row)[1] if hardware.simt else size_hint(row)) + 16) * 4 for row in rows)
     arguments = sum(len(stage.inputs) + len(stage.stored) for stage in stages)
     room = hardware.shared_bytes * (0.8 if hardware.simt else 2)
-    return (
-        row_bytes * _least_rows(stages, target) <= room or is_flash_attention(chain, target)
-    ) and arguments < hardware.max_arguments
-
-
-def _size(shape: Shape) -> int:
-    return size_hint(volume(shape))
+    has_room = row_bytes * _least_rows(stages, target) <= room or is_flash_attention(chain, target)
+    return has_room and arguments < hardware.max_arguments
 
 
 def _saving(stages: tuple[Region, ...], target: Target) -> float:
@@ -257,27 +243,23 @@ def _saving(stages: tuple[Region, ...], target: Target) -> float:
     if hardware.simt and not hardware.has_shared_memory:
         return -1  # Where shared memory is emulated, passing a value through it is a trip through memory too.
     rank = row_axes(stages[0]) or 0
-    blocks = -(-_size(stages[0].domain[:rank]) // (16 if hardware.simt else 6))
-    gain = sum(2 * _size(x.shape) * x.dtype.itemsize for x in Chain(stages, ()).passed) / hardware.bandwidth
+    blocks = -(-volume_hint(stages[0].domain[:rank]) // (16 if hardware.simt else 6))
+    gain = sum(2 * volume_hint(x.shape) * x.dtype.itemsize for x in Chain(stages, ()).passed) / hardware.bandwidth
     gain += hardware.launch_seconds * (len(stages) - 1)
     losses = []
     for stage in stages:
         if isinstance(stage.kind, p.Contract):
             rhs = stage.anchors[0].operands[1]
-            weights = _size(rhs.shape[stage.kind.batch :]) * rhs.dtype.itemsize
+            weights = volume_hint(rhs.shape[stage.kind.batch :]) * rhs.dtype.itemsize
             if rhs.stage is Stage.CONSTANT or not stage.kind.batch:
                 rereading = weights * max(blocks, hardware.cores) / hardware.bandwidth
                 losses.append(rereading / (2 if hardware.simt else 1))
                 if hardware.simt and target.operand_type(rhs) == F32:
                     # Room for whole rows leaves it small register tiles, at half the rate of those it has alone.
-                    losses.append(2 * _size(stage.domain[:rank]) * weights / rhs.dtype.itemsize / hardware.flops)
-    if (
-        hardware.simt
-        and isinstance(last := stages[-1].kind, p.Contract)
-        and isinstance(stages[0].kind, p.Reduce)
-        and len(stages) == 2
-    ):
+                    losses.append(2 * volume_hint(stage.domain[:rank]) * weights / rhs.dtype.itemsize / hardware.flops)
+    after_norm = len(stages) == 2 and isinstance(stages[0].kind, p.Reduce)
+    if hardware.simt and after_norm and isinstance(last := stages[-1].kind, p.Contract):
         # Workgroups can share out the columns instead, if each repeats the reductions.
-        repeats = -(-_size(stages[-1].domain[last.batch + last.rows :]) // COLUMNS_PER_READ)
-        return gain - min(sum(losses), _size(stages[0].domain) * repeats * REDUCING_WORK / hardware.flops)
+        repeats = -(-volume_hint(stages[-1].domain[last.batch + last.rows :]) // COLUMNS_PER_READ)
+        return gain - min(sum(losses), volume_hint(stages[0].domain) * repeats * REDUCING_WORK / hardware.flops)
     return gain - sum(losses)

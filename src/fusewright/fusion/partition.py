@@ -13,12 +13,21 @@ from fusewright.functions import Fn
 from fusewright.fusion.demands import leaving_kernels
 from fusewright.fusion.narrowing import store_narrow
 from fusewright.fusion.reasons import UNFUSED, why_anchored, why_not_repeated, why_stored
-from fusewright.fusion.region import COLUMNS_PER_READ, LIGHT, Place, Region, is_folded, operand_points, work_of
+from fusewright.fusion.region import (
+    COLUMNS_PER_READ,
+    LIGHT,
+    Place,
+    Region,
+    is_folded,
+    operand_points,
+    reads_behind,
+    work_of,
+)
 from fusewright.fusion.selections import compared_selections
 from fusewright.graph import Stage, Value, is_fn, topological, users_of
 from fusewright.graph import primitives as p
 from fusewright.graph.views import MAX_COMPLEXITY, beneath_views
-from fusewright.index import Point, Shape, at, axes_in, axes_of, inside, size_hint, volume
+from fusewright.index import Point, Shape, at, axes_in, axes_of, inside, size_hint, volume, volume_hint
 from fusewright.index.expr import complexity
 from fusewright.index.guards import is_empty
 from fusewright.machines.hardware import MOST_CHANNELS, Hardware
@@ -52,10 +61,6 @@ def regions_of(outputs: Sequence[Value], hardware: Hardware, fuse: bool = True) 
     return sorted((region for region in state.regions if region.stored), key=lambda region: region.key)
 
 
-def _size(shape: Shape) -> int:
-    return size_hint(volume(shape))
-
-
 def _pads_with_colour(value: Value) -> bool:
     return isinstance(value.op, p.View) and is_float(value.dtype) and 0 < abs(value.op.fill) < inf
 
@@ -77,10 +82,10 @@ class _Partition:
         stacks_channels = value.op == p.Concat(value.rank - 1) and self.has_few_channels(value)
         if isinstance(value.op, p.Concat) and not stacks_channels:  # Each element computes every part, and keeps one.
             for part in value.operands:
-                self.limit_rereading(value, part, _size(value.shape))
+                self.limit_rereading(value, part, volume_hint(value.shape))
         if isinstance(value.op, p.View) and not must_store:
             shared = self.has_few_channels(value) and value.rank - 1 not in axes_in(*value.op.source)
-            self.limit_rereading(value, value.operands[0], _size(value.shape[:-1] if shared else value.shape))
+            self.limit_rereading(value, value.operands[0], volume_hint(value.shape[:-1] if shared else value.shape))
         elif self.join(value, self.latest(value)):
             return
         operands = dict.fromkeys(value.operands)
@@ -109,16 +114,12 @@ class _Partition:
         domain = value.shape
         place = Place(axes_of(domain))
         if isinstance(value.op, p.Contract):
-            columns = _size(value.shape[value.op.batch + value.op.rows :])
-            self.limit_rereading(
-                value, value.operands[0], _size(value.operands[0].shape) * -(-columns // COLUMNS_PER_READ)
-            )
+            (lhs, rhs), unbatched = value.operands, value.shape[value.op.batch :]
+            rows, columns = volume_hint(unbatched[: value.op.rows]), volume_hint(unbatched[value.op.rows :])
+            self.limit_rereading(value, lhs, volume_hint(lhs.shape) * -(-columns // COLUMNS_PER_READ))
             self.keep_operand_plain(value, columns)
             if self.hardware.simt:  # Each block of rows reads the right operand again.
-                rows = _size(value.shape[value.op.batch : value.op.batch + value.op.rows])
-                self.limit_rereading(
-                    value, value.operands[1], _size(value.operands[1].shape) * -(-rows // COLUMNS_PER_READ)
-                )
+                self.limit_rereading(value, rhs, volume_hint(rhs.shape) * -(-rows // COLUMNS_PER_READ))
         elif isinstance(value.op, p.Reduce):
             domain = value.operands[0].shape
             place = Place(tuple(0 if axis in value.op.axes else i for axis, i in enumerate(axes_of(domain))))
@@ -174,7 +175,7 @@ class _Partition:
             value = value.operands[0]
         while self.hardware.simt and _widens(value) and {value, *value.operands} <= self.work.keys():
             value = value.operands[0]  # A GPU converts sooner than it reads twice the bytes.
-        size, hardware = _size(value.shape), self.hardware
+        size, hardware = volume_hint(value.shape), self.hardware
         repeated = self.work.get(value, 0) * (reads - size) * 4 / hardware.flops
         if value.origin.kernel:
             return
@@ -189,7 +190,7 @@ class _Partition:
     def keep_operand_plain(self, product: Value, columns: int) -> None:
         """Only what lies in memory streams into the tensor cores, which for a large operand is worth a kernel."""
         lhs = beneath_views(product.operands[0])
-        large = _size(lhs.shape) >= LEAST_STREAMED and columns > COLUMNS_PER_READ and not product.origin.demands
+        large = volume_hint(lhs.shape) >= LEAST_STREAMED and columns > COLUMNS_PER_READ and not product.origin.demands
         if self.hardware.warp_specialization and large and lhs in self.work and isinstance(lhs.op, p.Elementwise):
             self.store_apart(lhs, why_not_repeated(lhs, product, -(-columns // COLUMNS_PER_READ)))
 
@@ -214,13 +215,12 @@ class _Partition:
                 return False
         match value.op:
             case p.View():
-                places = [self.place_in(value, region)]
+                leads = [value]
             case p.Concat() | p.Gather() | p.Iota():
-                places = [
-                    self.place_in(operand, region) for operand in value.operands[1:] if value.shape == operand.shape
-                ]
+                leads = [operand for operand in value.operands[1:] if value.shape == operand.shape]
             case _:
-                places = [self.place_in(operand, region) for operand in value.operands]
+                leads = list(value.operands)
+        places = [self.place_in(x, region) for x in leads]
         if value.shape == region.domain:
             places.append(Place(axes_of(region.domain)))
         place = next((place for place in places if place and self.fits(value, place.point, region)), None)
@@ -239,7 +239,7 @@ class _Partition:
         """Tell whether a core would store a GEMM's vectors lane by lane, which takes longer than a transposition."""
         if self.hardware.simt or value.origin.demands or not isinstance(region.kind, p.Contract | p.Transform):
             return False
-        if not isinstance(value.op, p.Copy) or _size(value.shape) < LEAST_TRANSPOSED:
+        if not isinstance(value.op, p.Copy) or volume_hint(value.shape) < LEAST_TRANSPOSED:
             return False
         innermost = [coordinate for coordinate, extent in zip(place.point, value.shape) if extent != 1][-1:]
         fills_vectors = min(size_hint(region.domain[-1]), size_hint(value.shape[-1])) >= 8
@@ -263,7 +263,7 @@ class _Partition:
         if not isinstance(value.op, p.View) or value.op.inverse is None or value in self.home:
             return None
         source = value.operands[0]
-        place = self.place_in(source, region) if 2 * _size(value.shape) > _size(source.shape) else None
+        place = self.place_in(source, region) if 2 * volume_hint(value.shape) > volume_hint(source.shape) else None
         if place is None:
             return None
         point = at(value.op.inverse, place.point)
@@ -290,15 +290,8 @@ class _Partition:
             return False
         if self.depth_in(value, region) > MAX_DEPTH:
             return False
-        pending, seen = list(operand_points(value, point)), set()
-        while pending:
-            read = operand, where = pending.pop()
-            if operand in region.places and where != region.places[operand].point:
-                return False
-            if operand in self.work and read not in seen:
-                seen.add(read)
-                pending += operand_points(operand, where)
-        return True
+        reads = reads_behind(operand_points(value, point), self.work.__contains__)
+        return all(where == region.places[x].point for x, where in reads if x in region.places)
 
     def depth_in(self, value: Value, region: Region) -> int:
         def through(operand: Value) -> int:

@@ -15,7 +15,7 @@ from fusewright.graph import Stage, Value, known, scalar, topological, users_of
 from fusewright.graph import primitives as p
 from fusewright.graph.rectified import is_rectified
 from fusewright.graph.views import beneath_views
-from fusewright.index import axes_in, size_hint, volume
+from fusewright.index import axes_in, volume_hint
 
 MANY_WEIGHTS = 1 << 16
 SMALL_WEIGHT = 2.0**-13  # If the largest is below this, most are subnormal.
@@ -42,7 +42,7 @@ def with_narrow_weights(values: Sequence[Value]) -> frozenset[Value]:
         if not isinstance(op := value.op, p.Contract) or op.batch or op.depth != 1 or value in exact:
             return False
         lhs, rhs = value.operands
-        large = rhs.stage is Stage.CONSTANT and rhs.dtype == F32 and size_hint(volume(rhs.shape)) >= MANY_WEIGHTS
+        large = rhs.stage is Stage.CONSTANT and rhs.dtype == F32 and volume_hint(rhs.shape) >= MANY_WEIGHTS
         return large and not is_rectified(lhs) and not any(map(is_small, topological([rhs])))
 
     return frozenset(filter(suits, values))

@@ -1,17 +1,19 @@
 """A region holds the values that one pass over one domain computes."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from fusewright.functions import TRANSCENDENTALS
 from fusewright.graph import Stage, Value
 from fusewright.graph import primitives as p
-from fusewright.index import Mask, Point, Shape, at, size_hint, volume
+from fusewright.index import Mask, Point, Shape, at, volume, volume_hint
 
 MAX_FOLDED = 1 << 28  # For more elements than this, NumPy's temporaries would take too much memory.
 COLUMNS_PER_READ = 64  # A GEMM reads its left operand again for about so many columns.
 GEMV_ROWS = 4  # On a GPU, a product of so few rows with weights is a GEMV.
 LIGHT = (p.Elementwise, p.View, p.Concat, p.Gather, p.Iota, p.Copy)  # Each element can be computed on its own.
+
+Read = tuple[Value, Point | None]
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ def is_folded(value: Value) -> bool:
     """Tell whether a value is computed ahead of time. A broadcast is not: it would only take more room."""
     if value.stage is not Stage.CONSTANT or isinstance(value.op, p.Iota):
         return False
-    if isinstance(value.op, p.Elementwise) and size_hint(volume(value.shape)) > MAX_FOLDED:
+    if isinstance(value.op, p.Elementwise) and volume_hint(value.shape) > MAX_FOLDED:
         return False
     return not isinstance(value.op, p.View) or bool(volume(value.shape) <= volume(value.operands[0].shape))
 
@@ -64,10 +66,20 @@ def work_of(value: Value) -> int:
     return 2 * len(value.operands)
 
 
-def operand_points(value: Value, point: Point | None) -> Iterator[tuple[Value, Point | None]]:
+def operand_points(value: Value, point: Point | None) -> Iterator[Read]:
     """Say where a light value reads each operand, or None where that depends on data."""
     for position, operand in enumerate(value.operands):
         if point is None or isinstance(value.op, p.Concat) or (isinstance(value.op, p.Gather) and position == 0):
             yield operand, None
         else:
             yield operand, at(value.op.source, point) if isinstance(value.op, p.View) else point
+
+
+def reads_behind(reads: Iterable[Read], is_inlined: Callable[[Value], bool]) -> Iterator[Read]:
+    """Give each of these reads once, and likewise those that the inlined values among them make."""
+    pending, seen = list(reads), set[Read]()
+    while pending:
+        if (read := pending.pop()) not in seen:
+            seen.add(read)
+            yield read
+            pending += operand_points(*read) if is_inlined(read[0]) else ()

@@ -15,6 +15,10 @@ def repeated_along_rows(value: Value) -> Value | None:
     return value.operands[0] if repeats and value.operands[0].shape == (*value.shape[:-1], 1) else None
 
 
+def renumbers_rows(value: Value) -> bool:
+    return isinstance(value.op, p.Reshape) and value.shape[-1:] == value.operands[0].shape[-1:]
+
+
 def reduces_rows(value: Value | None, fn: Fn, operand: Value) -> bool:
     return value is not None and value.op == p.Reduce(fn, (operand.rank - 1,)) and value.operands[0] is operand
 
@@ -49,9 +53,8 @@ def path_to_weights(value: Value) -> list[Value]:
     scales the exponentials."""
     path = [value]
     while True:
-        renumbers = isinstance(value.op, p.Reshape) and value.shape[-1:] == value.operands[0].shape[-1:]
         converts = is_fn(value, Fn.CAST) and is_float(value.dtype) and is_float(value.operands[0].dtype)
         scales = is_fn(value, Fn.MUL) and shift_of(value.operands[0]) and scalar(value.operands[1])
-        if not (renumbers or converts or scales or clears_nan(value)):
+        if not (renumbers_rows(value) or converts or scales or clears_nan(value)):
             return path
         path.append(value := value.operands[0 if scales else -1])

@@ -18,11 +18,11 @@ from fusewright.index import (
     bounds,
     ceil_div,
     equal,
-    size_hint,
     specialise,
     variable,
     variables,
     volume,
+    volume_hint,
 )
 from fusewright.index.expr import ITERATION
 
@@ -86,7 +86,7 @@ def repeat_while(states: Sequence[Value], body: Body) -> list[Value] | None:
     """
     if not (loop := _traced(MOST_AHEAD, states, body, stops=True)):
         return None
-    row_bytes = sum(size_hint(volume(x.shape)) * x.dtype.itemsize for x in loop.results[len(states) :])
+    row_bytes = sum(volume_hint(x.shape) * x.dtype.itemsize for x in loop.results[len(states) :])
     ends = _ends(replace(loop, trips=(trips := max(1, min(MOST_AHEAD, ROW_BYTES_AHEAD // row_bytes)))), states)
     so_far = apply(Fn.WHERE, ends[-1], trips, iota((trips,), axes_of((trips,))[0] + 1))
     iterations = v.reshape(Value(Reduce(Fn.MIN, (0,)), (so_far,), (1,), so_far.dtype), ())

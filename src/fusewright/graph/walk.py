@@ -2,7 +2,7 @@
 
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 
 import xxhash
 
@@ -55,6 +55,19 @@ def replace_each(roots: Sequence[Value], rule: Callable[[Value, Value], Value | 
         with originating(value.origin):
             new[old] = rule(old, value) or value
     return [new[root] for root in roots]
+
+
+def rewrite_unshared(roots: Sequence[Value], rule: Callable[[Value, Container[Value]], Value | None]) -> list[Value]:
+    """Do the same for a rule that absorbs values. It is also given the new ones that have other readers too."""
+    users, shared = users_of(topological(roots)), set[Value]()
+
+    def noting(old: Value, value: Value) -> Value:
+        result = rule(value, shared) or value
+        if len(users[old]) > 1 or old in roots:
+            shared.add(result)
+        return result
+
+    return replace_each(roots, noting)
 
 
 def substituted(roots: Sequence[Value], substitutes: Mapping[Value, Value]) -> list[Value]:

@@ -35,11 +35,12 @@ from fusewright.index.shapes import (
     unflatten,
     unproven,
     volume,
+    volume_hint,
 )
 
 __all__ = [
     "Expr", "Index", "Mask", "Operation", "Point", "Shape", "Strides", "Test", "Var", "at", "at_most", "axes_in",
     "axes_of", "axis_of", "bounds", "ceil_div", "common_factor", "counter", "equal", "expect_at_most", "expect_equal",
     "flatten", "fold", "impossible", "inside", "maximum", "minimum", "never_negative", "predicate", "size_hint",
-    "specialise", "substitute", "unflatten", "unproven", "variable", "variables", "volume",
+    "specialise", "substitute", "unflatten", "unproven", "variable", "variables", "volume", "volume_hint",
 ]  # fmt: skip

@@ -6,6 +6,7 @@ from typing import NamedTuple, TypeAlias
 
 from fusewright.collecting import memoised
 from fusewright.index.expr import Condition, Index, Var, counter, never_negative, recombine, substitute, variables
+from fusewright.index.guards import size_hint
 
 Shape: TypeAlias = tuple[Index, ...]
 Point: TypeAlias = tuple[Index, ...]
@@ -25,6 +26,11 @@ def volume(shape: Iterable[Index]) -> Index:
     for extent in shape:
         total = total * extent
     return total
+
+
+def volume_hint(shape: Iterable[Index]) -> int:
+    """Return a representative number of elements, for estimating costs."""
+    return size_hint(volume(shape))
 
 
 def axes_of(shape: Shape) -> Point:

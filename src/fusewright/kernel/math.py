@@ -94,6 +94,8 @@ def convert(x: Reg, dtype: DType) -> Reg:
     """Convert as `Fn.CAST` is defined to."""
     if x.dtype == dtype:
         return x
+    if unwidened(x).dtype == dtype:
+        return unwidened(x)
     if (wide := x.k.narrowed_from.get(x)) is not None and (is_float(dtype) or is_integer(wide.dtype)):
         return convert(wide, dtype)
     if x.dtype in HALVES:
@@ -182,15 +184,11 @@ def _widen_float8(x: Reg) -> Reg:
 
 
 def _round_to_float8(x: Reg, dtype: DType) -> Reg:
-    if unwidened(x).dtype == dtype:
-        return unwidened(x)
     words = join([x, *[x.k.const(0, F32)] * (-x.lanes % 4)])
     return x.k.emit(Op.PACK, [words], dtype, words.lanes).slice(0, x.lanes)
 
 
 def _round_to_half(x: Reg, dtype: DType) -> Reg:
-    if unwidened(x).dtype == dtype:
-        return unwidened(x)
     if x.k.hardware.quick_math and x.lanes % 2 == 0:
         return x.k.emit(Op.PACK, [x], dtype, x.lanes)
     if dtype == F16 and x.k.hardware.converts_half:

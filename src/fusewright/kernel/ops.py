@@ -223,9 +223,7 @@ COSTS: dict[Kind, float] = {
 
 def buffers_of(op: Operation) -> list[Buffer]:
     match op:
-        case Load(address) | Store(address) | Prefetch(address):
-            return [address.buffer]
-        case TileLoad(address) | TileStore(address):
+        case Load(address) | Store(address) | Prefetch(address) | TileLoad(address) | TileStore(address):
             return [address.buffer]
         case AsyncCopy(target, source):
             return [target.buffer, source.buffer]

@@ -10,7 +10,7 @@ from fusewright.errors import ModelError
 from fusewright.functions import Fn
 from fusewright.graph import Stage, Value, apply, broadcast_shapes, cast, iota
 from fusewright.graph.views import copy, expand_dims, gather, replaced, reshape, section
-from fusewright.index import Index, Shape, axes_of, equal, flatten, size_hint, volume
+from fusewright.index import Index, Shape, axes_of, equal, flatten, size_hint, volume, volume_hint
 from fusewright.index.guards import is_within
 from fusewright.operators.elementwise import clip, full, modulo, sum_of_products, where
 from fusewright.operators.indexing import select
@@ -42,7 +42,7 @@ def sample(
     """
     shape, extents = (*broadcast_shapes(*(position.shape for position in point)), x.shape[-1]), x.shape[1:-1]
     wide = x.stage is Stage.RUN and size_hint(x.shape[-1]) >= 8
-    if wide and 4 * size_hint(volume(shape)) >= size_hint(volume(x.shape)):
+    if wide and 4 * volume_hint(shape) >= volume_hint(x.shape):
         x = copy(x)  # With its channels side by side, a pixel is read in vectors.
     pixels = reshape(x, (x.shape[0], volume(extents), x.shape[-1]))
     positions = [expand_dims(position, -1) for position in point]

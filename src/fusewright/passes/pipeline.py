@@ -1,11 +1,12 @@
 """The passes are listed in order, each with the targets that it is for."""
 
 from collections.abc import Callable, Sequence
+from functools import wraps
 from typing import NamedTuple
 
 from fusewright.dtypes import F16
 from fusewright.fusion.target import Target
-from fusewright.graph import Value
+from fusewright.graph import Value, rewrite
 from fusewright.passes.conv.batch_norms import fold_batch_norms
 from fusewright.passes.conv.filters import repack_filters
 from fusewright.passes.conv.image_filters import unroll_image_filters
@@ -45,10 +46,17 @@ from fusewright.passes.split.long_rows import split_long_rows
 from fusewright.passes.split.moments import take_moments_in_pieces
 from fusewright.passes.split.split_k import split_deep_products, split_k
 
+Rewrite = Callable[[Sequence[Value], Target], Sequence[Value]]
+
 
 class Pass(NamedTuple):
-    rewrite: Callable[[Sequence[Value], Target], Sequence[Value]]
+    rewrite: Rewrite
     when: bool = True
+
+
+def each_value(rule: Callable[[Value, Target], Value | None]) -> Rewrite:
+    """Make a pass of a rule that needs to see only one value, and gives its replacement or None."""
+    return wraps(rule)(lambda outputs, target: rewrite(outputs, lambda value: rule(value, target)))
 
 
 def passes_for(target: Target) -> list[Pass]:
@@ -56,51 +64,51 @@ def passes_for(target: Target) -> list[Pass]:
     gpu, cpu = hardware.simt, not hardware.simt
     return [
         # This comes first, since it can leave the others a thousandth of the graph.
-        Pass(merge_columns, when=fusing),
+        Pass(each_value(merge_columns), when=fusing),
         Pass(drop_empty),
         # This comes early, while the graph still has the form that the quantization operators gave it.
-        Pass(use_integers),
+        Pass(each_value(use_integers)),
         Pass(keep_products_exact, when=not full_precision),
         Pass(keep_small_products, when=target.precision == F16),
         Pass(fold_batch_norms, when=fusing),
-        Pass(fold_upsampling, when=gpu and fusing),
+        Pass(each_value(fold_upsampling), when=gpu and fusing),
         Pass(unflatten_group_norms),
         Pass(shorten_sorts),
-        Pass(narrow_sorts),
-        Pass(sort_by_merging),
-        Pass(compact_by_scanning, when=gpu),
-        Pass(read_concat_parts, when=fusing),
+        Pass(each_value(narrow_sorts)),
+        Pass(each_value(sort_by_merging)),
+        Pass(each_value(compact_by_scanning), when=gpu),
+        Pass(each_value(read_concat_parts), when=fusing),
         Pass(use_reciprocals),
         Pass(eliminate_common_subexpressions),
         # Branches and siblings are recognised by their common operand, which is one value by now.
         Pass(merge_parallel_branches, when=fusing),
         Pass(merge_siblings, when=fusing),
-        Pass(read_diagonals, when=fusing),
+        Pass(each_value(read_diagonals), when=fusing),
         Pass(broadcast_masks_late, when=fusing),
         Pass(narrow_widened_products, when=gpu and fusing),
-        Pass(divide_late, when=fusing),
+        Pass(each_value(divide_late), when=fusing),
         Pass(split_long_caches, when=gpu and hardware.has_shared_memory and fusing),
         Pass(split_gates, when=gpu and fusing),
         Pass(use_float8, when=target.float8),
         Pass(split_k, when=gpu and hardware.has_shared_memory and fusing),
-        Pass(unroll_image_filters, when=cpu and full_precision and fusing),
+        Pass(each_value(unroll_image_filters), when=cpu and full_precision and fusing),
         # Rounding to 16 bits would ruin the transforms, and a GPU gains less than two further launches cost.
-        Pass(convolve_by_phases, when=cpu and full_precision and fusing),
-        Pass(use_winograd, when=cpu and full_precision and fusing),
+        Pass(each_value(convolve_by_phases), when=cpu and full_precision and fusing),
+        Pass(each_value(use_winograd), when=cpu and full_precision and fusing),
         Pass(slide_narrow_convolutions, when=(gpu or full_precision) and fusing),
         # Winograd's transforms read their input only once, so they need no copy of it.
         Pass(arrange_operands, when=fusing),
         Pass(repack_filters, when=fusing),
-        Pass(split_deep_products, when=hardware.warp_specialization and fusing),
-        Pass(split_long_products),
+        Pass(each_value(split_deep_products), when=hardware.warp_specialization and fusing),
+        Pass(each_value(split_long_products)),
         # The slices share the weights that earlier passes have derived.
         Pass(slice_batches, when=cpu and fusing),
         Pass(pool_in_bands, when=cpu and full_precision and fusing),
         Pass(take_moments_in_pieces, when=gpu and fusing),
         Pass(split_long_rows, when=fusing),
         # Earlier passes merge weights and enlarge them.
-        Pass(split_large_weights, when=hardware.max_allocation > 0),
-        Pass(nest_concats),
+        Pass(each_value(split_large_weights), when=hardware.max_allocation > 0),
+        Pass(each_value(nest_concats)),
     ]
 
 
@@ -108,7 +116,7 @@ def optimize(
     outputs: Sequence[Value], target: Target, changed: Callable[[str, Sequence[Value]], None] = lambda *_: None
 ) -> Sequence[Value]:
     """Run the passes. After each one that changes the graph, `changed` is given its name and the new outputs."""
-    for rewrite, wanted in passes_for(target):
-        if wanted and list(new := rewrite(outputs, target)) != list(outputs):
-            changed(rewrite.__name__, outputs := new)
+    for run, wanted in passes_for(target):
+        if wanted and list(new := run(outputs, target)) != list(outputs):
+            changed(run.__name__, outputs := new)
     return outputs

@@ -4,18 +4,18 @@ Most exporters have done that already. Where they have not, it makes MobileNetV2
 left alone, since they would be rounded a second time.
 """
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 import numpy as np
 
 from fusewright.dtypes import F32, F64
 from fusewright.functions import Fn
 from fusewright.fusion.target import Target
-from fusewright.graph import Value, broadcast_to, is_fn, known, originating, topological, users_of
+from fusewright.graph import Value, broadcast_to, is_fn, known, originating
 from fusewright.graph import primitives as p
 from fusewright.graph.broadcasts import compact, compact_constant, varies
 from fusewright.graph.views import reshape
-from fusewright.graph.walk import replace_each, with_operands
+from fusewright.graph.walk import rewrite_unshared, with_operands
 from fusewright.index import volume
 from fusewright.passes.conv.convolutions import is_plain
 
@@ -24,36 +24,33 @@ MOST_STEPS = 12  # At most this many views and biases may lie between a convolut
 
 
 def fold_batch_norms(outputs: Sequence[Value], target: Target) -> Sequence[Value]:
-    users, shared = users_of(topological(outputs)), set[Value]()
+    return rewrite_unshared(outputs, _fold)
 
-    def folded(x: Value, gain: Value, shift: Value, steps: int = MOST_STEPS) -> Value | None:
-        """Return x * gain + shift, if x is a convolution, perhaps biased and rearranged, that nothing else reads."""
-        if x in shared or x.origin.demands or x.dtype not in (F32, F64) or not steps:
-            return None
-        match x.op:
-            case p.View(inverse=tuple(inverse)) if volume(x.shape) == volume((source := x.operands[0]).shape):
-                back = [Value(p.View(inverse), (x,), source.shape, x.dtype)]
-                own_gain, own_shift = compact(gain, back), compact(shift, back)
-                inner = own_gain and own_shift and folded(source, own_gain, own_shift, steps - 1)
-                with originating(x.origin):
-                    return inner and Value(x.op, (inner,), x.shape, inner.dtype)
-            case p.Elementwise(Fn.ADD) if (bias := compact_constant(x.operands[1])) and _is_finite(bias):
-                return folded(x.operands[0], gain, bias * gain + shift, steps - 1)
-        convolution = _scaled(x, gain)
-        return convolution and convolution + shift
 
-    def rule(old: Value, value: Value) -> Value | None:
-        result = None
-        if is_fn(value, Fn.ADD) and is_fn(product := value.operands[0], Fn.MUL) and product not in shared:
-            gain, shift = compact_constant(product.operands[1]), compact_constant(value.operands[1])
-            if gain and shift and _is_gain(gain) and _is_finite(shift) and not value.origin.demands:
-                result = folded(product.operands[0], gain, shift)
-        result = result or value
-        if len(users[old]) > 1 or old in outputs:
-            shared.add(result)
-        return result
+def _fold(value: Value, shared: Container[Value]) -> Value | None:
+    if not (is_fn(value, Fn.ADD) and is_fn(product := value.operands[0], Fn.MUL)) or product in shared:
+        return None
+    gain, shift = compact_constant(product.operands[1]), compact_constant(value.operands[1])
+    if not (gain and shift and _is_gain(gain) and _is_finite(shift)) or value.origin.demands:
+        return None
+    return _folded(product.operands[0], gain, shift, shared)
 
-    return replace_each(outputs, rule)
+
+def _folded(x: Value, gain: Value, shift: Value, shared: Container[Value], steps: int = MOST_STEPS) -> Value | None:
+    """Return x * gain + shift, if x is a convolution, perhaps biased and rearranged, that nothing else reads."""
+    if x in shared or x.origin.demands or x.dtype not in (F32, F64) or not steps:
+        return None
+    match x.op:
+        case p.View(inverse=tuple(inverse)) if volume(x.shape) == volume((source := x.operands[0]).shape):
+            back = [Value(p.View(inverse), (x,), source.shape, x.dtype)]
+            own_gain, own_shift = compact(gain, back), compact(shift, back)
+            inner = own_gain and own_shift and _folded(source, own_gain, own_shift, shared, steps - 1)
+            with originating(x.origin):
+                return inner and Value(x.op, (inner,), x.shape, inner.dtype)
+        case p.Elementwise(Fn.ADD) if (bias := compact_constant(x.operands[1])) and _is_finite(bias):
+            return _folded(x.operands[0], gain, bias * gain + shift, shared, steps - 1)
+    convolution = _scaled(x, gain)
+    return convolution and convolution + shift
 
 
 def _is_gain(factor: Value) -> bool:
@@ -61,7 +58,7 @@ def _is_gain(factor: Value) -> bool:
 
 
 def _is_finite(constant: Value) -> bool:
-    """Tell whether an infinity meets another, or a zero, depends on the order of operations."""
+    """Whether an infinity meets another, or a zero, depends on the order of operations."""
     return bool(np.isfinite(known(constant)).all())
 
 

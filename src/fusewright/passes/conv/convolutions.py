@@ -31,10 +31,8 @@ class Convolution:
         if not isinstance(op := value.op, p.Contract) or value.stage is not Stage.RUN or value.origin.demands:
             return None
         lhs, filters = value.operands
-        if (
-            not (op.zero_point_subtracted or {value.dtype, lhs.dtype, filters.dtype} == {F32})
-            or filters.stage is not Stage.CONSTANT
-        ):
+        plain = op.zero_point_subtracted or {value.dtype, lhs.dtype, filters.dtype} == {F32}
+        if not plain or filters.stage is not Stage.CONSTANT:
             return None
         if op.batch > 1 or op.depth != op.rows or filters.rank != op.batch + op.depth + 1:
             return None
@@ -78,11 +76,8 @@ def depthwise_operands(value: Value) -> tuple[Value, Value] | None:
     if not isinstance(value.op, p.Reduce) or value.op.fn is not Fn.ADD or not is_fn(terms := value.operands[0], Fn.MUL):
         return None
     patches, first_tap = terms.operands[0], terms.rank // 2
-    if (
-        value.origin.demands
-        or type(patches.op) is not p.Windows
-        or value.op.axes != (*range(first_tap, terms.rank - 1),)
-    ):
+    over_taps = value.op.axes == tuple(range(first_tap, terms.rank - 1))
+    if value.origin.demands or type(patches.op) is not p.Windows or not over_taps:
         return None
     if (filters := compact_constant(terms.operands[1])) is None or varies(filters, range(first_tap)):
         return None

@@ -4,13 +4,11 @@ Such an image has too few channels for a GEMM or a stencil to put their lanes on
 along its rows, and one kernel takes pixels from bytes through several steps and back.
 """
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from fusewright.dtypes import F32, F64, Array
 from fusewright.fusion.target import Target
-from fusewright.graph import Stage, Value, constant, known, rewrite
+from fusewright.graph import Stage, Value, constant, known
 from fusewright.graph import primitives as p
 from fusewright.graph.views import reshape, section, windows
 from fusewright.index import bounds, specialise, volume
@@ -22,16 +20,13 @@ LEAST_PIXELS = 4096
 MOST_TAPS = 49  # Fusion inlines a sum of this many terms whole.
 
 
-def unroll_image_filters(outputs: Sequence[Value], target: Target) -> Sequence[Value]:
-    def rule(value: Value) -> Value | None:
-        if not isinstance(value.op, p.Contract | p.Reduce) or value.origin.demands or value.stage is not Stage.RUN:
-            return None
-        if value.dtype != F32 or bounds(volume(value.shape))[1] < LEAST_PIXELS:
-            return None
-        result = _filtered(*found) if (found := _common_filter(value)) else _mixed(value)
-        return result and reshape(result, value.shape)
-
-    return rewrite(outputs, rule)
+def unroll_image_filters(value: Value, target: Target) -> Value | None:
+    if not isinstance(value.op, p.Contract | p.Reduce) or value.origin.demands or value.stage is not Stage.RUN:
+        return None
+    if value.dtype != F32 or bounds(volume(value.shape))[1] < LEAST_PIXELS:
+        return None
+    result = _filtered(*found) if (found := _common_filter(value)) else _mixed(value)
+    return result and reshape(result, value.shape)
 
 
 def _mixed(value: Value) -> Value | None:

@@ -29,11 +29,8 @@ def slide_narrow_convolutions(outputs: Sequence[Value], target: Target) -> Seque
 
     def rule(value: Value) -> Value | None:
         layouts.order(value)
-        if (
-            (convolution := Convolution.of(value)) is None
-            or value.dtype != F32
-            or not _suits(convolution, target.hardware)
-        ):
+        convolution = Convolution.of(value)
+        if convolution is None or value.dtype != F32 or not _suits(convolution, target.hardware):
             return None
         patches, inputs, outputs = convolution.patches, convolution.inputs, convolution.outputs
         shape = *patches.shape[:-1], inputs, convolution.groups * outputs

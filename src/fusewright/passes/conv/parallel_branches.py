@@ -13,11 +13,11 @@ from operator import add
 from fusewright.dtypes import F32
 from fusewright.functions import Fn
 from fusewright.fusion.target import Target
-from fusewright.graph import Value, broadcast_to, is_fn, topological, users_of
+from fusewright.graph import Value, broadcast_to, is_fn
 from fusewright.graph import primitives as p
 from fusewright.graph.broadcasts import compact_constant
 from fusewright.graph.views import pad
-from fusewright.graph.walk import replace_each, with_operands
+from fusewright.graph.walk import rewrite_unshared, with_operands
 from fusewright.index import Point, axes_of, inside, specialise
 from fusewright.passes.conv.convolutions import Convolution, depthwise_operands, is_plain
 
@@ -25,15 +25,7 @@ MOST_STEPS = 8  # At most so many sums and views may lie between a convolution a
 
 
 def merge_parallel_branches(outputs: Sequence[Value], target: Target) -> Sequence[Value]:
-    users, shared = users_of(topological(outputs)), set[Value]()
-
-    def rule(old: Value, value: Value) -> Value:
-        result = (is_fn(value, Fn.ADD) and value.dtype == F32 and _merged(value, shared)) or value
-        if len(users[old]) > 1 or old in outputs:
-            shared.add(result)
-        return result
-
-    return replace_each(outputs, rule)
+    return rewrite_unshared(outputs, _merged)
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,6 +51,8 @@ def _terms(x: Value, shared: Container[Value], views: tuple[Value, ...], steps: 
 
 def _merged(total: Value, shared: Container[Value]) -> Value | None:
     """Sums are visited from the inside out, so each brings at most one more branch."""
+    if not is_fn(total, Fn.ADD) or total.dtype != F32:
+        return None
     terms = list(_terms(total, shared, (), MOST_STEPS))
     heavy = [x for x in terms if isinstance(x.value.op, p.Contract | p.Reduce) and x.value not in shared]
     for large, small in permutations(heavy, 2):

@@ -10,7 +10,7 @@ from itertools import product
 
 from fusewright.dtypes import F32
 from fusewright.fusion.target import Target
-from fusewright.graph import Value, rewrite
+from fusewright.graph import Value
 from fusewright.graph import primitives as p
 from fusewright.graph.views import beneath_views, copy, permute, reshape, section, stack
 from fusewright.index import Index, ceil_div, size_hint, specialise
@@ -22,30 +22,27 @@ from fusewright.passes.conv.winograd import best_tiling
 MANY_RESULTS = 64  # An odd count ends in tiles that Winograd's check turns down. Among so many, they matter little.
 
 
-def convolve_by_phases(outputs: Sequence[Value], target: Target) -> Sequence[Value]:
-    def rule(value: Value) -> Value | None:
-        if not isinstance(value.op, p.Reduce) or not isinstance(op := (terms := value.operands[0]).op, Overlaps):
-            return None
-        rank, products = len(op.stride), terms.operands[0]
-        taps, stored = products.shape[1 + rank : -2], beneath_views(products)
-        if value.dtype != F32 or not isinstance(stored.op, p.Copy) or set(op.dilation) != {1}:
-            return None
-        pointwise = Convolution.of(stored.operands[0])
-        if not pointwise or pointwise.groups > 1 or not is_plain(pointwise.filters):
-            return None
-        sizes = terms.shape[1 : 1 + rank]
-        if not all(isinstance(n, int) for n in (*sizes, *op.cropped)) or any(n < s for n, s in zip(taps, op.stride)):
-            return None
-        if any(n % 2 and size_hint(n) < MANY_RESULTS for n in map(ceil_div, sizes, op.stride)):
-            return None
-        w = reshape(pointwise.filters, (pointwise.inputs, *taps, value.shape[-1]))
-        w = permute(w, (rank + 1, *range(1, rank + 1), 0))
-        x = pointwise.patches.operands[0]
-        phases = [_phase(x, w, op, sizes, phase) for phase in product(*map(range, op.stride))]
-        pays = any((own := Convolution.of(y)) and best_tiling(own, target.hardware) for y in phases)
-        return reshape(_interleaved(phases, op.stride, sizes), value.shape) if pays else None
-
-    return rewrite(outputs, rule)
+def convolve_by_phases(value: Value, target: Target) -> Value | None:
+    if not isinstance(value.op, p.Reduce) or not isinstance(op := (terms := value.operands[0]).op, Overlaps):
+        return None
+    rank, products = len(op.stride), terms.operands[0]
+    taps, stored = products.shape[1 + rank : -2], beneath_views(products)
+    if value.dtype != F32 or not isinstance(stored.op, p.Copy) or set(op.dilation) != {1}:
+        return None
+    pointwise = Convolution.of(stored.operands[0])
+    if not pointwise or pointwise.groups > 1 or not is_plain(pointwise.filters):
+        return None
+    sizes = terms.shape[1 : 1 + rank]
+    if not all(isinstance(n, int) for n in (*sizes, *op.cropped)) or any(n < s for n, s in zip(taps, op.stride)):
+        return None
+    if any(n % 2 and size_hint(n) < MANY_RESULTS for n in map(ceil_div, sizes, op.stride)):
+        return None
+    w = reshape(pointwise.filters, (pointwise.inputs, *taps, value.shape[-1]))
+    w = permute(w, (rank + 1, *range(1, rank + 1), 0))
+    x = pointwise.patches.operands[0]
+    phases = [_phase(x, w, op, sizes, phase) for phase in product(*map(range, op.stride))]
+    pays = any((own := Convolution.of(y)) and best_tiling(own, target.hardware) for y in phases)
+    return reshape(_interleaved(phases, op.stride, sizes), value.shape) if pays else None
 
 
 def _phase(x: Value, w: Value, op: Overlaps, sizes: Sequence[Index], phase: Sequence[int]) -> Value:

@@ -1,14 +1,12 @@
 """A 3 x 3 convolution of an image whose pixels were each repeated 2 x 2 times reads only 2 x 2 different ones. With the
 weights of equal pixels added up, it is a transposed convolution of the small image, at 4 / 9 of the work."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from fusewright.dtypes import F32, is_float
 from fusewright.functions import Fn
 from fusewright.fusion.target import Target
-from fusewright.graph import Stage, Value, cast, is_fn, known, rewrite
+from fusewright.graph import Stage, Value, cast, is_fn, known
 from fusewright.graph import primitives as p
 from fusewright.graph.views import composed, move_axis, pad, section, view
 from fusewright.index import Index, Point, at, axes_in, axes_of, counter, inside, variables
@@ -16,11 +14,7 @@ from fusewright.operators.indexing import flip
 from fusewright.operators.transposed import convolve_transposed
 
 
-def fold_upsampling(outputs: Sequence[Value], target: Target) -> Sequence[Value]:
-    return rewrite(outputs, _rule)
-
-
-def _rule(value: Value) -> Value | None:
+def fold_upsampling(value: Value, target: Target) -> Value | None:
     if value.op != p.Contract(0, 3, 3) or value.stage is not Stage.RUN or value.origin.demands:
         return None
     patches, filters = value.operands

@@ -19,12 +19,12 @@ import numpy as np
 from fusewright.dtypes import F32, I32
 from fusewright.functions import Fn
 from fusewright.fusion.target import Target
-from fusewright.graph import Value, apply, known, rewrite
+from fusewright.graph import Value, apply, known
 from fusewright.graph import primitives as p
 from fusewright.graph.rectified import is_rectified
 from fusewright.graph.views import copy, move_axis, pad, permute, reshape, section, view
 from fusewright.graph.winograd import Axis, CheckedTransform
-from fusewright.index import Point, Shape, size_hint, volume
+from fusewright.index import Point, Shape, size_hint, volume_hint
 from fusewright.machines.hardware import Hardware
 from fusewright.operators.linear import contract
 from fusewright.passes.conv.convolutions import Convolution
@@ -42,12 +42,9 @@ SPARSE_VECTORS, SPARSE_TILES, SPARSE_SHARE = 8, 128, 0.7  # This many tiles this
 UNHIDDEN = 0.25  # Arithmetic and the fetching of weights overlap, except for this share of the shorter.
 
 
-def use_winograd(outputs: Sequence[Value], target: Target) -> Sequence[Value]:
-    def rule(value: Value) -> Value | None:
-        axes = (convolution := Convolution.of(value)) and best_tiling(convolution, target.hardware)
-        return _convolve(convolution, axes) if convolution and axes else None
-
-    return rewrite(outputs, rule)
+def use_winograd(value: Value, target: Target) -> Value | None:
+    axes = (convolution := Convolution.of(value)) and best_tiling(convolution, target.hardware)
+    return _convolve(convolution, axes) if convolution and axes else None
 
 
 def best_tiling(convolution: Convolution, hardware: Hardware) -> list[Axis] | None:
@@ -60,7 +57,7 @@ def best_tiling(convolution: Convolution, hardware: Hardware) -> list[Axis] | No
 
 def _is_large(convolution: Convolution) -> bool:
     channels = convolution.inputs, convolution.outputs
-    products = size_hint(volume(convolution.positions)) * prod((*convolution.taps, *channels, convolution.groups))
+    products = volume_hint(convolution.positions) * prod((*convolution.taps, *channels, convolution.groups))
     return products >= LEAST_PRODUCTS and min(channels) >= LEAST_CHANNELS
 
 

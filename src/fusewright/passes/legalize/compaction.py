@@ -1,10 +1,8 @@
 """Where one thread cannot compact a whole row, a running sum of the mask tells where each element goes."""
 
-from collections.abc import Sequence
-
 from fusewright.functions import Fn
 from fusewright.fusion.target import Target
-from fusewright.graph import Stage, Value, cast, rewrite
+from fusewright.graph import Stage, Value, cast
 from fusewright.graph.primitives import Compact
 from fusewright.graph.views import section
 from fusewright.operators.elementwise import full, where
@@ -13,11 +11,7 @@ from fusewright.operators.scans import cumulative
 from fusewright.operators.scatter import scatter_along_axis
 
 
-def compact_by_scanning(outputs: Sequence[Value], target: Target) -> Sequence[Value]:
-    return rewrite(outputs, _rule)
-
-
-def _rule(value: Value) -> Value | None:
+def compact_by_scanning(value: Value, target: Target) -> Value | None:
     if not isinstance(value.op, Compact) or value.stage is Stage.CONSTANT:
         return None
     mask, values = value.operands

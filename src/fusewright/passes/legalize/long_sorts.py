@@ -1,12 +1,11 @@
 """Bringing sorts within what a kernel takes: rows of int32 keys, of which not very many more than are wanted."""
 
 import math
-from collections.abc import Sequence
 
 from fusewright.dtypes import I32, I64, limits
 from fusewright.functions import Fn
 from fusewright.fusion.target import Target
-from fusewright.graph import Stage, Value, apply, cast, rewrite
+from fusewright.graph import Stage, Value, apply, cast
 from fusewright.graph.primitives import Sort
 from fusewright.graph.views import copy, expand_dims, gather, in_pieces, reshape
 from fusewright.index import Index, ceil_div, minimum, size_hint
@@ -17,19 +16,16 @@ LEAST_BLOCK = 16  # The minima of shorter blocks take longer to find than they s
 INSERTED = 32  # A core picks this many int32 keys from a row in about the time that it takes to read them.
 
 
-def narrow_sorts(outputs: Sequence[Value], target: Target) -> Sequence[Value]:
-    def rule(value: Value) -> Value | None:
-        if value.op != Sort() or value.stage is Stage.CONSTANT:
-            return None
-        (keys,), count = value.operands, value.shape[1]
-        # As many minima are sorted as there are keys in the chosen blocks.
-        block = 1 << math.isqrt(size_hint(keys.shape[1]) // max(size_hint(count), 1)).bit_length() >> 1
-        if keys.dtype == I64:
-            return _shortlisted(keys, count, block) if block >= LEAST_BLOCK // 4 else _least(keys, count)
-        pays = not target.hardware.simt and block >= LEAST_BLOCK and size_hint(count) > INSERTED
-        return _shortlisted(keys, count, block) if pays else None
-
-    return rewrite(outputs, rule)
+def narrow_sorts(value: Value, target: Target) -> Value | None:
+    if value.op != Sort() or value.stage is Stage.CONSTANT:
+        return None
+    (keys,), count = value.operands, value.shape[1]
+    # As many minima are sorted as there are keys in the chosen blocks.
+    block = 1 << math.isqrt(size_hint(keys.shape[1]) // max(size_hint(count), 1)).bit_length() >> 1
+    if keys.dtype == I64:
+        return _shortlisted(keys, count, block) if block >= LEAST_BLOCK // 4 else _least(keys, count)
+    pays = not target.hardware.simt and block >= LEAST_BLOCK and size_hint(count) > INSERTED
+    return _shortlisted(keys, count, block) if pays else None
 
 
 def _least(keys: Value, count: Index) -> Value:

@@ -5,12 +5,11 @@ A key and its place are packed into one int64, so all numbers differ and the ord
 """
 
 import math
-from collections.abc import Sequence
 
 from fusewright.dtypes import I32, I64, limits
 from fusewright.functions import Fn
 from fusewright.fusion.target import Target
-from fusewright.graph import Stage, Value, apply, cast, iota, rewrite
+from fusewright.graph import Stage, Value, apply, cast, iota
 from fusewright.graph.primitives import Sort
 from fusewright.graph.views import copy, expand_dims, gather, in_pieces, pad, reshape
 from fusewright.index import Index, at_most, axes_of, bounds, ceil_div, maximum, minimum, size_hint
@@ -26,19 +25,16 @@ LONG_ROW = 1 << 20
 LAST = limits(I64)[1]  # It fills the runs up, and sorts behind every real element.
 
 
-def sort_by_merging(outputs: Sequence[Value], target: Target) -> Sequence[Value]:
-    def rule(value: Value) -> Value | None:
-        if not isinstance(value.op, Sort) or value.stage is Stage.CONSTANT:
-            return None
-        (keys,), count = value.operands, value.shape[1]
-        length, few = keys.shape[1], bounds(count)[1] <= FEW and not value.op.sparse
-        if not target.hardware.simt and (few or not isinstance(length, int) or target.hardware.sorts(length)):
-            return None
-        numbers = apply(Fn.SHL, cast(keys, I64), 32) | positions(keys, 1)
-        least = _least(_shortlisted(numbers, count), count)
-        return cast(where(least < limits(I32)[1] << 32, least, -1) if value.op.sparse else least, I32)
-
-    return rewrite(outputs, rule)
+def sort_by_merging(value: Value, target: Target) -> Value | None:
+    if not isinstance(value.op, Sort) or value.stage is Stage.CONSTANT:
+        return None
+    (keys,), count = value.operands, value.shape[1]
+    length, few = keys.shape[1], bounds(count)[1] <= FEW and not value.op.sparse
+    if not target.hardware.simt and (few or not isinstance(length, int) or target.hardware.sorts(length)):
+        return None
+    numbers = apply(Fn.SHL, cast(keys, I64), 32) | positions(keys, 1)
+    least = _least(_shortlisted(numbers, count), count)
+    return cast(where(least < limits(I32)[1] << 32, least, -1) if value.op.sparse else least, I32)
 
 
 def _shortlisted(numbers: Value, count: Index) -> Value:

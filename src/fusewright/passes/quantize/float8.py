@@ -15,6 +15,7 @@ from fusewright.functions import Fn
 from fusewright.fusion.target import Target
 from fusewright.graph import Stage, Value, apply, cast, is_fn, scalar, topological
 from fusewright.graph import primitives as p
+from fusewright.graph.exponentials import renumbers_rows
 from fusewright.graph.value import is_weight
 from fusewright.graph.views import beneath_views, copy, move_axis, reshape
 from fusewright.graph.walk import replace_each
@@ -103,14 +104,13 @@ def _bound(x: Value, made: dict[Value, tuple[Value, Value]], steps: int) -> Boun
     fn = x.op.fn if isinstance(x.op, p.Elementwise) else None
     if fn in (Fn.ERF, Fn.SIGMOID, Fn.TANH):
         return 1.0
-    keeps_rows = isinstance(x.op, p.Reshape) and x.shape[-1:] == x.operands[0].shape[-1:]
-    if not (steps and (keeps_rows or fn in (Fn.CAST, Fn.ADD, Fn.MAX, Fn.MUL))):
+    if not (steps and (renumbers_rows(x) or fn in (Fn.CAST, Fn.ADD, Fn.MAX, Fn.MUL))):
         return None
     parts = [part for operand in x.operands if (part := _bound(operand, made, steps - 1)) is not None]
     by_row = [part for part in parts if isinstance(part, Value) and part.rank]
     if len(parts) < len(x.operands) or len(by_row) > 1:  # The product of two loose bounds would be too loose.
         return None
-    if keeps_rows:
+    if renumbers_rows(x):
         return reshape(by_row[0], (*x.shape[:-1], 1)) if by_row else parts[0]
     first, *rest = parts
     return first if not rest else first * rest[0] if fn is Fn.MUL else first + rest[0]

@@ -11,7 +11,6 @@ Scales and zero points are handled in the compact form of `graph.broadcasts`.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from math import inf
 
 import numpy as np
@@ -19,7 +18,7 @@ import numpy as np
 from fusewright.dtypes import F32, I8, I16, I32, U8, DType, as_dtype, is_integer, limits
 from fusewright.functions import Fn
 from fusewright.fusion.target import Target, suits_small_byte_dot
-from fusewright.graph import Stage, Value, apply, bitcast, cast, constant, is_fn, known, rewrite, scalar
+from fusewright.graph import Stage, Value, apply, bitcast, cast, constant, is_fn, known, scalar
 from fusewright.graph import primitives as p
 from fusewright.graph.broadcasts import compact, compact_constant, pads, peel, varies
 from fusewright.graph.views import reshape
@@ -34,20 +33,16 @@ ROUNDER, ROUNDER_BITS, ROUNDER_RANGE = 1.5 * 2**23, 0x4B400000, 2**22
 SAME_SCALE = 1e-6  # Converters round the product of two scales in their own ways.
 
 
-def use_integers(outputs: Sequence[Value], target: Target) -> list[Value]:
-    return rewrite(outputs, partial(_rule, target.hardware))
-
-
-def _rule(hardware: Hardware, value: Value) -> Value | None:
+def use_integers(value: Value, target: Target) -> Value | None:
     if value.stage is not Stage.RUN:
         return None
     match value.op:
         case p.Contract() if value.dtype == I32:
-            return _integer_product(hardware, value.op, *value.operands)
+            return _integer_product(target.hardware, value.op, *value.operands)
         case p.Contract() if value.dtype == F32:
-            return _scaled_product(hardware, value.op, *value.operands)
+            return _scaled_product(target.hardware, value.op, *value.operands)
         case p.Reduce(Fn.ADD, axes) if is_fn(value.operands[0], Fn.MUL):
-            return _window_sum(hardware, axes, *value.operands[0].operands)
+            return _window_sum(target.hardware, axes, *value.operands[0].operands)
         case p.Elementwise(Fn.ADD) if value.dtype == F32:
             return _biased(*value.operands) or _biased(*value.operands[::-1])
         case p.Elementwise(Fn.CAST) if is_integer(value.dtype) and value.dtype.itemsize == 1:
@@ -170,12 +165,7 @@ def _scaled_sum(value: Value) -> Scaled | None:
 
 def _scaled_product(hardware: Hardware, op: p.Contract, lhs: Value, rhs: Value) -> Value | None:
     a, b, rows = Scaled.of(lhs), Scaled.of(rhs), op.batch + op.rows
-    if (
-        not a
-        or not b
-        or varies(a.scale, range(rows, lhs.rank))
-        or varies(b.scale, range(op.batch, op.batch + op.depth))
-    ):
+    if not (a and b) or varies(a.scale, range(rows, lhs.rank)) or varies(b.scale, range(op.batch, op.batch + op.depth)):
         return None
     may_overflow = bounds(volume(lhs.shape[rows:]))[1] * LARGEST_PRODUCT > limits(I32)[1]
     sums = None if may_overflow else _integer_product(hardware, op, a.integers, b.integers)

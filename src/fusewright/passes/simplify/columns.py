@@ -14,7 +14,7 @@ import numpy as np
 
 from fusewright.dtypes import I32, DType
 from fusewright.fusion.target import Target
-from fusewright.graph import Stage, Value, broadcast_to, constant, originating, rewrite, scalar
+from fusewright.graph import Stage, Value, broadcast_to, constant, originating, scalar
 from fusewright.graph import primitives as p
 from fusewright.graph import views as v
 from fusewright.index import Index, axes_of
@@ -26,13 +26,10 @@ DEEPEST = 32  # A column is followed back through at most this many operators.
 _SCALAR, _OTHER = 0, 1  # These kinds of column exist from the start.
 
 
-def merge_columns(outputs: Sequence[Value], target: Target) -> Sequence[Value]:
-    def rule(value: Value) -> Value | None:
-        if not isinstance(value.op, p.Concat) or value.stage is not Stage.RUN or value.origin.demands:
-            return None
-        return _Columns(value.op.axis).joined(value.operands) if len(value.operands) >= LEAST_COLUMNS else None
-
-    return rewrite(outputs, rule)
+def merge_columns(value: Value, target: Target) -> Value | None:
+    if not isinstance(value.op, p.Concat) or value.stage is not Stage.RUN or value.origin.demands:
+        return None
+    return _Columns(value.op.axis).joined(value.operands) if len(value.operands) >= LEAST_COLUMNS else None
 
 
 class _Columns:

@@ -3,10 +3,8 @@
 Detectors end so: they put boxes and scores side by side, and whatever follows takes them apart again.
 """
 
-from collections.abc import Sequence
-
 from fusewright.fusion.target import Target
-from fusewright.graph import Stage, Value, rewrite
+from fusewright.graph import Stage, Value
 from fusewright.graph import primitives as p
 from fusewright.graph.views import replaced
 from fusewright.index import at, axes_of, inside, volume
@@ -14,11 +12,7 @@ from fusewright.index import at, axes_of, inside, volume
 MOST_VIEWS = 6  # Composing more could make the indices grow without bound.
 
 
-def read_concat_parts(outputs: Sequence[Value], target: Target) -> Sequence[Value]:
-    return rewrite(outputs, _from_part)
-
-
-def _from_part(value: Value) -> Value | None:
+def read_concat_parts(value: Value, target: Target) -> Value | None:
     if type(value.op) is not p.View or value.stage is not Stage.RUN or value.origin.demands:
         return None
     if volume(value.shape) in (0, volume(value.operands[0].shape)):  # It is no slice.

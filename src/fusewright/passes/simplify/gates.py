@@ -8,7 +8,7 @@ from fusewright.graph import Stage, Value, is_fn, topological, users_of
 from fusewright.graph import primitives as p
 from fusewright.graph.views import composed, view
 from fusewright.graph.walk import replace_each
-from fusewright.index import at, axes_of, size_hint, volume
+from fusewright.index import at, axes_of, size_hint, volume_hint
 
 LEAST_ELEMENTS = 1 << 22  # A smaller GEMM needs all its tiles at once to fill a GPU.
 
@@ -49,7 +49,7 @@ def _is_layer(value: Value) -> bool:
     if is_fn(value, Fn.CAST) or is_fn(value, Fn.ADD):
         return _is_layer(value.operands[0])
     matrix = isinstance(value.op, p.Contract) and value.operands[1].rank == 2 and value.op.batch == 0
-    large = size_hint(volume(value.shape)) >= LEAST_ELEMENTS
+    large = volume_hint(value.shape) >= LEAST_ELEMENTS
     return matrix and large and value.stage is Stage.RUN and not value.origin.demands
 
 

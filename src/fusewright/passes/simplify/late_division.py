@@ -1,21 +1,12 @@
 """softmax(x) @ v is (exp(x - max(x)) @ v) / sum: one division for each result instead of for each weight, and the
 product no longer has to wait for the sum."""
 
-from collections.abc import Sequence
-from functools import partial
-
 from fusewright.dtypes import F16, HALVES, arithmetic
 from fusewright.functions import Fn
 from fusewright.fusion.target import Target
-from fusewright.graph import Stage, Value, apply, cast, is_fn, rewrite, scalar
+from fusewright.graph import Stage, Value, apply, cast, is_fn, scalar
 from fusewright.graph import primitives as p
-from fusewright.graph.exponentials import (
-    clears_nan,
-    path_to_weights,
-    reduces_rows,
-    repeated_along_rows,
-    shift_of,
-)
+from fusewright.graph.exponentials import clears_nan, path_to_weights, reduces_rows, repeated_along_rows, shift_of
 from fusewright.graph.views import reshape, section
 from fusewright.graph.walk import with_operands
 from fusewright.index import Index, at_most, axes_in, bounds, minimum, volume
@@ -25,17 +16,13 @@ from fusewright.operators.reductions import reduce
 USUAL_ROW = 1 << 20
 
 
-def divide_late(outputs: Sequence[Value], target: Target) -> Sequence[Value]:
-    return rewrite(outputs, partial(_rule, target))
-
-
-def _rule(target: Target, value: Value) -> Value | None:
+def divide_late(value: Value, target: Target) -> Value | None:
     if not isinstance(value.op, p.Contract) or value.op.depth != 1 or value.stage is not Stage.RUN:
         return None
     lhs, rhs = value.operands
     per_row = (*lhs.shape[:-1], *[1] * (value.rank - lhs.rank + 1))
     if cleared := _cleared_rows(lhs):
-        whole = _rule(target, with_operands(value, [lhs.operands[2], rhs]))
+        whole = divide_late(with_operands(value, [lhs.operands[2], rhs]), target)
         return whole and apply(Fn.WHERE, reshape(cleared, per_row), 0, whole)
     *wrappers, weights = path_to_weights(lhs)
     if (parts := _normalized(weights)) is None:

@@ -10,7 +10,7 @@ from fusewright.graph import Stage, Value, broadcast_to, topological
 from fusewright.graph import primitives as p
 from fusewright.graph.views import beneath_views, composed, copy, copy_in_order, move_axis, pad, reshape, windows
 from fusewright.graph.walk import replace_each, with_operands
-from fusewright.index import Expr, axes_in, size_hint, volume
+from fusewright.index import Expr, axes_in, size_hint, volume, volume_hint
 from fusewright.operators.linear import contract
 
 SCATTERED_READ = 60  # Fetching one element on its own costs this many floating-point operations at the peak rate.
@@ -40,14 +40,14 @@ def arrange_operands(outputs: Sequence[Value], target: Target) -> Sequence[Value
         if isinstance(lhs.op, p.Windows):
             if not hardware.simt and old not in inner and (planes := _mix_planes(value, layouts)):
                 return planes
-            return _arrange_image(value, layouts, target) if pays(size_hint(volume(lhs.shape))) else None
+            return _arrange_image(value, layouts, target) if pays(volume_hint(lhs.shape)) else None
         if not hardware.simt and (transposed := _transpose_gemv(value, layouts)):
             return transposed
         batch, innermost = value.op.batch, layouts.innermost(rhs)
-        m = size_hint(volume(lhs.shape[batch : batch + value.op.rows]))
+        m = volume_hint(lhs.shape[batch : batch + value.op.rows])
         if hardware.warp_specialization and m > FEW_ROWS and _joins_heads(lhs, layouts):
             return with_operands(value, (copy(lhs), rhs))  # The TMA unit wants a matrix, which attention can store.
-        if rhs.stage is not Stage.RUN or m <= FEW_ROWS or not pays(size_hint(volume(rhs.shape)) * m // ROWS_PER_READ):
+        if rhs.stage is not Stage.RUN or m <= FEW_ROWS or not pays(volume_hint(rhs.shape) * m // ROWS_PER_READ):
             return None
         along_n, along_k = innermost == rhs.rank - 1, value.op.depth == 1 and innermost == batch
         if hardware.mma(target.operand_type(rhs)):
@@ -94,7 +94,7 @@ def _mix_planes(value: Value, layouts: Layouts) -> Value | None:
     image, (*taps, channels, count) = patches.operands[0], filters.shape
     pointwise = set(taps) == set(patches.op.stride) == {1} and is_float(value.dtype) and image.dtype == filters.dtype
     images, *sizes, _ = image.shape
-    if not pointwise or layouts.innermost(image) != image.rank - 2 or size_hint(volume(sizes)) < LEAST_PLANE:
+    if not pointwise or layouts.innermost(image) != image.rank - 2 or volume_hint(sizes) < LEAST_PLANE:
         return None
     planes = reshape(move_axis(image, -1, 1), (images, channels, volume(sizes)))
     weights = broadcast_to(move_axis(reshape(filters, (channels, count)), 0, 1), (images, count, channels))

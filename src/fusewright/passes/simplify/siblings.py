@@ -13,7 +13,7 @@ from fusewright.graph import Origin, Stage, Value, apply, constant, originating,
 from fusewright.graph import primitives as p
 from fusewright.graph.views import concat, section, view
 from fusewright.graph.walk import replace_each, with_operands
-from fusewright.index import at, axes_of, axis_of, bounds, size_hint, variables, volume
+from fusewright.index import at, axes_of, axis_of, bounds, size_hint, variables, volume, volume_hint
 
 ALIGNMENT = 8  # Each part must start on a whole vector of so many columns.
 FEW_WEIGHTS = 1 << 23
@@ -45,7 +45,7 @@ def merge_siblings(outputs: Sequence[Value], target: Target) -> Sequence[Value]:
 
 def _small(members: Sequence[Value], target: Target) -> bool:
     """Whether they are GEMVs on a GPU that take no longer than a launch. Other sizes get a second copy of these."""
-    lhs, weights = members[0].operands[0], sum(size_hint(volume(x.operands[1].shape)) for x in members)
+    lhs, weights = members[0].operands[0], sum(volume_hint(x.operands[1].shape) for x in members)
     return target.hardware.simt and bounds(volume(lhs.shape[:-1]))[1] <= GEMV_ROWS and weights <= FEW_WEIGHTS
 
 
@@ -110,12 +110,7 @@ class _Family:
     def _next_step(self, value: Value) -> tuple[Fn, Value, Value] | None:
         """Return the function, the constant for each column, and the result, if that is all that becomes of `value`."""
         user = self.users[value][0] if len(self.users[value]) == 1 else value
-        if (
-            not isinstance(user.op, p.Elementwise)
-            or user.op.fn not in NEUTRAL
-            or user is value
-            or not is_float(user.dtype)
-        ):
+        if user is value or not (isinstance(user.op, p.Elementwise) and user.op.fn in NEUTRAL and is_float(user.dtype)):
             return None
         other = user.operands[user.operands[0] is value]
         source = axes_of(other.shape)

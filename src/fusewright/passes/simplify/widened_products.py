@@ -23,14 +23,10 @@ def narrow_widened_products(outputs: Sequence[Value], target: Target) -> Sequenc
     users = users_of(topological(outputs))
 
     def is_rounded(value: Value, like: Value) -> bool:
-        def rounds(user: Value) -> bool:
-            return (
-                is_rounded(user, like)
-                if isinstance(user.op, p.View)
-                else is_fn(user, Fn.CAST) and user.dtype == like.dtype
-            )
-
-        return value not in outputs and all(map(rounds, users[value]))
+        return value not in outputs and all(
+            is_rounded(x, like) if isinstance(x.op, p.View) else is_fn(x, Fn.CAST) and x.dtype == like.dtype
+            for x in users[value]
+        )
 
     def rule(old: Value, value: Value) -> Value | None:
         if not isinstance(value.op, p.Contract) or value.stage is not Stage.RUN or value.origin.demands:
@@ -55,12 +51,10 @@ def _unwidened(x: Value, steps: int) -> tuple[Value, float]:
     scales = is_fn(x, Fn.MUL) and scalar(x.operands[1]) is not None
     if steps and x.dtype == F32 and (scales or (isinstance(x.op, p.View) and x.op.fill == 0)):
         narrow, factor = _unwidened(x.operands[0], steps - 1)
+        if narrow.dtype in HALVES and scales:
+            return narrow, factor * float(scalar(x.operands[1]))
         if narrow.dtype in HALVES:
-            return (
-                (narrow, factor * float(scalar(x.operands[1])))
-                if scales
-                else (Value(x.op, [narrow], x.shape, narrow.dtype), factor)
-            )
+            return Value(x.op, [narrow], x.shape, narrow.dtype), factor
     return x, 1
 
 

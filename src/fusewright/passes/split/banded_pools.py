@@ -11,7 +11,7 @@ from fusewright.fusion.layout import Layouts
 from fusewright.fusion.target import Target
 from fusewright.graph import Stage, Value, rewrite, topological
 from fusewright.graph import primitives as p
-from fusewright.index import ceil_div, size_hint, volume
+from fusewright.index import ceil_div, volume_hint
 from fusewright.passes.split.pieces import reduce_in_two
 
 LEAST_BYTES_PER_CORE = 64 << 10
@@ -28,12 +28,12 @@ def pool_in_bands(outputs: Sequence[Value], target: Target) -> Sequence[Value]:
         if not isinstance(op := value.op, p.Reduce) or value.dtype != F32 or value.origin.demands:
             return None
         (x,) = value.operands
-        if x.stage is not Stage.RUN or F32.itemsize * size_hint(volume(x.shape)) < LEAST_BYTES_PER_CORE * cores:
+        if x.stage is not Stage.RUN or F32.itemsize * volume_hint(x.shape) < LEAST_BYTES_PER_CORE * cores:
             return None
         order = [axis for axis in layouts.order(x) if x.shape[axis] != 1]
 
         def size(axes: Sequence[int]) -> int:
-            return size_hint(volume(x.shape[axis] for axis in axes))
+            return volume_hint(x.shape[axis] for axis in axes)
 
         # Of the reduced axes, the pixels come before the last kept one in memory, and the run comes after it.
         last_kept = max((place for place, axis in enumerate(order) if axis not in op.axes), default=0)

@@ -15,7 +15,7 @@ from fusewright.graph import primitives as p
 from fusewright.graph.views import concat, copy_in_order, replaced, section
 from fusewright.graph.walk import replace_each
 from fusewright.graph.winograd import CheckedTransform
-from fusewright.index import Index, Point, at, axes_of, counter, inside, size_hint, specialise, variables, volume
+from fusewright.index import Index, Point, at, axes_of, counter, inside, specialise, variables, volume_hint
 
 # This is for one tensor and each core. It was the best of 1 to 5 MiB on an EPYC with 32 MiB of shared cache.
 CACHED_BYTES = 5 << 20
@@ -61,7 +61,7 @@ def _pays(cuts: dict[Value, Cut], joined: list[Value], count: int, room: int) ->
 
 
 def _bytes(value: Value) -> int:
-    return size_hint(volume(value.shape)) * value.dtype.itemsize
+    return volume_hint(value.shape) * value.dtype.itemsize
 
 
 def _is_heavy(value: Value) -> bool:

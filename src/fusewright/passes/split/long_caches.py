@@ -26,10 +26,10 @@ from fusewright.graph import (
     users_of,
 )
 from fusewright.graph import primitives as p
-from fusewright.graph.exponentials import clears_nan, path_to_weights, reduces_rows, shift_of
+from fusewright.graph.exponentials import clears_nan, path_to_weights, reduces_rows, renumbers_rows, shift_of
 from fusewright.graph.views import copy, expand_dims, in_pieces, move_axis, repeats, replaced, reshape, section, view
 from fusewright.graph.walk import substituted
-from fusewright.index import Index, bounds, ceil_div, size_hint, volume
+from fusewright.index import Index, bounds, ceil_div, size_hint, volume, volume_hint
 from fusewright.operators.elementwise import where
 from fusewright.operators.linear import contract
 from fusewright.operators.reductions import reduce
@@ -52,7 +52,7 @@ def split_long_caches(outputs: Sequence[Value], target: Target) -> Sequence[Valu
 
 def _is_pointwise(x: Value) -> bool:
     """Whether it keeps each score in its row and at its key."""
-    return isinstance(x.op, p.Elementwise) or (isinstance(x.op, p.Reshape) and x.shape[-1:] == x.operands[0].shape[-1:])
+    return isinstance(x.op, p.Elementwise) or renumbers_rows(x)
 
 
 def _scoring(scores: Value, product: Value) -> Value | None:
@@ -95,9 +95,7 @@ class _Attention:
         self.operands, self.shape = (queries, keys, values), replaced(queries.shape, queries.rank - 1, keys.shape[-1])
         self.keys: Index = keys.shape[-1]
         on_tensor_cores = hardware.multiplies_halves(target.operand_type(values))
-        fills = (
-            on_tensor_cores and 8 * size_hint(volume(self.shape[: self.axis])) * hardware.max_cluster > hardware.cores
-        )
+        fills = on_tensor_cores and 8 * volume_hint(self.shape[: self.axis]) * hardware.max_cluster > hardware.cores
         self.cuts = _are_few(volume(self.shape[self.axis : -1])) and bounds(self.keys)[1] > 4 * PIECE and not fills
 
     def pieces(self, x: Value, axis: int, fill: float = 0) -> Value:

@@ -4,13 +4,11 @@ A schedule adds each term to one running float32 sum. The error of that sum grow
 ones. Here each piece of K is a GEMM of its own in one batch, and a reduction adds their results.
 """
 
-from collections.abc import Sequence
-
 from fusewright.dtypes import F32, HALVES, arithmetic
 from fusewright.errors import UnsupportedError
 from fusewright.functions import Fn
 from fusewright.fusion.target import Target
-from fusewright.graph import Stage, Value, cast, rewrite
+from fusewright.graph import Stage, Value, cast
 from fusewright.graph import primitives as p
 from fusewright.graph.block_quantized import BlockQuantized
 from fusewright.graph.exponentials import path_to_weights, shift_of
@@ -26,22 +24,19 @@ MMA_K = 16  # A matrix instruction adds this many terms to the running sum at on
 SHORTEST_PIECE = 1024
 
 
-def split_long_products(outputs: Sequence[Value], target: Target) -> Sequence[Value]:
-    def rule(value: Value) -> Value | None:
-        op = value.op
-        if not isinstance(op, p.Contract) or arithmetic(value.dtype) != F32 or value.stage is Stage.CONSTANT:
-            return None
-        k = volume(value.operands[0].shape[op.batch + op.rows :])
-        if bounds(k)[1] <= LONGEST_SUM or _may_stay_whole(value, op, k, target):
-            return None
-        if value.origin.demands:
-            raise UnsupportedError(
-                f"one_kernel: {value.origin} sums {k} terms, which takes two kernels to keep its digits; "
-                "leave it out of the block"
-            )
-        return _summed_in_pieces(value, op)
-
-    return rewrite(outputs, rule)
+def split_long_products(value: Value, target: Target) -> Value | None:
+    op = value.op
+    if not isinstance(op, p.Contract) or arithmetic(value.dtype) != F32 or value.stage is Stage.CONSTANT:
+        return None
+    k = volume(value.operands[0].shape[op.batch + op.rows :])
+    if bounds(k)[1] <= LONGEST_SUM or _may_stay_whole(value, op, k, target):
+        return None
+    if value.origin.demands:
+        raise UnsupportedError(
+            f"one_kernel: {value.origin} sums {k} terms, which takes two kernels to keep its digits; "
+            "leave it out of the block"
+        )
+    return _summed_in_pieces(value, op)
 
 
 def _may_stay_whole(value: Value, op: p.Contract, k: Index, target: Target) -> bool:

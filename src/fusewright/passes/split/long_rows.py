@@ -9,7 +9,7 @@ from fusewright.fusion.target import Target
 from fusewright.graph import Stage, Value, rewrite, topological
 from fusewright.graph import primitives as p
 from fusewright.graph.views import permute, reshape
-from fusewright.index import Index, at_most, ceil_div, size_hint, variables, volume
+from fusewright.index import Index, at_most, ceil_div, size_hint, variables, volume, volume_hint
 from fusewright.passes.split.pieces import reduce_in_two
 
 COLUMNS_TOGETHER = 32  # One core takes this many neighbouring columns at once.
@@ -40,10 +40,10 @@ def split_long_rows(outputs: Sequence[Value], target: Target) -> Sequence[Value]
         (x,), axes, first = value.operands, value.op.axes, value.op.axes[0]
         after = [axis for axis in range(first, x.rank) if axis not in axes]
         outer, length, inner = x.shape[:first], volume(x.shape[a] for a in axes), [x.shape[a] for a in after]
-        rows = size_hint(volume(outer)) * -(-size_hint(volume(inner)) // COLUMNS_TOGETHER)
+        rows = volume_hint(outer) * -(-volume_hint(inner) // COLUMNS_TOGETHER)
         if not 0 < 2 * rows <= hardware.cores:
             return None
-        pitch = min(size_hint(volume(inner)), COLUMNS_TOGETHER) * F32.itemsize
+        pitch = min(volume_hint(inner), COLUMNS_TOGETHER) * F32.itemsize
         least = ceil(worthwhile * hardware.bandwidth / hardware.cores / pitch)
         if size_hint(length) < least and (variables(*outer, *inner) or not grows_long(length, min(least, MOST_SHORT))):
             return None

@@ -15,7 +15,7 @@ from fusewright.graph import Stage, Value, is_fn, topological
 from fusewright.graph import primitives as p
 from fusewright.graph.views import composed, copy, permute, reshape, section, varying_axes, view
 from fusewright.graph.walk import replace_each
-from fusewright.index import Shape, at, size_hint, volume
+from fusewright.index import Shape, at, size_hint, volume, volume_hint
 from fusewright.operators.reductions import mean, reduce
 
 PIXELS = range(64, 31, -1)  # A piece has the first of these numbers that divides the image.
@@ -84,5 +84,5 @@ def _as_image(x: Value, total: Value, layouts: Layouts) -> _Image | None:
     images, pixels, groups, channels = (volume(x.shape[axis] for axis in axes) for axes in runs)
     piece = next((n for n in PIXELS if pixels % n == 0), 0)
     in_order = (kept := runs[0] + runs[2]) == sorted(kept)
-    large = groups != 1 and size_hint(volume(x.shape)) >= LEAST_ELEMENTS
+    large = groups != 1 and volume_hint(x.shape) >= LEAST_ELEMENTS
     return _Image(order, (images, pixels // piece, piece, groups, channels)) if piece and in_order and large else None

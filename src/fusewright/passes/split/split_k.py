@@ -10,12 +10,12 @@ from fusewright.dtypes import F32, arithmetic
 from fusewright.functions import Fn
 from fusewright.fusion.region import GEMV_ROWS
 from fusewright.fusion.target import Target
-from fusewright.graph import Stage, Value, cast, rewrite, topological, users_of
+from fusewright.graph import Stage, Value, cast, topological, users_of
 from fusewright.graph import primitives as p
 from fusewright.graph.block_quantized import BlockQuantized
 from fusewright.graph.views import copy, move_axis, reshape, section
 from fusewright.graph.walk import replace_each
-from fusewright.index import size_hint, volume
+from fusewright.index import size_hint, volume, volume_hint
 from fusewright.operators.linear import contract
 from fusewright.operators.reductions import reduce
 
@@ -41,11 +41,11 @@ def split_k(outputs: Sequence[Value], target: Target) -> Sequence[Value]:
         lhs, rhs = value.operands
         if rhs.rank != 2 or value.op.batch or rhs.stage is not Stage.CONSTANT or rhs.shape[0] % (K_STEP * PARTS):
             return None
-        k, side = size_hint(rhs.shape[0]), sqrt(size_hint(volume(value.shape)) / target.hardware.cores)
+        k, side = size_hint(rhs.shape[0]), sqrt(volume_hint(value.shape) / target.hardware.cores)
         dtype = target.operand_type(rhs)
         in_tiles = dtype == F32 or target.hardware.multiplies_halves(dtype)
         is_slow = side < SMALL_TILE and 2 * side * k * dtype.itemsize > SLOW_BYTES
-        if not (in_tiles and is_slow and ends_in_reduction(old)) or size_hint(volume(lhs.shape[:-1])) <= GEMV_ROWS:
+        if not (in_tiles and is_slow and ends_in_reduction(old)) or volume_hint(lhs.shape[:-1]) <= GEMV_ROWS:
             return None
         if BlockQuantized.of(rhs, k, size_hint(rhs.shape[1])):  # Its parts would be held as floats.
             return None
@@ -56,26 +56,22 @@ def split_k(outputs: Sequence[Value], target: Target) -> Sequence[Value]:
     return replace_each(outputs, rule)
 
 
-def split_deep_products(outputs: Sequence[Value], target: Target) -> Sequence[Value]:
+def split_deep_products(value: Value, target: Target) -> Value | None:
     """A very long K, as in a convolution of a small image, is worth a kernel that only adds the parts."""
-
-    def rule(value: Value) -> Value | None:
-        if not isinstance(value.op, p.Contract) or value.stage is not Stage.RUN or value.origin.demands:
-            return None
-        (lhs, rhs), rows = value.operands, value.op.rows
-        m, k, n = volume(lhs.shape[:rows]), volume(lhs.shape[rows:]), volume(value.shape[rows:])
-        if not (isinstance(m, int) and isinstance(k, int) and isinstance(n, int)) or value.op.batch:
-            return None
-        weights = rhs.stage is Stage.CONSTANT and target.hardware.multiplies_halves(target.operand_type(rhs))
-        if not weights or k < DEEP or k % K_STEP or min(m, n) < min(LARGE_TILE):
-            return None
-        if BlockQuantized.of(rhs, k, n):  # Parts of them could not stay packed.
-            return None
-        most = min(target.hardware.cores // (-(-m // LARGE_TILE[0]) * -(-n // LARGE_TILE[1])), k // SHORTEST_PART)
-        count = next((count for count in range(most, 1, -1) if k // K_STEP % count == 0), 0)
-        return cast(reduce(Fn.ADD, _in_parts(value, count), 0), value.dtype) if count else None
-
-    return rewrite(outputs, rule)
+    if not isinstance(value.op, p.Contract) or value.stage is not Stage.RUN or value.origin.demands:
+        return None
+    (lhs, rhs), rows = value.operands, value.op.rows
+    m, k, n = volume(lhs.shape[:rows]), volume(lhs.shape[rows:]), volume(value.shape[rows:])
+    if not (isinstance(m, int) and isinstance(k, int) and isinstance(n, int)) or value.op.batch:
+        return None
+    weights = rhs.stage is Stage.CONSTANT and target.hardware.multiplies_halves(target.operand_type(rhs))
+    if not weights or k < DEEP or k % K_STEP or min(m, n) < min(LARGE_TILE):
+        return None
+    if BlockQuantized.of(rhs, k, n):  # Parts of them could not stay packed.
+        return None
+    most = min(target.hardware.cores // (-(-m // LARGE_TILE[0]) * -(-n // LARGE_TILE[1])), k // SHORTEST_PART)
+    count = next((count for count in range(most, 1, -1) if k // K_STEP % count == 0), 0)
+    return cast(reduce(Fn.ADD, _in_parts(value, count), 0), value.dtype) if count else None
 
 
 def _in_parts(value: Value, count: int) -> Value:

@@ -16,7 +16,7 @@ from fusewright.graph.block_quantized import BlockQuantized
 from fusewright.graph.evaluate import evaluate
 from fusewright.graph.primitives import Copy, Input, Scatter, View
 from fusewright.graph.value import is_weight
-from fusewright.index import Index, Point, Shape, flatten, size_hint, specialise, volume
+from fusewright.index import Index, Point, Shape, flatten, specialise, volume, volume_hint
 from fusewright.kernel import memory
 from fusewright.kernel.builder import Builder
 from fusewright.kernel.ir import Reg, Variable
@@ -110,7 +110,7 @@ class Weight:
     def peak_bytes(self) -> int:
         """The size of the largest value that `array` has to hold. Views mostly share their operand's memory."""
         held = [x for x in topological([self.value]) if x is self.value or not isinstance(x.op, View)]
-        return max(size_hint(volume(x.shape)) * x.dtype.itemsize for x in held)
+        return max(volume_hint(x.shape) * x.dtype.itemsize for x in held)
 
     def array(self) -> Array:
         """It may be a view of any strides, so that the one copy is made where the device wants it."""

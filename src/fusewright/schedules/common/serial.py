@@ -15,7 +15,7 @@ from fusewright.fusion.region import Region
 from fusewright.graph import Value
 from fusewright.graph import primitives as p
 from fusewright.graph.views import varying_axes
-from fusewright.index import Index, Mask, Point, Shape, bounds, ceil_div, minimum, predicate, size_hint, volume
+from fusewright.index import Index, Mask, Point, Shape, bounds, ceil_div, minimum, predicate, size_hint, volume_hint
 from fusewright.kernel import math, memory
 from fusewright.kernel.builder import Builder, lane
 from fusewright.kernel.ir import Reg, Variable
@@ -40,7 +40,7 @@ class Serial(Schedule):
     @property
     def elements(self) -> int:
         """This measures the work."""
-        return size_hint(volume(self.region.domain))
+        return volume_hint(self.region.domain)
 
     @abstractmethod
     def emit_task(self, k: Builder, access: Access, task: Point) -> None: ...
@@ -100,7 +100,7 @@ class Scatter(Serial):
     @property
     def elements(self) -> int:
         assert isinstance(self.anchor.op, p.Scatter)
-        return size_hint(volume(self.anchor.operands[2].shape)) if self.anchor.op.in_place else super().elements
+        return volume_hint(self.anchor.operands[2].shape) if self.anchor.op.in_place else super().elements
 
     @property
     def by_updates(self) -> bool:

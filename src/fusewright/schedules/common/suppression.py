@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from fusewright.dtypes import BOOL, F32, I32
 from fusewright.functions import Fn
-from fusewright.index import Index, Mask, Point, Shape, ceil_div, minimum, predicate, size_hint, volume
+from fusewright.index import Index, Mask, Point, Shape, ceil_div, minimum, predicate, volume_hint
 from fusewright.kernel import memory
 from fusewright.kernel.builder import Builder, lane
 from fusewright.kernel.collective import across_threads
@@ -23,7 +23,7 @@ class Suppression(Serial):
 
     @property
     def elements(self) -> int:
-        return size_hint(volume(self.anchor.operands[0].shape))
+        return volume_hint(self.anchor.operands[0].shape)
 
     def emit_task(self, k: Builder, access: Access, task: Point) -> None:
         (order, boxes, overlap), most = self.anchor.operands, self.region.domain[3]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from fusewright.fusion.chains import Chain
 from fusewright.fusion.region import Region
 from fusewright.graph.primitives import Contract
-from fusewright.index import Index, Point, Shape, ceil_div, minimum, size_hint, unflatten, volume
+from fusewright.index import Index, Point, Shape, ceil_div, minimum, size_hint, unflatten, volume_hint
 from fusewright.kernel.builder import Builder
 from fusewright.schedules.common.access import Access, Placement
 from fusewright.schedules.common.arguments import Arguments, Context
@@ -42,7 +42,7 @@ class CpuChain(ChainSchedule):
         costs, gemms = self.hardware.cpu_costs, [s for s in self.stages if isinstance(s, GemmSchedule)]
         multiplying = sum(s.block_seconds() * size_hint(s.column_blocks) for s in gemms)
         multiplying *= costs.chain_spill_factor if self.shared_bytes > self.hardware.shared_bytes else 1
-        row = sum(size_hint(volume(s.region.domain)) / max(1, size_hint(volume(s.row_space[1]))) for s in self.stages)
+        row = sum(volume_hint(s.region.domain) / max(1, volume_hint(s.row_space[1])) for s in self.stages)
         one_block = multiplying + row * self.lead.block_m * costs.chain_element_seconds
         saved = sum(s.packing_seconds() for s in gemms if isinstance(s, PackedGemm)) * (self.blocks - 1)
         return (self.waves + IDLE_WAVES) * (one_block * self.blocks - saved)

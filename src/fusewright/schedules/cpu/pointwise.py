@@ -23,6 +23,7 @@ from fusewright.index import (
     size_hint,
     substitute,
     volume,
+    volume_hint,
 )
 from fusewright.kernel.builder import Builder, lane
 from fusewright.machines.hardware import MOST_CHANNELS
@@ -77,7 +78,7 @@ class CpuPointwise(Pointwise):
 
     @property
     def is_large(self) -> bool:
-        return size_hint(volume(self.axes.domain)) >= LARGE
+        return volume_hint(self.axes.domain) >= LARGE
 
     def emit(self, k: Builder, arguments: Arguments) -> None:
         """Tiles at the edges get code of their own, so that all the others need no masks."""
@@ -216,7 +217,7 @@ def pointwise(region: Region, context: Context, axes: Axes, column_axes: int) ->
     hardware, rows = context.hardware, axes.kept[: len(axes.kept) - column_axes]
     length, width = size_hint(axes.size(axes.reduced)), vector_width(region, context)
     gathers = sum(isinstance(x.op, p.Gather) for x in (*region.places, *region.inlined))
-    height, large = 1, size_hint(volume(axes.domain)) >= LARGE
+    height, large = 1, volume_hint(axes.domain) >= LARGE
     if rows and 1 < length <= 64 and len(region.anchors) == 1:
         height = _even_height(axes.domain[rows[-1]], hardware.registers // 2 - 1)
     elif rows and large and not region.anchors and Neighbourhood(region, axes.kept).is_shared_along(rows[-1]):

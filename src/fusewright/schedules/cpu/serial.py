@@ -5,7 +5,7 @@ from functools import cached_property
 from fusewright.dtypes import F32, arithmetic
 from fusewright.functions import identity
 from fusewright.graph import primitives as p
-from fusewright.index import Index, minimum, size_hint, unflatten, volume
+from fusewright.index import Index, minimum, size_hint, unflatten, volume, volume_hint
 from fusewright.kernel import math, memory
 from fusewright.kernel.builder import Builder, lane
 from fusewright.schedules.common.access import Access
@@ -28,7 +28,7 @@ class CpuSerial(Serial):
 
     @cached_property
     def places_each(self) -> int:
-        return max(1, SERIAL_ELEMENTS * size_hint(volume(self.grid)) // max(1, self.elements))
+        return max(1, SERIAL_ELEMENTS * volume_hint(self.grid) // max(1, self.elements))
 
     def emit(self, k: Builder, arguments: Arguments) -> None:
         access, total, first = Access(arguments, self.region), volume(self.grid), k.workgroup * self.places_each
@@ -74,7 +74,7 @@ class CpuScatter(CpuSerial, Scatter):
 
     def parts(self, blocks: int) -> int:
         """Each part goes through all indices, and at many of them guesses wrong which part they are for."""
-        indices = size_hint(volume(self.anchor.operands[1].shape[: 2 if self.whole_rows else 3]))
+        indices = volume_hint(self.anchor.operands[1].shape[: 2 if self.whole_rows else 3])
         return min(self.hardware.cores // blocks, self.elements // SERIAL_ELEMENTS, self.elements // (8 * indices + 1))
 
 

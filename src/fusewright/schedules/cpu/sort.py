@@ -4,7 +4,7 @@ from fusewright.dtypes import I32, U32, limits
 from fusewright.functions import Fn
 from fusewright.fusion.region import Region
 from fusewright.graph import primitives as p
-from fusewright.index import Index, Mask, Point, Shape, ceil_div, maximum, minimum, predicate, size_hint, volume
+from fusewright.index import Index, Mask, Point, Shape, ceil_div, maximum, minimum, predicate, size_hint, volume_hint
 from fusewright.kernel import memory
 from fusewright.kernel.builder import Builder, lane, room_for
 from fusewright.kernel.collective import across_lanes
@@ -40,7 +40,7 @@ class Sort(CpuSerial):
 
     @property
     def elements(self) -> int:
-        return (1 if self.sparse else 8) * size_hint(volume(self.anchor.operands[0].shape))
+        return (1 if self.sparse else 8) * volume_hint(self.anchor.operands[0].shape)
 
     @property
     def sparse(self) -> bool:

@@ -40,6 +40,7 @@ from fusewright.index import (
     unflatten,
     unproven,
     volume,
+    volume_hint,
 )
 from fusewright.index.expr import from_terms, terms_of
 from fusewright.kernel.builder import Builder, lane
@@ -284,7 +285,7 @@ def stencils(region: Region, context: Context) -> list[Stencil]:
     if (isinstance(width, int) and len(whole.runs) > MOST_TILE_KINDS) or channels < whole.lanes:
         return []
     # Few lines cannot be shared out evenly.
-    lines, wanted = size_hint(volume(whole.grid)), TASKS_PER_CORE * hardware.cores
+    lines, wanted = volume_hint(whole.grid), TASKS_PER_CORE * hardware.cores
     counts = [n for n in range(1, wanted + 1) if n == 1 or channels % (2 * whole.lanes * n) == 0]
     parts = min(counts, key=lambda n: (-(-lines * n // hardware.cores) + 0.1) / n * (1 + 0.02 * n))
     return [Stencil(context, region, axes, reading, (tap,), whole.pixels, parts)]

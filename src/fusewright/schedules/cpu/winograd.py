@@ -14,7 +14,19 @@ from fusewright.fusion.region import Region
 from fusewright.graph import Value
 from fusewright.graph.primitives import Transform
 from fusewright.graph.winograd import CheckedTransform
-from fusewright.index import Index, Point, Shape, ceil_div, flatten, minimum, size_hint, specialise, unflatten, volume
+from fusewright.index import (
+    Index,
+    Point,
+    Shape,
+    ceil_div,
+    flatten,
+    minimum,
+    size_hint,
+    specialise,
+    unflatten,
+    volume,
+    volume_hint,
+)
 from fusewright.kernel import memory
 from fusewright.kernel.builder import Builder
 from fusewright.machines.hardware import CACHE_LINE
@@ -51,7 +63,7 @@ class Winograd(Schedule):
 
     def seconds(self) -> float:
         """What half the cache does not hold is fetched again: weights cheaply, since they come in order."""
-        gemm, hardware, points = self.inner.gemm, self.hardware, size_hint(volume(self.points))
+        gemm, hardware, points = self.inner.gemm, self.hardware, volume_hint(self.points)
         rows = min(self.inner.block_m, -(-size_hint(gemm.m) // self.inner.m0) * self.inner.m0)
         depth, columns, room = size_hint(gemm.k), size_hint(gemm.n), hardware.shared_bytes // 2
         passed = max(0, 4 * points * rows * (depth + columns) - room)
@@ -110,10 +122,10 @@ class WinogradTransform(Schedule):
 
     @property
     def places_each(self) -> int:
-        return max(1, size_hint(volume(self.grid)) // (TASKS_PER_CORE * self.hardware.cores))
+        return max(1, volume_hint(self.grid) // (TASKS_PER_CORE * self.hardware.cores))
 
     def seconds(self) -> float:
-        return 2 * F32.itemsize * size_hint(volume(self.region.domain)) / self.hardware.bandwidth
+        return 2 * F32.itemsize * volume_hint(self.region.domain) / self.hardware.bandwidth
 
     def emit(self, k: Builder, arguments: Arguments) -> None:
         access, first = Access(arguments, self.region), k.workgroup * self.places_each

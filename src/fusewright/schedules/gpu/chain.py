@@ -8,7 +8,7 @@ from fusewright.fusion.chains import Chain, row_axes
 from fusewright.fusion.region import Region
 from fusewright.graph import Value
 from fusewright.graph.primitives import Contract
-from fusewright.index import Shape, predicate, size_hint, unflatten, volume
+from fusewright.index import Shape, predicate, size_hint, unflatten, volume_hint
 from fusewright.kernel.builder import Builder
 from fusewright.kernel.ops import Buffer
 from fusewright.schedules.common.access import Access, Placement
@@ -72,7 +72,7 @@ class GpuChain(ChainSchedule):
                 blocks = 1 if self.spread and stage is self.stages[-1] else size_hint(stage.column_blocks)
                 total += blocks * (1e-9 * stage.nanoseconds(crowd))
             elif isinstance(stage, GpuRowReduction):
-                elements = stage.block_m * size_hint(volume(stage.region.domain[row_axes(stage.region) :]))
+                elements = stage.block_m * volume_hint(stage.region.domain[row_axes(stage.region) :])
                 exchanging = costs.shuffle_seconds if self.hardware.shuffles else costs.exchange_seconds
                 total += exchanging * stage.rounds + crowd * elements / min(self.threads, 256) * costs.element_seconds
         return total * (1 + self.shared_bytes / self.hardware.shared_bytes * (crowd > 2))
@@ -81,7 +81,7 @@ class GpuChain(ChainSchedule):
         """Only blocks of rows that fit in shared memory can follow a norm, which for a large GEMM is a poor shape."""
         if not isinstance(self.stages[0], GpuRowReduction) or isinstance(self.lead, Gemv):
             return False
-        passed = sum(size_hint(volume(x.shape)) * self.context.stored_type(x).itemsize for x in self.chain.passed)
+        passed = sum(volume_hint(x.shape) * self.context.stored_type(x).itemsize for x in self.chain.passed)
         overhead = min(self.hardware.launch_seconds, VISIBLE_LAUNCH) + 2 * passed / self.hardware.bandwidth
         crowding = self.hardware.gpu_costs.chain.crowding_factor if self.waves > 1 else 1
         return overhead + sum(x.seconds() for x in apart if isinstance(x, GpuGemm)) < self.seconds() * crowding

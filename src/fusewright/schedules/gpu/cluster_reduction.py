@@ -25,6 +25,7 @@ from fusewright.index import (
     specialise,
     unflatten,
     volume,
+    volume_hint,
 )
 from fusewright.kernel.builder import Builder, lane
 from fusewright.kernel.collective import Cluster, across_lanes, across_threads
@@ -84,7 +85,7 @@ class ClusterReduction(RegisterReductions):
         cramped = (held / SM_REGISTERS) ** 2 + self.threads / 2**14  # Few large workgroups take turns on an SM.
         scattered = costs.short_run * (32 / run_bytes) ** (2 if self.width > 1 else 1)
         busy = min(1, size_hint(self.workgroups) / self.hardware.cores)
-        copying = 2 * size_hint(volume(self.region.domain)) * item / self.hardware.bandwidth / busy
+        copying = 2 * volume_hint(self.region.domain) * item / self.hardware.bandwidth / busy
         return copying * (1 + scattered + exchanging + cramped + costs.scalar / self.width)
 
     def emit(self, k: Builder, arguments: Arguments) -> None:

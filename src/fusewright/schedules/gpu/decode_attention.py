@@ -30,7 +30,7 @@ from fusewright.index import (
     predicate,
     size_hint,
     unflatten,
-    volume,
+    volume_hint,
 )
 from fusewright.kernel import math, memory
 from fusewright.kernel.builder import Builder, lane
@@ -229,7 +229,7 @@ def decode_attentions(chain: Chain, context: Context) -> list[DecodeAttention]:
     plain = len(scoring.k_shape) == len(gemm.n_shape) == 1 and keeps_scores(chain)
     if not (plain and gemm.n in range(8, 257, 8) and 0 < size_hint(gemm.m) <= DECODING_ROWS):
         return []
-    keys, heads = min(bounds(gemm.k)[1], max(size_hint(gemm.k), USUAL_KEYS)), size_hint(volume(gemm.batch))
+    keys, heads = min(bounds(gemm.k)[1], max(size_hint(gemm.k), USUAL_KEYS)), volume_hint(gemm.batch)
 
     def fits(x: DecodeAttention) -> bool:
         shared = 16 * x.warps * x.block_m * (x.fours + 1) + 48 * x.threads

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from fusewright.dtypes import DType
 from fusewright.functions import Fn
 from fusewright.graph.primitives import Gather
-from fusewright.index import Index, Mask, Point, ceil_div, minimum, predicate, size_hint, unflatten, volume
+from fusewright.index import Index, Mask, Point, ceil_div, minimum, predicate, size_hint, unflatten, volume, volume_hint
 from fusewright.kernel import math, memory
 from fusewright.kernel.builder import Builder, lane, lanes_of
 from fusewright.kernel.ir import Reg
@@ -264,6 +264,6 @@ def before(end: Index | None, position: Index) -> Mask:
 
 def vectors_of_thread(k: Builder, shape: tuple[int, ...], width: int) -> Iterator[tuple[Point, Mask]]:
     """Share an array out among all threads, giving where this one's vectors start. A spare thread repeats the last."""
-    last = size_hint(volume(shape)) // width - 1
+    last = volume_hint(shape) // width - 1
     for number in (start + k.thread for start in range(0, last + 1, k.threads)):
         yield unflatten(minimum(number, last) * width, shape), predicate(number <= last)

@@ -31,6 +31,7 @@ from fusewright.index import (
     size_hint,
     unflatten,
     volume,
+    volume_hint,
 )
 from fusewright.index.tensor_map import TensorMap
 from fusewright.kernel import memory
@@ -226,9 +227,9 @@ class PersistentGemm(Persistent, WgmmaGemm):
     def piece_registers(self) -> int:
         """Estimate how many hold the operands of a piece of the epilogue. Its two rows share a vector of columns."""
         operands = topological(self.gemm.anchor.operands, lambda x: x not in self.region.inputs)
-        tensors = [x for x in self.region.inputs if x not in operands and size_hint(volume(x.shape)) > 1]
-        whole = size_hint(volume(self.region.domain))
-        sizes = (self.context.stored_type(x).itemsize * (1 + (size_hint(volume(x.shape)) >= whole)) for x in tensors)
+        tensors = [x for x in self.region.inputs if x not in operands and volume_hint(x.shape) > 1]
+        whole = volume_hint(self.region.domain)
+        sizes = (self.context.stored_type(x).itemsize * (1 + (volume_hint(x.shape) >= whole)) for x in tensors)
         return max(1, sum(sizes) * PIECE // 8)
 
     def seconds(self) -> float:

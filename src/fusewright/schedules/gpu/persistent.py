@@ -7,7 +7,7 @@ ahead into the next tile. It gives most of its registers to the others, the cons
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 
-from fusewright.index import Index, Point, ceil_div, minimum, size_hint, volume
+from fusewright.index import Index, Point, ceil_div, minimum, volume, volume_hint
 from fusewright.kernel.builder import Builder
 from fusewright.kernel.mbarriers import Mbarriers
 from fusewright.kernel.ops import Op, SetRegisters
@@ -54,7 +54,7 @@ class Persistent(GemmSchedule):
 
     @property
     def waves(self) -> int:
-        return -(-size_hint(volume(self.grid)) // (self.hardware.cores // self.cluster))
+        return -(-volume_hint(self.grid) // (self.hardware.cores // self.cluster))
 
     def block_seconds(self) -> float:
         return self.seconds() / self.waves
