@@ -239,6 +239,36 @@ def test_state_that_needs_no_sketch_values_advances():
         assert_array_equal(compiled(np.ones(2)), plain(np.ones(2)))
 
 
+def test_state_in_containers_advances():
+    def counters():
+        table, cell, history, nested = {"n": 0}, [0], [], SimpleNamespace(parts=[{"n": 0}], log=[])
+
+        def step(x):
+            table["n"] += 1
+            cell[0] += 10
+            history.append("called")
+            nested.parts[0]["n"] += 1000
+            nested.log.append("called")
+            return x * (table["n"] + cell[0] + 100 * len(history) + nested.parts[0]["n"])
+
+        return step
+
+    plain, compiled = counters(), fw.jit(counters(), device="cpu")
+    for _ in range(3):
+        assert_array_equal(compiled(np.ones(2)), plain(np.ones(2)))
+
+
+def test_a_log_and_a_memo_cost_no_trace_in_each_call():
+    owner, memo = SimpleNamespace(log=[]), {}
+
+    @fw.jit(device="cpu")
+    def scaled(x):
+        owner.log.append("traced")
+        return x * memo.setdefault("gain", 3)
+
+    assert [scaled(np.ones(1))[0] for _ in range(5)] == [3] * 5 and len(owner.log) == 2
+
+
 def test_a_counter_that_only_counts_costs_no_trace():
     traces = 0
 

@@ -269,3 +269,13 @@ def test_an_output_of_a_sketch_is_what_the_value_held_then():
     sketch.output("after", np.split(x, 2, axis=1)[0].sum())
     found = sketch.compile(device="cpu").run({"x": np.ones((3, 2))})
     assert (found["before"].sum(), found["after"]) == (6, 5)
+
+
+@pytest.mark.parametrize("name", ["max", "min"])
+def test_the_extreme_of_an_empty_selection_is_an_error(name):
+    x = np.arange(6, dtype=np.float32)
+    extreme = fw.jit(lambda x: getattr(x[x > 2], name)(), device="cpu")
+    assert extreme(x) == getattr(x[x > 2], name)()
+    with pytest.raises(fw.InputError, match="no_elements"):
+        extreme(-x)
+    assert fw.jit(lambda x: getattr(x[x > 2], name)(initial=7), device="cpu")(-x) == 7

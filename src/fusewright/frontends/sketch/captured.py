@@ -87,9 +87,13 @@ class Captured:
                 self._variables[key] = read, then
             elif read() is not then:
                 self._variables.pop(key, None)  # A counter of traces would make each one outdate the others.
+        held = [(id(then), name in self._consulted) for (_, name), (_, then) in before._variables.items()]
+        logs = {identity for identity, _ in held} - {identity for identity, is_consulted in held if is_consulted}
         for identity, entry in before._containers.items():
-            if not _holds(*entry):
+            if identity in logs and not _holds(*entry):
                 self._containers.pop(identity, None)  # So would a log.
+            elif identity in self._containers:
+                self._containers[identity] = entry
 
     def _variable(self, key: _Key, read: Callable[[], Any]) -> Iterator[Any]:
         if not (isinstance(x := read(), ModuleType) and self._is_library(x.__name__)):

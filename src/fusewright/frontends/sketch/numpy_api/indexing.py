@@ -10,7 +10,7 @@ from fusewright.errors import ModelError, UnsupportedError
 from fusewright.frontends.sketch import ops
 from fusewright.frontends.sketch.arguments import leaves
 from fusewright.frontends.sketch.numpy_api.dispatch import implements, is_number, only, promoted, tensor, writable
-from fusewright.frontends.sketch.ops.shapes import assign, subscript
+from fusewright.frontends.sketch.ops.shapes import assign, extreme_of_no_elements, subscript
 from fusewright.frontends.sketch.sizes import Size
 from fusewright.frontends.sketch.storage import Lens, Order
 from fusewright.frontends.sketch.tensor import NUMPY, Tensor
@@ -155,7 +155,9 @@ class Selection(np.lib.mixins.NDArrayOperatorsMixin):
             if axis not in (None, 0) or (axis == 0 and self.mask.ndim < self.values.ndim) or "keepdims" in options:
                 self.refuse()
             axes = None if axis is None else tuple(range(self.values.ndim - self.inner))
-            return getattr(self.values, name)(axes, where=self.mask, **options)
+            result = getattr(self.values, name)(axes, where=self.mask, **options)
+            needs_elements = name in ("max", "min") and "initial" not in options
+            return extreme_of_no_elements(result, ~self.mask.any()) if needs_elements else result
 
         return reduce
 

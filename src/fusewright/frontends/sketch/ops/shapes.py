@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from fusewright import graph
-from fusewright.dtypes import BOOL, F32, F64, DType
+from fusewright.dtypes import BOOL, F32, F64, I32, DType
 from fusewright.errors import ModelError, UnsupportedError
 from fusewright.frontends.sketch.arguments import Verbatim
 from fusewright.frontends.sketch.tensor import public
@@ -283,6 +283,12 @@ def diff(x: Value, axis: int = -1, n: int = 1, *, prepend: Value | None = None, 
 def take(x: Value, indices: Value, axis: int | None = None) -> Value:
     """The elements at some positions of an axis. An index out of range is an `InputError` when the model runs."""
     return indexing.take(views.flattened(x) if axis is None else x, indices, axis or 0)
+
+
+@public
+def extreme_of_no_elements(extreme: Value, is_empty: Value) -> Value:
+    """Pass on a mask's maximum or minimum. Where it selected nothing, the run fails under this name, as NumPy would."""
+    return indexing.take(views.reshape(extreme, (1, *extreme.shape)), graph.cast(is_empty, I32), 0)
 
 
 @public
