@@ -138,6 +138,22 @@ def test_a_running_product_overflows_only_where_numpys_does(device):
     np.testing.assert_array_equal(fw.jit(lambda x: np.cumprod(x, 1), device=device)(x), np.cumprod(x, 1))
 
 
+@pytest.mark.parametrize("axis", [1, (1, 2), (0, 2)])
+def test_a_product_overflows_only_where_numpys_does(device, axis):
+    x = np.full((3, 3000, 2), 2, F32)
+    x[0, 0], x[1, ::2], x[2, 100:], x[2, 50:100] = 0, 0.5, 1, 0.5
+    np.testing.assert_array_equal(fw.jit(lambda x: x.prod(axis), device=device)(x), x.prod(axis))
+
+
+def test_a_product_of_any_length(device):
+    sketch = fw.Sketch()
+    sketch.output("y", fw.prod(sketch.input("x", (2, "n")), axis=1))
+    model = sketch.compile(device=device, sizes="any")
+    for n in (0, 1, 5, 5000):
+        x = np.resize(F32.type([4, 0.25]), (2, n))
+        np.testing.assert_array_equal(model.run({"x": x})["y"], x.prod(1))
+
+
 @pytest.mark.parametrize(("extent", "count"), [(9, 6), (10, 6), (7, 15)])
 def test_a_nan_reaches_only_the_areas_that_cover_it(extent, count):
     x = np.where(np.eye(extent), np.nan, 1).astype(F32)

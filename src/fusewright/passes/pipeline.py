@@ -21,6 +21,7 @@ from fusewright.passes.legalize.exact_products import keep_products_exact
 from fusewright.passes.legalize.large_weights import split_large_weights
 from fusewright.passes.legalize.long_sorts import narrow_sorts
 from fusewright.passes.legalize.merge_sort import sort_by_merging
+from fusewright.passes.legalize.ordered_products import multiply_in_order
 from fusewright.passes.legalize.small_products import keep_small_products
 from fusewright.passes.legalize.wide_concats import nest_concats
 from fusewright.passes.quantize.float8 import use_float8
@@ -66,6 +67,7 @@ def passes_for(target: Target) -> list[Pass]:
         # This comes first, since it can leave the others a thousandth of the graph.
         Pass(each_value(merge_columns), when=fusing),
         Pass(drop_empty),
+        Pass(each_value(multiply_in_order)),
         # This comes early, while the graph still has the form that the quantization operators gave it.
         Pass(each_value(use_integers)),
         Pass(keep_products_exact, when=not full_precision),
