@@ -6,6 +6,7 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import geometric_mean, mean
 
@@ -18,7 +19,7 @@ import onnxruntime
 
 import fusewright as fw
 from benchmarks import decoders
-from benchmarks.timing import PAUSE
+from benchmarks.timing import PAUSE, medians
 from benchmarks.workloads import WORKLOADS, Inputs
 
 TOKENS = 200
@@ -34,6 +35,12 @@ Run = Callable[[Inputs], Sequence[np.ndarray]]
 
 def resident_megabytes() -> int:
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") >> 20
+
+
+def session_of(path: Path) -> onnxruntime.InferenceSession:
+    settings = onnxruntime.SessionOptions()
+    settings.intra_op_num_threads, settings.log_severity_level = os.cpu_count(), 3
+    return onnxruntime.InferenceSession(path, settings)
 
 
 def in_turns(models: Sequence[fw.Model], inputs: Inputs) -> list[float]:
@@ -60,17 +67,22 @@ def feed(model: fw.Model, shape: Sequence[int]) -> Inputs:
 
 
 def general_and_specialised(path: Path, shapes: Sequence[str], **options: str) -> None:
-    """One model for all sizes, beside a model for each shape alone."""
+    """One model for all sizes, beside a model for each shape alone, and on the CPU beside onnxruntime."""
     start, general, ratios = time.perf_counter(), fw.load(path, sizes="any", **options), {}
-    loading = time.perf_counter() - start
+    loading, peer, leads = time.perf_counter() - start, options["device"] == "cpu" and session_of(path), {}
     for shape in shapes:
         inputs, specialised = feed(general, list(map(int, shape.split("x")))), fw.load(path, **options)
         for found, expected in zip(general.run(inputs).values(), specialised.run(inputs).values()):
             assert np.linalg.norm(found - expected) <= 1e-2 * np.linalg.norm(expected), "the results differ"
         ratios[shape] = np.divide(*in_turns([general, specialised], inputs))
+        if peer:
+            times = medians({"peer": partial(peer.run, None, inputs), "ours": partial(general.run, inputs)}, 0.3, PAUSE)
+            leads[shape] = times["peer"] / times["ours"]
     listed = ", ".join(f"{shape}: {ratio:.2f}" for shape, ratio in ratios.items())
     summary = f"{geometric_mean(ratios.values()):.2f}, at most {max(ratios.values()):.2f}"
     print(f"{path.stem} {options}: loads in {loading:.1f} s; time over specialised kernels' {summary} ({listed})")
+    if leads:
+        print("    onnxruntime's time over it:", ", ".join(f"{shape}: {lead:.2f}" for shape, lead in leads.items()))
 
 
 class Generation:
@@ -97,9 +109,7 @@ def generate(name: str, path: Path, device: str, inputs: Inputs, grown: dict[str
         for _ in range(TOKENS // 2):
             rehearsal.step()
         memory.append(resident_megabytes())
-    model, settings = fw.load(path, device=device), onnxruntime.SessionOptions()
-    settings.intra_op_num_threads, settings.log_severity_level = os.cpu_count(), 3
-    session = onnxruntime.InferenceSession(path, settings)
+    model, session = fw.load(path, device=device), session_of(path)
     ours = Generation(lambda feed: list(model.run(feed).values()), inputs, grown)
     theirs = Generation(lambda feed: session.run(None, feed), inputs, grown)
     for _ in range(TOKENS // TURN):
