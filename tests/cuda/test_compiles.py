@@ -1,5 +1,6 @@
 """Every schedule compiles for every generation of NVIDIA GPU. NVRTC needs no GPU for that."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -9,9 +10,13 @@ from references import BF16
 
 import fusewright as fw
 from fusewright.codegen import c, cuda
-from fusewright.dtypes import F16
+from fusewright.dtypes import F16, F32
+from fusewright.functions import Fn
 from fusewright.fusion.target import Target
+from fusewright.graph import placeholder
+from fusewright.index import variable
 from fusewright.machines.nvidia import describe_nvidia
+from fusewright.operators.reductions import reduce
 
 pytest.importorskip("cuda.bindings")
 
@@ -59,3 +64,16 @@ def test_each_generation_gets_what_it_has(capability):
     assert ("griddepcontrol" in text) == (capability >= 90)
     assert "wgmma" not in text
     assert_compiled(kernels, capability)
+
+
+def test_nvrtc_keeps_the_sense_of_a_mask_in_a_loop_over_an_open_size(monkeypatch):
+    """A running product starts at a padded 1, so a mask both skips a load and selects that 1."""
+    x = placeholder("x", (2, variable("n", 0, 10**6, example=64)), F32)
+    kernels = sources(89, [(([x], {"y": reduce(Fn.MUL, x, 1)}), None)])
+    (scan,) = (source for name, source in kernels.items() if kind_of(name) == "scan")
+    real = cuda._nvrtc  # For a GPU that NVRTC does not know, the result is PTX.
+    monkeypatch.setattr(cuda, "_nvrtc", lambda name, *x: [89] if name == "GetSupportedArchs" else real(name, *x))
+    ptx = cuda.compile_source(cuda.CUDA.prelude + scan, 100).decode()
+    assert "ld.global" in ptx and "0f3F800000" in ptx
+    for skipping, loaded in re.findall(r"@(%p\d+) bra[^:]*?ld\.global\.f32\s+(%f\d+)", ptx):
+        assert not re.search(rf"selp\.f32\s+%f\d+, {loaded}, 0f3F800000, {skipping};", ptx)

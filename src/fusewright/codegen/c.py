@@ -296,7 +296,7 @@ class _Printer:
                 if statement and reg.body and reg.body.cost() > LONG_BODY:
                     self.line(statement)
                 (i,) = self.lanes[reg] = [f"i{len(self.lines)}"]
-                self.block(f"for ({self.type(reg.dtype)} {i} = 0; {i} < {self.lanes[args[0]][0]}; {i}++)", reg)
+                self.block(f"for ({self.type(reg.dtype)} {i} = 0; {i} < {self.extent(reg)}; {i}++)", reg)
             case Op.BREAK_IF:
                 self.line(f"if ({self.lanes[args[0]][0]}) break;")
             case Op.IF:
@@ -305,6 +305,14 @@ class _Printer:
                 self.line(self.dialect.statements[reg.kind].format(*(", ".join(self.lanes[x]) for x in args), op=op))
                 if reg.body:
                     self.scope(reg.body)
+
+    def extent(self, loop: Reg) -> str:
+        """Where a loop ends at some `n + 1` and branches on `i != k`, NVIDIA's compiler for GPUs up to Hopper inverts
+        that condition for its other readers (seen in NVRTC 13.0 and 13.5). A clamp hides the sum from it."""
+        assert loop.body
+        (count,), (name,) = loop.args, self.lanes[loop.args[0]]
+        compares = any(reg.op in COMPARISONS and not is_float(reg.args[0].dtype) for reg in loop.body.code)
+        return f"({name} > 0 ? {name} : 0)" if compares and count.constant is None else name
 
     def block(self, head: str, reg: Reg) -> None:
         assert reg.body
