@@ -26,7 +26,7 @@ def main() -> None:
         found = ratios(page, heading)
         axes.bar_label(axes.barh(list(found), list(found.values()), color="#2f6f9f"), fmt="%.2fx", padding=3)
         axes.axvline(1, color="black", linewidth=0.8)
-        axes.set(title=title, xlabel="fastest peer's time over Fusewright's, untuned", xlim=(0, 4.5))
+        axes.set(title=title, xlabel="fastest peer's time over Fusewright's, untuned", xlim=(0, 3.4))
         axes.spines[["top", "right"]].set_visible(False)
         axes.invert_yaxis()
     figure.savefig(DOCS / "speed.svg", metadata={"Date": None})
