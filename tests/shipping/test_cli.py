@@ -157,6 +157,7 @@ def test_sizes_that_were_guessed_are_named_beside_an_error(cli):
     status, _, err = cli("run", "open.onnx", "--shape", "batch=3")
     assert status == 2 and "as if given --shape width=128\n" in err
     assert "guessing" not in cli("run", "open.onnx", "--shape", "3x5").out
+    assert "guessing" not in cli("run", "open.onnx", "--shape", "batch=3", "--size", "width=5").out
 
 
 def test_bench_takes_ranges_of_sizes(cli, layers):

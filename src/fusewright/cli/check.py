@@ -33,6 +33,7 @@ log = logging.getLogger(__name__)
 TOLERANCE = 1e-4
 # These apply where floats become such types.
 ROUNDED_TOLERANCES = {"float16": 1e-2, "bfloat16": 5e-2, "float8": 0.2, "int8": 5e-2, "uint8": 5e-2}
+ROUNDING = "the reference is in float64, so a model that amplifies rounding differs too; --expected can tell that apart"
 
 
 def check(arguments: Namespace) -> Outcome:
@@ -118,7 +119,8 @@ class Checker:
             expected = dict(zip(results, _reference(list(results.values()), inputs, list(found.values()))))
             tolerance = self.tolerance_for(topological(results.values()))
             if differing := self.compare(dict(zip(labels, found.values())), expected, tolerance):
-                self.fault = f"{self.fault}\n{self._first_fault(source, inputs, results, differing[0], tolerance)}"
+                first = self._first_fault(source, inputs, results, differing[0], tolerance)
+                self.fault = f"{self.fault}\n{first}\n{ROUNDING}"
         return found
 
     def _first_fault(

@@ -86,7 +86,7 @@ def _random_inputs(expected: Mapping[str, TensorInfo], arguments: Namespace, ran
         arguments.notes.append(f"using random inputs (seed {arguments.seed}): {listed(inputs)}")
     if guessed:
         flags = " ".join(f"{name}={size}" for name, size in guessed.items())
-        arguments.notes.append(f"guessing the open sizes, as if given --shape {flags}")
+        arguments.notes.append(f"guessing their open sizes, as if given --shape {flags}")
     return inputs
 
 
@@ -161,7 +161,8 @@ def _shapes(
                 sizes.setdefault(n, usual(n, axis)) if isinstance(n, str) else n for axis, n in enumerate(info.shape)
             )
     check_shapes([shapes[name] for name in expected], expected)
-    return shapes, {symbol: sizes[symbol] for symbol in unknown if symbol in sizes}
+    fixed = {symbol for symbol, (lo, hi) in ranges.items() if lo == hi}
+    return shapes, {symbol: sizes[symbol] for symbol in unknown if symbol in sizes and symbol not in fixed}
 
 
 def _random(random: np.random.Generator, shape: tuple[int, ...], dtype: DType) -> Array:

@@ -63,7 +63,10 @@ class Contents:
         result, length, cut = self.origins[name]
         tensors = [list(variant.plan.outputs.values())[result] for variant in self.variants]
         if len({len(tensor.shape) for tensor in tensors}) > 1:
-            raise UnsupportedError(f"the rank of output {name!r} depends on the sizes; give them narrower ranges")
+            raise UnsupportedError(
+                f"the rank of output {name!r} depends on the sizes, as it does where an axis of 1 is squeezed; "
+                "fix the size of that axis, or start its range at 2"
+            )
         rank, shape = len(tensors[0].shape), list[int | str]()
         stated = declared.shape if declared.shape and len(declared.shape) == rank else ["?"] * rank
         for axis, (extent, *others) in enumerate(zip(*(tensor.shape for tensor in tensors))):
