@@ -263,7 +263,7 @@ def test_a_refusal_names_the_operator(tmp_path, text, operator):
 
 def test_a_rank_that_depends_on_a_size_is_refused_with_the_way_out(tmp_path):
     model = parsed("(float[n, 4] x) => (float[] y) { y = Squeeze(x) }")
-    with pytest.raises(fw.UnsupportedError, match="rank of output 'y'.*start its range at 2"):
+    with pytest.raises(fw.UnsupportedError, match=r"rank of output 'y'.*start its range at 2"):
         fw.load(model, device="cpu", sizes={"n": (1, 8)}).export(tmp_path)
     fw.load(model, device="cpu", sizes={"n": (2, 8)}).export(tmp_path)
     assert list(tmp_path.glob("*.h"))
