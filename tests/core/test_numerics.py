@@ -145,6 +145,13 @@ def test_a_product_overflows_only_where_numpys_does(device, axis):
     np.testing.assert_array_equal(fw.jit(lambda x: x.prod(axis), device=device)(x), x.prod(axis))
 
 
+def test_a_huge_exponent_overflows(device):
+    random = np.random.default_rng(0)
+    x, y = random.integers(0, 21, 4096).astype(float), 10 ** random.uniform(305, 308, 4096)
+    found = fw.jit(lambda x, y: x**y, device=device)(x, y)
+    np.testing.assert_array_equal(found, np.where(x > 1, np.inf, x))
+
+
 def test_a_product_of_any_length(device):
     sketch = fw.Sketch()
     sketch.output("y", fw.prod(sketch.input("x", (2, "n")), axis=1))

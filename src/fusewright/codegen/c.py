@@ -7,6 +7,7 @@ import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import product
 
 import numpy as np
 
@@ -23,7 +24,8 @@ OPERATORS = {
 LIBRARY_NAMES = {Fn.ABS: "fabs", Fn.REM: "fmod", Fn.MAX: "greater", Fn.MIN: "lesser"}
 LONG_BODY = 40  # Unrolling a loop of this many instructions gains little, and then misses the instruction cache.
 VECTOR_WIDTHS = (2, 4, 8, 16)
-PERIODIC = Fn.SIN, Fn.COS, Fn.TAN  # In PoCL's vector forms one huge lane spoils the others, so these are scalar.
+# These stay scalar, since PoCL's vector forms go wrong on huge arguments.
+SCALAR_CALLS = {*product((Fn.SIN, Fn.COS, Fn.TAN), (F32, F64)), (Fn.POW, F64)}
 BY_LANE = ops.Dot, ops.Shuffle, Op.UNIFORM, Op.EXP2, Op.RECIPROCAL, Op.HALF_FMA, Op.POPCOUNT, Op.TRAILING_ZEROS
 
 
@@ -186,9 +188,10 @@ class _Printer:
 
     def function(self, reg: Reg, fn: Fn) -> None:
         source = reg.args[-1].dtype
+        scalar = (fn, source) in SCALAR_CALLS or (fn is Fn.CAST and F16 in (source, reg.dtype))
         if fn is Fn.BITCAST and source.itemsize != reg.dtype.itemsize:
             self.from_words(reg, self.as_words(reg.args[0]))
-        elif self.is_native(reg) and fn not in PERIODIC and not (fn is Fn.CAST and F16 in (source, reg.dtype)):
+        elif self.is_native(reg) and not scalar:
             self.define_vector(reg, self.vector_expression(reg, fn, [self.vector(arg) for arg in reg.args]))
         else:
             self.define(reg, [self.expression(reg, fn, lanes) for lanes in zip(*(self.lanes[a] for a in reg.args))])
