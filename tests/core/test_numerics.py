@@ -11,13 +11,14 @@ from references import BF16
 
 import fusewright as fw
 from fusewright.devices import open_device
-from fusewright.dtypes import F32
+from fusewright.dtypes import F16, F32
+from fusewright.functions import Fn
 from fusewright.fusion.target import Target
 from fusewright.graph import constant, known, placeholder
 from fusewright.index import variable
 from fusewright.operators import linear
 from fusewright.operators.quantization import quantize
-from fusewright.operators.reductions import softmax
+from fusewright.operators.reductions import reduce, softmax
 
 
 @pytest.mark.parametrize("seed", range(24))
@@ -143,6 +144,11 @@ def test_a_product_overflows_only_where_numpys_does(device, axis):
     x = np.full((3, 3000, 2), 2, F32)
     x[0, 0], x[1, ::2], x[2, 100:], x[2, 50:100] = 0, 0.5, 1, 0.5
     np.testing.assert_array_equal(fw.jit(lambda x: x.prod(axis), device=device)(x), x.prod(axis))
+
+
+def test_a_product_may_pass_beyond_float16_on_its_way(device):
+    x = np.tile(np.repeat(F32.type([4, 0.25]), 20), (3, 1))
+    agrees(lambda x: reduce(Fn.MUL, x, 1), open_device(device), x, precision=F16)
 
 
 def test_a_huge_exponent_overflows(device):

@@ -1,7 +1,7 @@
 """What stays float32 when `precision` narrows the stored tensors.
 
-Activations bear being rounded to 16 bits. These do not: parts of sums, statistics and scales, angles, positions, masks,
-values that are compared with their own elements, and in float16 those whose smallest magnitudes matter.
+Activations bear being rounded to 16 bits. These do not: parts of sums, running products, statistics and scales, angles,
+positions, masks, values that are compared with their own elements, and in float16 those whose least magnitudes matter.
 """
 
 from collections.abc import Sequence
@@ -28,9 +28,10 @@ LEAST_FLOOR = 2.0**-12  # Beside a number this large, what underflows is only a 
 def wide_values(values: Sequence[Value], precision: DType) -> frozenset[Value]:
     """`values` are a whole graph in topological order, as for every function here."""
     partial = (value for value in values if isinstance(value.op, p.Copy) and value.op.partial)
+    running = (value for value in values if value.op == p.Scan(Fn.MUL))
     compared = compared_selections(values)
     kinds = _broadcast(values), angles(values), positions(values), _masked(values), compared, *compared.values()
-    return frozenset(partial).union(*kinds, magnified(values) if precision == F16 else ())
+    return frozenset(partial).union(running, *kinds, magnified(values) if precision == F16 else ())
 
 
 def with_narrow_weights(values: Sequence[Value]) -> frozenset[Value]:
